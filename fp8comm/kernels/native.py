@@ -1,0 +1,98 @@
+"""The compiled kernels. The module does not link torch, so it gets pointers and sizes."""
+
+import torch
+
+from fp8comm import _C
+from fp8comm.kernels import cuda
+from fp8comm.kernels.table import Packed, PackOptions, Table
+
+_DTYPES = {
+    torch.float32: _C.DType.float32,
+    torch.float16: _C.DType.float16,
+    torch.bfloat16: _C.DType.bfloat16,
+    torch.uint8: _C.DType.bytes,
+}
+
+
+def runs_on(device: torch.device) -> bool:
+    return device.type == "cpu" or (device.type == "cuda" and cuda.is_built())
+
+
+def amax(table: Table, x: torch.Tensor, packed: Packed, options: PackOptions) -> None:
+    _run(_C.Kernel.amax, table, _pack_operands(x, packed, options), x.device)
+
+
+def pack(table: Table, x: torch.Tensor, packed: Packed, options: PackOptions) -> None:
+    _run(_C.Kernel.pack, table, _pack_operands(x, packed, options), x.device)
+
+
+def unpack(table: Table, packed: Packed, out: torch.Tensor) -> None:
+    _run(_C.Kernel.unpack, table, _operands(out, packed), out.device)
+
+
+def reduce(
+    table: Table,
+    packed: Packed,
+    own: torch.Tensor,
+    out: torch.Tensor,
+    factor: float,
+    divisor: float,
+) -> None:
+    operands = _operands(own, packed)
+    operands.set_sum(out.data_ptr(), _DTYPES[out.dtype], factor, divisor)
+    _run(_C.Kernel.reduce, table, operands, out.device)
+
+
+def prepare(table: Table, device: torch.device) -> None:
+    """Do now what the first launch would, so that it can be captured in a CUDA graph."""
+    if device.type == "cuda" and runs_on(device):
+        cuda.prepare(table, _compiled(table), device)
+
+
+def _run(kernel: _C.Kernel, table: Table, operands: _C.Operands, device: torch.device) -> None:
+    if device.type == "cuda":
+        cuda.run(kernel, table, _compiled(table), operands, device)
+    else:
+        _C.cpu.run(kernel, _compiled(table), operands, torch.get_num_threads())
+
+
+def _compiled(table: Table) -> _C.Table:
+    if "native" not in table.prepared:
+        fmt = table.format
+        codec = _C.Codec(
+            element=getattr(_C.Element, fmt.element),
+            rule=getattr(_C.Rule, fmt.rule),
+            block_rows=fmt.block_rows,
+            block_cols=fmt.block_cols,
+            pow2=fmt.pow2,
+            floor_scale=fmt.scale_rounding == "floor",
+            zero_nonfinite=fmt.nonfinite == "zero",
+            dtype=_DTYPES[table.dtype],
+            wire_dtype=_DTYPES[table.wire_dtype],
+        )
+        table.prepared["native"] = _C.Table(codec, table.segments, table.peers, table.addends)
+    return table.prepared["native"]
+
+
+def _operands(tensor: torch.Tensor, packed: Packed) -> _C.Operands:
+    return _C.Operands(tensor.data_ptr(), *map(_address, packed))
+
+
+def _pack_operands(x: torch.Tensor, packed: Packed, options: PackOptions) -> _C.Operands:
+    operands = _operands(x, packed)
+    if options.scale is not None:
+        operands.set_scale(options.scale.data_ptr(), _address(options.seen_amax))
+    if options.key is not None:
+        operands.set_key(options.key.data_ptr())
+    if options.residual is not None:
+        operands.set_feedback(
+            options.residual.data_ptr(),
+            _DTYPES[options.residual.dtype],
+            _address(options.gain),
+            _address(options.overflowed),
+        )
+    return operands
+
+
+def _address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()

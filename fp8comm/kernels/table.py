@@ -1,0 +1,129 @@
+"""What a kernel launch works on. `csrc/codec/launch.h` mirrors these types."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from fp8comm.formats import Format
+
+OWN = -1
+"""As a peer's `packed_offset` in `reduce`: this term is read from the plain tensor."""
+
+
+class Segment(NamedTuple):
+    """A non-empty matrix that is quantized by itself. Offsets and strides are in bytes.
+
+    In the plain tensor its rows lie in runs of `rows_per_run` adjacent rows, `run_stride` apart,
+    which describes a slice of a contiguous tensor along any dimension. Everywhere else it is dense.
+    """
+
+    rows: int
+    cols: int
+    rows_per_run: int
+    run_stride: int = 0
+    tensor_offset: int = 0
+    data_offset: int = 0
+    scale_offset: int = 0
+    amax_offset: int = 0
+    sum_offset: int = 0
+
+
+class Peer(NamedTuple):
+    """One repetition of all segments, shifted in the plain tensor and in each packed section."""
+
+    tensor_offset: int = 0
+    packed_offset: int = 0
+
+
+class Extents(NamedTuple):
+    """How many bytes of each buffer a table reaches."""
+
+    tensor: int
+    own: int
+    data: int
+    scales: int
+    amax: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Table:
+    """Segments × peers of one format: the work of one launch. It holds offsets, never pointers.
+
+    The plain tensor's value at an offset is the float32 sum, in order, of what lies at that offset
+    plus each of `addends`. `dtype` is how its bytes are read and written. For `exact`, `wire_dtype`
+    is the payload's element type; both may be uint8, for a copy of raw bytes.
+    """
+
+    format: Format
+    dtype: torch.dtype
+    wire_dtype: torch.dtype
+    segments: tuple[Segment, ...]
+    peers: tuple[Peer, ...] = (Peer(),)
+    addends: tuple[int, ...] = (0,)
+    prepared: dict[Any, Any] = dataclasses.field(default_factory=dict, repr=False)
+    """What backends derive from the table once, such as its copy on a device."""
+
+    @functools.cached_property
+    def extents(self) -> Extents:
+        fmt = self.format
+        tensor = data = scales = amax = 0
+        for segment in self.segments:
+            runs = segment.rows // segment.rows_per_run
+            run_bytes = segment.rows_per_run * segment.cols * self.dtype.itemsize
+            data_bytes = segment.rows * fmt.row_bytes(segment.cols, self.wire_dtype)
+            scale_rows, scale_cols = fmt.scale_shape((segment.rows, segment.cols))
+            scale_bytes = scale_rows * scale_cols * fmt.scale_dtype.itemsize
+            tensor = max(
+                tensor, segment.tensor_offset + (runs - 1) * segment.run_stride + run_bytes
+            )
+            data = max(data, segment.data_offset + data_bytes)
+            scales = max(scales, segment.scale_offset + scale_bytes)
+            amax = max(amax, segment.amax_offset + 4)
+        tensor += max(self.addends)
+        own = [peer.tensor_offset for peer in self.peers if peer.packed_offset == OWN]
+        packed = [peer.packed_offset for peer in self.peers if peer.packed_offset != OWN]
+        return Extents(
+            tensor=tensor + max(peer.tensor_offset for peer in self.peers),
+            own=tensor + max(own) if own else 0,
+            data=data + max(packed) if packed else 0,
+            scales=scales + max(packed) if packed and not fmt.is_exact else 0,
+            amax=amax + max(packed) if packed and fmt.needs_amax else 0,
+        )
+
+    def sum_extent(self, itemsize: int) -> int:
+        return max(s.sum_offset + s.rows * s.cols * itemsize for s in self.segments)
+
+
+class Packed(NamedTuple):
+    """The buffers that a table's packed offsets count from. In a message all three are one.
+
+    Formats that need an amax keep it, as float32, in `amax`; only NVFP4 reads it back to decode.
+    """
+
+    data: torch.Tensor
+    scales: torch.Tensor | None
+    amax: torch.Tensor | None
+
+
+class PackOptions(NamedTuple):
+    """What `pack` can do besides rounding to nearest. All live on the device: no host sync.
+
+    An element's *index* is its byte offset in the plain tensor (without any addend's) divided by
+    the size of the table's dtype.
+    """
+
+    scale: torch.Tensor | None = None
+    """float32[1], `fp8` only: the decode factor to use, in place of one from the amax."""
+    seen_amax: torch.Tensor | None = None
+    """float32[1], with `scale` only: raised to the largest finite magnitude packed."""
+    key: torch.Tensor | None = None
+    """int64[1]: round stochastically, with random bits from this key and the element's index."""
+    residual: torch.Tensor | None = None
+    """float32 or bfloat16, by element index. `value + residual * gain` is what is packed, and
+    what that loses (0 where either side is not finite) is the new residual."""
+    gain: torch.Tensor | None = None
+    """float32[1], with `residual`."""
+    overflowed: torch.Tensor | None = None
+    """int32[1], with `residual`: set to 1 if a value was not finite, else left alone."""
