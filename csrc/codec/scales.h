@@ -1,0 +1,76 @@
+// The scale rules of fp8comm/kernels/arithmetic.py. Each `amax` is a largest finite magnitude.
+#pragma once
+
+#include "codec/elements.h"
+
+namespace fp8comm {
+
+struct Scale {
+  uint32_t stored;  // A float32's bits under the float rule, else one byte.
+  float enc;
+  float dec;
+};
+
+// What is stored for a block with a NaN or Inf that its element type cannot express.
+FP8COMM_INLINE constexpr uint32_t nan_scale(Rule rule) {
+  return rule == Rule::kFloat ? kNanBits : rule == Rule::kMx ? 0xFF : kFp8Nan;
+}
+
+FP8COMM_INLINE float fill_range(float limit, float amax) {
+  return amax == 0.0f ? 1.0f : at_most(limit / amax, kFloatMax);
+}
+
+FP8COMM_INLINE Scale float_scale(Element element, float amax, bool pow2) {
+  float enc = fill_range(grid_of(element).max, amax);
+  if (pow2) enc = from_bits(to_bits(enc) & ~kMantissaBits);
+  const float dec = 1.0f / enc;
+  return {to_bits(dec), enc, dec};
+}
+
+FP8COMM_INLINE Scale static_scale(float dec) { return {to_bits(dec), 1.0f / dec, dec}; }
+
+// 2^(stored - 127), of which only the smallest is subnormal.
+FP8COMM_INLINE float mx_dec(uint32_t stored) {
+  return from_bits(stored == 0xFF ? kNanBits : stored == 0 ? 0x00400000u : stored << 23);
+}
+
+FP8COMM_INLINE Scale mx_scale(Element element, float amax, bool floor_scale) {
+  const Grid grid = grid_of(element);
+  uint32_t stored;
+  if (floor_scale) {
+    const int biased = static_cast<int>(to_bits(amax) >> 23) - grid.max_exponent;
+    stored = biased < 0 ? 0 : biased;
+  } else {
+    // Any mantissa bit carries into the exponent; 2^-127 itself is the subnormal 0x400000.
+    const uint32_t bits = to_bits(amax * (1.0f / grid.max));
+    stored = bits <= 0x00400000u ? 0 : (bits + kMantissaBits) >> 23;
+  }
+  // MAX is at least 6, so `stored` is at most 253 and `enc` is normal.
+  return {stored, from_bits((254 - stored) << 23), mx_dec(stored)};
+}
+
+// What NVFP4 derives once from the tensor's amax.
+struct NvTensorScale {
+  float to_block;    // From a block's amax to its scale.
+  float from_block;  // From a block's scale to its `dec`.
+};
+
+FP8COMM_INLINE NvTensorScale nv_tensor_scale(float tensor_amax) {
+  const float scale = fill_range(448.0f * 6.0f, tensor_amax);
+  return {scale * (1.0f / 6.0f), 1.0f / scale};
+}
+
+FP8COMM_INLINE float nv_dec(uint32_t stored, NvTensorScale tensor) {
+  return decode<Element::kE4M3>(static_cast<uint8_t>(stored)) * tensor.from_block;
+}
+
+// Stochastic rounding needs `round_up`: a scale that rounded down would clip its block's amax.
+FP8COMM_INLINE Scale nv_scale(float amax, NvTensorScale tensor, bool round_up) {
+  const float wanted = at_most(amax * tensor.to_block, 448.0f);
+  uint8_t stored = encode<Element::kE4M3>(wanted);
+  if (round_up && decode<Element::kE4M3>(stored) < wanted) ++stored;
+  const float dec = nv_dec(stored, tensor);
+  return {stored, at_most(1.0f / dec, kFloatMax), dec};
+}
+
+}  // namespace fp8comm
