@@ -1,0 +1,312 @@
+"""Quantized bytes and their scales, with the shape and dtype that they stand for."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import increment_version
+
+from fp8comm import kernels
+from fp8comm.formats import Format, FormatLike, check_dtype, get_format
+from fp8comm.storage import checks, layout
+
+_PICKLE_VERSION = 1
+
+
+class QuantizedTensorStorage:
+    """A quantized tensor's parts. `quantize` makes one; each kind of format has its own subclass.
+
+    `data` is the uint8 payload, `scale_inv` one decode factor per block, and `amax` (NVFP4 only)
+    the tensor's largest magnitude. `fake_dtype`, kept as `_dtype`, is the dtype that the values had
+    before they were quantized.
+    """
+
+    __slots__ = ("__weakref__", "_dtype", "amax", "data", "format", "scale_inv", "shape")
+
+    format: Format
+    shape: torch.Size
+    data: torch.Tensor
+    scale_inv: torch.Tensor
+    amax: torch.Tensor | None
+    _dtype: torch.dtype
+
+    def __init__(
+        self,
+        *,
+        format: FormatLike,
+        shape: Sequence[int],
+        fake_dtype: torch.dtype,
+        data: torch.Tensor,
+        scale_inv: torch.Tensor | None = None,
+        amax: torch.Tensor | None = None,
+    ) -> None:
+        fmt = get_format(format)
+        if not isinstance(self, _CLASSES[fmt.name]):
+            wanted = _CLASSES[fmt.name].__name__
+            raise ValueError(f"{fmt} is held by {wanted}, not by {type(self).__name__}")
+        check_dtype(fake_dtype, "fake_dtype")
+        self.format, self._dtype = fmt, fake_dtype
+        self.shape = torch.Size(map(operator.index, shape))
+        data_shape, scale_shape = layout.part_shapes(fmt, self.shape, fake_dtype)
+
+        self.data = self._checked("data", data, torch.uint8, data_shape)
+        if scale_inv is None and fmt.is_exact:
+            scale_inv = data.new_empty(scale_shape)
+        self.scale_inv = self._checked("scale_inv", scale_inv, fmt.scale_dtype, scale_shape)
+        if fmt.rule == "nv":
+            if isinstance(amax, torch.Tensor) and amax.numel() == 1 and amax.dim() != 1:
+                amax = amax.view(1)
+            amax = self._checked("amax", amax, torch.float32, (1,))
+        elif amax is not None:
+            raise ValueError(f"only NVFP4 has an amax, but one was given for {fmt}")
+        self.amax = amax
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes of payload and scales together."""
+        return sum(part.nbytes for part in self._parts())
+
+    def dequantize(
+        self, dtype: torch.dtype | None = None, *, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Decode to `_dtype`, unless `dtype` or `out` says otherwise."""
+        if dtype is not None:
+            check_dtype(dtype, "dtype")
+        if out is None:
+            return self._decode(self._new_values(dtype or self._dtype))
+        checks.check_out(out, self.shape, self.device)
+        if dtype not in (None, out.dtype):
+            raise ValueError(f"dtype is {dtype}, but out is {out.dtype}; give only one of them")
+        if not checks.is_dense(out):
+            return out.copy_(self.dequantize(out.dtype))
+        for part in self._parts():
+            checks.check_apart(part, out)
+        increment_version(out)
+        return self._decode(out)
+
+    def view(self, *shape: int | Sequence[int]) -> "QuantizedTensorStorage":
+        """The same bytes under another shape. Raises `SeamError` if that would move a block."""
+        try:
+            new = torch.empty(self.shape, device="meta").view(*shape).shape  # type: ignore[arg-type]
+        except RuntimeError as error:
+            raise ValueError(f"cannot view shape {tuple(self.shape)}: {error}") from None
+        if len(shape) == 1 and isinstance(shape[0], torch.dtype):
+            raise TypeError(f"view takes a shape; use to({shape[0]}) to change the dtype")
+        layout.check_view(self.format, self.shape, new)
+        data_shape, scale_shape = layout.part_shapes(self.format, new, self._dtype)
+        data, scale_inv = self.data.view(data_shape), self.scale_inv.view(scale_shape)
+        return assemble(self.format, new, self._dtype, data, scale_inv, self.amax)
+
+    def to(
+        self, target: torch.device | str | int | torch.dtype, *, non_blocking: bool = False
+    ) -> "QuantizedTensorStorage":
+        """Move to a device, or change the dtype that `dequantize` returns. Never requantizes."""
+        if not isinstance(target, torch.dtype):
+            device = torch.device(target)
+            return self._map(lambda part: part.to(device, non_blocking=non_blocking))
+        check_dtype(target, "dtype")
+        data = self.data
+        if self.format.is_exact and target != self._dtype:
+            data = self.dequantize(target).view(-1).view(torch.uint8)
+        return assemble(self.format, self.shape, target, data, self.scale_inv, self.amax)
+
+    def clone(self) -> "QuantizedTensorStorage":
+        return self._map(torch.clone)
+
+    def get_metadata(self) -> dict[str, Any]:
+        """The constructor's arguments: `type(q)(**q.get_metadata())` shares the bytes of `q`."""
+        return {
+            "format": self.format,
+            "shape": self.shape,
+            "fake_dtype": self._dtype,
+            "data": self.data,
+            "scale_inv": self.scale_inv,
+            "amax": self.amax,
+        }
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}({self.format}, shape={tuple(self.shape)}, "
+            f"dtype={self._dtype}, device='{self.device}')"
+        )
+
+    def __copy__(self) -> "QuantizedTensorStorage":
+        return self._map(lambda part: part)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedTensorStorage":
+        return self.clone()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        own = self._map(_without_buffer)
+        state = {
+            **own.get_metadata(),
+            "format": self.format.name,
+            "options": self.format.options,
+            "shape": tuple(self.shape),
+        }
+        return _restore_storage, (_PICKLE_VERSION, state)
+
+    def _parts(self) -> tuple[torch.Tensor, ...]:
+        if self.amax is None:
+            return self.data, self.scale_inv
+        return self.data, self.scale_inv, self.amax
+
+    def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "QuantizedTensorStorage":
+        return assemble(self.format, self.shape, self._dtype, *map(change, self._parts()))
+
+    def _new_values(self, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(self.shape, dtype=dtype, device=self.device)
+
+    def _decode(self, out: torch.Tensor) -> torch.Tensor:
+        if out.numel() and not out.is_meta:
+            table = layout.whole_tensor(self.format, self.shape, out.dtype, self._dtype)
+            kernels.unpack(table, kernels.Packed(self.data, self.scale_inv, self.amax), out)
+        return out
+
+    def _checked(
+        self, name: str, part: object, dtype: torch.dtype, shape: layout.Shape
+    ) -> torch.Tensor:
+        if not isinstance(part, torch.Tensor):
+            raise TypeError(
+                f"{name} of {self.format} must be a tensor, but is {type(part).__name__}"
+            )
+        if part.dtype != dtype or part.shape != shape:
+            raise ValueError(
+                f"{self.format} of shape {tuple(self.shape)} needs {name} of {dtype} and shape "
+                f"{shape}, but got {part.dtype} and {tuple(part.shape)}"
+            )
+        if part.layout is not torch.strided or not checks.is_dense(part):
+            raise ValueError(f"{name} must be dense and contiguous; pass a contiguous copy")
+        if name != "data" and part.device != self.device:
+            raise ValueError(f"data is on {self.device}, but {name} is on {part.device}")
+        return part.detach() if part.requires_grad else part
+
+
+class Float8TensorStorage(QuantizedTensorStorage):
+    """`fp8` and `fp8_row`: one float32 scale for the tensor, or for each row."""
+
+    __slots__ = ()
+
+
+class Float8BlockwiseQTensorStorage(QuantizedTensorStorage):
+    """`fp8_block` and `fp8_tile`: a float32 scale for each 1×128 or 128×128 block."""
+
+    __slots__ = ()
+
+
+class Int8TensorStorage(QuantizedTensorStorage):
+    """`int8_block`: a float32 scale for each 128 integers."""
+
+    __slots__ = ()
+
+
+class MXFP8TensorStorage(QuantizedTensorStorage):
+    """`mxfp8`: an E8M0 scale for each 32 FP8 values."""
+
+    __slots__ = ()
+
+
+class MXFP4TensorStorage(QuantizedTensorStorage):
+    """`mxfp4`: an E8M0 scale for each 32 FP4 values."""
+
+    __slots__ = ()
+
+
+class NVFP4TensorStorage(QuantizedTensorStorage):
+    """`nvfp4` and `nvfp4_tile`: an e4m3 scale for each 1×16 or 16×16 block, and the `amax`."""
+
+    __slots__ = ()
+
+
+class ExactTensorStorage(QuantizedTensorStorage):
+    """`exact`: the input's own bytes."""
+
+    __slots__ = ()
+
+
+_CLASSES: dict[str, type[QuantizedTensorStorage]] = {
+    "fp8": Float8TensorStorage,
+    "fp8_row": Float8TensorStorage,
+    "fp8_block": Float8BlockwiseQTensorStorage,
+    "fp8_tile": Float8BlockwiseQTensorStorage,
+    "int8_block": Int8TensorStorage,
+    "mxfp8": MXFP8TensorStorage,
+    "mxfp4": MXFP4TensorStorage,
+    "nvfp4": NVFP4TensorStorage,
+    "nvfp4_tile": NVFP4TensorStorage,
+    "exact": ExactTensorStorage,
+}
+
+
+def build_storage(
+    fmt: Format,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    data: torch.Tensor,
+    scale_inv: torch.Tensor | None,
+    amax: torch.Tensor | None,
+) -> QuantizedTensorStorage:
+    """The format's storage over these parts, which are checked and may view a larger buffer."""
+    return _CLASSES[fmt.name](
+        format=fmt, shape=shape, fake_dtype=dtype, data=data, scale_inv=scale_inv, amax=amax
+    )
+
+
+def assemble(
+    fmt: Format,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    data: torch.Tensor,
+    scale_inv: torch.Tensor,
+    amax: torch.Tensor | None = None,
+) -> QuantizedTensorStorage:
+    """`build_storage` for parts that are right by construction."""
+    storage = object.__new__(_CLASSES[fmt.name])
+    storage.format, storage.shape, storage._dtype = fmt, shape, dtype
+    storage.data, storage.scale_inv, storage.amax = data, scale_inv, amax
+    return storage
+
+
+def allocate(
+    fmt: Format, shape: torch.Size, dtype: torch.dtype, device: torch.device
+) -> QuantizedTensorStorage:
+    """A storage whose payload and scales are not yet written."""
+    data_shape, scale_shape = layout.part_shapes(fmt, shape, dtype)
+    return assemble(
+        fmt,
+        shape,
+        dtype,
+        torch.empty(data_shape, dtype=torch.uint8, device=device),
+        torch.empty(scale_shape, dtype=fmt.scale_dtype, device=device),
+        torch.zeros(1, dtype=torch.float32, device=device) if fmt.rule == "nv" else None,
+    )
+
+
+def _without_buffer(part: torch.Tensor) -> torch.Tensor:
+    """Pickling a view would save the whole receive buffer behind it."""
+    return part if part.untyped_storage().nbytes() == part.nbytes else part.clone()
+
+
+# Saved files name this function and its module, so neither may ever be renamed.
+def _restore_storage(version: int, state: dict[str, Any]) -> QuantizedTensorStorage:
+    if version != _PICKLE_VERSION:
+        raise ValueError(
+            f"this quantized tensor was saved in version {version} of the layout, but this "
+            f"fp8comm reads version {_PICKLE_VERSION}; upgrade fp8comm"
+        )
+    fmt = get_format(state["format"], **state["options"])
+    return build_storage(
+        fmt, state["shape"], state["fake_dtype"], state["data"], state["scale_inv"], state["amax"]
+    )
+
+
+torch.serialization.add_safe_globals([_restore_storage])

@@ -1,0 +1,79 @@
+"""Where one tensor's blocks lie, and the kernel table that covers it."""
+
+import functools
+import math
+
+import torch
+
+from fp8comm import kernels
+from fp8comm.formats import Format, as_matrix, get_format
+from fp8comm.storage.checks import dense
+
+Shape = tuple[int, ...]
+
+MAX_DIMS = 64
+
+
+class SeamError(ValueError):
+    """Quantized data cannot be cut, joined or reshaped that way without requantizing."""
+
+
+@functools.lru_cache(maxsize=4096)
+def part_shapes(fmt: Format, shape: Shape, dtype: torch.dtype) -> tuple[Shape, Shape]:
+    """The shapes of `data` and `scale_inv`."""
+    if len(shape) > MAX_DIMS:
+        raise ValueError(f"a tensor may have {MAX_DIMS} dimensions, but this has {len(shape)}")
+    if any(size < 0 for size in shape):
+        raise ValueError(f"shape {tuple(shape)} has a negative size")
+    return fmt.data_shape(shape, dtype), fmt.scale_shape(shape)
+
+
+@functools.lru_cache(maxsize=4096)
+def whole_tensor(
+    fmt: Format, shape: Shape, dtype: torch.dtype, wire_dtype: torch.dtype
+) -> kernels.Table:
+    rows, cols = as_matrix(shape)
+    return kernels.Table(fmt, dtype, wire_dtype, (kernels.Segment(rows, cols, rows),))
+
+
+def tensor_amax(x: torch.Tensor) -> torch.Tensor:
+    """The largest finite magnitude in `x`, as float32[1] on its device."""
+    amax = torch.zeros(1, dtype=torch.float32, device=x.device)
+    if x.numel():
+        table = whole_tensor(get_format("fp8"), (x.numel(),), x.dtype, x.dtype)
+        kernels.amax(table, dense(x), kernels.Packed(amax, None, amax))
+    return amax
+
+
+def check_view(fmt: Format, old: Shape, new: Shape) -> None:
+    """Raise unless two shapes of one size put every element in the same block and byte."""
+    old_cols, new_cols = as_matrix(old)[1], as_matrix(new)[1]
+    if fmt.is_exact or old_cols == new_cols or math.prod(old) == 0:
+        return
+    run = _block_run(fmt, old)
+    if run is None or run != _block_run(fmt, new):
+        moved = f"the boundaries of its blocks ({describe_block(fmt)})"
+    elif fmt.element == "e2m1" and (old_cols % 2 or new_cols % 2):
+        moved = "values between bytes, since each row starts a new byte"
+    else:
+        return
+    raise SeamError(
+        f"viewing {fmt} of shape {tuple(old)} as {tuple(new)} would move {moved}; "
+        "keep the last dimension, or dequantize first"
+    )
+
+
+def describe_block(fmt: Format) -> str:
+    if fmt.block_cols == 0:
+        return "row" if fmt.block_rows else "tensor"
+    return str(fmt.block_cols) if fmt.block_rows == 1 else f"{fmt.block_rows}x{fmt.block_cols}"
+
+
+def _block_run(fmt: Format, shape: Shape) -> int | None:
+    """The blocks' length, if they cut the flattened tensor at regular intervals."""
+    rows, cols = as_matrix(shape)
+    height = min(fmt.block_rows or rows, rows)
+    width = min(fmt.block_cols or cols, cols)
+    if width == cols or (height == 1 and (rows == 1 or cols % width == 0)):
+        return height * width
+    return None

@@ -1,0 +1,73 @@
+"""From a plain tensor to a storage."""
+
+import torch
+from torch.autograd.graph import increment_version
+
+from fp8comm import kernels
+from fp8comm.formats import Format, FormatLike, get_format
+from fp8comm.storage import checks, layout
+from fp8comm.storage.classes import QuantizedTensorStorage, allocate
+from fp8comm.storage.recipe import Recipe, Scale
+from fp8comm.storage.state import StochasticRounding
+
+
+def quantize(
+    x: torch.Tensor,
+    fmt: FormatLike,
+    *,
+    out: QuantizedTensorStorage | None = None,
+    scale: Scale | None = None,
+    rounding: StochasticRounding | None = None,
+) -> QuantizedTensorStorage:
+    """Quantize a float32, float16 or bfloat16 tensor of any shape and strides.
+
+    `out` is a storage of the same format, shape, dtype and device to overwrite. `scale` (`fp8`
+    only) replaces the scale taken from `x`: a decode factor, or a `DelayedScaling`. `rounding`
+    replaces rounding to nearest. Gradients do not flow through the result.
+    """
+    checks.check_input(x, "the tensor to quantize")
+    fmt = get_format(fmt)
+    recipe = Recipe(scale, rounding)
+    recipe.check(fmt, x.device)
+    x = checks.dense(x)
+    if out is None:
+        out = allocate(fmt, x.shape, x.dtype, x.device)
+    else:
+        _check_reusable(out, x, fmt)
+        increment_version(out._parts())
+    if not x.is_meta:
+        with recipe.step(x, fmt) as options:
+            _encode(x, out, options)
+    return out
+
+
+def _encode(x: torch.Tensor, out: QuantizedTensorStorage, options: kernels.PackOptions) -> None:
+    if x.numel() == 0:
+        if out.amax is not None:
+            out.amax.zero_()
+        return
+    table = layout.whole_tensor(out.format, x.shape, x.dtype, x.dtype)
+    measures = out.format.needs_amax and options.scale is None
+    amax = out.amax
+    if measures and amax is None:
+        amax = torch.empty(1, dtype=torch.float32, device=x.device)
+    packed = kernels.Packed(out.data, out.scale_inv, amax)
+    if measures:
+        kernels.amax(table, x, packed, options)
+    kernels.pack(table, x, packed, options)
+
+
+def _check_reusable(out: object, x: torch.Tensor, fmt: Format) -> None:
+    if not isinstance(out, QuantizedTensorStorage):
+        raise TypeError(f"out must be a storage from quantize(), but is {type(out).__name__}")
+    for name, wanted, found in (
+        ("format", fmt, out.format),
+        ("shape", tuple(x.shape), tuple(out.shape)),
+        ("dtype", x.dtype, out._dtype),
+        ("device", x.device, out.device),
+    ):
+        if wanted != found:
+            raise ValueError(f"out must have {name} {wanted}, but has {found}")
+    for part in out._parts():
+        checks.check_writable(part)
+        checks.check_apart(x, part)

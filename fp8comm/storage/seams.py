@@ -1,0 +1,160 @@
+"""Joining and cutting storages along a dimension, without requantizing."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+
+import torch
+
+from fp8comm.formats import WHOLE, Format
+from fp8comm.storage import layout
+from fp8comm.storage.classes import QuantizedTensorStorage, allocate, assemble
+from fp8comm.storage.layout import SeamError
+
+
+def merge(shards: Sequence[QuantizedTensorStorage], dim: int) -> QuantizedTensorStorage:
+    """Concatenate into one new storage, whose `_dtype` promotes as in `torch.cat`.
+
+    Raises `SeamError` unless that is exact. Comparing the tensor scales of `fp8` and NVFP4 shards
+    waits for the device.
+    """
+    shards = [shard if shard.shape else shard.view(1) for shard in shards]
+    shape, dim = _merged_shape(shards, dim)
+    fmt = shards[0].format
+    dtype = functools.reduce(torch.promote_types, (shard._dtype for shard in shards))
+    filled = [shard.to(dtype) for shard in shards if shard.shape.numel()]
+    if not filled:
+        return allocate(fmt, shape, dtype, shards[0].device)
+    if len(filled) == 1:
+        return filled[0].clone()
+    for seam in itertools.accumulate(shard.shape[dim] for shard in filled[:-1]):
+        _check_seam(fmt, shape, dim, seam, "merge")
+    _check_tensor_scales(shards)
+
+    data_shape, scale_shape = layout.part_shapes(fmt, shape, dtype)
+    data = torch.cat([_data_rows(shard, dim) for shard in filled], dim=1)
+    if _has_block_scales(fmt):
+        scale_inv = torch.cat([_scale_rows(shard, dim) for shard in filled], dim=1)
+    else:
+        scale_inv = filled[0].scale_inv.clone()
+    amax = None if filled[0].amax is None else filled[0].amax.clone()
+    return assemble(fmt, shape, dtype, data.view(data_shape), scale_inv.view(scale_shape), amax)
+
+
+def narrow(
+    storage: QuantizedTensorStorage, dim: int, start: int, length: int
+) -> QuantizedTensorStorage:
+    """Cut out `start : start + length` along `dim`, sharing the parts that stay contiguous.
+
+    Raises `SeamError` if either end falls inside a block.
+    """
+    fmt, dtype, whole = storage.format, storage._dtype, storage.shape
+    dim = _wrap_dim(dim, len(whole))
+    if not 0 <= start <= start + length <= whole[dim]:
+        raise ValueError(f"{start}:{start + length} is outside dim {dim} of {tuple(whole)}")
+    shape = torch.Size((*whole[:dim], length, *whole[dim + 1 :]))
+    if shape.numel() == 0:
+        return allocate(fmt, shape, dtype, storage.device)
+    for seam in (start, start + length):
+        if 0 < seam < whole[dim]:
+            _check_seam(fmt, whole, dim, seam, "cut")
+
+    # What lies before the cut tells where the piece starts within each row of a part.
+    before = (*whole[:dim], start, *whole[dim + 1 :])
+    data_before, scales_before = layout.part_shapes(fmt, before, dtype)
+    data_shape, scale_shape = layout.part_shapes(fmt, shape, dtype)
+    data = _cut(_data_rows(storage, dim), data_before, data_shape)
+    scale_inv = storage.scale_inv
+    if _has_block_scales(fmt) and length < whole[dim]:
+        scale_inv = _cut(_scale_rows(storage, dim), scales_before, scale_shape)
+    return assemble(fmt, shape, dtype, data, scale_inv, storage.amax)
+
+
+def _has_block_scales(fmt: Format) -> bool:
+    return not fmt.is_exact and fmt.block_rows != WHOLE
+
+
+def _data_rows(storage: QuantizedTensorStorage, dim: int) -> torch.Tensor:
+    """The payload as a matrix, in which `dim` and everything after it make up a row."""
+    return storage.data.view(math.prod(storage.shape[:dim]), -1)
+
+
+def _scale_rows(storage: QuantizedTensorStorage, dim: int) -> torch.Tensor:
+    """The scales likewise, given that no block crosses a seam along `dim`."""
+    if dim == len(storage.shape) - 1:
+        return storage.scale_inv
+    return storage.scale_inv.view(math.prod(storage.shape[:dim]), -1)
+
+
+def _cut(rows: torch.Tensor, before: layout.Shape, shape: layout.Shape) -> torch.Tensor:
+    start, length = math.prod(before) // len(rows), math.prod(shape) // len(rows)
+    return rows.narrow(1, start, length).contiguous().view(shape)
+
+
+def _check_seam(fmt: Format, shape: torch.Size, dim: int, seam: int, verb: str) -> None:
+    """Every 4-bit format has blocks of even width, so a seam between blocks is between bytes."""
+    if not _has_block_scales(fmt):
+        return
+    if dim < len(shape) - 1:
+        step = fmt.block_rows // math.gcd(fmt.block_rows, math.prod(shape[dim + 1 : -1]))
+        # Tiles run on from one index of the leading dimensions to the next: the end is a seam too.
+        repeats = math.prod(shape[:dim]) > 1
+        if repeats and seam % step == 0:
+            seam = shape[dim]
+    else:
+        step = fmt.block_cols
+    if step and seam % step == 0:
+        return
+    way_out = f"use pieces that are multiples of {step}" if step else "use another dimension"
+    raise SeamError(
+        f"cannot {verb} {fmt} of shape {tuple(shape)} along dim {dim}: the seam at {seam} falls "
+        f"inside a block ({layout.describe_block(fmt)}); {way_out}, or dequantize"
+    )
+
+
+def _check_tensor_scales(shards: Sequence[QuantizedTensorStorage]) -> None:
+    fmt = shards[0].format
+    if not fmt.needs_amax or shards[0].data.is_meta:
+        return
+    scales = {
+        index: shard.scale_inv.view(1) if shard.amax is None else shard.amax
+        for index, shard in enumerate(shards)
+        if shard.shape.numel()
+    }
+    (first, wanted), *others = zip(scales, torch.cat(list(scales.values())).tolist(), strict=True)
+    for index, found in others:
+        if found != wanted:
+            name = "amax" if fmt.rule == "nv" else "scale"
+            raise SeamError(
+                f"cannot merge {fmt} shards whose tensor scales differ: shard {first} has {name} "
+                f"{wanted:.9g} and shard {index} has {found:.9g}; gather with shared_scale=True, "
+                "or dequantize"
+            )
+
+
+def _merged_shape(shards: Sequence[QuantizedTensorStorage], dim: int) -> tuple[torch.Size, int]:
+    if not shards:
+        raise ValueError("merge needs at least one shard")
+    # As in torch.cat, a tensor of shape (0,) fits anywhere.
+    shaped = [shard for shard in shards if shard.shape != (0,)] or shards
+    first = shaped[0]
+    dim = _wrap_dim(dim, len(first.shape))
+    before, after = first.shape[:dim], first.shape[dim + 1 :]
+    for shard in shaped:
+        others = len(shard.shape), shard.shape[:dim], shard.shape[dim + 1 :]
+        if others != (len(first.shape), before, after):
+            raise ValueError(
+                f"merging along dim {dim} needs equal other dimensions, but got "
+                f"{tuple(first.shape)} and {tuple(shard.shape)}"
+            )
+        if (shard.format, shard.device) != (first.format, first.device):
+            raise ValueError(f"merging needs one format and device, but got {first} and {shard}")
+    return torch.Size((*before, sum(shard.shape[dim] for shard in shaped), *after)), dim
+
+
+def _wrap_dim(dim: int, ndim: int) -> int:
+    if not -ndim <= operator.index(dim) < ndim:
+        raise ValueError(f"dim {dim} is out of range for a tensor of {ndim} dimensions")
+    return dim % ndim
