@@ -1,0 +1,11 @@
+#pragma once
+
+#include "cpu/loops.h"
+
+namespace fp8comm::cpu {
+
+// Runs a launch on up to `max_threads` threads. Their number changes no result.
+void run(const Loops& loops, Kernel kernel, const Table& table, const Operands& operands,
+         int max_threads);
+
+}  // namespace fp8comm::cpu
