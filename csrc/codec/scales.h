@@ -60,16 +60,26 @@ FP8COMM_INLINE NvTensorScale nv_tensor_scale(float tensor_amax) {
   return {scale * (1.0f / 6.0f), 1.0f / scale};
 }
 
+// How block scales are converted. A backend may bring faster code for the same results.
+struct PortableE4M3 {
+  static FP8COMM_INLINE uint32_t code(float value) { return encode<Element::kE4M3>(value); }
+  static FP8COMM_INLINE float value(uint32_t code) {
+    return decode<Element::kE4M3>(static_cast<uint8_t>(code));
+  }
+};
+
+template <typename E4M3 = PortableE4M3>
 FP8COMM_INLINE float nv_dec(uint32_t stored, NvTensorScale tensor) {
-  return decode<Element::kE4M3>(static_cast<uint8_t>(stored)) * tensor.from_block;
+  return E4M3::value(stored) * tensor.from_block;
 }
 
 // Stochastic rounding needs `round_up`: a scale that rounded down would clip its block's amax.
+template <typename E4M3 = PortableE4M3>
 FP8COMM_INLINE Scale nv_scale(float amax, NvTensorScale tensor, bool round_up) {
   const float wanted = at_most(amax * tensor.to_block, 448.0f);
-  uint8_t stored = encode<Element::kE4M3>(wanted);
-  if (round_up && decode<Element::kE4M3>(stored) < wanted) ++stored;
-  const float dec = nv_dec(stored, tensor);
+  uint32_t stored = E4M3::code(wanted);
+  if (round_up && E4M3::value(stored) < wanted) ++stored;
+  const float dec = nv_dec<E4M3>(stored, tensor);
   return {stored, at_most(1.0f / dec, kFloatMax), dec};
 }
 

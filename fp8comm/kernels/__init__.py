@@ -11,6 +11,7 @@ from types import ModuleType
 import torch
 
 from fp8comm.kernels import native, reference
+from fp8comm.kernels.reference import squared_error
 from fp8comm.kernels.table import OWN, Packed, PackOptions, Peer, Segment, Table
 
 __all__ = [
@@ -22,7 +23,9 @@ __all__ = [
     "Table",
     "amax",
     "pack",
+    "prepare",
     "reduce",
+    "squared_error",
     "unpack",
     "use_backend",
 ]
@@ -80,6 +83,11 @@ def reduce(
     _check("output", out, table.sum_extent(out.itemsize), out.device)
     _check_packed(table, packed, out.device, table.format.rule == "nv")
     _backend(out).reduce(table, packed, own, out, factor, divisor)
+
+
+def prepare(table: Table, device: torch.device) -> None:
+    """Do now what the table's first launch would, so that a CUDA graph can capture that launch."""
+    native.prepare(table, device)
 
 
 def _backend(tensor: torch.Tensor) -> ModuleType:

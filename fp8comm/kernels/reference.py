@@ -54,6 +54,17 @@ def reduce(
         _write(out, segment.sum_offset, total.to(out.dtype))
 
 
+@torch.no_grad()
+def squared_error(table: Table, x: torch.Tensor, packed: Packed) -> torch.Tensor:
+    """The sums of squares of what packing lost and of the values, over the finite ones."""
+    squares = torch.zeros(2, dtype=torch.float64, device=x.device)
+    for segment, peer in _cells(table):
+        values = _plain(table, x, segment, peer).double()
+        lost = values - _decode(table, packed, segment, peer, torch.float32)
+        squares += arithmetic.zero_nonfinite(torch.stack((lost, values))).square().sum((1, 2))
+    return squares
+
+
 def _pack_exact(
     table: Table, x: torch.Tensor, packed: Packed, segment: Segment, peer: Peer
 ) -> None:

@@ -1,0 +1,27 @@
+// The CUDA backend, for code that a host compiler builds. Failures are thrown.
+#pragma once
+
+#include <vector>
+
+#include "cuda/layout.h"
+
+namespace fp8comm::cuda {
+
+// Both make `device` the thread's current one and leave it so. Only the caller can put the
+// previous one back without creating a context on a device that was never used.
+
+// Enqueues the kernel. `image` is the device's copy of `layout.image()`, unless that is inline.
+void run(Kernel kernel, const Layout& layout, const uint8_t* image, const Operands& operands,
+         int device, void* stream);
+
+// Loads the machine code that the layout needs, which a first launch would otherwise wait for.
+void load(const Layout& layout, int device);
+
+// As CUDA writes versions: 13000 is 13.0. Without a driver, its version is 0.
+int runtime_version();
+int driver_version();
+
+// The compute capabilities that were compiled, such as 90.
+std::vector<int> architectures();
+
+}  // namespace fp8comm::cuda

@@ -1,0 +1,76 @@
+// How a table is cut into patches, the work of one warp each. Plain C++, computed once per table.
+//
+// A *chunk* is 16 adjacent elements of a row. A *patch* is a rectangle of 128 chunks whose width
+// is a power of two. Its *slots* number the chunks row by row, and in each of four *steps* a lane
+// works on slot `32 * step + lane`.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "codec/launch.h"
+
+namespace fp8comm::cuda {
+
+constexpr int kLanes = 32;
+constexpr int kLogChunk = 4;
+constexpr int kChunk = 1 << kLogChunk;
+constexpr int kLogSlots = 7;
+constexpr int kSlots = 1 << kLogSlots;
+constexpr int kSteps = kSlots / kLanes;
+constexpr int kPatchElements = kSlots * kChunk;
+
+constexpr int kLogMaxWarps = 4;
+constexpr int kLogWhole = 62;  // As a shift: every index lies in block 0.
+
+// Tables of one segment and up to this many peers and addends travel as kernel arguments.
+constexpr int kMaxInline = 16;
+
+// A segment, reshaped into the longest rows that its blocks allow, and its patches.
+struct alignas(16) Tiling {
+  int64_t rows;
+  int64_t cols;
+  // In the plain tensor, row r starts at r * row_stride + r / rows_per_run * run_gap.
+  int64_t row_stride;
+  int64_t rows_per_run;
+  int64_t run_gap;
+  int64_t data_stride;
+  int64_t scale_stride;
+  int64_t tensor_offset;
+  int64_t data_offset;
+  int64_t scale_offset;
+  int64_t amax_offset;
+  int64_t sum_offset;
+  uint32_t first_patch;
+  uint32_t patches_across;
+  int32_t log_width;  // Of a patch, in chunks.
+  int32_t log_group;  // A row or tile larger than a patch is this many consecutive patches.
+};
+
+struct BlockShape {
+  int log_rows;
+  int log_chunks;
+  int log_stack;  // How many patches lie on top of each other in one block.
+};
+
+struct Layout {
+  explicit Layout(const Table& table);
+
+  bool is_inline() const;
+
+  // What a device needs of a table that is not inline: these four lists, one after the other.
+  std::string image() const;
+  std::vector<Tiling> tilings;
+  std::vector<Peer> peers;
+  std::vector<int64_t> addends;
+  std::vector<uint32_t> first_patches;
+
+  Codec codec;
+  BlockShape block;
+  uint32_t num_patches = 0;  // Per peer.
+  uint64_t log_groups = 0;   // A bit for each `log_group` that occurs.
+  bool strides_are_whole_elements = true;
+};
+
+}  // namespace fp8comm::cuda

@@ -1,0 +1,206 @@
+// Plain values to codes and scales.
+#pragma once
+
+#include "codec/stochastic.h"
+#include "cuda/amax.cuh"
+#include "cuda/codes.cuh"
+
+namespace fp8comm::cuda {
+
+template <Element kElement>
+FP8COMM_DEVICE Scale block_scale(const Codec& codec, float amax, NvTensorScale tensor,
+                                 bool stochastic) {
+  if (kElement != Element::kInt8 && codec.rule == Rule::kMx) {
+    return mx_scale(kElement, amax, codec.floor_scale);
+  }
+  if (kElement == Element::kE2M1) return nv_scale<DeviceE4M3>(amax, tensor, stochastic);
+  return float_scale(kElement, amax, codec.pow2);
+}
+
+// The amax of a row or tile that several warps hold. Every warp of the thread block must call it.
+FP8COMM_DEVICE float share_amax(const Work& work, Staged source) {
+  const Patch& patch = work.patch;
+  const Launch& launch = patch.launch;
+  const bool shares = patch.tiling.log_group > 0 && !patch.in_large_group();
+  float* const amaxes =
+      reinterpret_cast<float*>(shared_memory() + (launch.stages.warp_bytes << launch.log_warps));
+  const float own = max_over_warp(survey_steps(source, 0, shares ? patch.steps : 0).amax);
+  if (lane() == 0) amaxes[work.warp] = own;
+  __syncthreads();
+  const int members = shares ? 1 << patch.tiling.log_group : 1;
+  return max_over_warp(amaxes[work.warp ^ (lane() & (members - 1))]);
+}
+
+// Which slots form a block that lies inside a patch: some adjacent steps of some lanes.
+struct BlockSlots {
+  int steps;
+  int first_lane_bit;
+  int end_lane_bit;
+
+  FP8COMM_DEVICE explicit BlockSlots(const Patch& patch) {
+    const int width = 1 << patch.log_block_width();
+    const bool is_tile = patch.launch.block.log_rows > 0;  // One chunk wide and the patch's height.
+    steps = is_tile ? kSteps : max(width / kLanes, 1);
+    first_lane_bit = is_tile ? 1 << patch.tiling.log_width : 1;
+    end_lane_bit = is_tile ? kLanes : min(width, kLanes);
+  }
+
+  FP8COMM_DEVICE float max_of(float value) const {
+    return max_over_lanes(value, first_lane_bit, end_lane_bit);
+  }
+  FP8COMM_DEVICE bool is_first_lane() const {
+    return (lane() & (end_lane_bit - first_lane_bit)) == 0;
+  }
+};
+
+FP8COMM_DEVICE void stage_scale(const Work& work, int slot, uint32_t stored) {
+  const int index = work.patch.scale_index(slot);
+  if (work.patch.launch.codec.rule == Rule::kFloat) {
+    word_at<uint32_t>(work.packed, index * sizeof(float)) = stored;
+  } else {
+    work.packed[index] = static_cast<uint8_t>(stored);  // The swizzle spares the first 128 bytes.
+  }
+}
+
+FP8COMM_DEVICE void snap_chunk(Element element, const Patch& patch, const Rect& plain, int slot,
+                               Values& scaled) {
+  const Launch& launch = patch.launch;
+  const int log_bytes = log_size(launch.codec.dtype), at = slot * kChunk << log_bytes;
+  const int64_t offset = plain.start - launch.operands.tensor +
+                         plain.row_offset(at >> plain.log_pitch) + plain.column(at);
+  const uint64_t key = *launch.operands.key, index = offset >> log_bytes;
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) scaled[i] = snap(element, scaled[i], uniform(key, index + i));
+}
+
+// Replaces a staged float32 chunk by what its codes lose.
+template <Element kElement>
+FP8COMM_DEVICE void stage_loss(Staged source, int slot, const Codes<kElement>& codes, float dec) {
+  Values decoded, values;
+  decode_chunk<kElement>(codes, dec, kFloatMax, decoded);
+  read_values(source, slot, values);
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) values[i] -= decoded[i];
+  write_values(source, slot, values);
+}
+
+FP8COMM_DEVICE void flush_residual(const Work& work, Staged loss, const Peer& peer) {
+  const Staged residual = {work.spare, work.patch.launch.operands.residual_dtype};
+  // From this size on, a loss would round to Inf.
+  const float too_large = residual.dtype == DType::kFloat32    ? from_bits(kInfBits)
+                          : residual.dtype == DType::kBFloat16 ? 0x1.ffp127f
+                                                               : 65520.0f;
+  __syncwarp();
+  rewrite(loss, residual, work.patch.steps, [&](Values& values) {
+    change_each(values, [&](float value) { return fabsf(value) < too_large ? value : 0.0f; });
+  });
+  flush(work.patch.residual(peer.tensor_offset), residual.stage);
+}
+
+// `kExtras` adds stochastic rounding and error feedback, which need more registers.
+template <Element kElement, bool kExtras>
+__global__ void __launch_bounds__(kLanes << kLogMaxWarps, kExtras ? 1 : 2)
+    pack_kernel(const __grid_constant__ Launch launch) {
+  const Codec& codec = launch.codec;
+  const Operands& operands = launch.operands;
+  if (peer_index() >= launch.num_peers) return;
+  const Peer peer = launch.peer(peer_index());
+  if (peer.packed_offset == kOwn) return;
+  const Work work(launch);
+  const Patch& patch = work.patch;
+  const bool stochastic = kExtras && operands.key != nullptr;
+  const bool feedback = kExtras && operands.residual != nullptr;
+
+  // Only FP8 has blocks that are larger than a patch. Their scale is known before the first step.
+  const bool whole = is_fp8(kElement) && codec.block_rows == kWhole;
+  const bool one_scale = whole || (is_fp8(kElement) && patch.tiling.log_group > 0);
+  Staged source = {};
+  float known = 0.0f;  // The amax that this patch cannot find by itself, or the static scale.
+  if (patch.steps > 0) {
+    if (whole && operands.scale != nullptr) {
+      known = *operands.scale;
+    } else if (whole || codec.rule == Rule::kNv) {
+      known = *patch.tensor_amax(peer.packed_offset);
+    } else if (one_scale && patch.in_large_group()) {
+      known = *group_amax(patch, peer);
+    }
+    source = stage_plain<kExtras>(work, peer.tensor_offset);
+  }
+  if (is_fp8(kElement) && launch.shares_amax) known = fmaxf(known, share_amax(work, source));
+  if (patch.steps == 0) return;
+
+  Scale scale = {};
+  NvTensorScale tensor = {};
+  if (kElement == Element::kE2M1 && codec.rule == Rule::kNv) tensor = nv_tensor_scale(known);
+  if (one_scale) {
+    scale = operands.scale ? static_scale(known) : float_scale(kElement, known, codec.pow2);
+    if (lane() == 0) stage_scale(work, 0, scale.stored);
+  }
+
+  const BlockSlots block(patch);
+  const Rect plain = stochastic ? patch.plain(peer.tensor_offset) : Rect{};
+  float lane_amax = 0.0f;
+#pragma unroll 1
+  for (int step = 0; step < patch.steps; ++step) {
+    const int slot = slot_at(step);
+    Values values;
+    read_values(source, slot, values);
+    const Survey chunk = make_finite(values);
+    lane_amax = fmaxf(lane_amax, chunk.amax);
+
+    if (!one_scale && (step & (block.steps - 1)) == 0) {
+      const Survey own = survey_steps(source, step + 1, min(step + block.steps, patch.steps), chunk);
+      scale = block_scale<kElement>(codec, block.max_of(own.amax), tensor, stochastic);
+      if (!is_fp8(kElement) && !codec.zero_nonfinite && __any_sync(kAllLanes, own.nonfinite)) {
+        if (block.max_of(own.nonfinite != 0) > 0.0f) {
+          scale = {nan_scale(codec.rule), scale.enc, from_bits(kNanBits)};
+        }
+      }
+      if (block.is_first_lane()) stage_scale(work, slot, scale.stored);
+    }
+
+    change_each(values, [&](float value) { return value * scale.enc; });
+    if (stochastic) snap_chunk(kElement, patch, plain, slot, values);
+    Codes<kElement> codes;
+    encode_chunk<kElement>(values, codes);
+    if constexpr (is_fp8(kElement)) {
+      if (chunk.nonfinite != 0 && !codec.zero_nonfinite) mark_fp8_nans(chunk.nonfinite, codes);
+    }
+    write_words(work.spare, slot, codes);
+
+    if (feedback) {
+      stage_loss<kElement>(source, slot, codes, scale.dec);
+      if (chunk.nonfinite != 0) *operands.overflowed = 1;
+    }
+  }
+
+  flush(patch.data<kElement>(peer.packed_offset), work.spare);
+  // A large group's scale is written by a later launch: other warps still need the amax there.
+  if (!one_scale || (patch.starts_a_block() && !patch.in_large_group())) {
+    flush(patch.scales(peer.packed_offset), work.packed);
+  }
+  if (whole && operands.seen_amax != nullptr) raise_amax(operands.seen_amax, lane_amax);
+  if (feedback) flush_residual(work, source, peer);
+}
+
+__global__ void __launch_bounds__(kLanes << kLogMaxWarps, 2)
+    pack_exact_kernel(const __grid_constant__ Launch launch) {
+  if (peer_index() >= launch.num_peers) return;
+  const Peer peer = launch.peer(peer_index());
+  const Work work(launch);
+  if (work.patch.steps == 0 || peer.packed_offset == kOwn) return;
+  const Codec& codec = launch.codec;
+  const bool zeroes = codec.zero_nonfinite && codec.dtype != DType::kBytes;
+
+  Staged staged = stage_plain<false>(work, peer.tensor_offset);
+  if (staged.dtype != codec.wire_dtype || zeroes) {
+    const Staged wire = {work.spare, codec.wire_dtype};
+    rewrite(staged, wire, work.patch.steps, [&](Values& values) {
+      if (zeroes) make_finite(values);
+    });
+    staged = wire;
+  }
+  flush(work.patch.data<Element::kExact>(peer.packed_offset), staged.stage);
+}
+
+}  // namespace fp8comm::cuda

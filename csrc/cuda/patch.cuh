@@ -1,0 +1,231 @@
+// A kernel's arguments, and where in each buffer a warp's patch lies.
+#pragma once
+
+#include "cuda/values.cuh"
+
+namespace fp8comm::cuda {
+
+// A patch has at most one float32 scale per slot.
+constexpr int kScaleStageBytes = kSlots * sizeof(float);
+
+// Where a warp's stages start in its share of shared memory; the one for plain values is first.
+struct Stages {
+  int spare;   // For the terms of a sum, and for results in another dtype or as codes.
+  int packed;  // For scales followed, when decoding, by codes; `reduce` has several of these.
+  int packed_bytes;
+  int warp_bytes;
+};
+
+struct Launch {
+  Codec codec;
+  BlockShape block;
+  Operands operands;
+  Stages stages;
+  int log_warps;      // Per thread block. A larger group finds its amax in a launch of its own.
+  bool shares_amax;   // Whether any group's warps meet in shared memory.
+  bool large_groups;  // Whether `amax` and `visit_slots` serve those larger groups, not segments.
+  int num_segments;
+  int num_peers;
+  int num_addends;
+
+  // The table is either in device memory or, if these are null, in the fields below them.
+  const Tiling* tilings;
+  const Peer* peers;
+  const int64_t* addends;
+  const uint32_t* first_patches;
+  Tiling inline_tiling;
+  Peer inline_peers[kMaxInline];
+  int64_t inline_addends[kMaxInline];
+
+  FP8COMM_DEVICE Peer peer(int index) const {
+    if (tilings != nullptr) return peers[index];
+    return inline_peers[index];
+  }
+
+  FP8COMM_DEVICE int64_t addend(int index) const {
+    if (tilings != nullptr) return addends[index];
+    return inline_addends[index];
+  }
+
+  FP8COMM_DEVICE Tiling tiling_of(uint32_t patch) const {
+    if (tilings == nullptr) return inline_tiling;
+    int first = 0;
+#pragma unroll 1
+    for (int count = num_segments; count > 1; count -= count / 2) {
+      if (first_patches[first + count / 2] <= patch) first += count / 2;
+    }
+    return tilings[first];
+  }
+};
+
+FP8COMM_DEVICE int log_size(DType dtype) { return item_size(dtype) / 2; }
+
+FP8COMM_DEVICE uint8_t* shared_memory() {
+  extern __shared__ __align__(128) uint8_t dynamic_shared[];
+  return dynamic_shared;
+}
+
+struct Patch {
+  const Launch& launch;
+  Tiling tiling;
+  int64_t row;
+  int64_t col;
+  int rows;
+  int cols;
+  int steps;  // That hold any element. Patches that only pad the grid have none.
+
+  FP8COMM_DEVICE Patch(const Launch& launch, uint32_t index)
+      : launch(launch), tiling(launch.tiling_of(index)) {
+    const int log_stack = launch.block.log_stack, log_height = kLogSlots - tiling.log_width;
+    const uint32_t local = index - tiling.first_patch, stack = local >> log_stack;
+    const uint32_t down = stack < tiling.patches_across ? 0 : stack / tiling.patches_across;
+    row = int64_t{down << log_stack | (local & ((1 << log_stack) - 1))} << log_height;
+    col = int64_t{stack - down * tiling.patches_across} << (tiling.log_width + kLogChunk);
+    rows = clip(tiling.rows - row, 1 << log_height);
+    cols = clip(tiling.cols - col, kChunk << tiling.log_width);
+    const int slots = (rows - 1) * (1 << tiling.log_width) + (cols + kChunk - 1) / kChunk;
+    steps = rows == 0 || cols == 0 ? 0 : (slots + kLanes - 1) / kLanes;
+  }
+
+  // The plain tensor, with the byte offset of a peer or an addend.
+  FP8COMM_DEVICE Rect plain(int64_t shift) const {
+    const int log_bytes = log_size(launch.codec.dtype);
+    int64_t offset = tiling.tensor_offset + shift + row * tiling.row_stride + (col << log_bytes);
+    Runs runs;
+    if (tiling.run_gap != 0) {
+      const int64_t run = static_cast<uint64_t>(row) / static_cast<uint64_t>(tiling.rows_per_run);
+      offset += run * tiling.run_gap;
+      // A patch is too short to tell a longer run from one of kSlots rows.
+      const uint32_t length = clip(tiling.rows_per_run, kSlots);
+      runs = {tiling.run_gap, length, length - clip((run + 1) * tiling.rows_per_run - row, kSlots)};
+    }
+    return elements(launch.operands.tensor + offset, tiling.row_stride, log_bytes, runs);
+  }
+
+  // The residual has the plain tensor's indices, in a dtype of its own.
+  FP8COMM_DEVICE Rect residual(int64_t shift) const {
+    const int from = log_size(launch.codec.dtype), to = log_size(launch.operands.residual_dtype);
+    const auto convert = [&](int64_t bytes) { return (bytes >> from) * (1 << to); };
+    const Rect source = plain(shift);
+    return elements(launch.operands.residual + convert(source.start - launch.operands.tensor),
+                    convert(source.stride), to,
+                    {convert(source.runs.gap), source.runs.length, source.runs.phase});
+  }
+
+  FP8COMM_DEVICE Rect sum() const {
+    const int log_bytes = log_size(launch.operands.sum_dtype);
+    const int64_t offset = tiling.sum_offset + ((row * tiling.cols + col) << log_bytes);
+    return elements(launch.operands.sum + offset, tiling.cols << log_bytes, log_bytes);
+  }
+
+  template <Element kElement>
+  FP8COMM_DEVICE Rect data(int64_t shift) const {
+    uint8_t* const start = launch.operands.data + (tiling.data_offset + shift);
+    const int64_t stride = tiling.data_stride;
+    if (kElement == Element::kE2M1) {
+      return {start + (row * stride + col / 2), stride, rows, (cols + 1) / 2,
+              tiling.log_width + kLogChunk - 1, steps * kLanes * kChunk / 2, {}};
+    }
+    const int log_bytes = kElement == Element::kExact ? log_size(launch.codec.wire_dtype) : 0;
+    return elements(start + (row * stride + (col << log_bytes)), stride, log_bytes);
+  }
+
+  // The scales of all blocks that the patch touches.
+  FP8COMM_DEVICE Rect scales(int64_t shift) const {
+    const int log_bytes = launch.codec.rule == Rule::kFloat ? 2 : 0;
+    const int64_t offset = tiling.scale_offset + shift +
+                           (row >> launch.block.log_rows) * tiling.scale_stride +
+                           (col >> kLogChunk >> launch.block.log_chunks << log_bytes);
+    const int down = launch.block.log_rows == 0 ? rows : 1;
+    const int width = (((cols - 1) >> kLogChunk >> log_block_width()) + 1) << log_bytes;
+    const int log_pitch = tiling.log_width - log_block_width() + log_bytes;
+    return {launch.operands.scales + offset, tiling.scale_stride, down, width, log_pitch,
+            ((down - 1) << log_pitch) + width, {}};
+  }
+
+  // Which of those scales is a slot's.
+  FP8COMM_DEVICE int scale_index(int slot) const {
+    const int width = launch.block.log_rows == 0 ? kSlots : 1 << tiling.log_width;
+    return (slot & (width - 1)) >> log_block_width();
+  }
+
+  FP8COMM_DEVICE float* tensor_amax(int64_t shift) const {
+    return reinterpret_cast<float*>(launch.operands.amax + (tiling.amax_offset + shift));
+  }
+
+  // How many chunks of a block lie side by side in this patch.
+  FP8COMM_DEVICE int log_block_width() const {
+    return min(launch.block.log_chunks, tiling.log_width);
+  }
+
+  FP8COMM_DEVICE bool starts_a_block() const {
+    const auto starts = [](int64_t index, int log) { return index >> log << log == index; };
+    return starts(row, launch.block.log_rows) && starts(col >> kLogChunk, launch.block.log_chunks);
+  }
+
+  FP8COMM_DEVICE bool in_large_group() const { return tiling.log_group > launch.log_warps; }
+
+ private:
+  static FP8COMM_DEVICE int clip(int64_t count, int most) {
+    return count < 0 ? 0 : count > most ? most : static_cast<int>(count);
+  }
+
+  FP8COMM_DEVICE Rect elements(uint8_t* start, int64_t stride, int log_bytes, Runs runs = {}) const {
+    return {start, stride, rows, cols << log_bytes, tiling.log_width + kLogChunk + log_bytes,
+            steps * kLanes * kChunk << log_bytes, runs};
+  }
+};
+
+// The grid's x axis counts patches, and its other two count peers.
+FP8COMM_DEVICE int peer_index() { return blockIdx.z * gridDim.y + blockIdx.y; }
+
+// What every kernel starts from.
+struct Work {
+  int warp;
+  Patch patch;
+  uint8_t* values;
+  uint8_t* spare;
+  uint8_t* packed;
+
+  FP8COMM_DEVICE explicit Work(const Launch& launch)
+      : warp(cuda::warp()),
+        patch(launch, (blockIdx.x << launch.log_warps) + warp),
+        values(shared_memory() + warp * launch.stages.warp_bytes),
+        spare(values + launch.stages.spare),
+        packed(values + launch.stages.packed) {}
+};
+
+// Stages the plain tensor's values: as they are if they are one term, else as their float32 sum.
+template <bool kMayHaveResidual>
+FP8COMM_DEVICE Staged stage_plain(const Work& work, int64_t shift) {
+  const Patch& patch = work.patch;
+  const Launch& launch = patch.launch;
+  const int terms = launch.num_addends + (kMayHaveResidual && launch.operands.residual != nullptr);
+  const Staged sum = {work.values, DType::kFloat32};
+#pragma unroll 1
+  for (int term = 0;; ++term) {
+    const bool is_residual = kMayHaveResidual && term == launch.num_addends;
+    const Staged staged = {terms == 1 ? work.values : work.spare,
+                           is_residual ? launch.operands.residual_dtype : launch.codec.dtype};
+    request(is_residual ? patch.residual(shift) : patch.plain(shift + launch.addend(term)),
+            staged.stage);
+    const float gain = is_residual ? *launch.operands.gain : 1.0f;
+    await_requests();
+    if (terms == 1) return staged;
+#pragma unroll 1
+    for (int step = 0; step < patch.steps; ++step) {
+      Values values, before;
+      read_values(staged, slot_at(step), values);
+      if (term > 0) {
+        read_values(sum, slot_at(step), before);
+#pragma unroll
+        for (int i = 0; i < kChunk; ++i) values[i] = before[i] + values[i] * gain;
+      }
+      write_values(sum, slot_at(step), values);
+    }
+    __syncwarp();
+    if (term + 1 == terms) return sum;
+  }
+}
+
+}  // namespace fp8comm::cuda

@@ -1,0 +1,174 @@
+// Codes and scales to plain values, of one peer each or summed over all.
+#pragma once
+
+#include "codec/scales.h"
+#include "cuda/codes.cuh"
+#include "cuda/patch.cuh"
+
+namespace fp8comm::cuda {
+
+constexpr int kLogDecodeWarps = 2;
+constexpr int kReduceDepth = 3;  // Peers whose bytes are staged or on their way.
+
+// One peer's packed patch in a stage: scales, then codes.
+template <Element kElement>
+class PackedStage {
+ public:
+  FP8COMM_DEVICE PackedStage(const Patch& patch, uint8_t* stage) : patch_(patch), stage_(stage) {}
+
+  FP8COMM_DEVICE void request(const Peer& peer) const {
+    cuda::request(patch_.data<kElement>(peer.packed_offset), codes());
+    if (kElement == Element::kExact) return;
+    if (is_nv() && lane() == 0) {
+      __pipeline_memcpy_async(tensor_amax(), patch_.tensor_amax(peer.packed_offset), sizeof(float));
+    }
+    cuda::request(patch_.scales(peer.packed_offset), stage_);
+  }
+
+  // Call once the bytes have arrived, before `decode`.
+  FP8COMM_DEVICE void open() {
+    if (is_nv()) tensor_ = nv_tensor_scale(*tensor_amax());
+  }
+
+  // Under `exact` there is no limit: the values are as they were sent.
+  FP8COMM_DEVICE void decode(int slot, float limit, Values& values) const {
+    if constexpr (kElement == Element::kExact) {
+      read_values({codes(), patch_.launch.codec.wire_dtype}, slot, values);
+    } else {
+      Codes<kElement> words;
+      read_words(codes(), slot, words);
+      decode_chunk<kElement>(words, dec(patch_.scale_index(slot)), limit, values);
+    }
+  }
+
+  FP8COMM_DEVICE uint8_t* codes() const { return stage_ + kScaleStageBytes; }
+
+ private:
+  FP8COMM_DEVICE bool is_nv() const {
+    return kElement == Element::kE2M1 && patch_.launch.codec.rule == Rule::kNv;
+  }
+
+  // NVFP4's one-byte scales leave room for it.
+  FP8COMM_DEVICE float* tensor_amax() const { return reinterpret_cast<float*>(stage_ + kSlots); }
+
+  // The swizzle spares the first 128 bytes, which hold all one-byte scales.
+  FP8COMM_DEVICE float dec(int index) const {
+    if (is_nv()) return nv_dec<DeviceE4M3>(stage_[index], tensor_);
+    if (kElement == Element::kE2M1 || patch_.launch.codec.rule == Rule::kMx) {
+      return mx_dec(stage_[index]);
+    }
+    return word_at<float>(stage_, index * sizeof(float));
+  }
+
+  const Patch& patch_;
+  uint8_t* stage_;
+  NvTensorScale tensor_ = {};
+};
+
+template <Element kElement>
+__global__ void __launch_bounds__(kLanes << kLogDecodeWarps, 8)
+    unpack_kernel(const __grid_constant__ Launch launch) {
+  if (peer_index() >= launch.num_peers) return;
+  const Peer peer = launch.peer(peer_index());
+  const Work work(launch);
+  if (work.patch.steps == 0 || peer.packed_offset == kOwn) return;
+  PackedStage<kElement> packed(work.patch, work.packed);
+  packed.request(peer);
+  await_requests();
+  packed.open();
+
+  const Codec& codec = launch.codec;
+  const bool copies = kElement == Element::kExact && codec.dtype == codec.wire_dtype;
+  const float limit = largest_finite(codec.dtype);
+#pragma unroll 1
+  for (int step = 0; step < (copies ? 0 : work.patch.steps); ++step) {
+    Values values;
+    packed.decode(slot_at(step), limit, values);
+    if (kElement == Element::kExact) {
+      change_each(values, [&](float x) { return is_finite(x) ? clamp(x, limit) : x; });
+    }
+    write_values({work.values, codec.dtype}, slot_at(step), values);
+  }
+  flush(work.patch.plain(peer.tensor_offset), copies ? packed.codes() : work.values);
+}
+
+// Adds `read(slot, values)` to each step's sums.
+template <typename Read>
+FP8COMM_DEVICE void accumulate(Values (&sums)[kSteps], int steps, Read read) {
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    if (step >= steps) break;
+    Values values;
+    read(slot_at(step), values);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) sums[step][i] += values[i];
+  }
+}
+
+// Takes over the warp's whole share of shared memory: float32 sums first, rounded ones after them.
+FP8COMM_DEVICE void flush_sums(const Work& work, const Values (&sums)[kSteps]) {
+  const Operands& operands = work.patch.launch.operands;
+  const Staged exact = {work.values, DType::kFloat32};
+  const int rounded_at = operands.sum_dtype == DType::kFloat32 ? 0 : kPatchElements * sizeof(float);
+  const Staged rounded = {work.values + rounded_at, operands.sum_dtype};
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) write_values(exact, slot_at(step), sums[step]);
+
+  // Dividing by a normal power of two is multiplying by its reciprocal, at an eighth of the cost.
+  const float factor = operands.factor, divisor = operands.divisor, reciprocal = 1.0f / divisor;
+  const bool multiplies = (to_bits(divisor) & kMantissaBits) == 0;
+  rewrite(exact, rounded, work.patch.steps, [&](Values& values) {
+    if (multiplies) {
+      change_each(values, [&](float sum) { return sum * factor * reciprocal; });
+    } else {
+      change_each(values, [&](float sum) { return sum * factor / divisor; });
+    }
+  });
+  flush(work.patch.sum(), rounded.stage);
+}
+
+template <Element kElement>
+__global__ void __launch_bounds__(kLanes << kLogDecodeWarps, 4)
+    reduce_kernel(const __grid_constant__ Launch launch) {
+  const Work work(launch);
+  const Patch& patch = work.patch;
+  if (patch.steps == 0) return;
+  const auto stage_of = [&](uint32_t peer) {
+    return PackedStage<kElement>(patch,
+                                 work.packed + peer % kReduceDepth * launch.stages.packed_bytes);
+  };
+
+  Values sums[kSteps];
+#pragma unroll
+  for (Values& step : sums) {
+#pragma unroll
+    for (float& sum : step) sum = -0.0f;  // -0 + x is always x.
+  }
+
+#pragma unroll 1
+  for (int index = 1 - kReduceDepth; index < launch.num_peers; ++index) {
+    if (const int ahead = index + kReduceDepth - 1; ahead < launch.num_peers) {
+      const Peer peer = launch.peer(ahead);
+      if (peer.packed_offset != kOwn) stage_of(ahead).request(peer);
+    }
+    await_requests<kReduceDepth - 1>();
+    if (index < 0) continue;
+
+    if (const Peer peer = launch.peer(index); peer.packed_offset == kOwn) {
+      const Staged own = stage_plain<false>(work, peer.tensor_offset);
+      accumulate(sums, patch.steps, [&](int slot, Values& values) {
+        read_values(own, slot, values);
+        if (launch.codec.zero_nonfinite) change_each(values, [](float x) { return finite_or_zero(x); });
+      });
+    } else {
+      PackedStage<kElement> packed = stage_of(index);
+      packed.open();
+      accumulate(sums, patch.steps,
+                 [&](int slot, Values& values) { packed.decode(slot, kFloatMax, values); });
+    }
+    __syncwarp();  // The next request overwrites this stage.
+  }
+  flush_sums(work, sums);
+}
+
+}  // namespace fp8comm::cuda

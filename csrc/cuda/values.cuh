@@ -1,0 +1,164 @@
+// A chunk's values as float32 in registers, from and to a stage of any float dtype.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "cuda/staging.cuh"
+
+namespace fp8comm::cuda {
+
+// Indexed only in unrolled loops, so that it stays in registers.
+using Values = float[kChunk];
+
+struct Staged {
+  uint8_t* stage;
+  DType dtype;
+};
+
+template <typename To, typename From>
+FP8COMM_DEVICE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof to);
+  return to;
+}
+
+FP8COMM_DEVICE float2 from_float16_pair(uint32_t pair) {
+  return __half22float2(bit_cast<__half2>(pair));
+}
+
+template <int kWords>
+FP8COMM_DEVICE void read_words(uint8_t* stage, int slot, uint32_t (&words)[kWords]) {
+  if constexpr (kWords == 2) {
+    const uint2 pair = word_at<uint2>(stage, slot * sizeof words);
+    words[0] = pair.x, words[1] = pair.y;
+  } else {
+    const int first = swizzle(slot * sizeof words);
+#pragma unroll
+    for (int i = 0; i < kWords; i += 4) {
+      const uint4 four = *reinterpret_cast<uint4*>(stage + (first ^ 4 * i));
+      words[i] = four.x, words[i + 1] = four.y, words[i + 2] = four.z, words[i + 3] = four.w;
+    }
+  }
+}
+
+template <int kWords>
+FP8COMM_DEVICE void write_words(uint8_t* stage, int slot, const uint32_t (&words)[kWords]) {
+  if constexpr (kWords == 2) {
+    word_at<uint2>(stage, slot * sizeof words) = {words[0], words[1]};
+  } else {
+    const int first = swizzle(slot * sizeof words);
+#pragma unroll
+    for (int i = 0; i < kWords; i += 4) {
+      const uint4 four = {words[i], words[i + 1], words[i + 2], words[i + 3]};
+      *reinterpret_cast<uint4*>(stage + (first ^ 4 * i)) = four;
+    }
+  }
+}
+
+FP8COMM_DEVICE void read_values(Staged from, int slot, Values& values) {
+  if (from.dtype == DType::kFloat32) {
+    uint32_t words[kChunk];
+    read_words(from.stage, slot, words);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) values[i] = from_bits(words[i]);
+    return;
+  }
+  uint32_t pairs[kChunk / 2];
+  read_words(from.stage, slot, pairs);
+  if (from.dtype == DType::kBFloat16) {
+#pragma unroll
+    for (int i = 0; i < kChunk / 2; ++i) {
+      values[2 * i] = from_bits(pairs[i] << 16);
+      values[2 * i + 1] = from_bits(pairs[i] & 0xFFFF0000u);
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kChunk / 2; ++i) {
+      const float2 pair = from_float16_pair(pairs[i]);
+      values[2 * i] = pair.x, values[2 * i + 1] = pair.y;
+    }
+  }
+}
+
+FP8COMM_DEVICE void write_values(Staged to, int slot, const Values& values) {
+  if (to.dtype == DType::kFloat32) {
+    uint32_t words[kChunk];
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) words[i] = to_bits(values[i]);
+    write_words(to.stage, slot, words);
+    return;
+  }
+  uint32_t pairs[kChunk / 2];
+  if (to.dtype == DType::kBFloat16) {
+#pragma unroll
+    for (int i = 0; i < kChunk / 2; ++i) {
+      pairs[i] = bit_cast<uint32_t>(__floats2bfloat162_rn(values[2 * i], values[2 * i + 1]));
+    }
+    write_words(to.stage, slot, pairs);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kChunk / 2; ++i) {
+      pairs[i] = bit_cast<uint32_t>(__floats2half2_rn(values[2 * i], values[2 * i + 1]));
+    }
+    write_words(to.stage, slot, pairs);
+  }
+}
+
+template <typename Change>
+FP8COMM_DEVICE void change_each(Values& values, Change change) {
+#pragma unroll
+  for (float& value : values) value = change(value);
+}
+
+// Rewrites the first `steps` of a stage into another. The two are one only if their dtypes are.
+template <typename Change>
+FP8COMM_DEVICE void rewrite(Staged from, Staged to, int steps, Change change) {
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step) {
+    Values values;
+    read_values(from, slot_at(step), values);
+    change(values);
+    write_values(to, slot_at(step), values);
+  }
+}
+
+struct Survey {
+  float amax;
+  uint32_t nonfinite;  // A bit for each element.
+};
+
+// Finds the largest finite magnitude, and sets what is not finite to +0.
+FP8COMM_DEVICE Survey make_finite(Values& values) {
+  float even = fabsf(values[0]), odd = fabsf(values[1]);
+#pragma unroll
+  for (int i = 2; i < kChunk; i += 2) {
+    even = max_or_nan(even, fabsf(values[i]));
+    odd = max_or_nan(odd, fabsf(values[i + 1]));
+  }
+  Survey survey = {max_or_nan(even, odd), 0};
+  if (survey.amax <= kFloatMax) return survey;
+
+  survey.amax = 0.0f;
+#pragma unroll
+  for (int i = 0; i < kChunk; ++i) {
+    if (!is_finite(values[i])) survey.nonfinite |= 1u << i, values[i] = 0.0f;
+    survey.amax = fmaxf(survey.amax, fabsf(values[i]));
+  }
+  return survey;
+}
+
+// This lane's chunks in a range of steps, together.
+FP8COMM_DEVICE Survey survey_steps(Staged from, int first, int end, Survey all = {}) {
+#pragma unroll 1
+  for (int step = first; step < end; ++step) {
+    Values values;
+    read_values(from, slot_at(step), values);
+    const Survey one = make_finite(values);
+    all = {fmaxf(all.amax, one.amax), all.nonfinite | one.nonfinite};
+  }
+  return all;
+}
+
+}  // namespace fp8comm::cuda
