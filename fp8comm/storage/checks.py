@@ -12,6 +12,7 @@ _WAYS_OUT = {
     "MXTensor": "dequantize it first",
     "NVFP4Tensor": "dequantize it first",
     "QuantizedTensor": "dequantize it first",
+    "QuantizedView": "dequantize it first",
 }
 
 

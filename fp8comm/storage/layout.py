@@ -45,22 +45,25 @@ def tensor_amax(x: torch.Tensor) -> torch.Tensor:
     return amax
 
 
-def check_view(fmt: Format, old: Shape, new: Shape) -> None:
-    """Raise unless two shapes of one size put every element in the same block and byte."""
+def view_obstacle(fmt: Format, old: Shape, new: Shape) -> str | None:
+    """What would move between two shapes of one size; None if every block and byte stays."""
     old_cols, new_cols = as_matrix(old)[1], as_matrix(new)[1]
     if fmt.is_exact or old_cols == new_cols or math.prod(old) == 0:
-        return
+        return None
     run = _block_run(fmt, old)
     if run is None or run != _block_run(fmt, new):
-        moved = f"the boundaries of its blocks ({describe_block(fmt)})"
-    elif fmt.element == "e2m1" and (old_cols % 2 or new_cols % 2):
-        moved = "values between bytes, since each row starts a new byte"
-    else:
-        return
-    raise SeamError(
-        f"viewing {fmt} of shape {tuple(old)} as {tuple(new)} would move {moved}; "
-        "keep the last dimension, or dequantize first"
-    )
+        return f"the boundaries of its blocks ({describe_block(fmt)})"
+    if fmt.element == "e2m1" and (old_cols % 2 or new_cols % 2):
+        return "values between bytes, since each row starts a new byte"
+    return None
+
+
+def check_view(fmt: Format, old: Shape, new: Shape) -> None:
+    if moved := view_obstacle(fmt, old, new):
+        raise SeamError(
+            f"viewing {fmt} of shape {tuple(old)} as {tuple(new)} would move {moved}; "
+            "keep the last dimension, or dequantize first"
+        )
 
 
 def describe_block(fmt: Format) -> str:

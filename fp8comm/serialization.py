@@ -1,0 +1,190 @@
+"""A storage as one self-describing message. docs/serialization.md specifies the bytes."""
+
+import math
+import struct
+import zlib
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from fp8comm.formats import Format, ceil_div, get_format
+from fp8comm.storage import QuantizedTensor, QuantizedTensorStorage, build_storage
+from fp8comm.storage.conversion import require_storage
+from fp8comm.storage.layout import MAX_DIMS
+
+_MAGIC = b"FP8C"
+_VERSION = 1
+_FIELDS = struct.Struct("<4sHBBBBH")  # magic, version, format, options, dtype, ndim, reserved
+_SHAPE_OFFSET = _FIELDS.size + 4  # after the checksum
+_ALIGNMENT = 16
+_MAX_ELEMENTS = 2**60
+
+# Stored messages hold positions in these tuples: append, and never reorder.
+_FORMATS = (
+    "exact",
+    "fp8",
+    "fp8_row",
+    "fp8_block",
+    "fp8_tile",
+    "int8_block",
+    "mxfp8",
+    "mxfp4",
+    "nvfp4",
+    "nvfp4_tile",
+)
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_OPTION_BITS = (
+    ("element", "e5m2"),
+    ("pow2", True),
+    ("scale_rounding", "floor"),
+    ("nonfinite", "zero"),
+)
+
+
+class _Section(NamedTuple):
+    start: int
+    stop: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+
+def serialize(quantized: QuantizedTensorStorage | QuantizedTensor) -> torch.Tensor:
+    """One new uint8 tensor, on the storage's device, that every later release can open."""
+    storage = require_storage(quantized, "serialize")
+    if storage.data.is_meta:
+        raise ValueError("a storage on the meta device has no bytes to serialize")
+    fmt, shape, dtype = storage.format, tuple(storage.shape), storage._dtype
+    sections = _sections(fmt, shape, dtype)
+    message = torch.empty(sections["data"].stop, dtype=torch.uint8, device=storage.device)
+    header = _to_tensor(_header(fmt, shape, dtype))
+    end = len(header)
+    message[:end] = header
+    for name, section in sections.items():
+        message[end : section.start] = 0
+        _view(message, section).copy_(getattr(storage, name))
+        end = section.stop
+    return message
+
+
+def deserialize(message: torch.Tensor | bytes | bytearray | memoryview) -> QuantizedTensorStorage:
+    """Open what `serialize` wrote. The result may share a tensor's memory; bytes are copied.
+
+    Raises `ValueError` for a message that is truncated, inconsistent or of a newer version.
+    """
+    if isinstance(message, bytes | bytearray | memoryview):
+        message = _to_tensor(message)
+    _check_is_bytes(message)
+    head = message[: _SHAPE_OFFSET + 8 * MAX_DIMS].cpu().numpy().tobytes()
+    fmt, shape, dtype = _parse_header(head)
+    sections = _sections(fmt, shape, dtype)
+    size = sections["data"].stop
+    if len(message) != size:
+        problem = "is truncated" if len(message) < size else "has bytes after its end"
+        raise ValueError(
+            f"the message {problem}: {fmt} of shape {shape} takes {size} bytes, "
+            f"but there are {len(message)}"
+        )
+    if not message.is_contiguous() or message.data_ptr() % 4 or message.storage_offset() % 4:
+        message = message.clone(memory_format=torch.contiguous_format)
+    parts = {name: _view(message, section) for name, section in sections.items()}
+    return build_storage(fmt, shape, dtype, parts["data"], parts["scale_inv"], parts.get("amax"))
+
+
+def _header(fmt: Format, shape: tuple[int, ...], dtype: torch.dtype) -> bytes:
+    options = sum(
+        (getattr(fmt, option) == value) << bit for bit, (option, value) in enumerate(_OPTION_BITS)
+    )
+    codes = _FORMATS.index(fmt.name), options, _DTYPES.index(dtype)
+    fields = _FIELDS.pack(_MAGIC, _VERSION, *codes, len(shape), 0)
+    sizes = struct.pack(f"<{len(shape)}Q", *shape)
+    return fields + struct.pack("<I", zlib.crc32(fields + sizes)) + sizes
+
+
+def _parse_header(head: bytes) -> tuple[Format, tuple[int, ...], torch.dtype]:
+    if not _MAGIC.startswith(head[:4]):
+        raise ValueError(f"not an fp8comm message: it starts with {head[:4]!r}, not {_MAGIC!r}")
+    _check_length(head, _SHAPE_OFFSET)
+    _, version, format_code, options, dtype_code, ndim, reserved = _FIELDS.unpack_from(head)
+    if version > _VERSION:
+        raise ValueError(
+            f"the message has version {version}, but this fp8comm reads up to version {_VERSION}; "
+            "upgrade fp8comm"
+        )
+    if ndim > MAX_DIMS:
+        raise ValueError(f"the message's header has {ndim} dimensions; the limit is {MAX_DIMS}")
+    end = _SHAPE_OFFSET + 8 * ndim
+    _check_length(head, end)
+    (checksum,) = struct.unpack_from("<I", head, _FIELDS.size)
+    if checksum != zlib.crc32(head[: _FIELDS.size] + head[_SHAPE_OFFSET:end]):
+        raise ValueError("the message's header is damaged: its checksum does not match")
+
+    for field, value, is_known in (
+        ("version", version, version > 0),
+        ("format", format_code, format_code < len(_FORMATS)),
+        ("options", options, options < 2 ** len(_OPTION_BITS)),
+        ("dtype", dtype_code, dtype_code < len(_DTYPES)),
+        ("reserved", reserved, reserved == 0),
+    ):
+        if not is_known:
+            raise ValueError(
+                f"the message's {field} field has the unknown value {value}; "
+                "a newer fp8comm may have written it"
+            )
+    shape = struct.unpack_from(f"<{ndim}Q", head, _SHAPE_OFFSET)
+    # An empty tensor passes the length check whatever its other sizes are.
+    if math.prod(size or 1 for size in shape) > _MAX_ELEMENTS:
+        raise ValueError(f"the message's shape {shape} is past the limit of 2^60 elements")
+    return _parse_format(_FORMATS[format_code], options), shape, _DTYPES[dtype_code]
+
+
+def _parse_format(name: str, bits: int) -> Format:
+    options = dict(pair for bit, pair in enumerate(_OPTION_BITS) if bits >> bit & 1)
+    if get_format(name).rule == "float":
+        options.setdefault("pow2", False)
+    try:
+        return get_format(name, **options)
+    except ValueError as error:
+        raise ValueError(f"the message's header is inconsistent: {error}") from None
+
+
+def _sections(fmt: Format, shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, _Section]:
+    parts = {"amax": (torch.float32, (1,))} if fmt.rule == "nv" else {}
+    sections = {}
+    end = _SHAPE_OFFSET + 8 * len(shape)
+    for name, (part_dtype, part_shape) in {
+        **parts,
+        "scale_inv": (fmt.scale_dtype, fmt.scale_shape(shape)),
+        "data": (torch.uint8, fmt.data_shape(shape, dtype)),
+    }.items():
+        start = ceil_div(end, _ALIGNMENT) * _ALIGNMENT
+        end = start + math.prod(part_shape) * part_dtype.itemsize
+        sections[name] = _Section(start, end, part_dtype, part_shape)
+    return sections
+
+
+def _view(message: torch.Tensor, section: _Section) -> torch.Tensor:
+    return message[section.start : section.stop].view(section.dtype).view(section.shape)
+
+
+def _to_tensor(raw: bytes | bytearray | memoryview) -> torch.Tensor:
+    return torch.from_numpy(np.frombuffer(bytearray(raw), dtype=np.uint8))
+
+
+def _check_is_bytes(message: object) -> None:
+    if not isinstance(message, torch.Tensor):
+        raise TypeError(f"a message is a uint8 tensor or bytes, but got {type(message).__name__}")
+    if message.dtype != torch.uint8 or message.dim() != 1 or message.layout is not torch.strided:
+        raise ValueError(
+            "a message is a dense, one-dimensional uint8 tensor, but got "
+            f"{message.dtype} of shape {tuple(message.shape)} and layout {message.layout}"
+        )
+    if message.is_meta:
+        raise ValueError("a message on the meta device has no bytes to read")
+
+
+def _check_length(head: bytes, needed: int) -> None:
+    if len(head) < needed:
+        raise ValueError(
+            f"the message is truncated: its header takes {needed} bytes, but there are {len(head)}"
+        )

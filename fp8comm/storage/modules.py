@@ -1,0 +1,65 @@
+"""Quantizing a model's weights in place."""
+
+import collections
+import functools
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import nn
+
+from fp8comm.formats import FormatLike, get_format
+from fp8comm.storage.checks import check_input
+from fp8comm.storage.quantizing import quantize
+from fp8comm.storage.tensor import QuantizedTensor
+
+
+def quantize_linear_weights(
+    model: nn.Module, fmt: FormatLike, *, select: Callable[[str, nn.Module], bool] | None = None
+) -> list[str]:
+    """Replace each `nn.Linear`'s weight with a frozen `QuantizedTensor`; return the weights' names.
+
+    `select(name, module)` chooses other modules that have a `weight`. Tied weights stay tied, so
+    one that is shared with an unselected module, as an output layer's often is with the embedding,
+    is left alone. If any weight cannot be quantized, none is.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, but is {type(model).__name__}")
+    fmt = get_format(fmt)
+    chosen = {
+        f"{name}.weight" if name else "weight": module
+        for name, module in model.named_modules()
+        if (select(name, module) if select else isinstance(module, nn.Linear))
+    }
+    for name, module in chosen.items():
+        if module._parameters.get("weight") is None:
+            raise ValueError(f"{name} is not a plain parameter; leave its module out with select=")
+        check_input(module.weight, name)
+
+    uses = collections.Counter(id(p) for m in model.modules() for p in m._parameters.values())
+    sharers = collections.defaultdict(list)
+    for name, module in chosen.items():
+        sharers[id(module.weight)].append(name)
+    groups = [names for weight, names in sharers.items() if len(names) == uses[weight]]
+
+    # One weight at a time, so that each original is freed before the next is quantized.
+    for names in groups:
+        storage = quantize(chosen[names[0]].get_parameter("weight"), fmt)
+        weight = nn.Parameter(QuantizedTensor(storage), requires_grad=False)
+        for name in names:
+            _install(chosen[name], weight)
+    return [name for names in groups for name in names]
+
+
+def _install(module: nn.Module, weight: nn.Parameter) -> None:
+    module.weight = weight
+    # It holds the parameters and not the module: a cycle would keep a deleted model's memory.
+    describe = functools.partial(_extra_repr, type(module).extra_repr(module), module._parameters)
+    module.extra_repr = describe  # type: ignore[method-assign]
+
+
+# Pickled models name this function and its module, so neither may ever be renamed.
+def _extra_repr(own: str, parameters: Mapping[str, torch.Tensor | None]) -> str:
+    weight = parameters.get("weight")
+    if not isinstance(weight, QuantizedTensor):
+        return own
+    return f"{own}{', ' if own else ''}weight={weight._describe()}"

@@ -1,0 +1,340 @@
+"""A storage as a `torch.Tensor`, so that it can be a parameter and sit in a state dict."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fp8comm.formats import DTYPES, Format
+from fp8comm.storage import layout
+from fp8comm.storage.classes import QuantizedTensorStorage, allocate, assemble
+from fp8comm.storage.quantizing import quantize
+from fp8comm.storage.values import read_strided
+
+aten = torch.ops.aten
+
+_PARTS = ("_data", "_scale_inv", "_amax")
+
+
+class _Wrapper(torch.Tensor):
+    """Sizes and strides over the values that a storage decodes to."""
+
+    # The parts are attributes of their own, which is how torch.compile and Module.to find them.
+    _data: torch.Tensor
+    _scale_inv: torch.Tensor
+    _amax: torch.Tensor | None
+    _layout: tuple[Format, torch.Size]
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @property
+    def format(self) -> Format:
+        return self._layout[0]
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return self.dtype
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """A plain tensor of the values, in `_dtype` unless `dtype` says otherwise."""
+        # Through copy_, which autograd and torch.compile can follow.
+        return torch.empty(self.shape, dtype=dtype or self.dtype, device=self.device).copy_(self)
+
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        values = self.dequantize().numpy(force=force)
+        values.flags.writeable = False
+        return values
+
+    def __repr__(self, *, tensor_contents: None = None) -> str:
+        return self._describe(f"shape={tuple(self.shape)}", f"device='{self.device}'")
+
+    def __format__(self, spec: str) -> str:
+        return format(self.dequantize(), spec) if spec else repr(self)
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        names = [name for name in _PARTS if getattr(self, name) is not None]
+        return names, (*self._layout, self.dtype, self.storage_offset())
+
+    @classmethod
+    def __tensor_unflatten__(
+        cls, parts: dict[str, Any], context: Any, size: Sequence[int], stride: Sequence[int]
+    ) -> "_Wrapper":
+        fmt, shape, dtype, offset = context
+        storage = assemble(fmt, shape, dtype, *(parts[name] for name in _PARTS if name in parts))
+        return _wrap(cls, storage, size, stride, offset)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        # Inference mode hands over `linear`, `reshape` and `to` whole, and not as their steps.
+        result = func.decompose(*args, **kwargs)
+        if result is NotImplemented:
+            handler = _view if func.is_view else _HANDLERS.get(func)
+            result = NotImplemented if handler is None else handler(func, *args, **kwargs)
+        if result is NotImplemented:
+            _refuse_writes(func, args, kwargs)
+            args, kwargs = tree_map_only(_Wrapper, _Wrapper._values, (args, kwargs))
+            result = func(*args, **kwargs)
+        return result
+
+    def _describe(self, *details: str) -> str:
+        block = [] if self.format.is_exact else [f"block={layout.describe_block(self.format)}"]
+        fields = [str(self.format), *block, f"dtype={self.dtype}", *details]
+        return f"{type(self).__name__}({', '.join(fields)})"
+
+    def _source(self) -> QuantizedTensorStorage:
+        return assemble(*self._layout, self.dtype, self._data, self._scale_inv, self._amax)
+
+    def _values(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        geometry = self.shape, self.stride(), int(self.storage_offset())
+        return read_strided(self._source(), dtype or self.dtype, *geometry)
+
+
+class QuantizedTensor(_Wrapper):
+    """A tensor whose values are held by a storage, and whose `dtype` is that storage's `_dtype`.
+
+    `detach`, `clone`, `view` and `to` give another `QuantizedTensor`, and `copy_` quantizes into
+    this one. Other operations see the dequantized values, and raise if they would write to them.
+    """
+
+    def __new__(
+        cls,
+        storage: QuantizedTensorStorage,
+        *,
+        fake_dtype: torch.dtype | None = None,
+        requires_grad: bool = False,
+    ) -> "QuantizedTensor":
+        if not isinstance(storage, QuantizedTensorStorage):
+            raise TypeError(
+                f"QuantizedTensor wraps what quantize() returns, but got {type(storage).__name__}"
+            )
+        if fake_dtype not in (None, storage._dtype):
+            raise ValueError(
+                f"fake_dtype is {fake_dtype}, but the storage's _dtype is {storage._dtype}; "
+                f"wrap storage.to({fake_dtype}) to change it"
+            )
+        return _wrap(cls, storage, storage.shape, None, 0, requires_grad)
+
+    @classmethod
+    def make_like(
+        cls,
+        tensor: "QuantizedTensor",
+        *,
+        shape: Sequence[int] | None = None,
+        dtype: torch.dtype | None = None,
+        requires_grad: bool = False,
+    ) -> "QuantizedTensor":
+        """A new leaf over the bytes of `tensor`, with another shape or dtype if given."""
+        if not isinstance(tensor, QuantizedTensor):
+            raise TypeError(f"make_like takes a QuantizedTensor, but got {type(tensor).__name__}")
+        storage = tensor.quantized_storage
+        storage = storage if shape is None else storage.view(shape)
+        return cls(storage.to(dtype or storage._dtype), requires_grad=requires_grad)
+
+    @property
+    def quantized_storage(self) -> QuantizedTensorStorage:
+        return self._source()
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        # torch's own setter would take the shape, dtype and device, and leave the old bytes.
+        if not isinstance(value, QuantizedTensor):
+            raise TypeError(
+                f"the data of a QuantizedTensor must be one too, but got {type(value).__name__}; "
+                "use copy_() to quantize new values into it"
+            )
+        torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        _hold(self, value.quantized_storage)
+
+    def view(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Raises `SeamError` where blocks would move; `reshape` dequantizes there."""
+        result = super().view(*args, **kwargs)
+        if not isinstance(result, QuantizedTensor):
+            layout.check_view(self.format, self.shape, result.shape)
+        return result
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedTensor":
+        attributes = copy.deepcopy(self._attributes(), memo)
+        return _restore_tensor(self.quantized_storage.clone(), self.requires_grad, attributes)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _restore_tensor, (self.quantized_storage, self.requires_grad, self._attributes())
+
+    def _attributes(self) -> dict[str, Any]:
+        """What others have attached, such as the mark that makes this an `nn.Parameter`."""
+        return {key: value for key, value in vars(self).items() if key not in (*_PARTS, "_layout")}
+
+
+class QuantizedView(_Wrapper):
+    """A slice or transpose of a `QuantizedTensor`, decoded whenever it is read.
+
+    A plain tensor in its place would swallow `weight[0] = 0`, and `linear` would keep a whole
+    dequantized weight for the backward pass.
+    """
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.dequantize().detach()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.dequantize().detach().__reduce_ex__(protocol)
+
+
+def _wrap(
+    cls: Any,
+    storage: QuantizedTensorStorage,
+    size: Sequence[int],
+    stride: Sequence[int] | None,
+    offset: int,
+    requires_grad: bool = False,
+) -> Any:
+    wrapper = torch.Tensor._make_wrapper_subclass(
+        cls,
+        size,
+        strides=stride,
+        storage_offset=offset,
+        dtype=storage._dtype,
+        device=storage.device,
+        requires_grad=requires_grad,
+    )
+    _hold(wrapper, storage)
+    return wrapper
+
+
+def _hold(wrapper: Any, storage: QuantizedTensorStorage) -> None:
+    wrapper._data, wrapper._scale_inv, wrapper._amax = storage.data, storage.scale_inv, storage.amax
+    wrapper._layout = storage.format, storage.shape
+
+
+# Operations. A handler that returns NotImplemented leaves its operation to the dequantized values.
+
+
+def _view(func: Any, base: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(base, _Wrapper):
+        return NotImplemented
+    storage = base._source()
+    stand_in = torch.empty(storage.shape, dtype=base.dtype, device="meta")
+    stand_in = stand_in.as_strided(base.shape, base.stride(), base.storage_offset())
+
+    def wrap(view: torch.Tensor) -> torch.Tensor:
+        if view.dtype != base.dtype or view.is_neg():
+            raise TypeError(
+                f"a quantized tensor has no {base.dtype} bytes for {func} to reinterpret; "
+                "use dequantize(), or quantized_storage.data for the payload"
+            )
+        if _is_reshape_of(view, storage):
+            reshaped = storage if view.shape == storage.shape else storage.view(view.shape)
+            return _wrap(QuantizedTensor, reshaped, view.shape, view.stride(), 0)
+        return _wrap(QuantizedView, storage, view.shape, view.stride(), int(view.storage_offset()))
+
+    # A view must be an inference tensor exactly if its base is one.
+    with torch.inference_mode(base.is_inference()):
+        return tree_map_only(torch.Tensor, wrap, func(stand_in, *args, **kwargs))
+
+
+def _is_reshape_of(view: torch.Tensor, storage: QuantizedTensorStorage) -> bool:
+    return (
+        view.is_contiguous()
+        and view.numel() == storage.shape.numel()
+        and layout.view_obstacle(storage.format, storage.shape, view.shape) is None
+    )
+
+
+def _convert(func: Any, source: _Wrapper, **options: Any) -> Any:
+    """`clone` and `to`."""
+    dtype = options.get("dtype") or source.dtype
+    if not _stays_quantized(source, dtype, options):
+        return NotImplemented
+    storage = source._source().to(dtype)
+    non_blocking = options.get("non_blocking", False)
+    moved = storage.to(options.get("device") or source.device, non_blocking=non_blocking)
+    return QuantizedTensor(moved.clone() if moved.data is storage.data else moved)
+
+
+def _empty_like(func: Any, source: _Wrapper, **options: Any) -> Any:
+    """Only `Module.to_empty`'s form, with a device alone: others want scratch space to write in."""
+    if options.get("device") is None or options.get("dtype") is not None:
+        return NotImplemented
+    if not _stays_quantized(source, source.dtype, options):
+        return NotImplemented
+    return QuantizedTensor(allocate(source.format, source.shape, source.dtype, options["device"]))
+
+
+def _stays_quantized(source: _Wrapper, dtype: torch.dtype, options: dict[str, Any]) -> bool:
+    row_major = (None, torch.preserve_format, torch.contiguous_format)
+    is_whole = isinstance(source, QuantizedTensor)
+    return is_whole and dtype in DTYPES and options.get("memory_format") in row_major
+
+
+def _copy(func: Any, target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> Any:
+    if isinstance(target, QuantizedTensor):
+        _overwrite(target.quantized_storage, source, non_blocking)
+        return target
+    if isinstance(target, _Wrapper) or target.dtype not in DTYPES:
+        return NotImplemented
+    assert isinstance(source, _Wrapper)
+    alike = (target.shape, target.device) == (source.shape, source.device)
+    plain = type(target) is type(source._data) is torch.Tensor
+    if alike and plain and isinstance(source, QuantizedTensor) and not target.requires_grad:
+        return source.quantized_storage.dequantize(out=target)
+    return func(target, source._values(target.dtype), non_blocking)
+
+
+def _overwrite(target: QuantizedTensorStorage, source: torch.Tensor, non_blocking: bool) -> None:
+    alike = isinstance(source, QuantizedTensor) and source._layout == (target.format, target.shape)
+    if alike:
+        assert isinstance(source, QuantizedTensor)
+        parts = source.quantized_storage.to(target._dtype)._parts()
+        for old, new in zip(target._parts(), parts, strict=True):
+            old.copy_(new, non_blocking)
+        return
+    values = source._values() if isinstance(source, _Wrapper) else source
+    values = values.to(target.device, target._dtype, non_blocking).expand(target.shape)
+    quantize(values, target.format, out=target)
+
+
+_HANDLERS: dict[Any, Callable[..., Any]] = {
+    aten.clone.default: _convert,
+    aten._to_copy.default: _convert,
+    aten.empty_like.default: _empty_like,
+    aten.copy_.default: _copy,
+}
+
+
+def _refuse_writes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    # These write to their arguments without saying so in their schemas.
+    if func.namespace == "c10d":
+        raise RuntimeError(
+            f"torch.distributed cannot move a quantized tensor ({func}); "
+            "use fp8comm's collectives, or dequantize() it"
+        )
+    for position, argument in enumerate(func._schema.arguments):
+        value = args[position] if position < len(args) else kwargs.get(argument.name)
+        written = argument.alias_info is not None and argument.alias_info.is_write
+        if written and any(isinstance(leaf, _Wrapper) for leaf in tree_leaves(value)):
+            raise RuntimeError(
+                f"{func} would write into a temporary dequantized copy, and the change would be "
+                "lost; change the result of dequantize(), then copy_() it into the whole tensor"
+            )
+
+
+# Saved files name this function and its module, so neither may ever be renamed.
+def _restore_tensor(
+    storage: QuantizedTensorStorage, requires_grad: bool, attributes: dict[str, Any]
+) -> QuantizedTensor:
+    tensor = QuantizedTensor(storage, requires_grad=requires_grad)
+    vars(tensor).update(attributes | vars(tensor))
+    return tensor
+
+
+torch.serialization.add_safe_globals([_restore_tensor])
