@@ -1,0 +1,126 @@
+"""Evidence that compression is on: counters, and named ranges for `torch.profiler`."""
+
+import contextlib
+import dataclasses
+import math
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from fp8comm import _text, _torch_private, kernels
+
+
+class Traffic(NamedTuple):
+    """What one rank sends in one call."""
+
+    sent: int = 0
+    plain: int = 0
+    between_nodes: int = 0
+    plain_between_nodes: int = 0
+
+    def plus(self, other: "Traffic") -> "Traffic":
+        return Traffic(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+
+
+@dataclasses.dataclass(eq=False)
+class Counters:
+    """This rank's traffic, without descriptors. Sum over ranks for the job's."""
+
+    calls: int = 0
+    bytes_sent: int = 0
+    plain_bytes: int = 0
+    """What the plain collective, as a ring, would send in the tensors' own dtypes."""
+    bytes_between_nodes: int = 0
+    plain_bytes_between_nodes: int = 0
+    """This rank's share of what that ring would send out of its node."""
+    _squares: dict[torch.device, torch.Tensor] = dataclasses.field(default_factory=dict, repr=False)
+
+    @property
+    def bytes_within_nodes(self) -> int:
+        return self.bytes_sent - self.bytes_between_nodes
+
+    @property
+    def relative_error(self) -> float | None:
+        """‖sent − original‖ / ‖original‖ over what was quantized under `count(error=True)`."""
+        if not self._squares:
+            return None
+        error, original = torch.stack([each.cpu() for each in self._squares.values()]).sum(0)
+        return math.sqrt(error / original) if original else 0.0
+
+    def _add(self, traffic: Traffic) -> None:
+        self.calls += 1
+        self.bytes_sent += traffic.sent
+        self.plain_bytes += traffic.plain
+        self.bytes_between_nodes += traffic.between_nodes
+        self.plain_bytes_between_nodes += traffic.plain_between_nodes
+
+    def __str__(self) -> str:
+        parts = [f"{self.calls} calls sent {_compared(self.bytes_sent, self.plain_bytes)}"]
+        if self.plain_bytes_between_nodes:
+            between = _compared(self.bytes_between_nodes, self.plain_bytes_between_nodes)
+            parts.append(f"between nodes {between}")
+        if self.relative_error is not None:
+            parts.append(f"relative error {self.relative_error:.2%}")
+        return "; ".join(parts)
+
+
+_lock = threading.Lock()
+_totals = Counters()
+_counting = [_totals]
+_measuring: list[Counters] = []
+_NO_RANGE = contextlib.nullcontext()
+
+
+def counters() -> Counters:
+    """A snapshot of everything that this process has sent."""
+    with _lock:
+        return dataclasses.replace(_totals)
+
+
+@contextlib.contextmanager
+def count(*, error: bool = False) -> Iterator[Counters]:
+    """Count the calls made inside the block, on any thread.
+
+    With `error`, also decode all that is quantized, which is slow, to measure `relative_error`.
+    """
+    block = Counters()
+    lists = (_counting, _measuring) if error else (_counting,)
+    with _lock:
+        for active in lists:
+            active.append(block)
+    try:
+        yield block
+    finally:
+        with _lock:
+            for active in lists:
+                active.remove(block)
+
+
+def record(traffic: Traffic, *also: Counters) -> None:
+    """Count one call: in the totals, in every open `count` block, and in `also`."""
+    with _lock:
+        for each in (*_counting, *also):
+            each._add(traffic)
+
+
+def record_error(table: kernels.Table, x: torch.Tensor, packed: kernels.Packed) -> None:
+    if not _measuring or table.format.is_exact:
+        return
+    squares = kernels.squared_error(table, x, packed)
+    with _lock:
+        for each in _measuring:
+            each._squares[x.device] = each._squares.get(x.device, 0) + squares
+
+
+def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
+    # A range costs microseconds even when nothing records it.
+    if _torch_private.profiler_is_on():
+        return torch.profiler.record_function(f"fp8comm::{name}")
+    return _NO_RANGE
+
+
+def _compared(sent: int, plain: int) -> str:
+    ratio = f" ({sent / plain:.2f}×)" if plain else ""
+    return f"{_text.size(sent)} in place of {_text.size(plain)}{ratio}"

@@ -1,0 +1,182 @@
+"""A message: the pieces of plain tensors that one rank packs for another, and where they lie."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from fp8comm.formats import as_matrix, ceil_div
+from fp8comm.kernels import Segment
+from fp8comm.wire import Descriptor
+
+# On the CPU a message is cut into chunks, so that packing, transfer and decoding overlap.
+MIN_CHUNK_BYTES = 1 << 20
+MAX_CHUNKS = 16
+_COLUMN_STEP = 128  # A multiple of every fixed block width.
+
+
+class Piece(NamedTuple):
+    """Part of a plain tensor that is quantized by itself: no block spans two pieces."""
+
+    descriptor: Descriptor
+    tensor: int
+    """Which of the operation's plain tensors holds it."""
+    dtype: torch.dtype
+    """How that tensor's bytes are read or written."""
+    offset: int = 0
+    runs: int = 1
+    """It lies in this many equal stretches, `run_stride` bytes apart."""
+    run_stride: int = 0
+
+
+class Cut(NamedTuple):
+    """A piece, or a part of it that ends on block boundaries, as the kernels see it."""
+
+    piece: Piece
+    segment: Segment
+    """Its `sum_offset` counts elements, among this message's pieces of the same tensor."""
+
+
+class Chunk(NamedTuple):
+    cuts: list[Cut]
+    spans: list[tuple[int, int]]
+    """Offsets and sizes of the bytes that the cuts need, ascending."""
+
+
+class Message:
+    """Pieces in one buffer. Sizes and chunks follow from the descriptors, so both ends agree."""
+
+    def __init__(self, pieces: Sequence[Piece]) -> None:
+        self.pieces = tuple(pieces)
+        sizes = (piece.descriptor.sections.nbytes for piece in self.pieces)
+        *self.offsets, self.nbytes = itertools.accumulate(sizes, initial=0)
+        self.plain_bytes = sum(piece.descriptor.plain_bytes for piece in self.pieces)
+
+    def is_cut(self, pipelined: bool) -> bool:
+        return pipelined and self.nbytes > MIN_CHUNK_BYTES
+
+    def chunks(self, pipelined: bool) -> list[Chunk]:
+        return self._pipeline if self.is_cut(pipelined) else self._whole
+
+    @functools.cached_property
+    def _whole(self) -> list[Chunk]:
+        cuts, filled = [], dict[int, int]()
+        for piece, offset in zip(self.pieces, self.offsets, strict=True):
+            rows, cols = as_matrix(piece.descriptor.shape)
+            if rows * cols == 0:
+                continue
+            sections = piece.descriptor.sections
+            segment = Segment(
+                rows,
+                cols,
+                rows // piece.runs,
+                piece.run_stride,
+                tensor_offset=piece.offset,
+                data_offset=offset,
+                scale_offset=offset + sections.scale_offset,
+                amax_offset=offset + sections.amax_offset,
+                sum_offset=filled.get(piece.tensor, 0),
+            )
+            filled[piece.tensor] = segment.sum_offset + rows * cols
+            cuts.append(Cut(piece, segment))
+        return [Chunk(cuts, [(0, self.nbytes)])] if cuts else []
+
+    @functools.cached_property
+    def _pipeline(self) -> list[Chunk]:
+        target = max(MIN_CHUNK_BYTES, self.nbytes // MAX_CHUNKS)
+        chunks, filled = list[Chunk](), target
+        for whole in self._whole[0].cuts:
+            for cut, spans in _split(whole, target):
+                if 2 * filled >= target:
+                    chunks.append(Chunk([], []))
+                    filled = 0
+                chunks[-1].cuts.append(cut)
+                chunks[-1].spans.extend(span for span in spans if span[1])
+                filled += sum(size for _, size in spans)
+        return [Chunk(cuts, sorted(spans)) for cuts, spans in chunks]
+
+
+class Placed(NamedTuple):
+    """A message, shifted by `shift` bytes in the plain tensors.
+
+    Peers that share one `Message` object share one set of segments in the kernels' tables.
+    """
+
+    message: Message
+    shift: int = 0
+
+
+def slices(
+    descriptors: Sequence[Descriptor], dim: int, tensor: int, dtype: torch.dtype, offset: int = 0
+) -> list[Piece]:
+    """Pieces that, joined along `dim`, make up a contiguous tensor starting at `offset`."""
+    shape = descriptors[0].shape
+    runs = math.prod(shape[:dim])
+    index_bytes = math.prod(shape[dim + 1 :]) * dtype.itemsize
+    *starts, length = itertools.accumulate((each.shape[dim] for each in descriptors), initial=0)
+    return [
+        Piece(descriptor, tensor, dtype, offset + start * index_bytes, runs, length * index_bytes)
+        for descriptor, start in zip(descriptors, starts, strict=True)
+    ]
+
+
+def shard_lengths(length: int, count: int) -> list[int]:
+    """As DTensor's `Shard` splits: ceil-sized pieces, the last ones short or empty."""
+    full = ceil_div(length, count)
+    return [max(0, min(full, length - index * full)) for index in range(count)]
+
+
+def by_peer(pieces_by_tensor: Sequence[Sequence[Piece]]) -> list[Placed]:
+    """One message for each peer, holding that peer's piece of every tensor."""
+    return [Placed(Message(pieces)) for pieces in zip(*pieces_by_tensor, strict=True)]
+
+
+def _split(whole: Cut, target: int) -> Iterator[tuple[Cut, list[tuple[int, int]]]]:
+    """Cut a piece into parts of about `target` bytes, each with the byte spans it needs."""
+    piece, segment = whole
+    fmt, shape, wire_dtype = piece.descriptor
+    sections = piece.descriptor.sections
+    rows, cols = segment.rows, segment.cols
+    if rows > 1:
+        # Only whole indices of the leading dimension: those are whole runs on every rank.
+        leading = next(size for size in shape if size > 1)
+        length, unit = rows, math.lcm(rows // leading, fmt.block_rows or 1)
+    else:
+        length, unit = cols, _COLUMN_STEP if fmt.block_cols or fmt.needs_amax else cols
+    step = unit * ceil_div(length, unit * ceil_div(sections.nbytes, target))
+    if step >= length:
+        yield whole, [(segment.data_offset, sections.nbytes)]
+        return
+
+    def packed_before(index: int) -> tuple[int, int]:
+        part = (index, cols) if rows > 1 else (1, index)
+        scales = math.prod(fmt.scale_shape(part)) if fmt.block_rows else 0
+        return part[0] * fmt.row_bytes(part[1], wire_dtype), scales * fmt.scale_dtype.itemsize
+
+    for start in range(0, length, step):
+        stop = min(start + step, length)
+        (data, scales), (data_end, scales_end) = packed_before(start), packed_before(stop)
+        elements = start * cols if rows > 1 else start
+        height, width = (stop - start, cols) if rows > 1 else (1, stop - start)
+        if piece.runs == 1:
+            rows_per_run, skipped = height, elements * piece.dtype.itemsize
+        else:
+            rows_per_run = segment.rows_per_run
+            skipped = start // rows_per_run * segment.run_stride
+        part = segment._replace(
+            rows=height,
+            cols=width,
+            rows_per_run=rows_per_run,
+            tensor_offset=segment.tensor_offset + skipped,
+            data_offset=segment.data_offset + data,
+            scale_offset=segment.scale_offset + scales,
+            sum_offset=segment.sum_offset + elements,
+        )
+        spans = [(part.data_offset, data_end - data), (part.scale_offset, scales_end - scales)]
+        if start == 0 and fmt.needs_amax:
+            # What belongs to the whole piece travels first: the amax, or the one scale.
+            spans.append((segment.amax_offset if fmt.block_rows else segment.scale_offset, 4))
+        yield Cut(piece, part), spans
