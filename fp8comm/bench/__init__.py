@@ -1,0 +1,1 @@
+"""The benchmarks behind `fp8comm bench`."""

@@ -1,0 +1,86 @@
+"""Times several calls in turns, so that a machine's changing speed affects them all alike."""
+
+import dataclasses
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import torch
+
+Name = TypeVar("Name")
+
+MIN_ROUNDS = 5
+MAX_ROUNDS = 200
+# A sample repeats a short call for this long, which hides the clock and the wait for the device.
+SAMPLE_SECONDS = 0.005
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    """Seconds per call, in each round."""
+
+    samples: tuple[float, ...]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def best(self) -> float:
+        return min(self.samples)
+
+    def times(self, other: "Timing") -> float:
+        """How many times as long as `other` this takes: the median over their common rounds."""
+        return statistics.median(a / b for a, b in zip(self.samples, other.samples, strict=True))
+
+
+def interleave(
+    calls: Mapping[Name, Callable[[], object]],
+    device: torch.device,
+    *,
+    seconds: float = 1.0,
+    min_rounds: int = MIN_ROUNDS,
+    slowest: Callable[[float], float] = float,
+) -> dict[Name, Timing]:
+    """Warm each call up, then run rounds of one sample of each until `seconds` have been measured.
+
+    Among ranks, `slowest` must return the largest of their arguments. All then start each sample
+    together, make the same calls, and return the same result.
+    """
+
+    def sample(call: Callable[[], object], repeats: int) -> float:
+        slowest(0.0)
+        _wait_for(device)
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        _wait_for(device)
+        return slowest(time.perf_counter() - start)
+
+    repeats = {}
+    for name, call in calls.items():
+        # A first call pays for compiling, connecting and fresh pages; only a quick one is retried.
+        once = sample(call, 1)
+        if once < 100 * SAMPLE_SECONDS:
+            once = min(once, sample(call, 1))
+        repeats[name] = math.ceil(SAMPLE_SECONDS / max(once, 1e-6))
+
+    names = list(calls)
+    samples: dict[Name, list[float]] = {name: [] for name in names}
+    spent = 0.0
+    for done in range(max(MAX_ROUNDS, min_rounds)):
+        if done >= min_rounds and spent >= seconds:
+            break
+        # No call always follows the same one, whose data it might find in the caches.
+        for name in reversed(names) if done % 2 else names:
+            elapsed = sample(calls[name], repeats[name])
+            samples[name].append(elapsed / repeats[name])
+            spent += elapsed
+    return {name: Timing(tuple(each)) for name, each in samples.items()}
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
