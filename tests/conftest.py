@@ -18,6 +18,7 @@ else:
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--ranks", type=int, help="fail unless the job has this many ranks")
 
 
 def pytest_collection_modifyitems(config, items):

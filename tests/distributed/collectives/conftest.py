@@ -1,0 +1,16 @@
+import warnings
+
+import pytest
+
+from fp8comm.collectives import message
+
+
+@pytest.fixture(autouse=True)
+def _tiny_shapes_are_meant():
+    warnings.filterwarnings("ignore", ".*does not shrink a piece")
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """Pipeline small messages. Layouts are cached, so tests that use it need shapes of their own."""
+    monkeypatch.setattr(message, "MIN_CHUNK_BYTES", 2048)

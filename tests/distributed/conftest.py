@@ -1,0 +1,150 @@
+"""Runs every test here on all ranks of one job, under `mpiexec` with `--with-mpi` or `torchrun`.
+
+A rank that fails, skips or hangs ends the job, since later tests would pair up wrongly.
+"""
+
+import datetime
+import faulthandler
+import os
+import sys
+import tempfile
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from fp8comm.collectives.communicator import communicator
+
+DEFAULT_WORLD_SIZES = (1, 2, 3, 4)
+HANG_SECONDS = 300
+SLOW_HANG_SECONDS = 1800
+SHARED_GPU = {
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_NET": "Socket",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_P2P_DISABLE": "1",
+    "NCCL_SHM_DISABLE": "1",
+    "NCCL_NVLS_ENABLE": "0",
+}
+_stderr = pytest.StashKey[int]()
+
+
+def _uses_mpi(config):
+    return config.getoption("--with-mpi", default=False)
+
+
+def _rank_and_size(config):
+    if _uses_mpi(config):
+        from mpi4py import MPI
+
+        return MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size
+    return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+
+def _is_launched(config):
+    return _uses_mpi(config) or "WORLD_SIZE" in os.environ
+
+
+def _is_here(item):
+    return item.path.is_relative_to(os.path.dirname(__file__))
+
+
+def pytest_ignore_collect(config):
+    return None if _is_launched(config) else True
+
+
+def pytest_collection_modifyitems(config, items):
+    if not _is_launched(config):
+        return
+    rank, size = _rank_and_size(config)
+    if config.getoption("--ranks") not in (None, size):
+        raise pytest.UsageError(f"expected {config.getoption('--ranks')} ranks, but got {size}")
+
+    def runs(item):
+        marker = item.get_closest_marker("ranks")
+        return not _is_here(item) or size in (marker.args if marker else DEFAULT_WORLD_SIZES)
+
+    config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
+    items[:] = filter(runs, items)
+    if _uses_mpi(config):
+        for item in filter(_is_here, items):
+            item.add_marker(pytest.mark.mpi(min_size=size))
+    with config.pluginmanager.getplugin("capturemanager").global_and_fixture_disabled():
+        config.stash[_stderr] = os.dup(2)
+    if rank:
+        config.get_terminal_writer()._file = open(os.devnull, "w")  # noqa: SIM115
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if not report.passed:
+        rank, size = _rank_and_size(item.config)
+        if size > 1 or report.skipped:
+            text = f"\n{report.outcome.upper()} on rank {rank}: {item.nodeid}\n"
+            text += f"{report.longreprtext}\n{report.capstdout}{report.capstderr}\n"
+            os.write(item.config.stash[_stderr], text.encode())
+            os._exit(1)  # The launcher then ends the other ranks.
+    return report
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _world(pytestconfig):
+    rank, size = _rank_and_size(pytestconfig)
+    torch.set_num_threads(1)
+    options = {"rank": rank, "world_size": size, "timeout": datetime.timedelta(seconds=240)}
+    with tempfile.TemporaryDirectory() as folder:
+        if _uses_mpi(pytestconfig):
+            from mpi4py import MPI
+
+            if sys.platform == "linux":
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+            options["store"] = dist.FileStore(MPI.COMM_WORLD.bcast(f"{folder}/store"), size)
+        if torch.cuda.is_available():
+            torch.cuda.set_device(rank % torch.cuda.device_count())
+            if size > torch.cuda.device_count():
+                # NCCL takes two ranks on one GPU only if they seem to be on different hosts.
+                os.environ.update(SHARED_GPU, NCCL_HOSTID=f"rank{rank}")
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group(backend, **options)
+        yield
+        dist.destroy_process_group()
+
+
+@pytest.fixture(autouse=True)
+def _in_step(request, _world):
+    slow = request.node.get_closest_marker("slow")
+    seconds = SLOW_HANG_SECONDS if slow else HANG_SECONDS
+    faulthandler.dump_traceback_later(seconds, exit=True, file=request.config.stash[_stderr])
+    yield
+    name = torch.tensor([sum(map(ord, request.node.nodeid))])
+    total = name.clone()
+    dist.all_reduce(total)
+    faulthandler.cancel_dump_traceback_later()
+    assert total == name * dist.get_world_size(), "the ranks are in different tests"
+
+
+@pytest.fixture(scope="session", params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def device(request, _world):
+    index = torch.cuda.current_device() if request.param == "cuda" else None
+    return torch.device(request.param, index)
+
+
+@pytest.fixture
+def rank():
+    return dist.get_rank()
+
+
+@pytest.fixture
+def size():
+    return dist.get_world_size()
+
+
+@pytest.fixture(scope="session", params=["default", "nccl_style"])
+def group(request, device):
+    """All ranks, on each schedule. NCCL's runs on gloo too; on a GPU it gets a pure NCCL group."""
+    if request.param == "default":
+        return dist.group.WORLD
+    made = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")
+    communicator(made).cpu_is_direct = False
+    return made
