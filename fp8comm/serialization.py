@@ -10,15 +10,15 @@ import torch
 
 from fp8comm.formats import Format, ceil_div, get_format
 from fp8comm.storage import QuantizedTensor, QuantizedTensorStorage, build_storage
+from fp8comm.storage.checks import require_plain
 from fp8comm.storage.conversion import require_storage
-from fp8comm.storage.layout import MAX_DIMS
+from fp8comm.storage.layout import MAX_DIMS, part_shapes
 
 _MAGIC = b"FP8C"
 _VERSION = 1
 _FIELDS = struct.Struct("<4sHBBBBH")  # magic, version, format, options, dtype, ndim, reserved
 _SHAPE_OFFSET = _FIELDS.size + 4  # after the checksum
 _ALIGNMENT = 16
-_MAX_ELEMENTS = 2**60
 
 # Stored messages hold positions in these tuples: append, and never reorder.
 _FORMATS = (
@@ -132,9 +132,6 @@ def _parse_header(head: bytes) -> tuple[Format, tuple[int, ...], torch.dtype]:
                 "a newer fp8comm may have written it"
             )
     shape = struct.unpack_from(f"<{ndim}Q", head, _SHAPE_OFFSET)
-    # An empty tensor passes the length check whatever its other sizes are.
-    if math.prod(size or 1 for size in shape) > _MAX_ELEMENTS:
-        raise ValueError(f"the message's shape {shape} is past the limit of 2^60 elements")
     return _parse_format(_FORMATS[format_code], options), shape, _DTYPES[dtype_code]
 
 
@@ -149,13 +146,14 @@ def _parse_format(name: str, bits: int) -> Format:
 
 
 def _sections(fmt: Format, shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, _Section]:
+    data_shape, scale_shape = part_shapes(fmt, shape, dtype)
     parts = {"amax": (torch.float32, (1,))} if fmt.rule == "nv" else {}
     sections = {}
     end = _SHAPE_OFFSET + 8 * len(shape)
     for name, (part_dtype, part_shape) in {
         **parts,
-        "scale_inv": (fmt.scale_dtype, fmt.scale_shape(shape)),
-        "data": (torch.uint8, fmt.data_shape(shape, dtype)),
+        "scale_inv": (fmt.scale_dtype, scale_shape),
+        "data": (torch.uint8, data_shape),
     }.items():
         start = ceil_div(end, _ALIGNMENT) * _ALIGNMENT
         end = start + math.prod(part_shape) * part_dtype.itemsize
@@ -174,10 +172,11 @@ def _to_tensor(raw: bytes | bytearray | memoryview) -> torch.Tensor:
 def _check_is_bytes(message: object) -> None:
     if not isinstance(message, torch.Tensor):
         raise TypeError(f"a message is a uint8 tensor or bytes, but got {type(message).__name__}")
-    if message.dtype != torch.uint8 or message.dim() != 1 or message.layout is not torch.strided:
+    require_plain(message, "the message")
+    if message.dtype != torch.uint8 or message.dim() != 1:
         raise ValueError(
-            "a message is a dense, one-dimensional uint8 tensor, but got "
-            f"{message.dtype} of shape {tuple(message.shape)} and layout {message.layout}"
+            "a message is a one-dimensional uint8 tensor, but got "
+            f"{message.dtype} of shape {tuple(message.shape)}"
         )
     if message.is_meta:
         raise ValueError("a message on the meta device has no bytes to read")

@@ -10,6 +10,7 @@ from fp8comm.storage.classes import (
     MXFP8TensorStorage,
     NVFP4TensorStorage,
     QuantizedTensorStorage,
+    assemble,
     build_storage,
 )
 from fp8comm.storage.conversion import as_storage, from_torchao, to_torchao
@@ -37,6 +38,7 @@ __all__ = [
     "SeamError",
     "StochasticRounding",
     "as_storage",
+    "assemble",
     "build_storage",
     "check_input",
     "check_out",

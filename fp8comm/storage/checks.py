@@ -18,6 +18,11 @@ _WAYS_OUT = {
 
 def check_input(x: object, what: str) -> None:
     """Raise unless `x` is a dense float32, float16 or bfloat16 tensor that holds its own data."""
+    check_dtype(require_plain(x, what).dtype, what)
+
+
+def require_plain(x: object, what: str) -> torch.Tensor:
+    """`x`, if it is a strided tensor of any dtype with memory of its own."""
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"{what} must be a torch.Tensor, but is {type(x).__name__}")
     if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -28,12 +33,12 @@ def check_input(x: object, what: str) -> None:
         raise TypeError(f"{what} is a nested tensor; pad it, or pass its parts one by one")
     if x.layout is not torch.strided:
         raise TypeError(f"{what} must be dense, but its layout is {x.layout}; call .to_dense()")
-    check_dtype(x.dtype, what)
     if x.untyped_storage().data_ptr() == 0 and x.numel() and not x.is_meta:
         raise ValueError(
             f"{what} has shape {tuple(x.shape)} but no memory: its storage was freed, "
             "as FSDP does with parameters between uses"
         )
+    return x
 
 
 def check_out(out: object, shape: Sequence[int], device: torch.device) -> None:

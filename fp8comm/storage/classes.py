@@ -52,7 +52,7 @@ class QuantizedTensorStorage:
 
         self.data = self._checked("data", data, torch.uint8, data_shape)
         if scale_inv is None and fmt.is_exact:
-            scale_inv = data.new_empty(scale_shape)
+            scale_inv = self.data.new_empty(scale_shape)
         self.scale_inv = self._checked("scale_inv", scale_inv, fmt.scale_dtype, scale_shape)
         if fmt.rule == "nv":
             if isinstance(amax, torch.Tensor) and amax.numel() == 1 and amax.dim() != 1:
@@ -79,6 +79,8 @@ class QuantizedTensorStorage:
         self, dtype: torch.dtype | None = None, *, out: torch.Tensor | None = None
     ) -> torch.Tensor:
         """Decode to `_dtype`, unless `dtype` or `out` says otherwise."""
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(QuantizedTensorStorage.dequantize)(self, dtype, out=out)
         if dtype is not None:
             check_dtype(dtype, "dtype")
         if out is None:
@@ -107,17 +109,23 @@ class QuantizedTensorStorage:
         return assemble(self.format, new, self._dtype, data, scale_inv, self.amax)
 
     def to(
-        self, target: torch.device | str | int | torch.dtype, *, non_blocking: bool = False
+        self,
+        device: torch.device | str | int | torch.dtype | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        non_blocking: bool = False,
     ) -> "QuantizedTensorStorage":
         """Move to a device, or change the dtype that `dequantize` returns. Never requantizes."""
-        if not isinstance(target, torch.dtype):
-            device = torch.device(target)
-            return self._map(lambda part: part.to(device, non_blocking=non_blocking))
-        check_dtype(target, "dtype")
-        data = self.data
-        if self.format.is_exact and target != self._dtype:
-            data = self.dequantize(target).view(-1).view(torch.uint8)
-        return assemble(self.format, self.shape, target, data, self.scale_inv, self.amax)
+        if isinstance(device, torch.dtype):
+            device, dtype = None, device
+        dtype = dtype or self._dtype
+        check_dtype(dtype, "dtype")
+        parts = self._parts()
+        if self.format.is_exact and dtype != self._dtype:
+            parts = self.dequantize(dtype).view(-1).view(torch.uint8), self.scale_inv
+        if device is not None:
+            parts = tuple(part.to(device, non_blocking=non_blocking) for part in parts)
+        return assemble(self.format, self.shape, dtype, *parts)
 
     def clone(self) -> "QuantizedTensorStorage":
         return self._map(torch.clone)
@@ -175,17 +183,14 @@ class QuantizedTensorStorage:
     def _checked(
         self, name: str, part: object, dtype: torch.dtype, shape: layout.Shape
     ) -> torch.Tensor:
-        if not isinstance(part, torch.Tensor):
-            raise TypeError(
-                f"{name} of {self.format} must be a tensor, but is {type(part).__name__}"
-            )
+        part = checks.require_plain(part, name)
         if part.dtype != dtype or part.shape != shape:
             raise ValueError(
                 f"{self.format} of shape {tuple(self.shape)} needs {name} of {dtype} and shape "
                 f"{shape}, but got {part.dtype} and {tuple(part.shape)}"
             )
-        if part.layout is not torch.strided or not checks.is_dense(part):
-            raise ValueError(f"{name} must be dense and contiguous; pass a contiguous copy")
+        if not checks.is_dense(part):
+            raise ValueError(f"{name} must be contiguous; pass a contiguous copy")
         if name != "data" and part.device != self.device:
             raise ValueError(f"data is on {self.device}, but {name} is on {part.device}")
         return part.detach() if part.requires_grad else part

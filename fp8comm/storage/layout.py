@@ -12,6 +12,7 @@ from fp8comm.storage.checks import dense
 Shape = tuple[int, ...]
 
 MAX_DIMS = 64
+_MAX_ELEMENTS = 2**60
 
 
 class SeamError(ValueError):
@@ -25,6 +26,9 @@ def part_shapes(fmt: Format, shape: Shape, dtype: torch.dtype) -> tuple[Shape, S
         raise ValueError(f"a tensor may have {MAX_DIMS} dimensions, but this has {len(shape)}")
     if any(size < 0 for size in shape):
         raise ValueError(f"shape {tuple(shape)} has a negative size")
+    # An empty tensor takes no memory whatever its other sizes are, but its strides can overflow.
+    if math.prod(size or 1 for size in shape) > _MAX_ELEMENTS:
+        raise ValueError(f"shape {tuple(shape)} is past the limit of 2^60 elements")
     return fmt.data_shape(shape, dtype), fmt.scale_shape(shape)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import nn
 
+from fp8comm._torch_private import own_parameters
 from fp8comm.formats import FormatLike, get_format
 from fp8comm.storage.checks import check_input
 from fp8comm.storage.quantizing import quantize
@@ -31,11 +32,11 @@ def quantize_linear_weights(
         if (select(name, module) if select else isinstance(module, nn.Linear))
     }
     for name, module in chosen.items():
-        if module._parameters.get("weight") is None:
+        if own_parameters(module).get("weight") is None:
             raise ValueError(f"{name} is not a plain parameter; leave its module out with select=")
         check_input(module.weight, name)
 
-    uses = collections.Counter(id(p) for m in model.modules() for p in m._parameters.values())
+    uses = collections.Counter(id(p) for m in model.modules() for p in own_parameters(m).values())
     sharers = collections.defaultdict(list)
     for name, module in chosen.items():
         sharers[id(module.weight)].append(name)
@@ -53,7 +54,8 @@ def quantize_linear_weights(
 def _install(module: nn.Module, weight: nn.Parameter) -> None:
     module.weight = weight
     # It holds the parameters and not the module: a cycle would keep a deleted model's memory.
-    describe = functools.partial(_extra_repr, type(module).extra_repr(module), module._parameters)
+    own = type(module).extra_repr(module)
+    describe = functools.partial(_extra_repr, own, own_parameters(module))
     module.extra_repr = describe  # type: ignore[method-assign]
 
 

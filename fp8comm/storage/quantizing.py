@@ -25,6 +25,9 @@ def quantize(
     only) replaces the scale taken from `x`: a decode factor, or a `DelayedScaling`. `rounding`
     replaces rounding to nearest. Gradients do not flow through the result.
     """
+    if torch.compiler.is_dynamo_compiling():
+        # Kernels take pointers. A decorator would import the compiler with this module.
+        return torch.compiler.disable(quantize)(x, fmt, out=out, scale=scale, rounding=rounding)
     checks.check_input(x, "the tensor to quantize")
     fmt = get_format(fmt)
     recipe = Recipe(scale, rounding)

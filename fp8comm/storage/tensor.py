@@ -1,12 +1,14 @@
 """A storage as a `torch.Tensor`, so that it can be a parameter and sit in a state dict."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fp8comm import _torch_private
+from fp8comm._torch_private import tree_map_only
 from fp8comm.formats import DTYPES, Format
 from fp8comm.storage import layout
 from fp8comm.storage.classes import QuantizedTensorStorage, allocate, assemble
@@ -27,7 +29,7 @@ class _Wrapper(torch.Tensor):
     _amax: torch.Tensor | None
     _layout: tuple[Format, torch.Size]
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _torch_private.NO_TORCH_FUNCTION
 
     @property
     def format(self) -> Format:
@@ -49,6 +51,19 @@ class _Wrapper(torch.Tensor):
         values = self.dequantize().numpy(force=force)
         values.flags.writeable = False
         return values
+
+    # torch's own versions of these three would follow the wrapper's null pointer.
+
+    def share_memory_(self) -> "_Wrapper":
+        for part in self._source()._parts():
+            part.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return self._data.is_shared()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        raise BufferError("a quantized tensor has no values in memory to export; dequantize() it")
 
     def __repr__(self, *, tensor_contents: None = None) -> str:
         return self._describe(f"shape={tuple(self.shape)}", f"device='{self.device}'")
@@ -152,7 +167,8 @@ class QuantizedTensor(_Wrapper):
         if not isinstance(value, QuantizedTensor):
             raise TypeError(
                 f"the data of a QuantizedTensor must be one too, but got {type(value).__name__}; "
-                "use copy_() to quantize new values into it"
+                "use copy_() to quantize new values into it, and convert a module that holds it "
+                "only to float32, float16 or bfloat16"
             )
         torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         _hold(self, value.quantized_storage)
@@ -198,11 +214,11 @@ def _wrap(
     offset: int,
     requires_grad: bool = False,
 ) -> Any:
-    wrapper = torch.Tensor._make_wrapper_subclass(
+    wrapper = _torch_private.make_wrapper_subclass(
         cls,
         size,
         strides=stride,
-        storage_offset=offset,
+        storage_offset=None if stride is None else offset,
         dtype=storage._dtype,
         device=storage.device,
         requires_grad=requires_grad,
@@ -229,11 +245,13 @@ def _view(func: Any, base: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     def wrap(view: torch.Tensor) -> torch.Tensor:
         if view.dtype != base.dtype or view.is_neg():
             raise TypeError(
-                f"a quantized tensor has no {base.dtype} bytes for {func} to reinterpret; "
+                f"a quantized tensor has no {base.dtype} bytes that {func} could reinterpret; "
                 "use dequantize(), or quantized_storage.data for the payload"
             )
-        if _is_reshape_of(view, storage):
-            reshaped = storage if view.shape == storage.shape else storage.view(view.shape)
+        # Blocks are laid over fixed sizes, so torch.compile's symbolic ones are pinned.
+        shape = tuple(map(int, view.shape))
+        if view.is_contiguous() and _keeps_blocks(storage, shape):
+            reshaped = storage if shape == storage.shape else storage.view(shape)
             return _wrap(QuantizedTensor, reshaped, view.shape, view.stride(), 0)
         return _wrap(QuantizedView, storage, view.shape, view.stride(), int(view.storage_offset()))
 
@@ -242,12 +260,9 @@ def _view(func: Any, base: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         return tree_map_only(torch.Tensor, wrap, func(stand_in, *args, **kwargs))
 
 
-def _is_reshape_of(view: torch.Tensor, storage: QuantizedTensorStorage) -> bool:
-    return (
-        view.is_contiguous()
-        and view.numel() == storage.shape.numel()
-        and layout.view_obstacle(storage.format, storage.shape, view.shape) is None
-    )
+def _keeps_blocks(storage: QuantizedTensorStorage, shape: layout.Shape) -> bool:
+    is_whole = math.prod(shape) == storage.shape.numel()
+    return is_whole and layout.view_obstacle(storage.format, storage.shape, shape) is None
 
 
 def _convert(func: Any, source: _Wrapper, **options: Any) -> Any:
@@ -255,10 +270,9 @@ def _convert(func: Any, source: _Wrapper, **options: Any) -> Any:
     dtype = options.get("dtype") or source.dtype
     if not _stays_quantized(source, dtype, options):
         return NotImplemented
-    storage = source._source().to(dtype)
     non_blocking = options.get("non_blocking", False)
-    moved = storage.to(options.get("device") or source.device, non_blocking=non_blocking)
-    return QuantizedTensor(moved.clone() if moved.data is storage.data else moved)
+    moved = source._source().to(options.get("device"), dtype, non_blocking=non_blocking)
+    return QuantizedTensor(moved.clone() if moved.data is source._data else moved)
 
 
 def _empty_like(func: Any, source: _Wrapper, **options: Any) -> Any:
@@ -316,16 +330,14 @@ def _refuse_writes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     if func.namespace == "c10d":
         raise RuntimeError(
             f"torch.distributed cannot move a quantized tensor ({func}); "
-            "use fp8comm's collectives, or dequantize() it"
+            "use fp8comm's collectives, or dequantize() it. Give DistributedDataParallel "
+            "init_sync=False"
         )
-    for position, argument in enumerate(func._schema.arguments):
-        value = args[position] if position < len(args) else kwargs.get(argument.name)
-        written = argument.alias_info is not None and argument.alias_info.is_write
-        if written and any(isinstance(leaf, _Wrapper) for leaf in tree_leaves(value)):
-            raise RuntimeError(
-                f"{func} would write into a temporary dequantized copy, and the change would be "
-                "lost; change the result of dequantize(), then copy_() it into the whole tensor"
-            )
+    if any(isinstance(x, _Wrapper) for x in _torch_private.written_arguments(func, args, kwargs)):
+        raise RuntimeError(
+            f"{func} would write into a temporary dequantized copy, and the change would be "
+            "lost; change the result of dequantize(), then copy_() it into the whole tensor"
+        )
 
 
 # Saved files name this function and its module, so neither may ever be renamed.
