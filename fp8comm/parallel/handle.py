@@ -1,0 +1,147 @@
+"""The handle that every `register_*` function returns."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from fp8comm import _text
+from fp8comm.collectives.counting import Counters
+from fp8comm.formats import Format
+
+_STATE_VERSION = 1
+
+
+class Row(NamedTuple):
+    """What one collective sends from this rank for one parameter or layer."""
+
+    name: str
+    side: str
+    """Such as "weights" or "grads"."""
+    format: Format | None
+    """None where torch's own collective runs."""
+    plain_bytes: int = 0
+    bytes_sent: int = 0
+    residual_bytes: int = 0
+    """The memory that error feedback keeps for it."""
+
+
+class Hooks:
+    """Quantized communication on one model. Print it for a table of formats and bytes.
+
+    All ranks must suspend and remove it at the same point.
+    """
+
+    _subject = "parameter"
+
+    def __init__(self) -> None:
+        self.counters = Counters()
+        self._suspensions = 0  # Not thread-local: CUDA's backward runs on another thread.
+        self._removed = False
+
+    @property
+    def active(self) -> bool:
+        """False while suspended, and once removed."""
+        return not (self._suspensions or self._removed)
+
+    def rows(self) -> list[Row]:
+        """The table, as data."""
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Communicate unquantized inside the block. Residuals and rounding counters stand still."""
+        self._suspensions += 1
+        try:
+            if self._suspensions == 1 and not self._removed:
+                self._switched()
+            yield
+        finally:
+            self._suspensions -= 1
+            if self.active:
+                self._switched()
+
+    def remove(self) -> None:
+        """Give the model its stock communication back. It may then be registered again."""
+        if not self._removed:
+            self._removed = True
+            self._uninstall()
+            self._switched()
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's residuals and rounding counters, as CPU tensors and plain values.
+
+        The key names the rank, since a distributed checkpoint keeps one copy of each name.
+        """
+        return {_rank_key(): {"version": _STATE_VERSION, **self._state()}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take this rank's entry of `state`. After an error nothing has changed."""
+        key = _rank_key()
+        if not isinstance(state, Mapping):
+            raise TypeError(f"the state of hooks is a dict, but got {type(state).__name__}")
+        mine = state.get(key)
+        if not isinstance(mine, Mapping):
+            raise ValueError(
+                f"the state has no entry {key!r}, only {list(state)[:4]}. It belongs to one rank "
+                "of one world size; at another world size, do not load it"
+            )
+        if mine.get("version") != _STATE_VERSION:
+            raise ValueError(
+                f"this release reads hook states of version {_STATE_VERSION}, "
+                f"but the state has version {mine.get('version')!r}"
+            )
+        self._load({name: value for name, value in mine.items() if name != "version"})
+
+    def __str__(self) -> str:
+        return _table(self._subject, self.rows())
+
+    def __repr__(self) -> str:
+        status = "removed" if self._removed else "active" if self.active else "suspended"
+        return f"<{type(self).__name__}, {status}: {self.counters}>"
+
+    def _switched(self) -> None:
+        """Called when `active` has changed."""
+
+    def _uninstall(self) -> None:
+        """Called once, by `remove`."""
+
+    def _state(self) -> dict[str, Any]:
+        return {}
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        if state:
+            raise ValueError(f"these hooks keep no state, but were given {', '.join(state)}")
+
+
+def _rank_key() -> str:
+    return f"rank_{dist.get_rank()}_of_{dist.get_world_size()}"
+
+
+def _table(subject: str, rows: Sequence[Row]) -> str:
+    """One line for each name, with the sides next to each other, and a line of totals."""
+    sides = list(dict.fromkeys(row.side for row in rows))
+    has_residuals = any(row.residual_bytes for row in rows)
+    by_name: dict[str, list[Row]] = {}
+    for row in rows:
+        by_name.setdefault(row.name, []).append(row)
+
+    def line(name: str, members: Sequence[Row], is_total: bool = False) -> list[str]:
+        cells = [name]
+        for side in sides:
+            found = [row for row in members if row.side == side]
+            plain = sum(row.plain_bytes for row in found)
+            sent = sum(row.bytes_sent for row in found)
+            if is_total:
+                label = f"({sent / plain:.2f}×)" if plain else ""
+            else:
+                label = str(found[0].format or "stock") if found else ""
+            sizes = [_text.size(plain), _text.size(sent)] if plain else ["-", "-"]
+            cells += [label, *sizes]
+        residual = sum(row.residual_bytes for row in members)
+        return [*cells, _text.size(residual)] if has_residuals else cells
+
+    header = [subject, *(title for side in sides for title in (side, "before", "after"))]
+    lines = [line(name, members) for name, members in by_name.items()]
+    return _text.table(header + ["residual"] * has_residuals, [*lines, line("total", rows, True)])

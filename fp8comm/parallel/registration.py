@@ -1,0 +1,60 @@
+"""Ranks compare a registration once, so that its hooks need no agreement at each step."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+
+from fp8comm.collectives import agreement
+from fp8comm.collectives.agreement import Call, MismatchError
+from fp8comm.collectives.communicator import Communicator
+from fp8comm.collectives.topology import Topology
+
+Settings = Mapping[str, str | int | float | None]
+
+
+def agree(
+    operation: str,
+    comms: Sequence[Communicator],
+    settings: Settings,
+    details: Sequence[Settings],
+) -> list[Topology]:
+    """Raise `MismatchError` unless each group's ranks have equal `settings` and `details`.
+
+    `details` has one entry for each group, and may be long. Returns each group's topology.
+    """
+    topologies = []
+    for index, (comm, detail) in enumerate(zip(comms, details, strict=True)):
+        try:
+            agreed = agreement.exchange(comm, Call(operation, tuple(settings.items())))
+            _compare(operation, comm, detail)
+        except MismatchError as mismatch:
+            # The ranks of a mesh's other rows hear of it through its next dimension.
+            _tell(operation, comms[index + 1 :], mismatch)
+            raise
+        topologies.append(agreed.topology)
+    return topologies
+
+
+def refuse(operation: str, comms: Sequence[Communicator], error: Exception) -> MismatchError:
+    """In place of `agree`, for a rank whose own checks failed: returns what to raise."""
+    return _tell(operation, comms, error) or MismatchError(str(error))
+
+
+def _tell(operation: str, comms: Sequence[Communicator], error: Exception) -> MismatchError | None:
+    verdict = None
+    for comm in comms:
+        try:
+            agreement.exchange(comm, agreement.refusal(operation, error))
+        except MismatchError as mismatch:
+            verdict = verdict or mismatch
+    return verdict
+
+
+def _compare(operation: str, comm: Communicator, detail: Settings) -> None:
+    """Compare digests. Only if they differ does the whole list travel, to name the difference."""
+    listed = tuple(detail.items())
+    digest = hashlib.sha256(repr(listed).encode()).hexdigest()[:16]
+    try:
+        agreement.exchange(comm, Call(operation, (("order of parameters (as a hash)", digest),)))
+    except MismatchError:
+        agreement.exchange(comm, Call(operation, listed))
+        raise

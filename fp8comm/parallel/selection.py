@@ -1,0 +1,143 @@
+"""Which format each parameter travels in."""
+
+import dataclasses
+import difflib
+import fnmatch
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import nn
+
+from fp8comm.formats import DTYPES, Format, FormatLike, get_format
+from fp8comm.wire import Descriptor
+
+Overrides = Mapping[str, FormatLike] | Callable[[str, nn.Parameter], FormatLike | None]
+
+# What torch.compile and activation checkpointing add to a path, and checkpoints leave out.
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Named:
+    """A parameter, with all the names it has in the model."""
+
+    names: tuple[str, ...]
+    parameter: nn.Parameter
+    is_embedding: bool
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+
+class Names:
+    """The paths of a model's modules, as its checkpoints spell them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._paths: dict[nn.Module, list[list[str]]] = {}
+        for path, module in model.named_modules(remove_duplicate=False):
+            parts = [part for part in path.split(".") if part and part not in _WRAPPERS]
+            self._paths.setdefault(module, []).append(parts)
+
+    def path(self, module: nn.Module) -> str:
+        return ".".join(self._paths[module][0])
+
+    def of(self, parameter: nn.Parameter, owners: Sequence[tuple[nn.Module, str]]) -> Named:
+        """`owners` are the modules that hold `parameter`, each with its attribute's name."""
+        names = [
+            ".".join([*parts, attribute])
+            for module, attribute in owners
+            for parts in self._paths.get(module, ())
+        ]
+        if not names:
+            module, attribute = owners[0]
+            raise ValueError(
+                f"{type(module).__name__}.{attribute} is sharded together with this module but "
+                "lies outside it; register a module that holds the whole unit"
+            )
+        is_embedding = any(isinstance(each, nn.Embedding | nn.EmbeddingBag) for each, _ in owners)
+        return Named(tuple(dict.fromkeys(names)), parameter, is_embedding)
+
+
+def select(
+    parameters: Sequence[Named], side: str, default: FormatLike | None, overrides: Overrides | None
+) -> dict[Named, Format]:
+    """Each parameter's format on the side "weights" or "grads"; nothing if that side is stock."""
+    option = f"{side.removesuffix('s')}_overrides"
+    if default is None:
+        if overrides is not None:
+            raise ValueError(
+                f"{side}=None leaves that side stock, so {option} would do nothing; "
+                f"pass {side}='exact' to quantize only what {option} names"
+            )
+        return {}
+    if isinstance(default, Mapping) or callable(default):
+        raise TypeError(f"{side} is one format; choose formats by parameter with {option}=")
+    fmt = get_format(default)
+    chosen = _overridden(parameters, overrides, option)
+
+    def by_default(each: Named) -> Format:
+        is_vector = sum(size > 1 for size in each.parameter.shape) <= 1
+        return exact_like(fmt) if is_vector or (side == "weights" and each.is_embedding) else fmt
+
+    return {each: chosen.get(each) or by_default(each) for each in parameters}
+
+
+def describe(fmt: Format, shape: Sequence[int], dtype: torch.dtype) -> Descriptor:
+    """How a shard travels: as dim 0 × the rest, and exactly if `fmt` would not shrink it."""
+    elements = math.prod(shape)
+    if dtype not in DTYPES:
+        return Descriptor(get_format("exact"), (elements * dtype.itemsize,), torch.uint8)
+    matrix = (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (elements,)
+    quantized = Descriptor(fmt, matrix, dtype)
+    if not fmt.is_exact and quantized.sections.nbytes < quantized.plain_bytes:
+        return quantized
+    return Descriptor(exact_like(fmt), (elements,), dtype)
+
+
+def exact_like(fmt: Format) -> Format:
+    """`exact`, treating NaN and Inf as `fmt` does."""
+    return get_format("exact", nonfinite=fmt.nonfinite)
+
+
+def _overridden(
+    parameters: Sequence[Named], overrides: Overrides | None, option: str
+) -> dict[Named, Format]:
+    if overrides is None:
+        return {}
+    if callable(overrides):
+        answers = {each: overrides(each.name, each.parameter) for each in parameters}
+        return {each: get_format(fmt) for each, fmt in answers.items() if fmt is not None}
+    if not isinstance(overrides, Mapping) or not all(isinstance(key, str) for key in overrides):
+        raise TypeError(
+            f"{option} is a dict from name patterns to formats, or a function of a name and a "
+            f"parameter, but got {overrides!r:.200}"
+        )
+    chosen: dict[Named, Format] = {}
+    for pattern, fmt in overrides.items():
+        matches = [
+            each
+            for each in parameters
+            if any(name == pattern or fnmatch.fnmatchcase(name, pattern) for name in each.names)
+        ]
+        if not matches:
+            raise ValueError(
+                f"the pattern {pattern!r} in {option} matches no parameter; "
+                f"{_advice(pattern, parameters)}"
+            )
+        if all(each in chosen for each in matches):
+            raise ValueError(
+                f"the pattern {pattern!r} in {option} would do nothing: earlier patterns take all "
+                "that it matches, and the first match wins; move it up"
+            )
+        chosen = dict.fromkeys(matches, get_format(fmt)) | chosen
+    return chosen
+
+
+def _advice(pattern: str, parameters: Sequence[Named]) -> str:
+    names = [name for each in parameters for name in each.names]
+    if any(pattern in name for name in names):
+        return f"a pattern must match a whole name, so try {f'*{pattern}*'!r}"
+    nearest = difflib.get_close_matches(pattern[:256], names, n=1, cutoff=0)
+    return f"the nearest name is {nearest[0]!r}" if nearest else "there are none"
