@@ -56,7 +56,7 @@ class Call(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Agreement:
-    """Every rank's call. Equal calls give the same object while it is cached, so it keys layouts."""
+    """Every rank's call. Equal calls give one object while it is cached, so it keys layouts."""
 
     calls: Sequence[Call]
     topology: Topology

@@ -58,7 +58,7 @@ def all_gather(
 
 
 class AllGatherPlan(Plan[GatheredStorage]):
-    """An `all_gather` of tensors like `x`. Its result views the plan's buffer until the next call."""
+    """An `all_gather` of tensors like `x`. The next call overwrites its result."""
 
     def __init__(
         self,

@@ -25,7 +25,7 @@ class Stretch(NamedTuple):
 
 
 class RoundTrip:
-    """`dtypes` are those of this rank's tensors, and `sum_dtypes` those that sums are rounded to."""
+    """`dtypes` are those of this rank's tensors; their sums are rounded to `sum_dtypes`."""
 
     def __init__(
         self,

@@ -65,7 +65,7 @@ class Sum(Operation):
                 )
 
     def begin_feedback(self) -> tuple[Callable[[], list[PackOptions] | None], list[torch.Tensor]]:
-        """Read the loss scale now. Returns the step for the job to take, and the tensors it uses."""
+        """Read the loss scale now. Returns the job's step, and the tensors that it uses."""
         feedback = self._feedback
         if feedback is None:
             return lambda: None, []
@@ -103,14 +103,14 @@ def parse_op(op: Op, size: int) -> tuple[str, Scaling]:
         kind = op.lower()
     else:
         kinds = dist.ReduceOp.RedOpType
-        given = op.op if isinstance(op, dist.ReduceOp) else op
+        given = getattr(op, "op", op)  # isinstance cannot tell a ReduceOp from its kind.
         kind = given.name.lower() if isinstance(given, kinds) else repr(op)
     if kind == "sum" or (kind == "avg" and size == 1):
         return kind, Scaling()
     if kind == "avg":
         # Dividing by a power of two equals multiplying, which is cheaper.
         return kind, Scaling(factor=1 / size) if size & (size - 1) == 0 else Scaling(divisor=size)
-    if kind == "premul_sum" and isinstance(op, dist.ReduceOp):
+    if kind == "premul_sum" and type(op) is dist.ReduceOp:
         factor = _torch_private.premultiplier(op)
         if not isinstance(factor, float) or not math.isfinite(factor):
             raise ValueError(f"PREMUL_SUM needs a finite number as its factor, but has {factor!r}")

@@ -179,12 +179,10 @@ def test_error_stays_below_one_quantization_and_runs_repeat(fmt, rank, size, dev
     inputs = [oracle.values(0, (32 * size, 256), torch.float32, seed=r) for r in range(size)]
     mine = [x.chunk(size)[rank] for x in inputs]
     truth = torch.stack(mine).double().sum(0)
-    one_quantization = oracle.relative_error(oracle.decoded(truth.float(), fmt), truth)
+    once = torch.stack([oracle.decoded(x, fmt) for x in mine])
     first, second = (fp8comm.reduce_scatter(inputs[rank].to(device), fmt) for _ in range(2))
     assert_same(first, second)
-    others = torch.stack([oracle.decoded(x, fmt) - x for x in mine]).double()
-    one_each = (others.norm() / torch.stack(mine).double().norm()).item()
-    assert oracle.relative_error(first, truth) < max(one_quantization, one_each)
+    assert oracle.relative_error(first, truth) < oracle.relative_error(once, torch.stack(mine))
 
 
 @pytest.mark.ranks(2, 3)

@@ -1,0 +1,65 @@
+# Sourced by the other scripts: makes an environment in the checkout, builds fp8comm into it, and
+# puts it first on PATH. It rebuilds only when the native sources or the settings have changed.
+#
+#   PYTHON=python3.12      the interpreter; if it has torch 2.11 or later, that torch is used
+#   FP8COMM_TORCH=2.11.0   this torch instead, in an environment of its own
+#   FP8COMM_EXTRAS=test    extras to install
+#   FP8COMM_SETUP=0        skip all this, and use the python on PATH as it is
+
+FP8COMM_ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+fp8comm_make_environment() {
+    local venv=$1 python=${PYTHON:-python3} borrowed=
+    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))'; then
+        echo "fp8comm needs Python 3.10 or later; set PYTHON to one" >&2
+        return 1
+    fi
+    "$python" -m venv "$venv"
+    if [[ -z ${FP8COMM_TORCH:-} ]]; then
+        borrowed=$("$python" -I -c '
+import importlib.metadata
+for torch in importlib.metadata.distributions(name="torch"):
+    if tuple(map(int, torch.version.split(".")[:2])) >= (2, 11):
+        print(torch.locate_file(""))
+    break')
+    fi
+    if [[ -n $borrowed ]]; then
+        echo "Using the torch in $borrowed"
+        local packages
+        packages=$("$venv/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+        printf '%s\n' "$borrowed" >"$packages/borrowed_torch.pth"
+        # The borrowed torchrun would start the other environment's python.
+        printf '%s\n' '#!/bin/sh' 'exec "$(dirname "$0")/python" -m torch.distributed.run "$@"' \
+            >"$venv/bin/torchrun"
+        chmod +x "$venv/bin/torchrun"
+    else
+        echo "Installing torch ${FP8COMM_TORCH:-2.13.0}"
+        "$venv/bin/python" -m pip install -q "torch==${FP8COMM_TORCH:-2.13.0}"
+    fi
+}
+
+fp8comm_set_up() {
+    local venv=$FP8COMM_ROOT/.venv${FP8COMM_TORCH:+-$FP8COMM_TORCH} sources extra
+    export PIP_DISABLE_PIP_VERSION_CHECK=1
+    if [[ ! -e $venv/.made ]]; then
+        fp8comm_make_environment "$venv"
+        touch "$venv/.made"
+    fi
+    export PATH=$venv/bin:$PATH
+
+    sources=$(cd "$FP8COMM_ROOT" && find csrc setup.py pyproject.toml -type f -exec cksum {} + | sort | cksum)
+    local stamp=$venv/.built-${FP8COMM_EXTRAS:-} state="$sources ${FP8COMM_CUDA:-} ${FP8COMM_CUDA_ARCHS:-}"
+    if ! grep -qsxF "$state" "$stamp" || ! compgen -G "$FP8COMM_ROOT/fp8comm/_C.*.so" >/dev/null; then
+        echo "Building fp8comm"
+        (cd "$FP8COMM_ROOT" && python -m pip install -q -e ".${FP8COMM_EXTRAS:+[$FP8COMM_EXTRAS]}")
+        # These extras cover a later call that asks for fewer.
+        local extras=${FP8COMM_EXTRAS:-}
+        for extra in "" "$extras" ${extras//,/ }; do
+            echo "$state" >"$venv/.built-$extra"
+        done
+    fi
+}
+
+if [[ ${FP8COMM_SETUP:-1} != 0 ]]; then
+    fp8comm_set_up
+fi

@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Sets up, builds, and runs all tests: in one process, then under MPI at each world size.
+# Arguments go to pytest, for example --slow or -k fsdp. FP8COMM_TORCH=2.11.0 selects a torch.
+set -euo pipefail
+
+FP8COMM_EXTRAS=${FP8COMM_EXTRAS:-test}
+source "$(dirname "$0")/setup.sh"
+cd "$FP8COMM_ROOT"
+export OMP_NUM_THREADS=1
+
+NOTHING_SELECTED=5
+is_filtered=$#
+run() {
+    local status=0
+    "$@" || status=$?
+    ((status == 0 || (status == NOTHING_SELECTED && is_filtered))) || exit "$status"
+}
+
+echo "== one process"
+run python -m pytest -q "$@"
+for ranks in 1 2 3 4 6 8; do
+    echo "== $ranks rank(s)"
+    run mpiexec -n "$ranks" python -m pytest -q --with-mpi --ranks "$ranks" tests/distributed "$@"
+done
