@@ -1,0 +1,220 @@
+"""`OverlapConfig`: a userbuffers configuration as Megatron and NeMo keep it, and what it means."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from fp8comm import _text
+from fp8comm.formats import Format, FormatLike, get_format
+from fp8comm.overlap import entries, loading
+from fp8comm.overlap.entries import BULK, COLUMN_LAYERS, GATHER, METHODS, PIPELINE, RING, Entry
+
+SECTIONS = ("ub_tp_comm_overlap_cfg", "tp_comm_overlap_cfg")
+
+
+class Route(NamedTuple):
+    """How one collective runs."""
+
+    format: Format | None = None
+    """None for torch's own collective."""
+    method: str | None = None
+    """None for no overlap."""
+    num_splits: int | None = None
+
+    def __str__(self) -> str:
+        splits = self.num_splits and f"in {self.num_splits}"
+        return " ".join(str(each) for each in (self.format or "stock", self.method, splits) if each)
+
+
+class Routes(NamedTuple):
+    """The collectives of one linear layer."""
+
+    forward: Route
+    backward: Route
+    wgrad: Route
+    """The gather for the weight gradient: a column layer's input, or a row layer's gradient."""
+
+    @staticmethod
+    def without_overlap(
+        is_column: bool, activations: Format | None, grads: Format | None
+    ) -> "Routes":
+        return Routes(Route(activations), Route(grads), Route(activations if is_column else grads))
+
+
+class OverlapConfig(Mapping[str, Entry]):
+    """How each matmul of a transformer layer overlaps with its collective.
+
+    `layers` maps names such as "qkv_fprop" to their keys, or holds such a mapping, at any depth,
+    under `ub_tp_comm_overlap_cfg`. What it omits gets Transformer Engine's defaults.
+    """
+
+    __module__ = "fp8comm"
+
+    def __init__(self, layers: Mapping[str, Any] | None = None) -> None:
+        self._read({} if layers is None else layers, "the overlap configuration")
+
+    @classmethod
+    def from_yaml(cls, path: str | os.PathLike[str]) -> "OverlapConfig":
+        source = repr(os.fspath(path))
+        try:
+            document = loading.load(path)
+        except ValueError as error:
+            raise ValueError(f"{source}: {error}") from None
+        if document is None:
+            raise ValueError(f"{source} is empty; for all the defaults, write {{}} in it")
+        config = cls.__new__(cls)
+        config._read(document, source)
+        return config
+
+    def __getitem__(self, name: str) -> Entry:
+        try:
+            entries.check_spelling("layer", name, METHODS)
+        except ValueError as error:
+            raise KeyError(str(error)) from None
+        return self._entries[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def table(
+        self, *, activations: FormatLike | None = None, grads: FormatLike | None = None
+    ) -> str:
+        """What each entry does under styles with these formats."""
+        formats = [None if each is None else get_format(each) for each in (activations, grads)]
+        return self._table(lambda layer: [each.format for each in self._routes(layer, *formats)])
+
+    def __str__(self) -> str:
+        return self._table(self._format_words)
+
+    def __repr__(self) -> str:
+        return f"<OverlapConfig from {self._source}>"
+
+    def _routes(self, layer: str, activations: Format | None, grads: Format | None) -> Routes:
+        forward, backward, wgrad = self._deciding(layer)
+        ahead, back = forward.format_for(activations), backward.format_for(grads)
+        # The weight gradient's gather sends what another already has, unless told otherwise.
+        style, same = (activations, ahead) if layer in COLUMN_LAYERS else (grads, back)
+        return Routes(
+            Route(ahead, forward.method, forward.num_splits),
+            Route(back, backward.method, backward.num_splits),
+            Route(wgrad.format_for(style) if wgrad.sets_format else same, BULK),
+        )
+
+    def _deciding(self, layer: str) -> tuple[Entry, Entry, Entry]:
+        """The entries behind a layer's `Routes`, in their order."""
+        fprop, dgrad, wgrad = (self[f"{layer}_{stage}"] for stage in ("fprop", "dgrad", "wgrad"))
+        if layer in COLUMN_LAYERS and dgrad.collective == GATHER:
+            return fprop, wgrad, dgrad
+        return fprop, dgrad, wgrad
+
+    def _read(self, document: object, source: str) -> None:
+        self._source, self._entries, where = source, {}, source
+        try:
+            given = _section(document)
+            for name in given:
+                if name in entries.KEYS:
+                    raise ValueError(f"{name} is a key, not a layer; indent it under its layer")
+                entries.check_spelling("layer", name, METHODS)
+            for name in METHODS:
+                where = f"{source}, entry {name}"
+                self._entries[name] = entries.parse(name, given.get(name))
+                self._check_combination(name, given.get(name))
+        except ValueError as error:
+            raise ValueError(f"{where}: {error}") from None
+        if ignored := sorted({key for entry in self.values() for key, _ in entry.ignored}):
+            warnings.warn(
+                f"{source}: no effect here: {', '.join(ignored)}. Print the configuration to see "
+                "where; NCCL's own limits and priority are options of your process group",
+                stacklevel=3,
+            )
+
+    def _check_combination(self, name: str, options: object) -> None:
+        layer, stage = name.split("_")
+        if options and layer in COLUMN_LAYERS and stage == "wgrad":
+            dgrad = self[f"{layer}_dgrad"]
+            if dgrad.method != BULK:
+                raise ValueError(
+                    f"method {dgrad.method} makes {dgrad.name} the reduce-scatter, so {name} has "
+                    f"none to overlap; remove {name}, or give {dgrad.name} method bulk"
+                )
+
+    def _format_words(self, layer: str) -> list[str]:
+        def words(entry: Entry, side: str) -> str:
+            if entry.fp8_buf:
+                return f"{side} if FP8, else mxfp8"
+            return str(entry.format_for(None)) if entry.sets_format else side
+
+        forward, backward, wgrad = self._deciding(layer)
+        side, same = ("activations", forward) if layer in COLUMN_LAYERS else ("grads", backward)
+        return [
+            words(forward, "activations"),
+            words(backward, "grads"),
+            words(wgrad if wgrad.sets_format else same, side),
+        ]
+
+    def _table(self, formats_of: Any) -> str:
+        rows = {}
+        for layer in dict.fromkeys(name.split("_")[0] for name in self):
+            formats, deciding = formats_of(layer), self._deciding(layer)
+            is_column = layer in COLUMN_LAYERS
+            if is_column:
+                sends = ["all-gather input", "reduce-scatter gradient", "all-gather saved input"]
+            else:
+                sends = ["reduce-scatter output", "all-gather gradient", "all-gather gradient"]
+            runs = [_how_it_runs(entry, is_column) for entry in deciding]
+            if is_column and deciding[1].method != BULK:
+                runs[2] = "bulk, beside the dgrad matmul"
+            if not is_column and formats[1] == formats[2]:
+                runs[2] = f"bulk, served by {layer}_dgrad's gather"
+            for entry, *cells in zip(deciding, sends, runs, formats, strict=True):
+                rows[entry.name] = [*cells, ", ".join(key for key, _ in entry.ignored)]
+        header = ["layer", "collective", "runs as", "format", "no effect"]
+        return _text.table(header, [[name, *rows[name]] for name in self])
+
+
+def _how_it_runs(entry: Entry, is_column: bool) -> str:
+    stage = entry.name.split("_")[1]
+    if entry.method == RING:
+        return RING
+    if entry.method == PIPELINE:
+        return f"pipeline in {entry.num_splits}"
+    if stage == "fprop" or (stage == "dgrad" and not is_column):
+        return "bulk, with nothing beside it"
+    return f"bulk, beside the {stage if is_column else 'dgrad'} matmul"
+
+
+def _section(document: object) -> Mapping[Any, Any]:
+    """The mapping of layers: the document, or its one overlap section."""
+    if isinstance(document, OverlapConfig):
+        raise TypeError("this is already an OverlapConfig; use it as it is")
+    found = dict(_sections(document, ()))
+    if len(found) > 1:
+        raise ValueError(f"found {' and '.join(map(entries.shown, found))}; keep one of them")
+    for path, section in found.items():
+        if strays := [name for name in document if name in METHODS]:  # type: ignore[attr-defined]
+            raise ValueError(f"{strays[0]} lies outside {entries.shown(path)}; indent it")
+        document = {} if section is None else section
+    if not isinstance(document, Mapping):
+        raise ValueError(
+            f"expected a mapping of layers such as 'qkv_fprop:', but got {entries.shown(document)}"
+        )
+    return document
+
+
+def _sections(document: object, path: tuple[object, ...]) -> Iterator[tuple[str, object]]:
+    if not isinstance(document, Mapping):
+        return
+    if len(path) >= loading.MAX_DEPTH:
+        raise ValueError(f"nested deeper than the limit of {loading.MAX_DEPTH}")
+    for key in document:
+        if key in SECTIONS:
+            section = document[key]
+            if section is None and (strays := [name for name in document if name in METHODS]):
+                raise ValueError(f"{strays[0]} lies outside {key}; indent it")
+            yield ".".join(map(str, (*path, key))), section
+        else:
+            yield from _sections(document[key], (*path, key))
