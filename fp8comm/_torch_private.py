@@ -14,6 +14,13 @@ def group_by_name(name: str) -> dist.ProcessGroup:
     return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
+def init_fake_process_group(rank: int, world_size: int) -> None:
+    """One rank of a job whose collectives move no data."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore  # Registers the backend.
+
+    dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
+
+
 def premultiplier(op: dist.ReduceOp) -> object:
     """The factor of a PREMUL_SUM op."""
     return op.__getstate__()[1]  # type: ignore[index]

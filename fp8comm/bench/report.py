@@ -33,12 +33,12 @@ class Column(NamedTuple):
     show: Callable[[Any], str] = str
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, *, plots: bool = True) -> None:
     """Add --json and --plot. Both are checked now, not after minutes of measuring."""
     parser.add_argument("--json", type=_output_path, metavar="FILE", help="write the results")
-    parser.add_argument(
-        "--plot", type=_plot_path, metavar="FILE", help=f"draw them ({', '.join(PLOT_SUFFIXES)})"
-    )
+    if plots:
+        suffixes = ", ".join(PLOT_SUFFIXES)
+        parser.add_argument("--plot", type=_plot_path, metavar="FILE", help=f"draw ({suffixes})")
 
 
 def progress(items: Sequence[Item], label: str, *, show: bool = True) -> Iterable[Item]:
@@ -55,6 +55,26 @@ def table(columns: Sequence[Column], results: Iterable[Result]) -> str:
         for result in results
     )
     return _text.table([column.title for column in columns], rows)
+
+
+def grouped(results: Iterable[Result], key: str) -> dict[Any, list[Result]]:
+    groups: dict[Any, list[Result]] = {}
+    for result in results:
+        groups.setdefault(result[key], []).append(result)
+    return groups
+
+
+def publish(
+    args: argparse.Namespace,
+    settings: Mapping[str, Any],
+    columns: Sequence[Column],
+    results: Sequence[Result],
+    notes: Iterable[str],
+) -> None:
+    """Print the settings, the table and the notes, and write --json."""
+    print(describe(settings), "", table(columns, results), "", *notes, sep="\n", flush=True)
+    if args.json:
+        write_json(args.json, settings, results)
 
 
 def duration(seconds: float) -> str:

@@ -1,0 +1,85 @@
+"""The job that a command runs in: torchrun's ranks, or this process alone."""
+
+import argparse
+import contextlib
+import datetime
+import os
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from fp8comm.collectives import detect_topology
+
+T = TypeVar("T")
+
+
+class Job:
+    """All ranks of the default process group. Its methods are collective, except `say`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.topology = detect_topology()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        backend = "nccl" if self.device.type == "cuda" else "gloo"
+        return {"backend": backend, "ranks": self.size, "nodes": len(self.topology.nodes)}
+
+    def largest(self, value: float) -> float:
+        values = torch.tensor([value], dtype=torch.float64)
+        dist.all_reduce(values, dist.ReduceOp.MAX)
+        return values.item()
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def barrier(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        self.largest(0.0)
+
+    def say(self, text: str) -> None:
+        if self.rank == 0:
+            print(text, flush=True)
+
+
+def is_launched() -> bool:
+    return dist.is_initialized() or "WORLD_SIZE" in os.environ
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device", choices=("cpu", "cuda"), help="default: cuda where there is a GPU"
+    )
+
+
+def check_device(device_type: str | None) -> None:
+    if device_type == "cuda" and not torch.cuda.is_available():
+        raise ValueError("--device is cuda, but torch sees no GPU")
+
+
+@contextlib.contextmanager
+def join(device_type: str | None, timeout: float = 600) -> Iterator[Job]:
+    """Join torchrun's job, or use the process group that exists."""
+    if not is_launched():
+        raise ValueError("this needs several ranks: torchrun --nproc-per-node 2 -m fp8comm ...")
+    check_device(device_type)
+    device = torch.device("cpu")
+    if device_type != "cpu" and torch.cuda.is_available():
+        if not dist.is_initialized():
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+        device = torch.device("cuda", torch.cuda.current_device())
+    with contextlib.ExitStack() as stack:
+        if not dist.is_initialized():
+            backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, timeout=datetime.timedelta(seconds=timeout))
+            stack.callback(dist.destroy_process_group)
+        job = Job(device)
+        yield job
+        # torchrun ends the job at the first failing rank, perhaps before rank 0 has said why.
+        job.barrier()
