@@ -126,6 +126,8 @@ def random_case(rng: random.Random, kernel: str, fmt: Format, max_elements: int 
     feedback = kernel == "pack" and dtype != torch.uint8 and rng.random() < 0.3
     sums = kernel != "unpack" and dtype != torch.uint8
     table = _random_table(rng, kernel, fmt, dtype, wire_dtype, sum_dtype, sums, max_elements)
+    # A residual shares the plain tensor's indices, so those must step evenly from run to run.
+    feedback &= all(segment.run_stride % dtype.itemsize == 0 for segment in table.segments)
     extents = table.extents
     tensor = _noise(data, extents.tensor)
     message = _noise(data, max(extents.data, extents.scales, extents.amax, 1))
