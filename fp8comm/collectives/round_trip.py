@@ -1,5 +1,6 @@
 """One rank's side of an all-reduce: a `Reduction`, then a `Delivery` of the quantized sums."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ class Stretch(NamedTuple):
     tensor: int
     start: int
     length: int
+    row: tuple[int, ...] = ()
+    """With a shape, `length` counts rows of that shape, and each stays whole."""
 
 
 class RoundTrip:
@@ -36,11 +39,11 @@ class RoundTrip:
         local_dtype: torch.dtype,
     ) -> None:
         pieces = []
-        for fmt, tensor, start, length in stretches:
+        for fmt, tensor, start, length, row in stretches:
             lengths = shard_lengths(length, seat.topology.size)
-            parts = [Descriptor(fmt, (each,), sum_dtypes[tensor]) for each in lengths]
+            parts = [Descriptor(fmt, (each, *row), sum_dtypes[tensor]) for each in lengths]
             pieces.append(slices(parts, 0, tensor, dtypes[tensor], start * dtypes[tensor].itemsize))
-        messages = by_peer(pieces)
+        self.messages = messages = by_peer(pieces)
         self.reduction = Reduction(seat, messages, sum_dtypes, local_dtype)
 
         self.sum_sizes = [0] * len(dtypes)
@@ -48,7 +51,7 @@ class RoundTrip:
         for descriptor, tensor, *_ in messages[seat.rank].message.pieces:
             offset = self.sum_sizes[tensor] * descriptor.dtype.itemsize
             sums.append(Piece(descriptor, tensor, descriptor.dtype, offset))
-            self.sum_sizes[tensor] += descriptor.shape[0]
+            self.sum_sizes[tensor] += math.prod(descriptor.shape)
         incoming = [placed.message for placed in messages]
         self._delivery = deliver.all_gather(seat, incoming, Placed(Message(sums)))
         self._unpacker = self._delivery.unpacker(messages)
