@@ -4,7 +4,7 @@ import torch
 
 from fp8comm import _C
 from fp8comm.kernels import cuda
-from fp8comm.kernels.table import Packed, PackOptions, Table
+from fp8comm.kernels.table import NO_OPTIONS, Packed, PackOptions, Table
 
 _DTYPES = {
     torch.float32: _C.DType.float32,
@@ -19,15 +19,15 @@ def runs_on(device: torch.device) -> bool:
 
 
 def amax(table: Table, x: torch.Tensor, packed: Packed, options: PackOptions) -> None:
-    _run(_C.Kernel.amax, table, _pack_operands(x, packed, options), x.device)
+    _run(_C.Kernel.amax, table, _pack_operands(x, packed, options), x)
 
 
 def pack(table: Table, x: torch.Tensor, packed: Packed, options: PackOptions) -> None:
-    _run(_C.Kernel.pack, table, _pack_operands(x, packed, options), x.device)
+    _run(_C.Kernel.pack, table, _pack_operands(x, packed, options), x)
 
 
 def unpack(table: Table, packed: Packed, out: torch.Tensor) -> None:
-    _run(_C.Kernel.unpack, table, _operands(out, packed), out.device)
+    _run(_C.Kernel.unpack, table, _operands(out, packed), out)
 
 
 def reduce(
@@ -40,7 +40,7 @@ def reduce(
 ) -> None:
     operands = _operands(own, packed)
     operands.set_sum(out.data_ptr(), _DTYPES[out.dtype], factor, divisor)
-    _run(_C.Kernel.reduce, table, operands, out.device)
+    _run(_C.Kernel.reduce, table, operands, out)
 
 
 def prepare(table: Table, device: torch.device) -> None:
@@ -49,11 +49,11 @@ def prepare(table: Table, device: torch.device) -> None:
         cuda.prepare(table, _compiled(table), device)
 
 
-def _run(kernel: _C.Kernel, table: Table, operands: _C.Operands, device: torch.device) -> None:
-    if device.type == "cuda":
-        cuda.run(kernel, table, _compiled(table), operands, device)
-    else:
+def _run(kernel: _C.Kernel, table: Table, operands: _C.Operands, tensor: torch.Tensor) -> None:
+    if tensor.is_cpu:
         _C.cpu.run(kernel, _compiled(table), operands, torch.get_num_threads())
+    else:
+        cuda.run(kernel, table, _compiled(table), operands, tensor.device)
 
 
 def _compiled(table: Table) -> _C.Table:
@@ -75,11 +75,14 @@ def _compiled(table: Table) -> _C.Table:
 
 
 def _operands(tensor: torch.Tensor, packed: Packed) -> _C.Operands:
-    return _C.Operands(tensor.data_ptr(), *map(_address, packed))
+    data, scales, amax = packed
+    return _C.Operands(tensor.data_ptr(), data.data_ptr(), _address(scales), _address(amax))
 
 
 def _pack_operands(x: torch.Tensor, packed: Packed, options: PackOptions) -> _C.Operands:
     operands = _operands(x, packed)
+    if options is NO_OPTIONS:
+        return operands
     if options.scale is not None:
         operands.set_scale(options.scale.data_ptr(), _address(options.seen_amax))
     if options.key is not None:

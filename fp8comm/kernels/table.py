@@ -45,6 +45,7 @@ class Extents(NamedTuple):
     data: int
     scales: int
     amax: int
+    message: int  # Of a buffer that holds the last three.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,6 +66,15 @@ class Table:
     prepared: dict[Any, Any] = dataclasses.field(default_factory=dict, repr=False)
     """What backends derive from the table once, such as its copy on a device."""
 
+    def __post_init__(self) -> None:
+        if not (self.segments and self.peers and self.addends):
+            raise ValueError("a table needs a segment, a peer and an addend")
+        for segment in self.segments:
+            if min(segment[:3]) < 1 or min(segment) < 0 or segment.rows % segment.rows_per_run:
+                raise ValueError(f"{segment} needs elements, whole runs and no negative offset")
+        if min(self.addends) < 0 or any(plain < 0 or packed < OWN for plain, packed in self.peers):
+            raise ValueError(f"peers {self.peers} or addends {self.addends} have a negative offset")
+
     @functools.cached_property
     def extents(self) -> Extents:
         fmt = self.format
@@ -84,16 +94,23 @@ class Table:
         tensor += max(self.addends)
         own = [peer.tensor_offset for peer in self.peers if peer.packed_offset == OWN]
         packed = [peer.packed_offset for peer in self.peers if peer.packed_offset != OWN]
-        return Extents(
-            tensor=tensor + max(peer.tensor_offset for peer in self.peers),
-            own=tensor + max(own) if own else 0,
-            data=data + max(packed) if packed else 0,
-            scales=scales + max(packed) if packed and not fmt.is_exact else 0,
-            amax=amax + max(packed) if packed and fmt.needs_amax else 0,
+        sections = (
+            data + max(packed) if packed else 0,
+            scales + max(packed) if packed and not fmt.is_exact else 0,
+            amax + max(packed) if packed and fmt.needs_amax else 0,
         )
+        plain = tensor + max(peer.tensor_offset for peer in self.peers)
+        return Extents(plain, tensor + max(own) if own else 0, *sections, max(sections))
 
     def sum_extent(self, itemsize: int) -> int:
-        return max(s.sum_offset + s.rows * s.cols * itemsize for s in self.segments)
+        return self._sum_extents[itemsize]
+
+    @functools.cached_property
+    def _sum_extents(self) -> dict[int, int]:
+        return {
+            itemsize: max(s.sum_offset + s.rows * s.cols * itemsize for s in self.segments)
+            for itemsize in (1, 2, 4, 8)
+        }
 
 
 class Packed(NamedTuple):
@@ -127,3 +144,6 @@ class PackOptions(NamedTuple):
     """float32[1], with `residual`."""
     overflowed: torch.Tensor | None = None
     """int32[1], with `residual`: set to 1 if a value was not finite, else left alone."""
+
+
+NO_OPTIONS = PackOptions()

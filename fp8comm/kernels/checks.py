@@ -1,0 +1,67 @@
+"""Native code sees only pointers, so every buffer is checked against what a table will touch.
+
+This runs on every launch, and is much of a small one's time.
+"""
+
+import torch
+
+from fp8comm.kernels.table import NO_OPTIONS, Packed, PackOptions, Table
+
+_OPTION_DTYPES = {
+    "scale": (torch.float32,),
+    "seen_amax": (torch.float32,),
+    "key": (torch.int64,),
+    "residual": (torch.float32, torch.bfloat16),
+    "gain": (torch.float32,),
+    "overflowed": (torch.int32,),
+}
+
+
+def check_buffer(name: str, buffer: torch.Tensor | None, nbytes: int, device: torch.device) -> None:
+    if not nbytes:
+        return
+    if buffer is None or buffer.device != device or not buffer.is_contiguous():
+        raise ValueError(f"the {name} buffer must be a contiguous tensor on {device}")
+    # FSDP frees a tensor's memory and leaves its shape, so the shape alone proves nothing.
+    allocated = buffer.untyped_storage().nbytes() - buffer.storage_offset() * buffer.itemsize
+    if allocated < nbytes or buffer.nbytes < nbytes:
+        size = max(min(buffer.nbytes, int(allocated)), 0)
+        raise ValueError(f"the {name} buffer needs {nbytes} bytes, but has {size}")
+
+
+def check_plain(table: Table, x: torch.Tensor, device: torch.device, options: PackOptions) -> None:
+    extents = table.extents
+    if extents.own:
+        raise ValueError("only reduce takes a table with an OWN peer")
+    check_buffer("tensor", x, extents.tensor, device)
+    if options is not NO_OPTIONS:
+        _check_options(table, device, options)
+
+
+def check_packed(table: Table, packed: Packed, device: torch.device, reads_amax: bool) -> None:
+    data, scales, amax = packed
+    extents = table.extents
+    if data is scales is amax:
+        check_buffer("message", data, extents.message, device)
+        return
+    check_buffer("data", data, extents.data, device)
+    check_buffer("scale", scales, extents.scales, device)
+    if reads_amax:
+        check_buffer("amax", amax, extents.amax, device)
+
+
+def _check_options(table: Table, device: torch.device, options: PackOptions) -> None:
+    for name, value in zip(PackOptions._fields, options, strict=True):
+        if value is None:
+            continue
+        if value.dtype not in _OPTION_DTYPES[name]:
+            wanted = " or ".join(map(str, _OPTION_DTYPES[name]))
+            raise ValueError(f"the {name} buffer must be {wanted}, but is {value.dtype}")
+        check_buffer(name, value, value.itemsize, device)
+    if options.scale is not None and table.format.block_rows and not table.format.is_exact:
+        raise ValueError(f"{table.format} has no single scale to replace")
+    if options.residual is not None:
+        elements = (table.extents.tensor - max(table.addends)) // table.dtype.itemsize
+        check_buffer("residual", options.residual, elements * options.residual.itemsize, device)
+        check_buffer("gain", options.gain, 4, device)
+        check_buffer("overflowed", options.overflowed, 4, device)
