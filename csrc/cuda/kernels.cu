@@ -27,6 +27,8 @@ void check(cudaError_t error, const char* action) {
   throw std::runtime_error(message);
 }
 
+const void* entry(KernelFunction function) { return reinterpret_cast<const void*>(function); }
+
 struct Kernels {
   KernelFunction pack, pack_with_extras, unpack, reduce;
 };
@@ -157,7 +159,7 @@ class Launcher {
     const int shared = shared_bytes(launch_.log_warps);
     if (shared > kDefaultSharedBytes) {
       // Always the most, so that threads launching the same kernel cannot lower it for each other.
-      check(cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared_),
+      check(cudaFuncSetAttribute(entry(function), cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared_),
             "reserve shared memory");
     }
     enqueue(function, 1 << launch_.log_warps, peers, kLanes << launch_.log_warps, shared, action);
@@ -174,7 +176,7 @@ class Launcher {
     const dim3 grid((layout_.num_patches + patches_per_block - 1) / patches_per_block,
                     (peers + layers - 1) / layers, layers);
     void* arguments[] = {&launch_};
-    check(cudaLaunchKernel(function, grid, dim3(threads), arguments, shared, stream_), action);
+    check(cudaLaunchKernel(entry(function), grid, dim3(threads), arguments, shared, stream_), action);
   }
 
   const Layout& layout_;
@@ -199,7 +201,7 @@ void load(const Layout& layout, int device) {
         visit_slots_kernel<Visit::kTurnIntoScale>};
   for (const KernelFunction function : functions) {
     cudaFuncAttributes attributes;
-    check(cudaFuncGetAttributes(&attributes, function), "load the kernels");
+    check(cudaFuncGetAttributes(&attributes, entry(function)), "load the kernels");
   }
 }
 

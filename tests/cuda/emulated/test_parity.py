@@ -1,0 +1,24 @@
+"""The CUDA source against the reference, on each kind of GPU and in both orders of threads."""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+from fp8comm.formats import FORMAT_NAMES
+from tests.kernels.cases import check, random_case, variants
+
+CPU = torch.device("cpu")
+# sm_80 converts FP8 in software, and sm_89 has the least shared memory.
+GPUS = list(itertools.product((90, 80, 89), (False, True)))
+
+
+@pytest.mark.parametrize("name", FORMAT_NAMES)
+@pytest.mark.parametrize("kernel", ["pack", "unpack", "reduce"])
+@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 96), marks=pytest.mark.slow)])
+def test_random_launches(gpu, kernel, name, seeds):
+    for seed in seeds:
+        rng = random.Random(f"shim {kernel} {name} {seed}")
+        gpu.capability, gpu.backwards = GPUS[seed % len(GPUS)]
+        check(random_case(rng, kernel, rng.choice(variants(name))), CPU)

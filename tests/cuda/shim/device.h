@@ -1,0 +1,69 @@
+// What nvcc gives device code, for a host compiler.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#include "shim.h"
+
+#undef __forceinline__
+#undef __launch_bounds__
+#undef __grid_constant__
+#define __forceinline__ inline  // Instrumenting one copy of each function takes far less time.
+#define __launch_bounds__(...)
+#define __grid_constant__
+#define __CUDA_ARCH_LIST__ 800, 890, 900
+#define FP8COMM_HARDWARE_FP8 (shim_state.capability >= 89)
+
+using std::max;
+using std::min;
+
+inline void __syncthreads(int line = __builtin_LINE()) {
+  shim::meet({shim::Meeting::kBlockBarrier, line});
+}
+
+inline void __syncwarp(uint32_t mask = ~0u, int line = __builtin_LINE()) {
+  shim::meet({shim::Meeting::kWarpBarrier, line}, mask);
+}
+
+template <typename T>
+T __shfl_sync(uint32_t mask, T value, int lane, int line = __builtin_LINE()) {
+  uint32_t bits;
+  static_assert(sizeof value == sizeof bits);
+  memcpy(&bits, &value, sizeof bits);
+  const shim::Offers& offers = shim::meet({shim::Meeting::kExchange, line}, mask, bits);
+  memcpy(&value, &offers[lane % shim::kLanes], sizeof value);
+  return value;
+}
+
+template <typename T>
+T __shfl_xor_sync(uint32_t mask, T value, int bits, int line = __builtin_LINE()) {
+  return __shfl_sync(mask, value, threadIdx.x ^ bits, line);
+}
+
+inline uint32_t __reduce_max_sync(uint32_t mask, uint32_t value, int line = __builtin_LINE()) {
+  return shim::largest(shim::meet({shim::Meeting::kExchange, line}, mask, value));
+}
+
+inline int __any_sync(uint32_t mask, int predicate, int line = __builtin_LINE()) {
+  return __reduce_max_sync(mask, predicate != 0, line);
+}
+
+inline void atomicMax(int* address, int value) { *address = max(*address, value); }
+
+inline float __saturatef(float value) { return value > 0.0f ? min(value, 1.0f) : 0.0f; }
+
+inline uint32_t __funnelshift_l(uint32_t low, uint32_t high, uint32_t shift) {
+  return (uint64_t{high} << 32 | low) << shift % 32 >> 32;
+}
+
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selectors >> 4 * i & 7) & 0xFF) << 8 * i;
+  return result;
+}
