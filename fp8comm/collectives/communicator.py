@@ -36,6 +36,7 @@ class Communicator:
         self.cpu_is_direct = self.backends.get("cpu") == "gloo"
         self.detected: Topology | None = None
         """Set by `detect_topology` alone, which all ranks call together."""
+        self.ready_for_rings: set[torch.device] = set()
         self._lanes: dict[Hashable, Lane] = {}
         self._warned: set[str] = set()
         self._boxes: Callable[[Hashable], list[Any]] = functools.lru_cache(256)(lambda _: [])
@@ -115,6 +116,14 @@ _communicators = weakref.WeakKeyDictionary[dist.ProcessGroup, Communicator]()
 
 
 def communicator(group: dist.ProcessGroup | None) -> Communicator:
+    group = process_group(group)
+    found = _communicators.get(group)
+    if found is None:
+        found = _communicators[group] = Communicator(group)
+    return found
+
+
+def process_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     if not dist.is_initialized():
         raise RuntimeError(
             "there is no process group: call torch.distributed.init_process_group() first"
@@ -125,7 +134,4 @@ def communicator(group: dist.ProcessGroup | None) -> Communicator:
         if group is dist.GroupMember.NON_GROUP_MEMBER:
             raise ValueError(f"rank {dist.get_rank()} is not a member of the group it passed")
         raise TypeError(f"group must be a ProcessGroup or None, but is {type(group).__name__}")
-    found = _communicators.get(group)
-    if found is None:
-        found = _communicators[group] = Communicator(group)
-    return found
+    return group

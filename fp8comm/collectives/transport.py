@@ -20,6 +20,7 @@ class Tag(enum.IntEnum):
     EXCHANGE = 0x7F8C0000
     RELAY = 0x7F8C0001
     SEND = 0x7F8C0002
+    RING = 0x7F8C0003
 
 
 class Span(NamedTuple):
@@ -142,6 +143,25 @@ def point_hop(sends: list[list[Span]], receives: list[list[Span]]) -> Hop:
             dist.recv(buffer.narrow(0, offset, nbytes), group=group, group_src=peer)
 
     return Hop(sends, receives, Tag.SEND, send_or_receive)
+
+
+def ring_hop(sends: list[list[Span]], receives: list[list[Span]]) -> Hop:
+    """A step in which every rank sends to one peer and receives from another.
+
+    On NCCL the group must have run a collective on this device before.
+    """
+
+    def send_and_receive(group: dist.ProcessGroup, buffer: torch.Tensor) -> None:
+        # One batch: apart, every rank's receive would wait for a send that is queued behind it.
+        batch = [
+            dist.P2POp(op, buffer.narrow(0, offset, nbytes), None, group, Tag.RING, peer)
+            for op, chunks in ((dist.irecv, receives), (dist.isend, sends))
+            for peer, offset, nbytes in (chunks[0] if chunks else ())
+        ]
+        for work in dist.batch_isend_irecv(batch) if batch else ():
+            work.wait()
+
+    return Hop(sends, receives, Tag.RING, send_and_receive)
 
 
 class _Direct:
