@@ -1,5 +1,6 @@
 """Quantized collectives for distributed PyTorch training."""
 
+from fp8comm import functional
 from fp8comm._version import __version__
 from fp8comm.collectives import (
     AllGatherPlan,
@@ -23,6 +24,7 @@ from fp8comm.collectives import (
 )
 from fp8comm.formats import Format, get_format
 from fp8comm.kernels import use_backend
+from fp8comm.parallel import Hooks, register_ddp, register_fsdp
 from fp8comm.serialization import deserialize, serialize
 from fp8comm.storage import (
     DelayedScaling,
@@ -55,6 +57,7 @@ __all__ = [
     "Format",
     "GatheredStorage",
     "Handle",
+    "Hooks",
     "Int8TensorStorage",
     "MXFP4TensorStorage",
     "MXFP8TensorStorage",
@@ -75,11 +78,14 @@ __all__ = [
     "deserialize",
     "detect_topology",
     "from_torchao",
+    "functional",
     "get_format",
     "quantize",
     "quantize_linear_weights",
     "recv",
     "reduce_scatter",
+    "register_ddp",
+    "register_fsdp",
     "send",
     "serialize",
     "to_torchao",

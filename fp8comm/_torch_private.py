@@ -1,5 +1,9 @@
 """Every private torch name that the collectives and adapters rely on."""
 
+import functools
+import importlib
+import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -47,3 +51,141 @@ def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 def own_parameters(module: torch.nn.Module) -> dict[str, torch.nn.Parameter | None]:
     """The module's live table of parameters, and not a copy."""
     return module._parameters
+
+
+# For FSDP2 and DDP.
+
+
+class FSDPParameter:
+    """What FSDP2 knows of one parameter. Building one reads every private name but the dtypes."""
+
+    def __init__(self, raw: Any) -> None:
+        self._raw = raw
+        info = raw._module_info
+        self.owners: list[tuple[torch.nn.Module, str]] = [
+            (info.module, info.param_name),
+            *zip(info.shared_modules, info.shared_param_names, strict=True),
+        ]
+        self.shard_shape = tuple(raw.padded_sharded_param_size)
+        self.shard_dim: int = raw.fsdp_placement.dim
+        self.gathers_itself = hasattr(raw._sharded_local_tensor, "fsdp_pre_all_gather")
+        self._policy = raw.mp_policy
+
+    @property
+    def parameter(self) -> torch.nn.Parameter:
+        """FSDP replaces it on `to_empty` and on loading a checkpoint."""
+        return self._raw.sharded_param
+
+    @property
+    def gather_dtype(self) -> torch.dtype:
+        dtype = self.parameter.dtype
+        # FSDP settles `param_dtype` at the first forward pass; until then the policy predicts it.
+        predicted = self._policy.param_dtype if dtype.is_floating_point else None
+        return getattr(self._raw, "param_dtype", predicted) or dtype
+
+    @property
+    def reduce_dtype(self) -> torch.dtype:
+        return self._policy.reduce_dtype or self.gather_dtype
+
+
+class FSDPUnit:
+    """The parameters that one `fully_shard` call made communicate together."""
+
+    def __init__(self, module: Any, group: Any, is_only_mesh: bool) -> None:
+        self.module, self.is_only_mesh, self._group = module, is_only_mesh, group
+        mesh = group.mesh_info
+        self.shard_group: dist.ProcessGroup | None = getattr(mesh, "shard_process_group", None)
+        self.groups = [mesh.mesh.get_group(dim) for dim in reversed(range(mesh.mesh.ndim))]
+        """One for each dimension of its mesh."""
+
+    def read(self) -> None:
+        """Look at all the rest, so that a torch that has changed fails now and not in a step."""
+        raws = self._group.fsdp_params
+        self.parameters = [FSDPParameter(raw) for raw in raws]
+        self.device: torch.device = self._group.device
+        self.gather, self.scatter = self._group._all_gather_comm, self._group._reduce_scatter_comm
+        self._positions = {id(raw): position for position, raw in enumerate(raws)}
+        if not isinstance(self.is_resharded, bool):
+            raise AttributeError("is_sharded_post_forward is not a flag")
+        if next(iter(inspect.signature(_fsdp_groups().foreach_reduce).parameters)) != "fsdp_params":
+            raise AttributeError("foreach_reduce does not take fsdp_params first")
+
+    @property
+    def is_resharded(self) -> bool:
+        """Whether it is spread over the smaller group of an integer `reshard_after_forward`."""
+        return self._group.is_sharded_post_forward
+
+    @property
+    def hooks(self) -> object:
+        """Whoever has registered this unit, or None."""
+        return getattr(self._group, "_fp8comm_hooks", None)
+
+    @hooks.setter
+    def hooks(self, value: object) -> None:
+        self._group._fp8comm_hooks = value
+
+    def positions(self, raws: Sequence[Any]) -> tuple[int, ...]:
+        return tuple(self._positions[id(raw)] for raw in raws)
+
+
+def fsdp_units(model: torch.nn.Module) -> list[FSDPUnit]:
+    from torch.distributed.fsdp import FSDPModule
+
+    # `fully_shard([a, b])` gives several modules one state.
+    states = {id(m._get_fsdp_state()): m for m in model.modules() if isinstance(m, FSDPModule)}
+    units = []
+    for module in states.values():
+        state: Any = module._get_fsdp_state()
+        if hasattr(state, "_fsdp_param_groups"):  # From torch 2.13.
+            groups = state._fsdp_param_groups
+        else:
+            groups = [state._fsdp_param_group] if state._fsdp_param_group else []
+        units += [FSDPUnit(module, group, len(groups) == 1) for group in groups]
+    return units
+
+
+class FSDPListener:
+    """A custom reduce-scatter that needs to know which parameters' gradients it is given."""
+
+    announced: Sequence[Any] | None = None
+    _count = 0
+
+    def listen(self) -> None:
+        """FSDP passes on only a flat buffer, so wrap the function that fills it."""
+        module = _fsdp_groups()
+        FSDPListener._count += 1
+        if hasattr(module.foreach_reduce, "_fp8comm_wraps"):
+            return
+        stock = module.foreach_reduce
+
+        @functools.wraps(stock)
+        def foreach_reduce(fsdp_params: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+            for argument in (*args, *kwargs.values()):
+                if isinstance(argument, FSDPListener):
+                    argument.announced = fsdp_params
+            return stock(fsdp_params, *args, **kwargs)
+
+        module.foreach_reduce = foreach_reduce
+        module.foreach_reduce._fp8comm_wraps = stock
+
+    def stop_listening(self) -> None:
+        module = _fsdp_groups()
+        FSDPListener._count -= 1
+        wrapper = module.foreach_reduce
+        # Another library may have wrapped ours since; `functools.wraps` copies the mark.
+        is_ours = getattr(wrapper, "__wrapped__", None) is getattr(wrapper, "_fp8comm_wraps", ...)
+        if not FSDPListener._count and is_ours:
+            module.foreach_reduce = wrapper._fp8comm_wraps
+
+
+def _fsdp_groups() -> Any:
+    return importlib.import_module("torch.distributed.fsdp._fully_shard._fsdp_param_group")
+
+
+def ddp_hook_states(ddp: Any) -> list[object]:
+    """The state of each communication hook that a `DistributedDataParallel` has."""
+    return [state for _, state in ddp._comm_hooks]
+
+
+def ddp_reduces_in_python(ddp: Any) -> bool:
+    return bool(ddp._use_python_reducer)

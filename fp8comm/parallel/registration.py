@@ -3,12 +3,27 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 
+from torch import nn
+
 from fp8comm.collectives import agreement
 from fp8comm.collectives.agreement import Call, MismatchError
 from fp8comm.collectives.communicator import Communicator
 from fp8comm.collectives.topology import Topology
 
 Settings = Mapping[str, str | int | float | None]
+
+
+def check_model(model: nn.Module, operation: str) -> None:
+    # Imported here because it is slow, and whoever has such a model has paid for it already.
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{operation} takes a module, but got {type(model).__name__}")
+    if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
+        raise TypeError(
+            "FullyShardedDataParallel (FSDP1) is not supported; shard the model with "
+            "torch.distributed.fsdp.fully_shard, then call register_fsdp"
+        )
 
 
 def agree(
