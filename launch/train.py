@@ -1,0 +1,151 @@
+"""Train a language model with quantized communication, on one node or many.
+
+    torchrun --nproc-per-node 2 launch/train.py --weights mxfp8 --grads nvfp4 --error-feedback
+
+`parallelize` holds all that fp8comm needs. docs/training.md has the flags and a Slurm script.
+"""
+
+import math
+import os
+import time
+from argparse import Namespace
+from typing import NamedTuple
+
+import checkpoint
+import options
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from corpus import Corpus
+from model import Transformer
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from tqdm import trange
+
+import fp8comm
+
+HELD_OUT_BATCHES = 16
+
+
+class Result(NamedTuple):
+    losses: list[float]
+    seconds: list[float]
+    held_out_loss: float
+    hooks: dict[str, fp8comm.Hooks]
+
+
+def parallelize(
+    model: nn.Module, mesh: DeviceMesh, args: Namespace
+) -> tuple[nn.Module, dict[str, fp8comm.Hooks]]:
+    gradients = {
+        "grads": args.grads,
+        "error_feedback": args.error_feedback,
+        "rounding": fp8comm.StochasticRounding(args.seed) if args.stochastic_rounding else None,
+    }
+    if args.parallel == "ddp":
+        model = nn.parallel.DistributedDataParallel(model.to(mesh.device_type))
+        return model, {"ddp": fp8comm.register_ddp(model, **gradients)}
+
+    data_mesh = mesh["replica", "shard"] if args.replicas > 1 else mesh["shard"]
+    policy = MixedPrecisionPolicy(param_dtype=getattr(torch, args.dtype))
+    blocks = max((each for each in model.modules() if isinstance(each, nn.ModuleList)), key=size)
+    for unit in (*blocks, model):
+        fully_shard(unit, mesh=data_mesh, mp_policy=policy)
+    return model, {"fsdp": fp8comm.register_fsdp(model, weights=args.weights, **gradients)}
+
+
+def train(args: Namespace, device: torch.device) -> Result:
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    shape = (args.replicas, ranks // args.replicas)
+    mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replica", "shard"))
+    model, corpus = build(args)
+    model, hooks = parallelize(model, mesh, args)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, betas=(0.9, 0.95))
+    done = checkpoint.latest(args.checkpoint) if args.resume else 0
+    if done:
+        checkpoint.load(args.checkpoint, done, model, optimizer, hooks)
+
+    losses, seconds = [], []
+    progress = trange(done, args.steps, initial=done, total=args.steps, disable=rank != 0)
+    for step in progress:
+        start = time.perf_counter()
+        # Text and dropout depend on the step alone, so a resumed run draws the same.
+        torch.manual_seed(hash((args.seed, step, rank)))
+        loss = loss_of(model, corpus.sample(args.batch).to(device), args)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.param_groups[0]["lr"] = args.lr * schedule(step, args.steps)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(mean_over_ranks(loss))
+        seconds.append(time.perf_counter() - start)
+        progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
+        if args.checkpoint and ((step + 1) % args.save_every == 0 or step + 1 == args.steps):
+            checkpoint.save(args.checkpoint, step + 1, model, optimizer, hooks)
+
+    # Without the hooks, the loss is that of the weights as a checkpoint has them.
+    for each in hooks.values():
+        each.remove()
+    batches = corpus.held_out(ranks * HELD_OUT_BATCHES * args.batch)[rank::ranks].split(args.batch)
+    with torch.no_grad():
+        total = sum(loss_of(model.eval(), batch.to(device), args) for batch in batches)
+    return Result(losses, seconds, mean_over_ranks(total / len(batches)), hooks)
+
+
+def build(args: Namespace) -> tuple[nn.Module, Corpus]:
+    torch.manual_seed(args.seed)
+    if not args.model:
+        return Transformer(args.width, args.depth, args.context), Corpus(args.text, args.context)
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    corpus = Corpus(args.text, args.context, lambda text: tokenizer.encode(text, verbose=False))
+    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    if args.context > (limit := getattr(model.config, "max_position_embeddings", math.inf)):
+        raise ValueError(f"--context is {args.context}, but {args.model} takes at most {limit}")
+    model.config.use_cache = False
+    return model.train(), corpus
+
+
+def loss_of(model: nn.Module, batch: torch.Tensor, args: Namespace) -> torch.Tensor:
+    casts = args.parallel == "ddp" and args.dtype == "bfloat16"  # FSDP's policy does it for FSDP.
+    with torch.autocast(batch.device.type, torch.bfloat16, enabled=casts):
+        output = model(batch[:, :-1])
+    logits = output.logits if args.model else output
+    return F.cross_entropy(logits.flatten(0, 1).float(), batch[:, 1:].flatten())
+
+
+def schedule(step: int, steps: int) -> float:
+    """A linear warm-up over a tenth of the steps, under a cosine."""
+    return min(1, 10 * (step + 1) / steps) * (1 + math.cos(math.pi * step / steps)) / 2
+
+
+def mean_over_ranks(value: torch.Tensor) -> float:
+    total = value.detach().clone()
+    dist.all_reduce(total)
+    return total.item() / dist.get_world_size()
+
+
+def size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def connect() -> torch.device:
+    """Join torchrun's job: on NCCL where there are GPUs, else on gloo."""
+    if not torch.cuda.is_available():
+        dist.init_process_group("gloo")
+        return torch.device("cpu")
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    torch.cuda.set_device(device)
+    dist.init_process_group("nccl", device_id=device)
+    return device
+
+
+if __name__ == "__main__":
+    result = train(options.parse(), connect())
+    if dist.get_rank() == 0:
+        for each in result.hooks.values():
+            print(f"\n{each}\n\nThis rank's {each.counters}")
+        print(f"Held-out loss: {result.held_out_loss:.6f}")
+    dist.destroy_process_group()
