@@ -33,7 +33,9 @@ COLUMNS = (
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or a folder")
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or a folder"
+    )
     parser.add_argument("--sequences", type=int, default=4)
     parser.add_argument("--length", type=int, default=256, help="tokens in a sequence")
     args = parser.parse_args()

@@ -5,6 +5,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -96,7 +97,7 @@ def _check_static(scale: object, fmt: Format, device: torch.device) -> None:
             "scale must be a number, a one-element tensor or a DelayedScaling, "
             f"but is {type(scale).__name__}"
         )
-    value = float(scale)
+    value: Any = scale  # Not yet a float: a huge int has none.
     if not MIN_SCALE <= value <= FLT_MAX:
         raise ValueError(f"scale must be a positive, normal float32 number, but is {value}")
     if fmt.pow2 and math.frexp(value)[0] != 0.5:
