@@ -1,0 +1,162 @@
+"""Small models, and how the tests shard and run them."""
+
+import functools
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+WIDTH = 128
+TOKENS = 50
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(WIDTH)
+        self.fc1, self.fc2 = nn.Linear(WIDTH, 96), nn.Linear(96, WIDTH)
+
+    def forward(self, x):
+        return x + self.fc2(F.gelu(self.fc1(self.norm(x))))
+
+
+class Language(nn.Module):
+    def __init__(self, block=Block, depth=2, tied=False):
+        super().__init__()
+        self.embedding = nn.Embedding(TOKENS, WIDTH)
+        self.blocks = nn.ModuleList(block() for _ in range(depth))
+        self.head = nn.Linear(WIDTH, TOKENS, bias=False)
+        if tied:
+            self.embedding.weight = self.head.weight
+
+    def example(self, generator):
+        return torch.randint(TOKENS, (2, 12), generator=generator)
+
+    def forward(self, tokens):
+        x = self.embedding(tokens)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+
+class Stack(nn.Module):
+    def __init__(self, shape, *blocks):
+        super().__init__()
+        self.shape, self.blocks = shape, nn.Sequential(*blocks)
+
+    def example(self, generator):
+        return torch.randn(self.shape, generator=generator)
+
+    def forward(self, x):
+        return self.blocks(x)
+
+
+class Sometimes(Block):
+    """Has a frozen weight, and a layer that only every second call uses."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc1.weight.requires_grad_(False)
+        self.extra, self.last = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        x = super().forward(x)
+        return self.last(x + self.extra(x) if self.calls % 2 == 0 else x)
+
+
+class Mixture(Block):
+    """Frozen parameters of four dtypes, with odd sizes that misalign those behind them."""
+
+    def __init__(self):
+        super().__init__()
+        frozen = functools.partial(nn.Parameter, requires_grad=False)
+        self.steps = frozen(torch.arange(-3, 4, dtype=torch.int8))
+        self.adapter = frozen(torch.randn(WIDTH, WIDTH).bfloat16() / 16)
+        self.table = frozen(torch.randn(5, 33).half())
+        self.gain = frozen(torch.rand(3, WIDTH, dtype=torch.float64))
+
+    def forward(self, x):
+        x = x + x @ self.adapter.float() + self.table.float().mean() + self.steps[-1] / 8
+        return super().forward(x * self.gain.sum(0).float())
+
+
+class Probe(nn.Module):
+    """Shows the weights that it is given, and has exactly the gradients that a test gives it."""
+
+    def __init__(self, **shapes):
+        super().__init__()
+        for name, shape in shapes.items():
+            self.register_parameter(name, nn.Parameter(torch.randn(shape)))
+
+    def forward(self, gradients):
+        self.seen = {name: p.detach().clone() for name, p in self.named_parameters()}
+        return sum((getattr(self, name) * value).sum() for name, value in gradients.items())
+
+
+def seeded(build, *args, **kwargs):
+    torch.manual_seed(0)
+    return build(*args, **kwargs)
+
+
+@functools.cache
+def mesh_of(device, group=None, replicas=1):
+    if replicas > 1:
+        shape = (replicas, dist.get_world_size() // replicas)
+        return init_device_mesh(device.type, shape, mesh_dim_names=("replica", "shard"))
+    return DeviceMesh.from_group(group or dist.group.WORLD, device.type)
+
+
+def shard(model, device, group=None, replicas=1, **options):
+    for unit in (*getattr(model, "blocks", ()), model):
+        if any(True for _ in unit.parameters()):
+            fully_shard(unit, mesh=mesh_of(device, group, replicas), **options)
+    return model
+
+
+def replicate(model, device, group=None, **options):
+    return nn.parallel.DistributedDataParallel(model.to(device), process_group=group, **options)
+
+
+def unwrapped(model):
+    return getattr(model, "module", model)
+
+
+def loss_of(model, device, step=0):
+    generator = torch.Generator().manual_seed(100 * step + dist.get_rank())
+    output = model(unwrapped(model).example(generator).to(device)).float()
+    return F.mse_loss(output, torch.randn(output.shape, generator=generator).to(device))
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu().clone()
+
+
+def take_gradients(model):
+    """Every gradient in full, by name. The model's own are cleared."""
+    gradients = {
+        name.replace("_checkpoint_wrapped_module.", ""): whole(parameter.grad)
+        for name, parameter in unwrapped(model).named_parameters()
+        if parameter.grad is not None
+    }
+    model.zero_grad()
+    return gradients
+
+
+def backward(model, device, step=0):
+    loss_of(model, device, step).backward()
+    return take_gradients(model)
+
+
+def probe(model, gradients, device):
+    model({name: value.to(device) for name, value in gradients.items()}).backward()
+    return take_gradients(model)
+
+
+def formats(hooks, side):
+    return {row.name: str(row.format or "stock") for row in hooks.rows() if row.side == side}
