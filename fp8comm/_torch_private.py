@@ -53,6 +53,21 @@ def own_parameters(module: torch.nn.Module) -> dict[str, torch.nn.Parameter | No
     return module._parameters
 
 
+# For tensor parallelism.
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Grows with every write in place."""
+    return tensor._version
+
+
+def waited(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor, if this one stands for the result of a DTensor's collective."""
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    return tensor.trigger_wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
 # For FSDP2 and DDP.
 
 
