@@ -1,5 +1,8 @@
 """Quantized collectives for distributed PyTorch training."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from fp8comm import functional
 from fp8comm._version import __version__
 from fp8comm.collectives import (
@@ -24,6 +27,7 @@ from fp8comm.collectives import (
 )
 from fp8comm.formats import Format, get_format
 from fp8comm.kernels import use_backend
+from fp8comm.overlap import OverlapConfig, Userbuffers, all_gather_matmul, matmul_reduce_scatter
 from fp8comm.parallel import Hooks, register_ddp, register_fsdp
 from fp8comm.serialization import deserialize, serialize
 from fp8comm.storage import (
@@ -45,9 +49,18 @@ from fp8comm.storage import (
     to_torchao,
 )
 
+if TYPE_CHECKING:
+    from fp8comm.parallel.tensor import (
+        ColwiseParallel,
+        PrepareModuleInput,
+        RowwiseParallel,
+        register_tp,
+    )
+
 __all__ = [
     "AllGatherPlan",
     "AllReducePlan",
+    "ColwiseParallel",
     "Counters",
     "DelayedScaling",
     "ErrorFeedback",
@@ -63,13 +76,18 @@ __all__ = [
     "MXFP8TensorStorage",
     "MismatchError",
     "NVFP4TensorStorage",
+    "OverlapConfig",
+    "PrepareModuleInput",
     "QuantizedTensor",
     "QuantizedTensorStorage",
     "ReduceScatterPlan",
+    "RowwiseParallel",
     "SeamError",
     "StochasticRounding",
+    "Userbuffers",
     "__version__",
     "all_gather",
+    "all_gather_matmul",
     "all_reduce",
     "all_to_all",
     "broadcast",
@@ -80,14 +98,27 @@ __all__ = [
     "from_torchao",
     "functional",
     "get_format",
+    "matmul_reduce_scatter",
     "quantize",
     "quantize_linear_weights",
     "recv",
     "reduce_scatter",
     "register_ddp",
     "register_fsdp",
+    "register_tp",
     "send",
     "serialize",
     "to_torchao",
     "use_backend",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # Importing DTensor takes as long as importing torch, so tensor parallelism loads on first use.
+    if name in __all__:
+        return getattr(importlib.import_module("fp8comm.parallel.tensor"), name)
+    raise AttributeError(f"module 'fp8comm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

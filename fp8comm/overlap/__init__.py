@@ -1,5 +1,12 @@
-"""Collectives that run while a matmul does, and the configuration that says how."""
+"""Collectives that run while a matmul does, and the configuration that says how.
 
+`config` turns a userbuffers file into a `Route` for each collective. `flight` runs exchanges in
+the background, in `buffers`; `gather` and `scatter` interleave them with matmuls. `matmul` offers
+those to users, and `linear` to the tensor-parallel styles.
+"""
+
+from fp8comm.overlap.buffers import Userbuffers
 from fp8comm.overlap.config import OverlapConfig
+from fp8comm.overlap.matmul import all_gather_matmul, matmul_reduce_scatter
 
-__all__ = ["OverlapConfig"]
+__all__ = ["OverlapConfig", "Userbuffers", "all_gather_matmul", "matmul_reduce_scatter"]

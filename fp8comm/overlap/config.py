@@ -2,15 +2,17 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fp8comm import _text
+from fp8comm.collectives.counting import Counters
 from fp8comm.formats import Format, FormatLike, get_format
 from fp8comm.overlap import entries, loading
 from fp8comm.overlap.entries import BULK, COLUMN_LAYERS, GATHER, METHODS, PIPELINE, RING, Entry
 
 SECTIONS = ("ub_tp_comm_overlap_cfg", "tp_comm_overlap_cfg")
+Path = tuple[object, ...]
 
 
 class Route(NamedTuple):
@@ -21,6 +23,7 @@ class Route(NamedTuple):
     method: str | None = None
     """None for no overlap."""
     num_splits: int | None = None
+    counters: tuple[Counters, ...] = ()
 
     def __str__(self) -> str:
         splits = self.num_splits and f"in {self.num_splits}"
@@ -156,7 +159,7 @@ class OverlapConfig(Mapping[str, Entry]):
             words(wgrad if wgrad.sets_format else same, side),
         ]
 
-    def _table(self, formats_of: Any) -> str:
+    def _table(self, formats_of: Callable[[str], Sequence[object]]) -> str:
         rows = {}
         for layer in dict.fromkeys(name.split("_")[0] for name in self):
             formats, deciding = formats_of(layer), self._deciding(layer)
@@ -191,13 +194,16 @@ def _section(document: object) -> Mapping[Any, Any]:
     """The mapping of layers: the document, or its one overlap section."""
     if isinstance(document, OverlapConfig):
         raise TypeError("this is already an OverlapConfig; use it as it is")
-    found = dict(_sections(document, ()))
+    mappings = list(_mappings(document, ()))
+    found = [(path, each, key) for path, each in mappings for key in SECTIONS if key in each]
+    names = [entries.shown(".".join(map(str, (*path, key)))) for path, _, key in found]
     if len(found) > 1:
-        raise ValueError(f"found {' and '.join(map(entries.shown, found))}; keep one of them")
-    for path, section in found.items():
-        if strays := [name for name in document if name in METHODS]:  # type: ignore[attr-defined]
-            raise ValueError(f"{strays[0]} lies outside {entries.shown(path)}; indent it")
-        document = {} if section is None else section
+        raise ValueError(f"found both {names[0]} and {names[1]}; keep one of them")
+    if found:
+        _, holder, key = found[0]
+        if strays := [name for _, each in mappings for name in METHODS if name in each]:
+            raise ValueError(f"{strays[0]} lies outside {names[0]}; indent it")
+        document = {} if holder[key] is None else holder[key]
     if not isinstance(document, Mapping):
         raise ValueError(
             f"expected a mapping of layers such as 'qkv_fprop:', but got {entries.shown(document)}"
@@ -205,16 +211,12 @@ def _section(document: object) -> Mapping[Any, Any]:
     return document
 
 
-def _sections(document: object, path: tuple[object, ...]) -> Iterator[tuple[str, object]]:
-    if not isinstance(document, Mapping):
-        return
-    if len(path) >= loading.MAX_DEPTH:
-        raise ValueError(f"nested deeper than the limit of {loading.MAX_DEPTH}")
-    for key in document:
-        if key in SECTIONS:
-            section = document[key]
-            if section is None and (strays := [name for name in document if name in METHODS]):
-                raise ValueError(f"{strays[0]} lies outside {key}; indent it")
-            yield ".".join(map(str, (*path, key))), section
-        else:
-            yield from _sections(document[key], (*path, key))
+def _mappings(value: object, path: Path) -> Iterator[tuple[Path, Mapping[Any, Any]]]:
+    """Every mapping outside the overlap sections."""
+    if isinstance(value, Mapping):
+        if len(path) >= loading.MAX_DEPTH:
+            raise ValueError(f"nested deeper than the limit of {loading.MAX_DEPTH}")
+        yield path, value
+        for key in value:
+            if key not in SECTIONS:
+                yield from _mappings(value[key], (*path, key))

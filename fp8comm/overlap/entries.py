@@ -54,9 +54,10 @@ class Entry:
         """`format` wins, then `fp8_buf`, then the style's format."""
         if self.format is not None:
             return self.format
-        if self.fp8_buf:
-            return style if style and style.element in ("e4m3", "e5m2") else get_format("mxfp8")
-        return style if style and self.fp8_buf is None else get_format("exact")
+        style = style or get_format("exact")
+        if self.fp8_buf is None or (self.fp8_buf and style.element in ("e4m3", "e5m2")):
+            return style
+        return get_format("mxfp8" if self.fp8_buf else "exact", nonfinite=style.nonfinite)
 
     @property
     def sets_format(self) -> bool:

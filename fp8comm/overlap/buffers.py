@@ -1,0 +1,114 @@
+"""Communication buffers that outlive a call."""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Iterator
+
+import torch
+
+from fp8comm.formats import ceil_div
+
+
+class Userbuffers:
+    """Persistent buffers for calls of up to `max_tokens` tokens, counted over all ranks.
+
+    Memory is taken when a width and format are first used, enough for `max_tokens`, so any other
+    count then fits. All layers that run one after another can share one object.
+    """
+
+    __module__ = "fp8comm"
+
+    def __init__(self, max_tokens: int) -> None:
+        if type(max_tokens) is not int or max_tokens < 1:
+            raise ValueError(f"max_tokens must be a positive integer, but is {max_tokens!r}")
+        self._max_tokens = max_tokens
+        self._regions: dict[tuple[torch.device, int], torch.Tensor] = {}
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._in_use = threading.Lock()
+        self._closed = self._warned = False
+
+    @property
+    def max_tokens(self) -> int:
+        return self._max_tokens
+
+    @property
+    def nbytes(self) -> int:
+        return sum(region.nbytes for region in self._regions.values())
+
+    @property
+    def closed(self) -> bool:
+        return self._closed
+
+    def close(self) -> None:
+        """Free the memory. It needs no other rank, and may be called twice."""
+        self._closed = True
+        self._regions, self._streams = {}, {}
+
+    def __enter__(self) -> "Userbuffers":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        # A copy of a model gets buffers of its own, and a saved one holds none.
+        return Userbuffers, (self._max_tokens,)
+
+    def __repr__(self) -> str:
+        status = "closed" if self._closed else f"{self.nbytes} bytes"
+        return f"<Userbuffers for {self._max_tokens} tokens, {status}>"
+
+    def _check(self, tokens: int) -> None:
+        if self._closed:
+            raise ValueError("these Userbuffers are closed; make new ones")
+        if self._in_use.locked():
+            raise ValueError("these Userbuffers are serving another call; give this one its own")
+        if tokens > self._max_tokens:
+            raise ValueError(
+                f"this call has {tokens} tokens on all ranks together, but its Userbuffers have "
+                f"max_tokens={self._max_tokens}; raise max_tokens"
+            )
+
+    def _largest_shard(self, size: int) -> int:
+        """Twice an even share: `Shard` gives no rank more of a sequence as long as the group."""
+        return min(self._max_tokens, 2 * ceil_div(self._max_tokens, size))
+
+    @contextlib.contextmanager
+    def _reserved(self, device: torch.device) -> Iterator[None]:
+        self._check(0)
+        with self._in_use:
+            if device.type == "cuda":
+                self._follow_last_call(device)
+            yield
+
+    def _follow_last_call(self, device: torch.device) -> None:
+        # A capture cannot wait for another stream, and torch.cuda.graph synchronizes on entry.
+        if torch.cuda.is_current_stream_capturing():
+            return
+        stream = torch.cuda.current_stream(device)
+        last = self._streams.setdefault(device, stream)
+        if last != stream:
+            stream.wait_stream(last)
+            self._streams[device] = stream
+            for (home, _), region in self._regions.items():
+                if home == device:
+                    region.record_stream(stream)
+
+    def _lend(self, device: torch.device, index: int, nbytes: int, capacity: int) -> torch.Tensor:
+        """For a call's exchange number `index`. `capacity` is what its kind needs at most."""
+        key = (device, index)
+        if key not in self._regions or len(self._regions[key]) < capacity:
+            self._regions.pop(key, None)
+            with torch.inference_mode(False):
+                self._regions[key] = torch.empty(capacity, dtype=torch.uint8, device=device)
+        if nbytes <= len(self._regions[key]):
+            return self._regions[key]
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"one rank holds over twice its share of max_tokens={self._max_tokens}, so this "
+                "call takes temporary memory; even out the shards, or raise max_tokens",
+                stacklevel=2,
+            )
+        return torch.empty(nbytes, dtype=torch.uint8, device=device)

@@ -1,0 +1,177 @@
+"""`all_gather_matmul` and `matmul_reduce_scatter`."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fp8comm import storage
+from fp8comm.collectives.agreement import Call, Refusing
+from fp8comm.collectives.arguments import Arguments, Input
+from fp8comm.collectives.communicator import communicator
+from fp8comm.collectives.counting import profiled
+from fp8comm.formats import FormatLike, get_format
+from fp8comm.overlap import entries, scatter
+from fp8comm.overlap.buffers import Userbuffers
+from fp8comm.overlap.config import Route
+from fp8comm.overlap.entries import BULK, PIPELINE, RING
+from fp8comm.overlap.flight import Channel, flying, settle
+from fp8comm.overlap.gather import Gathering
+from fp8comm.overlap.pieces import Product, Split
+from fp8comm.wire import Descriptor
+
+
+def all_gather_matmul(
+    x: Input,
+    weight: torch.Tensor | Sequence[torch.Tensor],
+    fmt: FormatLike | None = None,
+    *,
+    dim: int = 0,
+    method: str = RING,
+    beside: Callable[[], object] | None = None,
+    buffers: Userbuffers | None = None,
+    return_shards: bool = False,
+    group: dist.ProcessGroup | None = None,
+    agree: bool = True,
+) -> Any:
+    """`all_gather(x, fmt, dim=dim).dequantize() @ weight`; a list of weights gives a list.
+
+    "ring_exchange" multiplies each shard while passing it on. "bulk" gathers in one piece.
+    `beside` is other work to do during the transfer. With `return_shards` the result is a pair
+    with every rank's storage, which views `buffers` until their next call.
+    """
+    comm = communicator(group)
+    with Refusing(comm, "all_gather_matmul", agree):
+        args = Arguments(comm, x, fmt)
+        if args.is_list:
+            raise TypeError("all_gather_matmul takes one x; it is the weights that may be a list")
+        is_list = isinstance(weight, list | tuple)
+        weights = list(weight) if is_list else [weight]
+        (source,), (shard,) = args.values, args.descriptors
+        _check_operands(x, weights)
+        dim = _token_dim(dim, shard.shape)
+        if method == PIPELINE:
+            raise ValueError(f"pipeline splits a reduce-scatter; a gather takes {RING} or {BULK}")
+        entries.check_spelling("method", method, (RING, BULK))
+        call = args.call("all_gather_matmul", dim=dim, method=method, **_sizing(buffers, beside))
+    topology, lengths = settle(comm, call, dim, agree)
+    split = Split(dim, lengths)
+    tokens = split.whole_shape(shard.shape)[:-1]
+    check_tokens(buffers, tokens)
+
+    with profiled(call.operation), flying(Channel(comm, topology, buffers), args.device) as flight:
+        gathering = Gathering(flight, source, split, Route(shard.format, method))
+        if beside:
+            beside()
+        outs = multiply_arrivals(gathering, [(each, None) for each in weights])
+    result = outs if is_list else outs[0]
+    return (result, tuple(map(gathering.shard, range(comm.size)))) if return_shards else result
+
+
+def matmul_reduce_scatter(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    fmt: FormatLike,
+    *,
+    dim: int = 0,
+    method: str = PIPELINE,
+    num_splits: int | None = None,
+    beside: Callable[[], object] | None = None,
+    buffers: Userbuffers | None = None,
+    group: dist.ProcessGroup | None = None,
+    agree: bool = True,
+) -> torch.Tensor:
+    """`reduce_scatter(x @ weight, fmt, dim=dim)`.
+
+    "pipeline" sends each of `num_splits` parts (4 by default) while the next is computed, and
+    "ring_exchange" each rank's piece. "bulk" sends all at once. `beside` is other work to do
+    during the transfer.
+    """
+    comm = communicator(group)
+    with Refusing(comm, "matmul_reduce_scatter", agree):
+        storage.check_input(x, "x")
+        comm.check_device(x.device)
+        _check_operands(x, [weight])
+        dim = _token_dim(dim, x.shape)
+        entries.check_spelling("method", method, (PIPELINE, RING, BULK))
+        if method == PIPELINE:
+            num_splits = entries.DEFAULT_SPLITS if num_splits is None else num_splits
+            entries.check_num_splits(num_splits)
+        elif num_splits is not None:
+            raise ValueError(f"num_splits is for method pipeline, but the method is {method}")
+        route, product = Route(get_format(fmt), method, num_splits), Product([(x, weight)])
+        settings = {"device type": x.device.type, "dim": dim, "method": method}
+        settings |= {"num_splits": num_splits, **_sizing(buffers, beside)}
+        partial = Descriptor(get_format(fmt), product.shape, x.dtype)
+        call = Call("matmul_reduce_scatter", tuple(settings.items()), (partial,))
+    topology, _ = settle(comm, call, None, agree)
+    check_tokens(buffers, x.shape[:-1])
+
+    with profiled(call.operation), flying(Channel(comm, topology, buffers), x.device) as flight:
+        split = Split.like_shard(product.shape, dim, comm.size)
+        out = scatter.reduce_scatter(flight, product, split, route)
+        if beside:
+            beside()
+    return out
+
+
+def multiply_arrivals(
+    gathering: Gathering, linears: Sequence[tuple[torch.Tensor, torch.Tensor | None]]
+) -> list[torch.Tensor]:
+    """`values @ weight + bias` for each pair, part by part as the values arrive."""
+    products = [Product([(gathering.values, weight)], bias) for weight, bias in linears]
+    outs = [product.new_empty(product.shape) for product in products]
+    for region in gathering.arrivals():
+        for product, out in zip(products, outs, strict=True):
+            product.select(region.of).compute(region.of(out))
+    return outs
+
+
+def check_tokens(buffers: Userbuffers | None, token_shape: Sequence[int]) -> None:
+    if buffers is not None:
+        buffers._check(math.prod(token_shape))
+
+
+def _token_dim(dim: int, shape: Sequence[int]) -> int:
+    ndim = len(shape)
+    if not -ndim <= operator.index(dim) < ndim or dim % ndim == ndim - 1:
+        raise ValueError(
+            f"dim must be one of the dimensions before the last, which the matmul sums over, "
+            f"but is {dim} for shape {tuple(shape)}"
+        )
+    return operator.index(dim) % ndim
+
+
+def _check_operands(x: Any, weights: Sequence[Any]) -> None:
+    for weight in weights:
+        storage.check_input(weight, "weight")
+        if weight.dim() != 2 or weight.shape[:1] != x.shape[-1:]:
+            raise ValueError(
+                f"x of shape {tuple(x.shape)} cannot be multiplied by a weight of shape "
+                f"{tuple(weight.shape)}; for an nn.Linear's, pass weight.t()"
+            )
+        if (weight.dtype, weight.device) != (x.dtype, x.device):
+            raise ValueError(
+                f"the matmul runs in the dtype and on the device of x ({x.dtype}, {x.device}), "
+                f"but weight is {weight.dtype} on {weight.device}"
+            )
+    if torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in (x, *weights)):
+        raise ValueError(
+            "autograd cannot follow this function; call it under torch.no_grad(), or use "
+            "fp8comm.ColwiseParallel and fp8comm.RowwiseParallel, which have a backward"
+        )
+
+
+def _sizing(buffers: object, beside: object) -> dict[str, Any]:
+    """Checks both arguments; returns what the ranks must agree on."""
+    if beside is not None and not callable(beside):
+        raise TypeError(f"beside must be a function, but is {type(beside).__name__}")
+    if buffers is None:
+        return {"max_tokens": None}
+    if not isinstance(buffers, Userbuffers):
+        raise TypeError(f"buffers must be Userbuffers, but is {type(buffers).__name__}")
+    buffers._check(0)
+    return {"max_tokens": buffers.max_tokens}
