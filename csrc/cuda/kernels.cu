@@ -72,8 +72,10 @@ Stages plan_stages(Kernel kernel, const Layout& layout, const Operands& operands
 
 void check_is_supported(Kernel kernel, const Layout& layout, const Operands& operands) {
   const Codec& codec = layout.codec;
-  if (codec.dtype == DType::kBytes || (codec.element == Element::kExact && codec.wire_dtype == DType::kBytes)) {
-    const bool copies = kernel == Kernel::kUnpack || (kernel == Kernel::kPack && layout.addends.size() == 1);
+  if (codec.dtype == DType::kBytes ||
+      (codec.element == Element::kExact && codec.wire_dtype == DType::kBytes)) {
+    const bool copies =
+        kernel == Kernel::kUnpack || (kernel == Kernel::kPack && layout.addends.size() == 1);
     if (!copies || codec.element != Element::kExact || codec.dtype != codec.wire_dtype) {
       throw std::invalid_argument("raw bytes can only be copied; give the table a float dtype");
     }
@@ -159,7 +161,8 @@ class Launcher {
     const int shared = shared_bytes(launch_.log_warps);
     if (shared > kDefaultSharedBytes) {
       // Always the most, so that threads launching the same kernel cannot lower it for each other.
-      check(cudaFuncSetAttribute(entry(function), cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared_),
+      check(cudaFuncSetAttribute(entry(function), cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 most_shared_),
             "reserve shared memory");
     }
     enqueue(function, 1 << launch_.log_warps, peers, kLanes << launch_.log_warps, shared, action);
@@ -176,7 +179,8 @@ class Launcher {
     const dim3 grid((layout_.num_patches + patches_per_block - 1) / patches_per_block,
                     (peers + layers - 1) / layers, layers);
     void* arguments[] = {&launch_};
-    check(cudaLaunchKernel(entry(function), grid, dim3(threads), arguments, shared, stream_), action);
+    check(cudaLaunchKernel(entry(function), grid, dim3(threads), arguments, shared, stream_),
+          action);
   }
 
   const Layout& layout_;
@@ -196,9 +200,13 @@ void run(Kernel kernel, const Layout& layout, const uint8_t* image, const Operan
 void load(const Layout& layout, int device) {
   check(cudaSetDevice(device), "select the tensor's device");
   const Kernels kernels = kernels_of(layout.codec.element);
-  const KernelFunction functions[] = {kernels.pack, kernels.pack_with_extras, kernels.unpack,
-        kernels.reduce, amax_kernel, visit_slots_kernel<Visit::kClear>,
-        visit_slots_kernel<Visit::kTurnIntoScale>};
+  const KernelFunction functions[] = {kernels.pack,
+                                      kernels.pack_with_extras,
+                                      kernels.unpack,
+                                      kernels.reduce,
+                                      amax_kernel,
+                                      visit_slots_kernel<Visit::kClear>,
+                                      visit_slots_kernel<Visit::kTurnIntoScale>};
   for (const KernelFunction function : functions) {
     cudaFuncAttributes attributes;
     check(cudaFuncGetAttributes(&attributes, entry(function)), "load the kernels");

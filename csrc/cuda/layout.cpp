@@ -126,7 +126,8 @@ Layout::Layout(const Table& table)
     tilings.push_back(tiling);
     first_patches.push_back(tiling.first_patch);
     log_groups |= uint64_t{1} << tiling.log_group;
-    strides_are_whole_elements &= (tiling.row_stride | tiling.run_gap) % item_size(codec.dtype) == 0;
+    strides_are_whole_elements &=
+        (tiling.row_stride | tiling.run_gap) % item_size(codec.dtype) == 0;
   }
   num_patches = static_cast<uint32_t>(patches);
 }

@@ -149,7 +149,8 @@ __global__ void __launch_bounds__(kLanes << kLogMaxWarps, kExtras ? 1 : 2)
     lane_amax = fmaxf(lane_amax, chunk.amax);
 
     if (!one_scale && (step & (block.steps - 1)) == 0) {
-      const Survey own = survey_steps(source, step + 1, min(step + block.steps, patch.steps), chunk);
+      const Survey own =
+          survey_steps(source, step + 1, min(step + block.steps, patch.steps), chunk);
       scale = block_scale<kElement>(codec, block.max_of(own.amax), tensor, stochastic);
       if (!is_fp8(kElement) && !codec.zero_nonfinite && __any_sync(kAllLanes, own.nonfinite)) {
         if (block.max_of(own.nonfinite != 0) > 0.0f) {

@@ -123,8 +123,13 @@ struct Patch {
     uint8_t* const start = launch.operands.data + (tiling.data_offset + shift);
     const int64_t stride = tiling.data_stride;
     if (kElement == Element::kE2M1) {
-      return {start + (row * stride + col / 2), stride, rows, (cols + 1) / 2,
-              tiling.log_width + kLogChunk - 1, steps * kLanes * kChunk / 2, {}};
+      return {start + (row * stride + col / 2),
+              stride,
+              rows,
+              (cols + 1) / 2,
+              tiling.log_width + kLogChunk - 1,
+              steps * kLanes * kChunk / 2,
+              {}};
     }
     const int log_bytes = kElement == Element::kExact ? log_size(launch.codec.wire_dtype) : 0;
     return elements(start + (row * stride + (col << log_bytes)), stride, log_bytes);
@@ -139,8 +144,13 @@ struct Patch {
     const int down = launch.block.log_rows == 0 ? rows : 1;
     const int width = (((cols - 1) >> kLogChunk >> log_block_width()) + 1) << log_bytes;
     const int log_pitch = tiling.log_width - log_block_width() + log_bytes;
-    return {launch.operands.scales + offset, tiling.scale_stride, down, width, log_pitch,
-            ((down - 1) << log_pitch) + width, {}};
+    return {launch.operands.scales + offset,
+            tiling.scale_stride,
+            down,
+            width,
+            log_pitch,
+            ((down - 1) << log_pitch) + width,
+            {}};
   }
 
   // Which of those scales is a slot's.
@@ -170,9 +180,15 @@ struct Patch {
     return count < 0 ? 0 : count > most ? most : static_cast<int>(count);
   }
 
-  FP8COMM_DEVICE Rect elements(uint8_t* start, int64_t stride, int log_bytes, Runs runs = {}) const {
-    return {start, stride, rows, cols << log_bytes, tiling.log_width + kLogChunk + log_bytes,
-            steps * kLanes * kChunk << log_bytes, runs};
+  FP8COMM_DEVICE Rect elements(uint8_t* start, int64_t stride, int log_bytes,
+                               Runs runs = {}) const {
+    return {start,
+            stride,
+            rows,
+            cols << log_bytes,
+            tiling.log_width + kLogChunk + log_bytes,
+            steps * kLanes * kChunk << log_bytes,
+            runs};
   }
 };
 

@@ -158,7 +158,8 @@ __global__ void __launch_bounds__(kLanes << kLogDecodeWarps, 4)
       const Staged own = stage_plain<false>(work, peer.tensor_offset);
       accumulate(sums, patch.steps, [&](int slot, Values& values) {
         read_values(own, slot, values);
-        if (launch.codec.zero_nonfinite) change_each(values, [](float x) { return finite_or_zero(x); });
+        if (launch.codec.zero_nonfinite)
+          change_each(values, [](float x) { return finite_or_zero(x); });
       });
     } else {
       PackedStage<kElement> packed = stage_of(index);

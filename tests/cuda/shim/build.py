@@ -54,7 +54,9 @@ class Shim:
 
     def _compile(self, name, *flags, csrc=ROOT / "csrc"):
         output = self._folder / f"{name}.o"
-        output_of("g++", *self._flags, *flags, f"-I{csrc}", "-c", SHIM / f"{name}.cpp", "-o", output)
+        output_of(
+            "g++", *self._flags, *flags, f"-I{csrc}", "-c", SHIM / f"{name}.cpp", "-o", output
+        )
         return output
 
 

@@ -91,8 +91,8 @@ void mark_awaited(const Copy& copy, bool is_awaited) {
 }  // namespace
 
 void open_shared_memory(int bytes) {
-  ASAN_POISON_MEMORY_REGION(dynamic_shared, sizeof dynamic_shared);
-  ASAN_UNPOISON_MEMORY_REGION(dynamic_shared, bytes);
+  __asan_poison_memory_region(dynamic_shared, sizeof dynamic_shared);
+  __asan_unpoison_memory_region(dynamic_shared, bytes);
   // Junk that spoils any result: as floats, NaN or very large.
   memset(dynamic_shared, shim_state.backwards ? 0xFF : 0x7B, bytes);
   pass_block_barrier();
@@ -136,11 +136,11 @@ void __pipeline_wait_prior(size_t pending) {
 }
 
 // The linker's --wrap sends the compiler's checks here.
-#define WRAP(name, size, writes)                       \
-  extern "C" void __real___asan_##name(const void*);   \
+#define WRAP(name, size, writes)                         \
+  extern "C" void __real___asan_##name(const void*);     \
   extern "C" void __wrap___asan_##name(const void* at) { \
-    touch(at, size, writes);                           \
-    __real___asan_##name(at);                          \
+    touch(at, size, writes);                             \
+    __real___asan_##name(at);                            \
   }
 #define WRAP_SIZE(size) WRAP(load##size, size, false) WRAP(store##size, size, true)
 

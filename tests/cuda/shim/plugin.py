@@ -97,8 +97,8 @@ def _install():
 
     from fp8comm.kernels import cuda, native
 
-    def run(kernel, table, operands, device):
-        cuda.run(kernel, table, native._compiled(table), operands, device)
+    def run(kernel, table, operands, tensor):
+        cuda.run(kernel, table, native._compiled(table), operands, tensor.device)
 
     native._run = run
     native.prepare = lambda table, device: cuda.prepare(table, native._compiled(table), device)

@@ -10,9 +10,9 @@
 // What a test sets and reads. `State` in plugin.py mirrors it.
 struct ShimState {
   int64_t capability = 90;
-  int64_t backwards = 0;      // Whether blocks, warps and lanes run from the last to the first.
-  int64_t last_blocks = 0;    // If not 0, only so many blocks at the end of the x axis run.
-  int64_t failing_call = 0;   // Which of the runtime's `calls` fails.
+  int64_t backwards = 0;     // Whether blocks, warps and lanes run from the last to the first.
+  int64_t last_blocks = 0;   // If not 0, only so many blocks at the end of the x axis run.
+  int64_t failing_call = 0;  // Which of the runtime's `calls` fails.
   int64_t planted_bug = 0;
   const uint8_t* watched = nullptr;
   int64_t watched_size = 0;
