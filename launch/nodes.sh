@@ -88,9 +88,9 @@ on_node() { nsenter --target "${holders[$1]}" --net "${@:2}"; }
 # Arguments: a command that runs tc in the right namespace, then the interface.
 limit() {
     [[ $rate != none ]] || return 0
-    # A burst of 1 ms covers the timer's delays; it must also hold a whole 64 KiB offloaded packet.
-    local burst=$((kbit / 8 > 80000 ? kbit / 8 : 80000))
-    # The queue never drops, so the counters hold no retransmissions.
+    # A burst of 0.5 ms covers the timer's delays; it must also hold a 64 KiB offloaded packet.
+    local burst=$((kbit / 16 > 80000 ? kbit / 16 : 80000))
+    # The queue is too long to drop packets, whose repetition would inflate the counters.
     "${@:1:$#-1}" qdisc add dev "${!#}" root tbf rate "${kbit}kbit" burst $burst limit 256m
 }
 
@@ -106,6 +106,8 @@ build_network() {
         ip link set port$node master switch up
         on_node $node ip address add $SUBNET.$((node + 1))/24 dev eth0
         on_node $node ip link set eth0 up
+        # Linux's default, where the kernel has it: a host's BBR would pace below the link's rate.
+        on_node $node ip route replace $SUBNET.0/24 dev eth0 congctl cubic 2>/dev/null || true
         # Traffic to a node's own address takes lo, where it is neither limited nor counted.
         on_node $node ip link set lo up
         limit on_node $node tc eth0

@@ -27,11 +27,11 @@ COLUMNS = (
     Column("/ ring", "times_ring", "{:.3f}x".format),
 )
 LEGEND = """\
-interface: the bytes that the nodes' interfaces sent in one plain call, headers included.
+interface: the bytes that the nodes' interfaces sent in one plain call (the least of three).
 counters: what fp8comm.count() says; overhead is the interface's excess over it.
 ring: what a bfloat16 ring would send over those interfaces."""
 
-_CALLS = 2
+_CALLS = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,7 +81,8 @@ def _measure(work: Workload, fmt: str, interface: str) -> Result:
     call = work.call(fmt, planned=False)
     work.check(fmt, call)
     with count() as counters:
-        seen = _interface_bytes(job, interface, call)
+        # Retransmissions and other programs only ever add.
+        seen = min(_interface_bytes(job, interface, call) for _ in range(_CALLS))
     mine = counters.bytes_between_nodes if nodes > 1 else counters.bytes_sent
     counted = sum(job.gather(mine)) // _CALLS
     # A ring leaves each node once; on a single node, all its links are on loopback.
@@ -102,8 +103,7 @@ def _interface_bytes(job: Job, interface: str, call: Callable[[], object]) -> in
     job.barrier()
     before = sent_bytes(interface)
     job.barrier()
-    for _ in range(_CALLS):
-        call()
+    call()
     job.barrier()
     sent = job.gather(sent_bytes(interface) - before)
-    return sum(sent[ranks[0]] for ranks in job.topology.nodes) // _CALLS
+    return sum(sent[ranks[0]] for ranks in job.topology.nodes)

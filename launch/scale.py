@@ -1,0 +1,80 @@
+"""Print the tables of docs/scale.md, from the layouts that the collectives would run."""
+
+import torch
+
+from fp8comm import get_format
+from fp8comm.collectives import deliver
+from fp8comm.collectives.communicator import Seat
+from fp8comm.collectives.counting import Traffic
+from fp8comm.collectives.gather import whole_tensors
+from fp8comm.collectives.message import Placed, by_peer, slices
+from fp8comm.collectives.reduction import Reduction
+from fp8comm.collectives.topology import consecutive
+from fp8comm.wire import Descriptor
+
+WORLD_SIZES = (8, 16, 32, 64, 128, 256, 512, 1024)
+PER_NODE = 8
+ROWS, COLS, DTYPE = 65536, 8192, torch.bfloat16  # 1 GiB
+
+
+def piece(size: int, fmt: str) -> Descriptor:
+    return Descriptor(get_format(fmt), (ROWS // size, COLS), DTYPE)
+
+
+def reduce_scatter(size: int, fmt: str, per_node: int = PER_NODE) -> Traffic:
+    messages = by_peer([slices([piece(size, fmt)] * size, 0, 0, DTYPE)])
+    seat = Seat(0, consecutive(size, per_node), direct=False)
+    return Reduction(seat, messages, [DTYPE], DTYPE).traffic
+
+
+def all_gather(size: int, fmt: str, direct: bool) -> Traffic:
+    message = whole_tensors([piece(size, fmt)])
+    seat = Seat(0, consecutive(size, PER_NODE), direct)
+    return deliver.all_gather(seat, [message] * size, Placed(message)).traffic
+
+
+def mib(nbytes: float) -> str:
+    return f"{nbytes / 2**20:,.0f}"
+
+
+def leaving(nbytes: float, ring: int) -> str:
+    """From one rank's share to its node's, which has the same from each of its ranks."""
+    return f"{mib(PER_NODE * nbytes)} ({nbytes / ring:.2f}×)" if ring else "0"
+
+
+def reduce_scatter_row(size: int) -> dict[str, object]:
+    fp8, fp4 = reduce_scatter(size, "mxfp8"), reduce_scatter(size, "nvfp4")
+    flat = reduce_scatter(size, "mxfp8", per_node=1).sent * (size - PER_NODE) / (size - 1)
+    ring = fp8.plain_between_nodes
+    return {
+        "ranks": size,
+        "bfloat16 ring": mib(PER_NODE * ring),
+        "`mxfp8` in one level": leaving(flat, ring),
+        "`mxfp8`": leaving(fp8.between_nodes, ring),
+        "`nvfp4`": leaving(fp4.between_nodes, ring),
+        "`mxfp8`, inside the node": mib(fp8.sent - fp8.between_nodes),
+    }
+
+
+def all_gather_row(size: int) -> dict[str, object]:
+    traffic = {
+        f"`{fmt}`, {backend}": all_gather(size, fmt, direct=backend == "gloo")
+        for backend in ("NCCL", "gloo")
+        for fmt in ("mxfp8", "nvfp4")
+    }
+    ring = traffic["`mxfp8`, NCCL"].plain_between_nodes
+    cells = {title: leaving(each.between_nodes, ring) for title, each in traffic.items()}
+    return {"ranks": size, "bfloat16 ring": mib(PER_NODE * ring), **cells}
+
+
+def tables() -> list[str]:
+    found = []
+    for make_row in (reduce_scatter_row, all_gather_row):
+        rows = [make_row(size) for size in WORLD_SIZES]
+        lines = [list(rows[0]), ["---:"] * len(rows[0]), *(row.values() for row in rows)]
+        found.append("\n".join(f"| {' | '.join(map(str, line))} |" for line in lines))
+    return found
+
+
+if __name__ == "__main__":
+    print(*tables(), sep="\n\n")
