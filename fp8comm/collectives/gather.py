@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from fp8comm.collectives import deliver, topology
-from fp8comm.collectives.agreement import Agreement, Refusing
+from fp8comm.collectives.agreement import Agreement, Call, Refusing
 from fp8comm.collectives.arguments import Arguments, Destinations, Formats, Input, Outs, overlap
 from fp8comm.collectives.codec import Source
 from fp8comm.collectives.communicator import Communicator, Seat, communicator
@@ -116,6 +116,29 @@ def all_to_all(
         (agreed, seat, dtype), lambda: _lay_out_all_to_all(agreed, seat, dim, dtype)
     )
     return Gather(comm, args, recipe, "all_to_all", *layout).deliver(args, sources, async_op)
+
+
+def gather_shards(
+    x: torch.Tensor, fmt: FormatLike, dim: int, out: torch.Tensor, group: dist.ProcessGroup
+) -> None:
+    """Fill `out` from the pieces into which `Shard` splits it. Their sizes need no agreement."""
+    comm = communicator(group)
+    args = Arguments(comm, x, fmt, out)
+    lengths = shard_lengths(out.shape[dim], comm.size)
+    if x.shape[dim] != lengths[comm.rank]:
+        raise ValueError(
+            f"a length of {out.shape[dim]} over {comm.size} ranks leaves this one "
+            f"{lengths[comm.rank]} along dim {dim}, but x has shape {tuple(x.shape)}"
+        )
+    whole = args.descriptors[0].with_length(dim, out.shape[dim])
+    seat = comm.seat(comm.assumed_topology(), args.device)
+
+    def lay_out() -> tuple[Assembly, Delivery]:
+        calls = [Call("all_gather", tensors=(whole.with_length(dim, each),)) for each in lengths]
+        return lay_out_gather(Agreement(calls, seat.topology, comm.global_ranks), seat, [dim])
+
+    layout = comm.remember((whole, dim, seat), lay_out)
+    Gather(comm, args, Recipe(), "all_gather", *layout).start(args, async_op=False)
 
 
 class Gather(Operation):
