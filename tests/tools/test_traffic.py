@@ -19,6 +19,8 @@ BITS = {
     "nvfp4_tile": 4 + 8 / 16**2,
     "exact": 16,
 }
+# all_reduce flattens, so each piece is one row.
+FLAT_BITS = BITS | {"fp8_row": 8, "fp8_tile": BITS["fp8_block"], "nvfp4_tile": BITS["nvfp4"]}
 COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce")
 JOB = """\
 import sys
@@ -57,7 +59,7 @@ def two_by_two(nodes, tmp_path_factory):
 @pytest.mark.parametrize("collective, tensors", list(zip(COLLECTIVES, (2, 1, 2), strict=True)))
 def test_bytes_sent_are_within_2_percent_of_the_formats_size(two_ranks, collective, tensors, fmt):
     row = two_ranks[1][collective, fmt]
-    size = tensors * 8 * MIB * BITS[fmt] / 16
+    size = tensors * 8 * MIB * (FLAT_BITS if collective == "all_reduce" else BITS)[fmt] / 16
     assert size <= row["interface_bytes"] <= 1.02 * size
     assert row["counted_bytes"] == pytest.approx(size, rel=1e-4)
 
