@@ -1,6 +1,13 @@
-"""Text for people: aligned tables, sizes, and lists of ranks."""
+"""Text for people: aligned tables, sizes, lists of ranks, and warnings."""
 
+import itertools
+import os
+import sys
+import traceback
+import warnings
 from collections.abc import Iterable, Sequence
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -36,6 +43,13 @@ def ranks(numbers: Sequence[int]) -> str:
             runs.append([number, number])
     listed = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
     return f"rank {listed}" if len(numbers) == 1 else f"ranks {listed}"
+
+
+def warn(message: str) -> None:
+    """Warn at the line that called the library."""
+    frames = traceback.walk_stack(sys._getframe())
+    ours = itertools.takewhile(lambda at: at[0].f_code.co_filename.startswith(_PACKAGE), frames)
+    warnings.warn(message, stacklevel=1 + len(list(ours)))
 
 
 def _printable(text: str) -> str:

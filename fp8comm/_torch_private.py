@@ -25,6 +25,11 @@ def init_fake_process_group(rank: int, world_size: int) -> None:
     dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
 
 
+def keep_in_order(op: Any) -> None:
+    """Tell the compiler neither to drop nor to reorder calls of this custom op."""
+    op.register_effect(torch._library.effects.EffectType.ORDERED)
+
+
 def premultiplier(op: dist.ReduceOp) -> object:
     """The factor of a PREMUL_SUM op."""
     return op.__getstate__()[1]  # type: ignore[index]

@@ -99,7 +99,7 @@ def exchange(comm: Communicator, call: Call) -> Agreement:
     device = comm.control_device
     link = comm.transport(device)
     with profiled("agree"):
-        frames = comm.lane(device).run(lambda: _share(link, mine, device))
+        frames = comm.lane(device).run_for_host(lambda: _share(link, mine, device))
     return comm.remember(frames, lambda: _judge(frames, comm.global_ranks))
 
 
@@ -139,7 +139,9 @@ def parse(whole: bytes) -> Call:
 
 
 def as_tensor(data: bytes, device: torch.device) -> torch.Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device)
+    tensor = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    # From pageable memory, the copy would make the host wait for the stream.
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def _share(link: Transport, mine: bytes, device: torch.device) -> tuple[bytes, ...]:

@@ -2,13 +2,12 @@
 
 import itertools
 import operator
-import warnings
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from fp8comm import storage
+from fp8comm import _text, storage
 from fp8comm.collectives.agreement import Call
 from fp8comm.collectives.codec import Source
 from fp8comm.collectives.communicator import Communicator
@@ -178,7 +177,5 @@ def _split_storage(
         try:
             return [storage.narrow(packed, dim, *cut) for cut in zip(starts, lengths, strict=False)]
         except storage.SeamError as seam:
-            warnings.warn(
-                f"this storage's pieces are quantized a second time: {seam}", stacklevel=2
-            )
+            _text.warn(f"this storage's pieces are quantized a second time: {seam}")
     return packed.dequantize(torch.float32)

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import warnings
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
+from fp8comm import _text
 from fp8comm.collectives import topology
 from fp8comm.collectives.lanes import Lane, StreamLane, ThreadLane
 from fp8comm.collectives.topology import Topology
@@ -105,7 +105,7 @@ class Communicator:
     def warn_once(self, kind: str, message: str) -> None:
         if kind not in self._warned:
             self._warned.add(kind)
-            warnings.warn(message, stacklevel=2)
+            _text.warn(message)
 
     def _by_global_rank(self, per_node: int | None) -> Topology:
         labels = (rank // per_node if per_node else 0 for rank in self.global_ranks)

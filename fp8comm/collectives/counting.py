@@ -35,7 +35,7 @@ class Counters:
     bytes_between_nodes: int = 0
     plain_bytes_between_nodes: int = 0
     """This rank's share of what that ring would send out of its node."""
-    _squares: dict[torch.device, torch.Tensor] = dataclasses.field(default_factory=dict, repr=False)
+    _squares: torch.Tensor | None = dataclasses.field(default=None, repr=False)
 
     @property
     def bytes_within_nodes(self) -> int:
@@ -44,9 +44,9 @@ class Counters:
     @property
     def relative_error(self) -> float | None:
         """‖sent − original‖ / ‖original‖ over what was quantized under `count(error=True)`."""
-        if not self._squares:
+        if self._squares is None:
             return None
-        error, original = torch.stack([each.cpu() for each in self._squares.values()]).sum(0)
+        error, original = self._squares.tolist()
         return math.sqrt(error / original) if original else 0.0
 
     def _add(self, traffic: Traffic) -> None:
@@ -108,10 +108,10 @@ def record(traffic: Traffic, *also: Counters) -> None:
 def record_error(table: kernels.Table, x: torch.Tensor, packed: kernels.Packed) -> None:
     if not _measuring or table.format.is_exact:
         return
-    squares = kernels.squared_error(table, x, packed)
+    squares = kernels.squared_error(table, x, packed).cpu()
     with _lock:
         for each in _measuring:
-            each._squares[x.device] = each._squares.get(x.device, 0) + squares
+            each._squares = squares if each._squares is None else each._squares + squares
 
 
 def profiled(name: str) -> contextlib.AbstractContextManager[Any]:

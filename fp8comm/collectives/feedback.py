@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fp8comm._streams import Turns, is_capturing
 from fp8comm.kernels import NO_OPTIONS, PackOptions
 
 _STATE_VERSION = 1
@@ -26,6 +27,7 @@ class ErrorFeedback:
             raise ValueError(f"a residual is kept in float32 or bfloat16, not {dtype}")
         self.dtype = dtype
         self.loss_scale = loss_scale
+        self._turns = Turns()
         self.reset()
 
     @property
@@ -87,18 +89,27 @@ class ErrorFeedback:
             )
 
     def _bind(self, usage: str, nodes: str, elements: int, device: torch.device) -> None:
+        if is_capturing(device) and not (self._state and self._state["residual"].is_cuda):
+            raise RuntimeError(
+                f"every replay would reset the residual of {usage}; "
+                f"run one step on {device} before capturing the CUDA graph"
+            )
         with torch.inference_mode(False):
             state = self._state or self._fresh(elements, device)
             if len(state["residual"]) != elements:
                 found = len(state["residual"])
                 raise ValueError(f"{usage} needs a residual of {elements} elements, not {found}")
             self._state = {name: tensor.to(device) for name, tensor in state.items()}
+        if self._usage is None:
+            self._turns.take(device, ())
         self._usage, self._nodes = usage, nodes
 
     def _current_scale(self, device: torch.device) -> torch.Tensor:
         scale = self.loss_scale
         if isinstance(scale, torch.Tensor):
-            return scale.detach().to(device, torch.float32, copy=True).view(1)
+            if scale.device == device:
+                return scale.detach().to(torch.float32, copy=True).view(1)
+            scale = scale.item()
         if isinstance(scale, torch.amp.GradScaler):
             # Unlike `get_scale()`, this does not wait for the device.
             return scale.scale(torch.ones(1, dtype=torch.float32, device=device))
@@ -107,6 +118,7 @@ class ErrorFeedback:
     def _step(self, loss_scale: torch.Tensor, sizes: Sequence[int]) -> list[PackOptions]:
         """Options for packing tensors of these sizes; 0 for one that needs no residual."""
         residual, last_scale, overflowed = self._state.values()
+        self._turns.take(residual.device, self._state.values())
         # The finite values of a step that overflowed are not to be trusted either.
         gain = (loss_scale / last_scale).masked_fill_(overflowed > 0, 0)
         last_scale.copy_(loss_scale)

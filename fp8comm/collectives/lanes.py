@@ -10,6 +10,8 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from fp8comm._streams import is_capturing
+
 T = TypeVar("T")
 
 
@@ -43,6 +45,10 @@ class Lane:
     def start(self, job: Callable[[], T], tensors: Iterable[torch.Tensor] = ()) -> Handle[T]:
         """Run `job` in the background. It touches only `tensors` and what it allocates."""
         return Handle(_resolved(job()))
+
+    def run_for_host(self, job: Callable[[], T]) -> T:
+        """Run a job that reads no caller's tensor, and whose result the host waits for."""
+        return self.run(job)
 
     def scratch(self, nbytes: int, device: torch.device) -> torch.Tensor:
         """A buffer for the running job alone."""
@@ -96,19 +102,26 @@ class StreamLane(Lane):
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream: torch.cuda.Stream | None = None
+        self._stream = torch.cuda.Stream(device, priority=-1)
         self._last: _Pending | None = None
 
     def run(self, job: Callable[[], T]) -> T:
-        # A background job may still be using a plan's buffer or a residual.
-        if self._last is not None and not self._last.joined:
+        # Within a capture, only this orders two jobs that share a plan's buffer or a residual.
+        if self._last is not None and self._last.is_open():
             self._last.join()
         with torch.cuda.device(self._device):
             return job()
 
+    def run_for_host(self, job: Callable[[], T]) -> T:
+        if is_capturing(self._device):
+            raise RuntimeError(
+                "ranks cannot agree while a CUDA graph is captured; use a plan or agree=False"
+            )
+        # Not the current stream, or the host would wait for all the compute queued there.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            return job()
+
     def start(self, job: Callable[[], T], tensors: Iterable[torch.Tensor] = ()) -> Handle[T]:
-        if self._stream is None:
-            self._stream = torch.cuda.Stream(self._device, priority=-1)
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         for tensor in tensors:
             # The allocator must not hand these out again, even if the handle is dropped.
@@ -122,12 +135,17 @@ class StreamLane(Lane):
 class _Pending:
     def __init__(self, event: Any, device: torch.device) -> None:
         self.event = event
-        self.joined = False
+        self._joined = False
         self._device = device
+        self._captured = is_capturing(device)
+
+    def is_open(self) -> bool:
+        """Not yet joined, and joinable: no event may be waited on across a capture's edge."""
+        return not self._joined and self._captured == is_capturing(self._device)
 
     def join(self) -> None:
         torch.cuda.current_stream(self._device).wait_event(self.event)
-        self.joined = True
+        self._joined = True
 
 
 def _resolved(result: T) -> "concurrent.futures.Future[T]":

@@ -97,7 +97,10 @@ def send(
     group: dist.ProcessGroup | None = None,
     async_op: bool = False,
 ) -> Any:
-    """Quantize `x` and send it to global rank `dst`, which calls `recv`."""
+    """Quantize `x` and send it to global rank `dst`, which calls `recv`.
+
+    On NCCL, even with `async_op`, two ranks must not both send before either receives.
+    """
     comm = communicator(group)
     peer = _peer(comm, dst, "dst")
     try:
@@ -139,11 +142,13 @@ def recv(
 ) -> Any:
     """Receive the storage that global rank `src` sends; by default on the sender's kind of device.
 
-    On NCCL the host waits for the descriptor, even with `async_op`.
+    In a group with NCCL the host waits for the descriptor, even with `async_op`.
     """
     comm = communicator(group)
     peer = _peer(comm, src, "src")
     target = None if device is None else torch.device(device)
+    if target is not None and target.type == "cuda" and target.index is None:
+        target = _device_of_type("cuda")  # A worker thread has a current device of its own.
     control_lane = comm.lane(comm.control_device, ("recv", peer))
 
     def payload(call: Call, arrival: torch.device, buffer: torch.Tensor) -> QuantizedTensorStorage:

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from fp8comm import _text, kernels
+from fp8comm._streams import Turns
 from fp8comm.collectives import agreement, counting, topology
 from fp8comm.collectives.agreement import Agreement, Call, MismatchError
 from fp8comm.collectives.arguments import Arguments, Outs
@@ -41,12 +42,20 @@ class Operation:
         self.counters = Counters()
         self.kept: torch.Tensor | None = None
         """A plan's buffer."""
+        self.results: list[torch.Tensor] = []
+        """What a call without `out` writes to, where that is not the buffer."""
+        self._turns = Turns()
 
     def start(self, args: Arguments, async_op: bool) -> Any:
         raise NotImplementedError
 
     def tables(self) -> list[Table]:
         raise NotImplementedError
+
+    def keep_buffer(self) -> None:
+        with torch.inference_mode(False):
+            self.kept = self.new_buffer().zero_()
+        self._turns.take(self.device, ())
 
     def new_buffer(self) -> torch.Tensor:
         """For results that view it."""
@@ -63,7 +72,13 @@ class Operation:
     def submit(self, job: Callable[[], T], touched: object, async_op: bool) -> T | Handle[T]:
         counting.record(self.traffic, self.counters)
         touched = (touched, self.kept, self.recipe.scale)
+        if self.kept is not None and self.kept.is_cuda:
+            job = functools.partial(self._in_turn, job, self.kept)
         return submit(self.comm.lane(self.device), self.name, job, touched, async_op)
+
+    def _in_turn(self, job: Callable[[], T], kept: torch.Tensor) -> T:
+        self._turns.take(self.device, (kept, *self.results))
+        return job()
 
 
 class Plan(Generic[T]):
@@ -76,8 +91,7 @@ class Plan(Generic[T]):
         self._operation = operation
         self._expects = (example.descriptors, example.stored, example.device, example.is_list)
         self._lent: Handle[T] | None = None
-        with torch.inference_mode(False):
-            operation.kept = operation.new_buffer().zero_()
+        operation.keep_buffer()
         for table in operation.tables():
             kernels.prepare(table, operation.device)
 

@@ -92,7 +92,6 @@ class Scatter(Sum):
         self._pieces = self.comm.remember((agreed, self.seat), self._split)
         self.dtypes = tuple(pieces[0].dtype for pieces in self._pieces)
         self.out_shapes = [pieces[self.comm.rank].shape for pieces in self._pieces]
-        self._results: list[torch.Tensor] = []
         self._laid_out_for: object = None
 
     def sources(self, args: Arguments) -> list[Source]:
@@ -139,13 +138,13 @@ class Scatter(Sum):
         return result
 
     def _own_results(self) -> list[torch.Tensor]:
-        if not self._results:
+        if not self.results:
             with torch.inference_mode(False):
-                self._results = [
+                self.results = [
                     torch.empty(shape, dtype=dtype, device=self.device)
                     for shape, dtype in zip(self.out_shapes, self.dtypes, strict=True)
                 ]
-        return self._results
+        return self.results
 
     def _split(self) -> list[list[Descriptor]]:
         """For each tensor, every rank's piece, in the promoted dtype."""
