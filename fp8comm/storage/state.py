@@ -5,7 +5,6 @@ for the host and a replayed CUDA graph advances them too.
 """
 
 import contextlib
-import functools
 import hashlib
 import threading
 from collections.abc import Iterator, Mapping
@@ -155,34 +154,45 @@ class StochasticRounding:
     def __init__(self, seed: int = 0) -> None:
         _check_seed(seed)
         self._seed = seed
-        self._calls = _DeviceState(1, torch.int64)
+        # The number of calls, then the first call's key for this seed and `_rank`.
+        self._position = _DeviceState(2, torch.int64)
+        self._rank: int | None = None
 
     def state_dict(self) -> dict[str, Any]:
         """The rank is not part of it, so one rank's state can be loaded on all."""
-        return {"version": _STATE_VERSION, "seed": self._seed, "calls": int(self._calls.read())}
+        calls = int(self._position.read()[0])
+        return {"version": _STATE_VERSION, "seed": self._seed, "calls": calls}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         _check_state(self, state, ("seed", "calls"))
         _check_seed(state["seed"])
         _check_integer("calls", state["calls"], 0, 2**63 - 1)
-        self._seed = state["seed"]
-        self._calls.write(torch.tensor([state["calls"]], device="cpu"))
+        self._seed, self._rank = state["seed"], _global_rank()
+        position = [state["calls"], _first_key(self._seed, self._rank)]
+        self._position.write(torch.tensor(position, device="cpu"))
 
     def __repr__(self) -> str:
         return f"StochasticRounding(seed={self._seed})"
 
     def _is_warm(self, device: torch.device) -> bool:
-        return self._calls.device == device
+        return self._position.device == device
 
     def _next_key(self, device: torch.device) -> torch.Tensor:
-        rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-        with self._calls.on(device) as calls:
-            key = calls * _KEY_STRIDE
+        with self._position.on(device) as position:
+            calls, first_key = position.split(1)
+            # The object may be older than the process group, or a copy from another rank.
+            if (rank := _global_rank()) != self._rank:
+                first_key.fill_(_first_key(self._seed, rank))
+                self._rank = rank
+            key = (calls * _KEY_STRIDE).add_(first_key)
             calls.add_(1)
-        return key.add_(_first_key(self._seed, rank))
+        return key
 
 
-@functools.lru_cache(maxsize=1024)
+def _global_rank() -> int:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+
+
 def _first_key(seed: int, rank: int) -> int:
     digest = hashlib.sha256(f"{seed},{rank}".encode()).digest()
     return int.from_bytes(digest[:8], "little", signed=True)

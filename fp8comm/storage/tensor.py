@@ -65,7 +65,7 @@ class _Wrapper(torch.Tensor):
     def __dlpack__(self, **options: Any) -> Any:
         raise BufferError("a quantized tensor has no values in memory to export; dequantize() it")
 
-    def __repr__(self, *, tensor_contents: None = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return self._describe(f"shape={tuple(self.shape)}", f"device='{self.device}'")
 
     def __format__(self, spec: str) -> str:
@@ -74,6 +74,11 @@ class _Wrapper(torch.Tensor):
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         names = [name for name in _PARTS if getattr(self, name) is not None]
         return names, (*self._layout, self.dtype, self.storage_offset())
+
+    def _stable_hash_for_caching(self) -> str:
+        """All that a compiled graph depends on: the key of torch.compile's cache on disk."""
+        geometry = self.shape, self.stride(), self.device, self.requires_grad
+        return repr((type(self).__name__, self.__tensor_flatten__(), geometry))
 
     @classmethod
     def __tensor_unflatten__(

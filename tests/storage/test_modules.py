@@ -212,6 +212,13 @@ def test_a_compiled_model_matches_eager_and_sees_new_weights(backend, device):
         model.load_state_dict(mlp(None, seed=rows).state_dict())
 
 
+def test_the_compilers_cache_tells_formats_and_views_apart():
+    x, formats = values(32, 32), ["mxfp8", get_format("mxfp8", element="e5m2"), "fp8", "fp8_tile"]
+    t, *others = (QuantizedTensor(quantize(x, fmt)) for fmt in formats)
+    tensors = [t, *others, t.float(), t.t(), t[:1], t[1:2], t.detach().requires_grad_()]
+    assert len({each._stable_hash_for_caching() for each in [*tensors, t.clone()]}) == len(tensors)
+
+
 def test_a_compiled_function_takes_quantized_tensors_of_changing_shape():
     def read(t):
         return t.view(-1, 32).float()[1:3] * 2

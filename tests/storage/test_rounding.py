@@ -49,12 +49,15 @@ def test_bytes_repeat_for_one_seed_and_differ_by_seed_and_call(device):
 
 
 def test_bytes_differ_by_rank(monkeypatch):
+    used, draws = StochasticRounding(), set()
+    draw(used)
     monkeypatch.setattr(dist, "is_initialized", lambda: True)
-    draws = set()
     for rank in range(4):
         monkeypatch.setattr(dist, "get_rank", lambda rank=rank: rank)
         rounding = StochasticRounding()
-        draws |= {draw(rounding), draw(rounding)}
+        first, second = draw(rounding), draw(rounding)
+        assert draw(copy.deepcopy(used)) == second
+        draws |= {first, second}
     assert len(draws) == 8
 
 

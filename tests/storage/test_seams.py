@@ -85,6 +85,10 @@ def test_a_merged_storage_feeds_scaled_mm(fmt, device):
     a = merge([quantize(shard, fmt) for shard in shards], 0)
     b = quantize(values(32, 64, device=device), fmt)
     operands = a.data.view(torch.float8_e4m3fn), b.data.view(torch.float8_e4m3fn).t()
-    product = torch._scaled_mm(*operands, a.scale_inv, b.scale_inv.t(), out_dtype=torch.bfloat16)
+    scales, rest = (a.scale_inv, b.scale_inv.t()), 1
+    if fmt == "fp8_row" and device.type == "cpu" and torch.__version__ < "2.13":
+        # There the matmul takes only a scale for the whole tensor.
+        scales, rest = (torch.ones(()), torch.ones(())), a.scale_inv * b.scale_inv.t()
+    product = torch._scaled_mm(*operands, *scales, out_dtype=torch.bfloat16) * rest
     expected = a.dequantize(torch.float32) @ b.dequantize(torch.float32).t()
     assert (product - expected).norm() < 2**-8 * expected.norm()
