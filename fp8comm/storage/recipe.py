@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fp8comm import kernels
+from fp8comm._streams import is_capturing
 from fp8comm.formats import Format
 from fp8comm.kernels.arithmetic import FLT_MAX
 from fp8comm.storage import checks, layout
@@ -105,8 +106,7 @@ def _check_static(scale: object, fmt: Format, device: torch.device) -> None:
 
 
 def _check_capture(state: DelayedScaling | StochasticRounding, device: torch.device) -> None:
-    capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    if capturing and not state._is_warm(device):
+    if is_capturing(device) and not state._is_warm(device):
         raise RuntimeError(
             f"every replay would repeat the first step of {state!r}; "
             f"run one step on {device} before capturing the CUDA graph"

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fp8comm._streams import Turns
 from fp8comm.formats import Format
 from fp8comm.kernels import arithmetic
 
@@ -35,7 +36,7 @@ class _DeviceState:
     def __init__(self, size: int, dtype: torch.dtype) -> None:
         with torch.inference_mode(False):
             self._tensor = torch.zeros(size, dtype=dtype, device="cpu")
-        self._stream: torch.cuda.Stream | None = None
+        self._turns = Turns()
 
     @property
     def device(self) -> torch.device:
@@ -44,11 +45,12 @@ class _DeviceState:
     @contextlib.contextmanager
     def on(self, device: torch.device) -> Iterator[torch.Tensor]:
         with _LOCK:
-            self._follow_last_stream()
+            self._turns.take(self.device, [self._tensor])
             if device != self.device:
                 with torch.inference_mode(False):
                     self._tensor = self._tensor.to(device)
-                self._stream = torch.cuda.current_stream(device) if self._tensor.is_cuda else None
+                self._turns = Turns()
+                self._turns.take(device, [self._tensor])
             yield self._tensor
 
     def read(self) -> torch.Tensor:
@@ -60,18 +62,8 @@ class _DeviceState:
         with self.on(self.device) as tensor:
             tensor.copy_(values.detach())
 
-    def _follow_last_stream(self) -> None:
-        # A capture may not wait on work outside it, and need not: it starts by synchronizing.
-        if not self._tensor.is_cuda or torch.cuda.is_current_stream_capturing():
-            return
-        stream = torch.cuda.current_stream(self.device)
-        if self._stream is not None and stream != self._stream:
-            stream.wait_stream(self._stream)
-            self._tensor.record_stream(stream)
-        self._stream = stream
-
     def __getstate__(self) -> dict[str, Any]:
-        return {"_tensor": self.read(), "_stream": None}
+        return {"_tensor": self.read(), "_turns": Turns()}
 
 
 class DelayedScaling:

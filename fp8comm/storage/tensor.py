@@ -65,7 +65,7 @@ class _Wrapper(torch.Tensor):
     def __dlpack__(self, **options: Any) -> Any:
         raise BufferError("a quantized tensor has no values in memory to export; dequantize() it")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return self._describe(f"shape={tuple(self.shape)}", f"device='{self.device}'")
 
     def __format__(self, spec: str) -> str:
