@@ -25,8 +25,8 @@ def init_fake_process_group(rank: int, world_size: int) -> None:
     dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
 
 
-def keep_in_order(op: Any) -> None:
-    """Tell the compiler neither to drop nor to reorder calls of this custom op."""
+def declare_effect(op: Any) -> None:
+    """Tell the compiler never to drop a call of this custom op."""
     op.register_effect(torch._library.effects.EffectType.ORDERED)
 
 

@@ -54,7 +54,7 @@ def reduce_scatter(
         op, _ = parse_op(op, group.size())
     if op not in ("sum", "avg"):
         raise ValueError(f"op must be 'sum' or 'avg', but is {op}; multiply x by the factor")
-    return _reduce_scatter(x, _spell(fmt), _spell(grads or fmt), op, dim, group.group_name)
+    return _kept(_reduce_scatter(x, _spell(fmt), _spell(grads or fmt), op, dim, group.group_name))
 
 
 @torch.library.custom_op("fp8comm::all_gather_op", mutates_args=())
@@ -95,7 +95,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
 
 def _gather_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     fmt, grads, dim, _, group = ctx.arguments
-    return _reduce_scatter(grad, grads, fmt, "sum", dim, group), *[None] * 5
+    return _kept(_reduce_scatter(grad, grads, fmt, "sum", dim, group)), *[None] * 5
 
 
 def _scatter_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -108,6 +108,25 @@ def _scatter_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None
 
 _all_gather.register_autograd(_gather_backward, setup_context=_save)
 _reduce_scatter.register_autograd(_scatter_backward, setup_context=_save)
+
+
+@torch.library.custom_op("fp8comm::keep", mutates_args=())
+def _keep(result: torch.Tensor) -> None:
+    pass
+
+
+_keep.register_fake(lambda result: None)
+_torch_private.declare_effect(_keep)
+
+
+def _kept(result: torch.Tensor) -> torch.Tensor:
+    """The compiler drops a call whose result is empty, though the other ranks wait for it.
+
+    The collectives cannot have the effect themselves: torch then fails to recompute them.
+    """
+    if result.numel() == 0:
+        _keep(result.detach())
+    return result
 
 
 def _checked_dim(x: torch.Tensor, dim: int) -> int:

@@ -107,7 +107,9 @@ def test_pipelining_changes_no_bit(fmt, shape, dim, rank, size, device, small_ch
 @every_format
 @pytest.mark.parametrize("wrap", [lambda q: q, fp8comm.QuantizedTensor], ids=["storage", "tensor"])
 def test_what_is_already_quantized_travels_unchanged(fmt, wrap, rank, size, device, group):
-    sent = [oracle.quantized(oracle.values(r, (3 + r, 50), DTYPES[r % 3]), fmt) for r in range(size)]
+    sent = [
+        oracle.quantized(oracle.values(r, (3 + r, 50), DTYPES[r % 3]), fmt) for r in range(size)
+    ]
     g = fp8comm.all_gather(wrap(sent[rank].to(device)), group=group)
     for shard, original in zip(g.shards, sent, strict=True):
         assert_same_storage(shard, original)

@@ -1,6 +1,7 @@
 """Ranks that disagree all raise the same error, lose nothing, and can go on."""
 
 import re
+from inspect import isfunction
 
 import pytest
 import torch
@@ -77,7 +78,7 @@ def run_case(case, device, group):
     call, fmt = changes.pop("call", usual), changes.pop("fmt", "mxfp8")
 
     def attempt(x):
-        options = {name: value(x) if callable(value) else value for name, value in changes.items()}
+        options = {name: each(x) if isfunction(each) else each for name, each in changes.items()}
         call(options.pop("x", x), fmt, group=group, **options)
 
     all_raise_the_same(attempt, pattern, device, group)

@@ -55,9 +55,10 @@ def test_recv_rebuilds_shape_format_and_dtype(fmt, shape, rank, size, device, gr
 @several_ranks
 def test_a_ring_of_asynchronous_sends_arrives_in_order(rank, size):
     before, after = (rank - 1) % size, (rank + 1) % size
-    receives = [fp8comm.recv(before, async_op=True) for _ in range(3)]
+    options = {"group": dist.new_group(backend="gloo"), "async_op": True}
+    receives = [fp8comm.recv(before, **options) for _ in range(3)]
     sends = [
-        fp8comm.send(oracle.values(rank, (i + 1, 64), seed=i), after, "mxfp8", async_op=True)
+        fp8comm.send(oracle.values(rank, (i + 1, 64), seed=i), after, "mxfp8", **options)
         for i in range(3)
     ]
     for i in (2, 0, 1):

@@ -135,7 +135,9 @@ def test_a_flat_sum_over_unseen_nodes_warns(device, monkeypatch):
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("scale", [lambda: 1 / 448, fp8comm.DelayedScaling], ids=["static", "delayed"])
+@pytest.mark.parametrize(
+    "scale", [lambda: 1 / 448, fp8comm.DelayedScaling], ids=["static", "delayed"]
+)
 def test_a_scale_that_fits_one_rank_does_not_clip_the_nodes_sum(scale, device):
     x, scale = torch.ones(4, 64, device=device), scale()
     for _ in range(3):
