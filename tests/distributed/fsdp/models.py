@@ -10,6 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
+import fp8comm
+
 WIDTH = 128
 TOKENS = 50
 
@@ -160,3 +162,16 @@ def probe(model, gradients, device):
 
 def formats(hooks, side):
     return {row.name: str(row.format or "stock") for row in hooks.rows() if row.side == side}
+
+
+def hooked(wrap, model, device, wrapping=None, **options):
+    """The model under "fsdp" or "ddp", and its hooks."""
+    if wrap == "fsdp":
+        model = shard(model, device, **wrapping or {})
+        return model, fp8comm.register_fsdp(model, **options)
+    model = replicate(model, device, **wrapping or {})
+    return model, fp8comm.register_ddp(model, **options)
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)

@@ -20,6 +20,7 @@ from tests.distributed.fsdp.models import Language, Stack
 # e4m3 is off by 2.7% in the mean; an all-reduce quantizes twice.
 FSDP_ERROR = 0.04
 DDP_ERROR = 0.055
+BY_COLUMNS = {"shard_placement_fn": lambda parameter: Shard(parameter.dim() - 1)}
 
 
 def convolutions():
@@ -29,6 +30,10 @@ def convolutions():
 
 def uneven():
     return Stack((8, 1024), nn.Linear(1024, 4096), nn.Linear(4096, 2), nn.Linear(2, 1))
+
+
+def two_layers():
+    return Stack((8, 128), nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 30))
 
 
 def checkpointed():
@@ -118,10 +123,9 @@ FSDP = BOTH | {
     "resharded": Case(options={"reshard_after_forward": True}),
     "not resharded": Case(options={"reshard_after_forward": False}),
     "resharded to 2": Case(options={"reshard_after_forward": 2}, ranks=(4,)),
-    "Shard(1)": Case(
-        lambda: Stack((8, 128), nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 30)),
-        {"shard_placement_fn": lambda parameter: Shard(parameter.dim() - 1)},
-        ranks=(2, 4),
+    "Shard(1)": Case(two_layers, BY_COLUMNS, ranks=(2, 4)),
+    "Shard(1) resharded to 2": Case(
+        two_layers, BY_COLUMNS | {"reshard_after_forward": 2}, ranks=(4,)
     ),
     "divide factor": Case(configure=divide_by_five),
     "divide factor after a sum": Case(configure=partial(divide_by_five, force_sum=True)),
