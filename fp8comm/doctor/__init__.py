@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
             ranks.say(_report(everyones))
     except RuntimeError as error:
         # The ranks cannot reach each other, so each speaks for itself.
-        everyones = [[*findings, Finding("process group", str(error), FAULT)]]
+        everyones = [[*(findings or _local([])), Finding("process group", str(error), FAULT)]]
         print(_report(everyones))
     return _has_fault(everyones)
 

@@ -61,6 +61,18 @@ def test_a_kernel_that_raises_is_a_fault_and_no_traceback(monkeypatch, capsys):
     assert "FAULT: RuntimeError: no kernel image" in capsys.readouterr().out
 
 
+def test_ranks_that_cannot_meet_still_get_a_report(monkeypatch, capsys):
+    def refuse(*_, **__):
+        raise torch.distributed.DistStoreError("1/2 clients joined")
+
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(torch.distributed, "init_process_group", refuse)
+    monkeypatch.setattr(selftest, "SHAPES", [(5, 301)])
+    assert main(["doctor", "--device", "cpu"]) == 1
+    report = capsys.readouterr().out
+    assert "FAULT: 1/2 clients joined" in report and "90 cases equal" in report
+
+
 @pytest.mark.parametrize(
     "driver, capability, subject, level, text",
     [

@@ -3,9 +3,11 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
@@ -187,6 +189,24 @@ def test_the_host_is_untouched_and_a_signal_leaves_nothing(nodes, nodes_script, 
 def test_bad_options_are_refused(nodes_script, arguments, message):
     result = subprocess.run([nodes_script, *arguments], capture_output=True, text=True)
     assert result.returncode == 2 and message in result.stderr
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="the other tests already run without root")
+def test_it_needs_no_root(nodes, nodes_script):
+    nobody = {"user": 65534, "group": 65534, "extra_groups": [], "cwd": "/"}
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        result = subprocess.run(
+            [shutil.copy(nodes_script, folder), "job"],
+            env={"PATH": os.defpath, "PYTHON": "echo"},
+            capture_output=True,
+            text=True,
+            **nobody,
+        )
+    if result.returncode == 69:
+        pytest.skip(result.stderr)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("job\n") == len(counters(result.stderr)) == 2
 
 
 def test_without_namespaces_it_says_what_to_do(nodes, tmp_path, monkeypatch):

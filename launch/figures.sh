@@ -1,0 +1,48 @@
+#!/usr/bin/env bash
+# Measures the timed figures of docs/performance.md. Run it on an idle machine.
+#
+#   launch/figures.sh [part ...]    by default all parts: about 8 minutes on 2 cores
+#
+# Each part's table and JSON go to build/figures, and the README's plot to docs/collectives.png.
+set -euo pipefail
+
+FP8COMM_EXTRAS=${FP8COMM_EXTRAS:-test}
+source "$(dirname "$0")/setup.sh"
+cd "$FP8COMM_ROOT"
+export OMP_NUM_THREADS=1 PYTHON=python
+RESULTS=build/figures
+
+kernels() { python -m fp8comm bench kernels --device cpu "$@"; }
+loopback() { python -m torch.distributed.run --standalone --nproc-per-node 2 "$@"; }
+sweep=(-m fp8comm bench collectives --device cpu)
+
+part_kernels() { kernels --baselines "$@"; }
+part_avx2() { FP8COMM_ISA=avx2 kernels --baselines --kernels quantize dequantize "$@"; }
+part_torchao() {
+    kernels --baselines torchao --formats mxfp8 mxfp4 nvfp4 --kernels quantize dequantize "$@"
+}
+part_1gbit() {
+    launch/nodes.sh --rate 1gbit "${sweep[@]}" --seconds 1 --plot docs/collectives.png \
+        --title "2 ranks on a link of 1 Gbit/s (gloo, one CPU core each)" "$@"
+}
+part_2x2() { launch/nodes.sh --rate 1gbit --ranks-per-node 2 "${sweep[@]}" --sizes 32MiB "$@"; }
+part_10gbit() { launch/nodes.sh --rate 10gbit "${sweep[@]}" --seconds 1.5 "$@"; }
+part_loopback() { loopback "${sweep[@]}" --seconds 1.5 "$@"; }
+part_memory() { loopback -m fp8comm bench memory --device cpu --formats mxfp8 --seconds 0 "$@"; }
+part_plans() { python -m fp8comm bench plans "$@"; }
+
+parts=(kernels avx2 torchao 1gbit 2x2 10gbit loopback memory plans)
+for part in "$@"; do
+    declare -F "part_$part" >/dev/null || { echo "no part '$part' among ${parts[*]}" >&2 && exit 2; }
+done
+(($# == 0)) || parts=("$@")
+
+mkdir -p $RESULTS
+failed=()
+for part in "${parts[@]}"; do
+    echo "== $part, at $SECONDS s"
+    rm -f "$RESULTS/$part.json"
+    "part_$part" --json "$RESULTS/$part.json" | tee "$RESULTS/$part.txt" || failed+=("$part")
+done
+echo "== done, at $SECONDS s"
+((${#failed[@]} == 0)) || { echo "failed: ${failed[*]}" >&2 && exit 1; }
