@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fp8comm.formats import Format, as_matrix, get_format
-from fp8comm.storage import QuantizedTensorStorage, build_storage
+from fp8comm.storage import QuantizedTensorStorage, assemble
 
 ALIGNMENT = 16
 
@@ -47,15 +47,14 @@ class Descriptor(NamedTuple):
         fmt, sections = self.format, self.sections
         data = buffer.narrow(0, offset, sections.data_bytes)
         data = data.view(fmt.data_shape(self.shape, self.dtype))
-        scales = amax = None
-        if not fmt.is_exact:
-            scales = buffer.narrow(0, offset + sections.scale_offset, sections.scale_bytes)
-            scales = scales.view(fmt.scale_dtype).view(fmt.scale_shape(self.shape))
+        scales = buffer.narrow(0, offset + sections.scale_offset, sections.scale_bytes)
+        scales = scales.view(fmt.scale_dtype).view(fmt.scale_shape(self.shape))
+        amax = None
         if fmt.rule == "nv" and sections.nbytes:
             amax = self.amax_slot(buffer, offset)
         elif fmt.rule == "nv":
             amax = buffer.new_zeros(1, dtype=torch.float32)
-        return build_storage(fmt, self.shape, self.dtype, data, scales, amax)
+        return assemble(fmt, torch.Size(self.shape), self.dtype, data, scales, amax)
 
     def write(self, storage: QuantizedTensorStorage, buffer: torch.Tensor, offset: int) -> None:
         target = self.view(buffer, offset)

@@ -75,7 +75,7 @@ class Reduction:
 
     @property
     def tables(self) -> list[Table]:
-        local = self.node_sum.packer.tables if self.node_sum else []
+        local = self.node_sum.tables if self.node_sum else []
         return local + self._packer.tables + self._reducer.tables
 
     def residual_sizes(self, input_sizes: Sequence[int]) -> list[int]:
@@ -119,7 +119,8 @@ class _NodeSum:
     """The first level: each rank collects, unquantized, its node's pieces for some destinations.
 
     Each neighbour's contribution forms one block in the buffer. The blocks are added only when
-    the next level's kernels read them, so no node sum is ever written to memory.
+    the next level's kernels read them, so no node sum is ever written to memory. This rank's own
+    block takes the place of what it has sent.
     """
 
     def __init__(self, seat: Seat, messages: Sequence[Placed], dtype: torch.dtype) -> None:
@@ -132,24 +133,28 @@ class _NodeSum:
         unquantized = functools.cache(functools.partial(_unquantized, dtype=dtype))
         pieces = [Placed(unquantized(message), shift) for message, shift in messages]
 
-        sends, receives, blocks, end = [], [], {}, 0
+        sends, receives, end = [], [], 0
         for peer in neighbours:
             slots, end = lay_out((pieces[destination] for destination in duties[peer]), end)
             sends += [(peer, slot) for slot in slots]
-        for peer in (*neighbours, rank):
+        block = [pieces[destination] for destination in duties[rank]]
+        own, block_bytes = lay_out(block, 0)
+        blocks, end = {rank: 0}, max(end, block_bytes)
+        for peer in neighbours:
             blocks[peer] = end
-            own, end = lay_out((pieces[destination] for destination in duties[rank]), end)
-            receives += [(peer, slot) for slot in own if peer != rank]
+            slots, end = lay_out(block, end)
+            receives += [(peer, slot) for slot in slots]
 
         self.end = end
         self.headroom = 1 << (len(home) - 1).bit_length()
         self.addends = tuple(blocks[peer] for peer in home)
-        self.elements = (end - blocks[rank]) // dtype.itemsize
+        self.elements = block_bytes // dtype.itemsize
         self.hop = transport.all_to_all_hop(sends, receives, nodes.size, direct)
-        self.packer = Packer([slot for _, slot in sends] + own, direct)
+        self._sent, self._own = Packer([slot for _, slot in sends], direct), Packer(own, False)
+        self.tables = self._sent.tables + self._own.tables
         summed = functools.cache(lambda message: _summed(message, unquantized(message)))
         self.sums = {
-            destination: Placed(summed(messages[destination].message), slot.offset - blocks[rank])
+            destination: Placed(summed(messages[destination].message), slot.offset)
             for destination, slot in zip(duties[rank], own, strict=True)
         }
 
@@ -160,14 +165,15 @@ class _NodeSum:
         return options._replace(scale=options.scale * self.headroom)
 
     def collect(self, link: Transport, buffer: torch.Tensor, sources: Sequence[Source]) -> None:
-        chunks = range(max(1, len(self.packer.chunks)))
+        chunks, options = range(max(1, self.hop.num_chunks)), [NO_OPTIONS] * len(sources)
         transfer = link.begin(buffer, self.hop)
         for chunk in chunks:
-            self.packer.pack(chunk, sources, buffer, [NO_OPTIONS] * len(sources))
+            self._sent.pack(chunk, sources, buffer, options)
             transfer.send(chunk)
         for chunk in chunks:
             transfer.wait(chunk)
         transfer.finish()
+        self._own.pack(0, sources, buffer, options)
 
 
 def _unquantized(message: Message, dtype: torch.dtype) -> Message:

@@ -12,5 +12,5 @@ def _tiny_shapes_are_meant():
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    """Pipeline small messages. Layouts are cached, so tests that use it need shapes of their own."""
+    """Pipeline small messages. Layouts are cached, so such a test needs shapes of its own."""
     monkeypatch.setattr(message, "MIN_CHUNK_BYTES", 2048)

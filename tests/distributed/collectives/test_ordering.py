@@ -15,7 +15,7 @@ from tests.distributed.oracle import assert_same
 
 @pytest.fixture
 def issued(monkeypatch):
-    """Each torch.distributed call: its name, and the bytes it expects from and sends to each rank."""
+    """Each torch.distributed call: its name, and its bytes from and to each rank."""
     log = []
 
     def spy(name, sizes):
