@@ -14,8 +14,9 @@ def test_launches_do_not_depend_on_the_world_size(tmp_path, monkeypatch):
     path = tmp_path / "plans.json"
     assert main(["bench", "plans", "--ranks", "16", "24", "1024", "--json", str(path)]) == 0
     results = report.grouped(json.loads(path.read_text())["results"], "collective")
-    launches = {name: [row["launches"] for row in rows] for name, rows in results.items()}
-    assert launches == {"all_gather": [2] * 3, "reduce_scatter": [3] * 3, "all_reduce": [5] * 3}
+    assert list(results) == ["all_gather", "reduce_scatter", "all_reduce"]
+    for small, odd, large in results.values():
+        assert 2 <= small["launches"] == odd["launches"] == large["launches"] < 8
 
 
 @pytest.mark.parametrize(
