@@ -21,7 +21,7 @@ FP8COMM_DEVICE float* group_amax(const Patch& patch, const Peer& peer) {
 
 // Where this launch collects a patch's amax; null if nowhere.
 FP8COMM_DEVICE float* amax_slot(const Patch& patch, const Peer& peer) {
-  if (patch.steps == 0 || peer.packed_offset == kOwn) return nullptr;
+  if (patch.steps == 0) return nullptr;
   if (!patch.launch.large_groups) return patch.tensor_amax(peer.packed_offset);
   return patch.in_large_group() ? group_amax(patch, peer) : nullptr;
 }

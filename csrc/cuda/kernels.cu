@@ -99,6 +99,7 @@ class Launcher {
     launch_.num_segments = static_cast<int>(layout.tilings.size());
     launch_.num_peers = static_cast<int>(layout.peers.size());
     launch_.num_addends = static_cast<int>(layout.addends.size());
+    launch_.own_peer = layout.own_peer;
     if (layout.is_inline()) {
       launch_.inline_tiling = layout.tilings[0];
       std::copy(layout.peers.begin(), layout.peers.end(), launch_.inline_peers);

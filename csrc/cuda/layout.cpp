@@ -100,6 +100,13 @@ int64_t cut(const Codec& codec, const BlockShape& block, Tiling& tiling) {
   return across * round_up(ceil_div(tiling.rows, kSlots >> tiling.log_width), block.log_stack);
 }
 
+BlockSlots block_slots(const BlockShape& block, int log_patch_width) {
+  const int log_width = std::min(block.log_chunks, log_patch_width);
+  const int width = 1 << log_width, row_bits = (1 << log_patch_width) - 1;
+  if (block.log_rows > 0) return {kSteps, (kLanes - 1) & ~row_bits, log_width, row_bits};
+  return {std::max(width / kLanes, 1), std::min(width, kLanes) - 1, log_width, kSlots - 1};
+}
+
 template <typename T>
 void append(std::string& image, const std::vector<T>& list) {
   image.append(reinterpret_cast<const char*>(list.data()), list.size() * sizeof(T));
@@ -109,10 +116,16 @@ void append(std::string& image, const std::vector<T>& list) {
 
 Layout::Layout(const Table& table)
     : peers(table.peers), addends(table.addends), codec(table.codec), block(block_shape(codec)) {
+  for (size_t index = 0; index < peers.size(); ++index) {
+    if (peers[index].packed_offset != kOwn) continue;
+    if (own_peer >= 0) throw std::invalid_argument("the CUDA kernels take at most one OWN peer");
+    own_peer = static_cast<int>(index);
+  }
   int64_t patches = 0;
   for (const Segment& segment : table.segments) {
     Tiling tiling = reshape(codec, segment);
     const int64_t count = cut(codec, block, tiling);
+    tiling.block = block_slots(block, tiling.log_width);
     // A group that shares its amax through shared memory must not straddle two thread blocks.
     if (tiling.log_group <= kLogMaxWarps) patches = round_up(patches, tiling.log_group);
     tiling.first_patch = static_cast<uint32_t>(patches);

@@ -27,6 +27,14 @@ constexpr int kLogWhole = 62;  // As a shift: every index lies in block 0.
 // Tables of one segment and up to this many peers and addends travel as kernel arguments.
 constexpr int kMaxInline = 16;
 
+// Which slots of a patch share a scale: some adjacent steps of some lanes.
+struct BlockSlots {
+  int32_t steps;
+  int32_t lane_bits;  // The lanes' numbers differ only in these adjacent bits.
+  int32_t log_width;  // In chunks.
+  int32_t slot_bits;  // Of these, those from `log_width` up number a slot's scale.
+};
+
 // A segment, reshaped into the longest rows that its blocks allow, and its patches.
 struct alignas(16) Tiling {
   int64_t rows;
@@ -46,6 +54,7 @@ struct alignas(16) Tiling {
   uint32_t patches_across;
   int32_t log_width;  // Of a patch, in chunks.
   int32_t log_group;  // A row or tile larger than a patch is this many consecutive patches.
+  BlockSlots block;
 };
 
 struct BlockShape {
@@ -68,6 +77,7 @@ struct Layout {
 
   Codec codec;
   BlockShape block;
+  int own_peer = -1;
   uint32_t num_patches = 0;  // Per peer.
   uint64_t log_groups = 0;   // A bit for each `log_group` that occurs.
   bool strides_are_whole_elements = true;

@@ -22,8 +22,7 @@ FP8COMM_DEVICE float share_amax(const Work& work, Staged source) {
   const Patch& patch = work.patch;
   const Launch& launch = patch.launch;
   const bool shares = patch.tiling.log_group > 0 && !patch.in_large_group();
-  float* const amaxes =
-      reinterpret_cast<float*>(shared_memory() + (launch.stages.warp_bytes << launch.log_warps));
+  float* const amaxes = &Stage{launch.stages.warp_bytes << launch.log_warps}.word<float>(0);
   const float own = max_over_warp(survey_steps(source, 0, shares ? patch.steps : 0).amax);
   if (lane() == 0) amaxes[work.warp] = own;
   __syncthreads();
@@ -31,34 +30,12 @@ FP8COMM_DEVICE float share_amax(const Work& work, Staged source) {
   return max_over_warp(amaxes[work.warp ^ (lane() & (members - 1))]);
 }
 
-// Which slots form a block that lies inside a patch: some adjacent steps of some lanes.
-struct BlockSlots {
-  int steps;
-  int first_lane_bit;
-  int end_lane_bit;
-
-  FP8COMM_DEVICE explicit BlockSlots(const Patch& patch) {
-    const int width = 1 << patch.log_block_width();
-    const bool is_tile = patch.launch.block.log_rows > 0;  // One chunk wide and the patch's height.
-    steps = is_tile ? kSteps : max(width / kLanes, 1);
-    first_lane_bit = is_tile ? 1 << patch.tiling.log_width : 1;
-    end_lane_bit = is_tile ? kLanes : min(width, kLanes);
-  }
-
-  FP8COMM_DEVICE float max_of(float value) const {
-    return max_over_lanes(value, first_lane_bit, end_lane_bit);
-  }
-  FP8COMM_DEVICE bool is_first_lane() const {
-    return (lane() & (end_lane_bit - first_lane_bit)) == 0;
-  }
-};
-
 FP8COMM_DEVICE void stage_scale(const Work& work, int slot, uint32_t stored) {
   const int index = work.patch.scale_index(slot);
   if (work.patch.launch.codec.rule == Rule::kFloat) {
-    word_at<uint32_t>(work.packed, index * sizeof(float)) = stored;
+    work.packed.word<uint32_t>(index * sizeof(float)) = stored;
   } else {
-    work.packed[index] = static_cast<uint8_t>(stored);  // The swizzle spares the first 128 bytes.
+    work.packed.unswizzled<uint8_t>(index) = stored;  // The swizzle spares the first 128 bytes.
   }
 }
 
@@ -75,13 +52,13 @@ FP8COMM_DEVICE void snap_chunk(Element element, const Patch& patch, const Rect& 
 
 // Replaces a staged float32 chunk by what its codes lose.
 template <Element kElement>
-FP8COMM_DEVICE void stage_loss(Staged source, int slot, const Codes<kElement>& codes, float dec) {
+FP8COMM_DEVICE void stage_loss(Staged source, int step, const Codes<kElement>& codes, float dec) {
   Values decoded, values;
   decode_chunk<kElement>(codes, dec, kFloatMax, decoded);
-  read_values(source, slot, values);
+  read_values(source, step, values);
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) values[i] -= decoded[i];
-  write_values(source, slot, values);
+  write_values(source, step, values);
 }
 
 FP8COMM_DEVICE void flush_residual(const Work& work, Staged loss, const Peer& peer) {
@@ -105,7 +82,6 @@ __global__ void __launch_bounds__(kLanes << kLogMaxWarps, kExtras ? 1 : 2)
   const Operands& operands = launch.operands;
   if (peer_index() >= launch.num_peers) return;
   const Peer peer = launch.peer(peer_index());
-  if (peer.packed_offset == kOwn) return;
   const Work work(launch);
   const Patch& patch = work.patch;
   const bool stochastic = kExtras && operands.key != nullptr;
@@ -137,27 +113,28 @@ __global__ void __launch_bounds__(kLanes << kLogMaxWarps, kExtras ? 1 : 2)
     if (lane() == 0) stage_scale(work, 0, scale.stored);
   }
 
-  const BlockSlots block(patch);
+  const BlockSlots& block = patch.tiling.block;
   const Rect plain = stochastic ? patch.plain(peer.tensor_offset) : Rect{};
   float lane_amax = 0.0f;
 #pragma unroll 1
   for (int step = 0; step < patch.steps; ++step) {
     const int slot = slot_at(step);
     Values values;
-    read_values(source, slot, values);
+    read_values(source, step, values);
     const Survey chunk = make_finite(values);
     lane_amax = fmaxf(lane_amax, chunk.amax);
 
     if (!one_scale && (step & (block.steps - 1)) == 0) {
       const Survey own =
           survey_steps(source, step + 1, min(step + block.steps, patch.steps), chunk);
-      scale = block_scale<kElement>(codec, block.max_of(own.amax), tensor, stochastic);
+      scale = block_scale<kElement>(codec, max_over_lanes(own.amax, block.lane_bits), tensor,
+                                    stochastic);
       if (!is_fp8(kElement) && !codec.zero_nonfinite && __any_sync(kAllLanes, own.nonfinite)) {
-        if (block.max_of(own.nonfinite != 0) > 0.0f) {
+        if (max_over_lanes(own.nonfinite != 0, block.lane_bits) > 0.0f) {
           scale = {nan_scale(codec.rule), scale.enc, from_bits(kNanBits)};
         }
       }
-      if (block.is_first_lane()) stage_scale(work, slot, scale.stored);
+      if ((lane() & block.lane_bits) == 0) stage_scale(work, slot, scale.stored);
     }
 
     change_each(values, [&](float value) { return value * scale.enc; });
@@ -167,10 +144,10 @@ __global__ void __launch_bounds__(kLanes << kLogMaxWarps, kExtras ? 1 : 2)
     if constexpr (is_fp8(kElement)) {
       if (chunk.nonfinite != 0 && !codec.zero_nonfinite) mark_fp8_nans(chunk.nonfinite, codes);
     }
-    write_words(work.spare, slot, codes);
+    write_words(work.spare, step, codes);
 
     if (feedback) {
-      stage_loss<kElement>(source, slot, codes, scale.dec);
+      stage_loss<kElement>(source, step, codes, scale.dec);
       if (chunk.nonfinite != 0) *operands.overflowed = 1;
     }
   }
@@ -189,7 +166,7 @@ __global__ void __launch_bounds__(kLanes << kLogMaxWarps, 2)
   if (peer_index() >= launch.num_peers) return;
   const Peer peer = launch.peer(peer_index());
   const Work work(launch);
-  if (work.patch.steps == 0 || peer.packed_offset == kOwn) return;
+  if (work.patch.steps == 0) return;
   const Codec& codec = launch.codec;
   const bool zeroes = codec.zero_nonfinite && codec.dtype != DType::kBytes;
 

@@ -27,6 +27,7 @@ struct Launch {
   int num_segments;
   int num_peers;
   int num_addends;
+  int own_peer;
 
   // The table is either in device memory or, if these are null, in the fields below them.
   const Tiling* tilings;
@@ -59,11 +60,6 @@ struct Launch {
 };
 
 FP8COMM_DEVICE int log_size(DType dtype) { return item_size(dtype) / 2; }
-
-FP8COMM_DEVICE uint8_t* shared_memory() {
-  extern __shared__ __align__(128) uint8_t dynamic_shared[];
-  return dynamic_shared;
-}
 
 struct Patch {
   const Launch& launch;
@@ -142,8 +138,8 @@ struct Patch {
                            (row >> launch.block.log_rows) * tiling.scale_stride +
                            (col >> kLogChunk >> launch.block.log_chunks << log_bytes);
     const int down = launch.block.log_rows == 0 ? rows : 1;
-    const int width = (((cols - 1) >> kLogChunk >> log_block_width()) + 1) << log_bytes;
-    const int log_pitch = tiling.log_width - log_block_width() + log_bytes;
+    const int width = (((cols - 1) >> kLogChunk >> tiling.block.log_width) + 1) << log_bytes;
+    const int log_pitch = tiling.log_width - tiling.block.log_width + log_bytes;
     return {launch.operands.scales + offset,
             tiling.scale_stride,
             down,
@@ -155,17 +151,11 @@ struct Patch {
 
   // Which of those scales is a slot's.
   FP8COMM_DEVICE int scale_index(int slot) const {
-    const int width = launch.block.log_rows == 0 ? kSlots : 1 << tiling.log_width;
-    return (slot & (width - 1)) >> log_block_width();
+    return (slot & tiling.block.slot_bits) >> tiling.block.log_width;
   }
 
   FP8COMM_DEVICE float* tensor_amax(int64_t shift) const {
     return reinterpret_cast<float*>(launch.operands.amax + (tiling.amax_offset + shift));
-  }
-
-  // How many chunks of a block lie side by side in this patch.
-  FP8COMM_DEVICE int log_block_width() const {
-    return min(launch.block.log_chunks, tiling.log_width);
   }
 
   FP8COMM_DEVICE bool starts_a_block() const {
@@ -199,14 +189,14 @@ FP8COMM_DEVICE int peer_index() { return blockIdx.z * gridDim.y + blockIdx.y; }
 struct Work {
   int warp;
   Patch patch;
-  uint8_t* values;
-  uint8_t* spare;
-  uint8_t* packed;
+  Stage values;
+  Stage spare;
+  Stage packed;
 
   FP8COMM_DEVICE explicit Work(const Launch& launch)
       : warp(cuda::warp()),
         patch(launch, (blockIdx.x << launch.log_warps) + warp),
-        values(shared_memory() + warp * launch.stages.warp_bytes),
+        values{warp * launch.stages.warp_bytes},
         spare(values + launch.stages.spare),
         packed(values + launch.stages.packed) {}
 };
@@ -231,13 +221,13 @@ FP8COMM_DEVICE Staged stage_plain(const Work& work, int64_t shift) {
 #pragma unroll 1
     for (int step = 0; step < patch.steps; ++step) {
       Values values, before;
-      read_values(staged, slot_at(step), values);
+      read_values(staged, step, values);
       if (term > 0) {
-        read_values(sum, slot_at(step), before);
+        read_values(sum, step, before);
 #pragma unroll
         for (int i = 0; i < kChunk; ++i) values[i] = before[i] + values[i] * gain;
       }
-      write_values(sum, slot_at(step), values);
+      write_values(sum, step, values);
     }
     __syncwarp();
     if (term + 1 == terms) return sum;

@@ -11,14 +11,28 @@
 namespace fp8comm::cuda {
 
 constexpr int kVector = sizeof(uint4);
+constexpr int kRound = kLanes * kVector;  // What a warp moves with one instruction.
 
 // Permutes vectors so that lanes reading chunks of 32 or 64 bytes meet in no bank.
 FP8COMM_DEVICE int swizzle(int at) { return at ^ ((at >> 3) & 0x30); }
 
-template <typename Word>
-FP8COMM_DEVICE Word& word_at(uint8_t* stage, int at) {
-  return *reinterpret_cast<Word*>(stage + swizzle(at));
-}
+// A place in shared memory. Given pointers, the compiler loses track of their address space.
+struct Stage {
+  int offset;
+
+  FP8COMM_DEVICE Stage operator+(int bytes) const { return {offset + bytes}; }
+
+  template <typename Word>
+  FP8COMM_DEVICE Word& unswizzled(int at) const {
+    extern __shared__ __align__(128) uint8_t dynamic_shared[];
+    return *reinterpret_cast<Word*>(dynamic_shared + (offset + at));
+  }
+
+  template <typename Word>
+  FP8COMM_DEVICE Word& word(int at) const {
+    return unswizzled<Word>(swizzle(at));
+  }
+};
 
 // Rows that come in runs: row r lies (r + phase) / length gaps further on.
 struct Runs {
@@ -53,27 +67,28 @@ struct Rect {
     return (reinterpret_cast<uintptr_t>(start) | width | steps) % sizeof(Word) == 0;
   }
 
-  // Whether global memory holds just what the stage does.
-  FP8COMM_DEVICE bool is_dense() const {
-    return rows * width == size && (rows == 1 || (stride == width && runs.gap == 0));
+  // Whether the stage has no padding, and its rows lie evenly in global memory.
+  FP8COMM_DEVICE bool is_even() const {
+    return rows * width == size && (rows == 1 || runs.gap == 0) && is_made_of<uint4>();
   }
+  FP8COMM_DEVICE bool is_dense() const { return rows == 1 || stride == width; }
 };
 
 template <typename Word>
-FP8COMM_DEVICE void request_words(const Rect& rect, uint8_t* stage) {
+FP8COMM_DEVICE void request_words(const Rect& rect, Stage stage) {
 #pragma unroll 1
   for (int at = lane() * sizeof(Word); at < rect.size; at += kLanes * sizeof(Word)) {
     if (rect.holds(at)) {
-      __pipeline_memcpy_async(&word_at<Word>(stage, at), rect.find<Word>(at), sizeof(Word));
+      __pipeline_memcpy_async(&stage.word<Word>(at), rect.find<Word>(at), sizeof(Word));
     } else {
-      word_at<Word>(stage, at) = Word{};
+      stage.word<Word>(at) = Word{};
     }
   }
 }
 
 // Words of under 4 bytes cannot be copied asynchronously, so several loads go before their stores.
 template <typename Word>
-FP8COMM_DEVICE void load_words(const Rect& rect, uint8_t* stage) {
+FP8COMM_DEVICE void load_words(const Rect& rect, Stage stage) {
   constexpr int kBatch = 4;
   constexpr int kStride = kLanes * sizeof(Word);
 #pragma unroll 1
@@ -85,42 +100,58 @@ FP8COMM_DEVICE void load_words(const Rect& rect, uint8_t* stage) {
     }
 #pragma unroll
     for (int i = 0, at = first; i < kBatch; ++i, at += kStride) {
-      if (at < rect.size) word_at<Word>(stage, at) = words[i];
+      if (at < rect.size) stage.word<Word>(at) = words[i];
     }
   }
 }
 
 template <typename Word>
-FP8COMM_DEVICE void store_words(const Rect& rect, uint8_t* stage) {
+FP8COMM_DEVICE void store_words(const Rect& rect, Stage stage) {
 #pragma unroll 1
   for (int at = lane() * sizeof(Word); at < rect.size; at += kLanes * sizeof(Word)) {
-    if (rect.holds(at)) *rect.find<Word>(at) = word_at<Word>(stage, at);
+    if (rect.holds(at)) *rect.find<Word>(at) = stage.word<Word>(at);
   }
 }
 
-// Calls `move(staged, global)` for each of this lane's vectors of a dense rectangle.
+// Calls `move(staged, global)` for this lane's vector of each round. They are `advance` apart.
 template <typename Move>
-FP8COMM_DEVICE void for_each_vector(const Rect& rect, uint8_t* stage, Move move) {
-  // The swizzle repeats with each round of the warp.
-  uint4* staged = &word_at<uint4>(stage, lane() * kVector);
-  uint4* global = reinterpret_cast<uint4*>(rect.start) + lane();
-  int left = rect.size / kVector - lane();
+FP8COMM_DEVICE void for_each_round(int size, Stage stage, uint8_t* global, int64_t advance,
+                                   Move move) {
+  // The swizzle repeats with each round.
+  uint4* staged = &stage.word<uint4>(lane() * kVector);
+  int left = size / kVector - lane();
 #pragma unroll 1
-  for (; left > 0; left -= 4 * kLanes, staged += 4 * kLanes, global += 4 * kLanes) {
+  for (; left > 0; left -= 4 * kLanes, staged += 4 * kLanes, global += 4 * advance) {
 #pragma unroll
-    for (int i = 0; i < 4 * kLanes; i += kLanes) {
-      if (i < left) move(staged + i, global + i);
+    for (int i = 0; i < 4; ++i) {
+      if (i * kLanes >= left) continue;
+      move(staged + i * kLanes, reinterpret_cast<uint4*>(global + i * advance));
     }
   }
 }
 
+// Moves the usual rectangles, whose addresses need no arithmetic. Returns false for any other.
+template <typename Move>
+FP8COMM_DEVICE bool move_if_even(const Rect& rect, Stage stage, Move move) {
+  const int at = lane() * kVector;
+  if (!rect.is_even()) return false;
+  if (rect.is_dense()) {
+    for_each_round(rect.size, stage, rect.start + at, kRound, move);
+    return true;
+  }
+  if (rect.width > kRound) return false;
+  uint8_t* const first = rect.start + (at >> rect.log_pitch) * rect.stride + rect.column(at);
+  for_each_round(rect.size, stage, first, (kRound >> rect.log_pitch) * rect.stride, move);
+  return true;
+}
+
 // Starts to fill the stage. No register is held meanwhile, so a whole patch is in flight at once.
-FP8COMM_DEVICE void request(const Rect& rect, uint8_t* stage) {
-  if (rect.is_made_of<uint4>() && rect.is_dense()) {
-    for_each_vector(rect, stage, [](uint4* staged, uint4* global) {
-      __pipeline_memcpy_async(staged, global, kVector);
-    });
-  } else if (rect.is_made_of<uint4>()) {
+FP8COMM_DEVICE void request(const Rect& rect, Stage stage) {
+  const auto copy = [](uint4* staged, uint4* global) {
+    __pipeline_memcpy_async(staged, global, kVector);
+  };
+  if (move_if_even(rect, stage, copy)) return;
+  if (rect.is_made_of<uint4>()) {
     request_words<uint4>(rect, stage);
   } else if (rect.is_made_of<uint32_t>()) {
     request_words<uint32_t>(rect, stage);
@@ -140,11 +171,10 @@ FP8COMM_DEVICE void await_requests() {
 }
 
 // Writes the stage out, once every lane has finished its part of it.
-FP8COMM_DEVICE void flush(const Rect& rect, uint8_t* stage) {
+FP8COMM_DEVICE void flush(const Rect& rect, Stage stage) {
   __syncwarp();
-  if (rect.is_made_of<uint4>() && rect.is_dense()) {
-    for_each_vector(rect, stage, [](uint4* staged, uint4* global) { *global = *staged; });
-  } else if (rect.is_made_of<uint4>()) {
+  if (move_if_even(rect, stage, [](uint4* staged, uint4* global) { *global = *staged; })) return;
+  if (rect.is_made_of<uint4>()) {
     store_words<uint4>(rect, stage);
   } else if (rect.is_made_of<uint32_t>()) {
     store_words<uint32_t>(rect, stage);

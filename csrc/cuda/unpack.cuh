@@ -8,13 +8,13 @@
 namespace fp8comm::cuda {
 
 constexpr int kLogDecodeWarps = 2;
-constexpr int kReduceDepth = 3;  // Peers whose bytes are staged or on their way.
+constexpr int kReduceDepth = 4;  // Peers whose bytes are staged or on their way.
 
 // One peer's packed patch in a stage: scales, then codes.
 template <Element kElement>
 class PackedStage {
  public:
-  FP8COMM_DEVICE PackedStage(const Patch& patch, uint8_t* stage) : patch_(patch), stage_(stage) {}
+  FP8COMM_DEVICE PackedStage(const Patch& patch, Stage stage) : patch_(patch), stage_(stage) {}
 
   FP8COMM_DEVICE void request(const Peer& peer) const {
     cuda::request(patch_.data<kElement>(peer.packed_offset), codes());
@@ -31,17 +31,17 @@ class PackedStage {
   }
 
   // Under `exact` there is no limit: the values are as they were sent.
-  FP8COMM_DEVICE void decode(int slot, float limit, Values& values) const {
+  FP8COMM_DEVICE void decode(int step, float limit, Values& values) const {
     if constexpr (kElement == Element::kExact) {
-      read_values({codes(), patch_.launch.codec.wire_dtype}, slot, values);
+      read_values({codes(), patch_.launch.codec.wire_dtype}, step, values);
     } else {
       Codes<kElement> words;
-      read_words(codes(), slot, words);
-      decode_chunk<kElement>(words, dec(patch_.scale_index(slot)), limit, values);
+      read_words(codes(), step, words);
+      decode_chunk<kElement>(words, dec(patch_.scale_index(slot_at(step))), limit, values);
     }
   }
 
-  FP8COMM_DEVICE uint8_t* codes() const { return stage_ + kScaleStageBytes; }
+  FP8COMM_DEVICE Stage codes() const { return stage_ + kScaleStageBytes; }
 
  private:
   FP8COMM_DEVICE bool is_nv() const {
@@ -49,19 +49,19 @@ class PackedStage {
   }
 
   // NVFP4's one-byte scales leave room for it.
-  FP8COMM_DEVICE float* tensor_amax() const { return reinterpret_cast<float*>(stage_ + kSlots); }
+  FP8COMM_DEVICE float* tensor_amax() const { return &stage_.word<float>(kSlots); }
 
   // The swizzle spares the first 128 bytes, which hold all one-byte scales.
   FP8COMM_DEVICE float dec(int index) const {
-    if (is_nv()) return nv_dec<DeviceE4M3>(stage_[index], tensor_);
+    if (is_nv()) return nv_dec<DeviceE4M3>(stage_.unswizzled<uint8_t>(index), tensor_);
     if (kElement == Element::kE2M1 || patch_.launch.codec.rule == Rule::kMx) {
-      return mx_dec(stage_[index]);
+      return mx_dec(stage_.unswizzled<uint8_t>(index));
     }
-    return word_at<float>(stage_, index * sizeof(float));
+    return stage_.word<float>(index * sizeof(float));
   }
 
   const Patch& patch_;
-  uint8_t* stage_;
+  Stage stage_;
   NvTensorScale tensor_ = {};
 };
 
@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kLanes << kLogDecodeWarps, 8)
   if (peer_index() >= launch.num_peers) return;
   const Peer peer = launch.peer(peer_index());
   const Work work(launch);
-  if (work.patch.steps == 0 || peer.packed_offset == kOwn) return;
+  if (work.patch.steps == 0) return;
   PackedStage<kElement> packed(work.patch, work.packed);
   packed.request(peer);
   await_requests();
@@ -83,23 +83,23 @@ __global__ void __launch_bounds__(kLanes << kLogDecodeWarps, 8)
 #pragma unroll 1
   for (int step = 0; step < (copies ? 0 : work.patch.steps); ++step) {
     Values values;
-    packed.decode(slot_at(step), limit, values);
+    packed.decode(step, limit, values);
     if (kElement == Element::kExact) {
       change_each(values, [&](float x) { return is_finite(x) ? clamp(x, limit) : x; });
     }
-    write_values({work.values, codec.dtype}, slot_at(step), values);
+    write_values({work.values, codec.dtype}, step, values);
   }
   flush(work.patch.plain(peer.tensor_offset), copies ? packed.codes() : work.values);
 }
 
-// Adds `read(slot, values)` to each step's sums.
+// Adds `read(step, values)` to each step's sums.
 template <typename Read>
 FP8COMM_DEVICE void accumulate(Values (&sums)[kSteps], int steps, Read read) {
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
     if (step >= steps) break;
     Values values;
-    read(slot_at(step), values);
+    read(step, values);
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) sums[step][i] += values[i];
   }
@@ -112,7 +112,7 @@ FP8COMM_DEVICE void flush_sums(const Work& work, const Values (&sums)[kSteps]) {
   const int rounded_at = operands.sum_dtype == DType::kFloat32 ? 0 : kPatchElements * sizeof(float);
   const Staged rounded = {work.values + rounded_at, operands.sum_dtype};
 #pragma unroll
-  for (int step = 0; step < kSteps; ++step) write_values(exact, slot_at(step), sums[step]);
+  for (int step = 0; step < kSteps; ++step) write_values(exact, step, sums[step]);
 
   // Dividing by a normal power of two is multiplying by its reciprocal, at an eighth of the cost.
   const float factor = operands.factor, divisor = operands.divisor, reciprocal = 1.0f / divisor;
@@ -128,7 +128,7 @@ FP8COMM_DEVICE void flush_sums(const Work& work, const Values (&sums)[kSteps]) {
 }
 
 template <Element kElement>
-__global__ void __launch_bounds__(kLanes << kLogDecodeWarps, 4)
+__global__ void __launch_bounds__(kLanes << kLogDecodeWarps, 3)
     reduce_kernel(const __grid_constant__ Launch launch) {
   const Work work(launch);
   const Patch& patch = work.patch;
@@ -137,6 +137,25 @@ __global__ void __launch_bounds__(kLanes << kLogDecodeWarps, 4)
     return PackedStage<kElement>(patch,
                                  work.packed + peer % kReduceDepth * launch.stages.packed_bytes);
   };
+  const auto request_peer = [&](int index) {
+    if (index < launch.num_peers && index != launch.own_peer) {
+      stage_of(index).request(launch.peer(index));
+    }
+  };
+
+  // The own piece travels with the first peers', and waits in its stage for its turn.
+#pragma unroll 1
+  for (int index = 0; index < kReduceDepth - 1; ++index) {
+    request_peer(index);
+    __pipeline_commit();
+  }
+  Staged own = {};
+  if (launch.own_peer >= 0) {
+    own = stage_plain<false>(work, launch.peer(launch.own_peer).tensor_offset);
+    if (launch.codec.zero_nonfinite) {
+      rewrite(own, own, patch.steps, [](Values& values) { make_finite(values); });
+    }
+  }
 
   Values sums[kSteps];
 #pragma unroll
@@ -144,28 +163,18 @@ __global__ void __launch_bounds__(kLanes << kLogDecodeWarps, 4)
 #pragma unroll
     for (float& sum : step) sum = -0.0f;  // -0 + x is always x.
   }
-
 #pragma unroll 1
-  for (int index = 1 - kReduceDepth; index < launch.num_peers; ++index) {
-    if (const int ahead = index + kReduceDepth - 1; ahead < launch.num_peers) {
-      const Peer peer = launch.peer(ahead);
-      if (peer.packed_offset != kOwn) stage_of(ahead).request(peer);
-    }
+  for (int index = 0; index < launch.num_peers; ++index) {
+    request_peer(index + kReduceDepth - 1);
     await_requests<kReduceDepth - 1>();
-    if (index < 0) continue;
-
-    if (const Peer peer = launch.peer(index); peer.packed_offset == kOwn) {
-      const Staged own = stage_plain<false>(work, peer.tensor_offset);
-      accumulate(sums, patch.steps, [&](int slot, Values& values) {
-        read_values(own, slot, values);
-        if (launch.codec.zero_nonfinite)
-          change_each(values, [](float x) { return finite_or_zero(x); });
-      });
+    if (index == launch.own_peer) {
+      accumulate(sums, patch.steps,
+                 [&](int step, Values& values) { read_values(own, step, values); });
     } else {
       PackedStage<kElement> packed = stage_of(index);
       packed.open();
       accumulate(sums, patch.steps,
-                 [&](int slot, Values& values) { packed.decode(slot, kFloatMax, values); });
+                 [&](int step, Values& values) { packed.decode(step, kFloatMax, values); });
     }
     __syncwarp();  // The next request overwrites this stage.
   }

@@ -12,7 +12,7 @@ namespace fp8comm::cuda {
 using Values = float[kChunk];
 
 struct Staged {
-  uint8_t* stage;
+  Stage stage;
   DType dtype;
 };
 
@@ -28,45 +28,51 @@ FP8COMM_DEVICE float2 from_float16_pair(uint32_t pair) {
   return __half22float2(bit_cast<__half2>(pair));
 }
 
+// A part of this lane's chunk of `kBytes` in a step.
+template <typename Word, int kBytes>
+FP8COMM_DEVICE Word& chunk_part(Stage stage, int step, int at) {
+  if (kBytes < kVector) return stage.word<Word>(slot_at(step) * kBytes);
+  // The swizzle repeats with each step, so one address in a register serves them all.
+  return (stage + step * kLanes * kBytes).unswizzled<Word>(swizzle(lane() * kBytes) ^ at);
+}
+
 template <int kWords>
-FP8COMM_DEVICE void read_words(uint8_t* stage, int slot, uint32_t (&words)[kWords]) {
+FP8COMM_DEVICE void read_words(Stage stage, int step, uint32_t (&words)[kWords]) {
   if constexpr (kWords == 2) {
-    const uint2 pair = word_at<uint2>(stage, slot * sizeof words);
+    const uint2 pair = chunk_part<uint2, sizeof words>(stage, step, 0);
     words[0] = pair.x, words[1] = pair.y;
   } else {
-    const int first = swizzle(slot * sizeof words);
 #pragma unroll
     for (int i = 0; i < kWords; i += 4) {
-      const uint4 four = *reinterpret_cast<uint4*>(stage + (first ^ 4 * i));
+      const uint4 four = chunk_part<uint4, sizeof words>(stage, step, 4 * i);
       words[i] = four.x, words[i + 1] = four.y, words[i + 2] = four.z, words[i + 3] = four.w;
     }
   }
 }
 
 template <int kWords>
-FP8COMM_DEVICE void write_words(uint8_t* stage, int slot, const uint32_t (&words)[kWords]) {
+FP8COMM_DEVICE void write_words(Stage stage, int step, const uint32_t (&words)[kWords]) {
   if constexpr (kWords == 2) {
-    word_at<uint2>(stage, slot * sizeof words) = {words[0], words[1]};
+    chunk_part<uint2, sizeof words>(stage, step, 0) = {words[0], words[1]};
   } else {
-    const int first = swizzle(slot * sizeof words);
 #pragma unroll
     for (int i = 0; i < kWords; i += 4) {
       const uint4 four = {words[i], words[i + 1], words[i + 2], words[i + 3]};
-      *reinterpret_cast<uint4*>(stage + (first ^ 4 * i)) = four;
+      chunk_part<uint4, sizeof words>(stage, step, 4 * i) = four;
     }
   }
 }
 
-FP8COMM_DEVICE void read_values(Staged from, int slot, Values& values) {
+FP8COMM_DEVICE void read_values(Staged from, int step, Values& values) {
   if (from.dtype == DType::kFloat32) {
     uint32_t words[kChunk];
-    read_words(from.stage, slot, words);
+    read_words(from.stage, step, words);
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) values[i] = from_bits(words[i]);
     return;
   }
   uint32_t pairs[kChunk / 2];
-  read_words(from.stage, slot, pairs);
+  read_words(from.stage, step, pairs);
   if (from.dtype == DType::kBFloat16) {
 #pragma unroll
     for (int i = 0; i < kChunk / 2; ++i) {
@@ -82,12 +88,12 @@ FP8COMM_DEVICE void read_values(Staged from, int slot, Values& values) {
   }
 }
 
-FP8COMM_DEVICE void write_values(Staged to, int slot, const Values& values) {
+FP8COMM_DEVICE void write_values(Staged to, int step, const Values& values) {
   if (to.dtype == DType::kFloat32) {
     uint32_t words[kChunk];
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) words[i] = to_bits(values[i]);
-    write_words(to.stage, slot, words);
+    write_words(to.stage, step, words);
     return;
   }
   uint32_t pairs[kChunk / 2];
@@ -96,13 +102,13 @@ FP8COMM_DEVICE void write_values(Staged to, int slot, const Values& values) {
     for (int i = 0; i < kChunk / 2; ++i) {
       pairs[i] = bit_cast<uint32_t>(__floats2bfloat162_rn(values[2 * i], values[2 * i + 1]));
     }
-    write_words(to.stage, slot, pairs);
+    write_words(to.stage, step, pairs);
   } else {
 #pragma unroll
     for (int i = 0; i < kChunk / 2; ++i) {
       pairs[i] = bit_cast<uint32_t>(__floats2half2_rn(values[2 * i], values[2 * i + 1]));
     }
-    write_words(to.stage, slot, pairs);
+    write_words(to.stage, step, pairs);
   }
 }
 
@@ -118,9 +124,9 @@ FP8COMM_DEVICE void rewrite(Staged from, Staged to, int steps, Change change) {
 #pragma unroll 1
   for (int step = 0; step < steps; ++step) {
     Values values;
-    read_values(from, slot_at(step), values);
+    read_values(from, step, values);
     change(values);
-    write_values(to, slot_at(step), values);
+    write_values(to, step, values);
   }
 }
 
@@ -154,7 +160,7 @@ FP8COMM_DEVICE Survey survey_steps(Staged from, int first, int end, Survey all =
 #pragma unroll 1
   for (int step = first; step < end; ++step) {
     Values values;
-    read_values(from, slot_at(step), values);
+    read_values(from, step, values);
     const Survey one = make_finite(values);
     all = {fmaxf(all.amax, one.amax), all.nonfinite | one.nonfinite};
   }

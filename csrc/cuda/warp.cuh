@@ -19,10 +19,10 @@ FP8COMM_DEVICE int warp() { return __shfl_sync(kAllLanes, threadIdx.x / kLanes, 
 
 FP8COMM_DEVICE int slot_at(int step) { return step * kLanes + lane(); }
 
-// The maximum over the lanes whose numbers differ only in bits from `first_bit` below `end_bit`.
-FP8COMM_DEVICE float max_over_lanes(float value, int first_bit, int end_bit) {
+// The maximum over the lanes whose numbers differ only in `bits`, which are adjacent.
+FP8COMM_DEVICE float max_over_lanes(float value, int bits) {
 #pragma unroll 1
-  for (int bit = first_bit; bit < end_bit; bit *= 2) {
+  for (int bit = bits & -bits; bit & bits; bit *= 2) {
     value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, bit));
   }
   return value;

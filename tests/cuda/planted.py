@@ -60,8 +60,8 @@ BUGS = {
     ),
     "shuffle that some lanes miss": Bug(
         "warp.cuh",
-        "bit = first_bit; «bit < end_bit»;",
-        "bit < end_bit && lane() < 31",
+        "bits & -bits; «bit & bits»;",
+        "lane() < 31 ? bit & bits : 0",
         ("pack", "mxfp8", WHOLE),
         "lanes wait at different places",
     ),
@@ -74,7 +74,7 @@ BUGS = {
     ),
     "missing warp barrier": Bug(
         "staging.cuh",
-        "uint8_t* stage) {\n  «__syncwarp()»;",
+        "Stage stage) {\n  «__syncwarp()»;",
         "void()",
         ("unpack", "mxfp8", WHOLE),
         "race with a (read|write)",
