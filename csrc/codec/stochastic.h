@@ -7,8 +7,9 @@
 
 namespace fp8comm {
 
-// MurmurHash3's 32-bit finalizer.
-FP8COMM_INLINE uint32_t mix(uint32_t bits) {
+// MurmurHash3's 32-bit finalizer, on a uint32_t or a vector of them.
+template <typename Bits>
+FP8COMM_INLINE Bits mix(Bits bits) {
   bits = (bits ^ (bits >> 16)) * 0x85EBCA6Bu;
   bits = (bits ^ (bits >> 13)) * 0xC2B2AE35u;
   return bits ^ (bits >> 16);

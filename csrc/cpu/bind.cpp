@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 
 #include <cstdlib>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,18 +15,25 @@ using namespace py::literals;
 namespace fp8comm::cpu {
 namespace {
 
+// A few microseconds of work: less than it can take to get the GIL back from
+// another thread.
+constexpr int64_t kMaxElementsWithGil = 1 << 14;
+
 struct InstructionSet {
   std::string name;
-  const Loops* loops;
+  const Loops *loops;
 };
 
 std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> sets;
 #ifdef FP8COMM_WITH_AVX
-  // Every processor with both also has F16C, for which older compilers cannot ask.
+  // Every processor with both also has F16C, for which older compilers cannot
+  // ask.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2")) {
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512f") &&
+        __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl")) {
       sets.push_back({"avx512", &kAvx512Loops});
     }
     sets.push_back({"avx2", &kAvx2Loops});
@@ -35,37 +43,44 @@ std::vector<InstructionSet> detect() {
   return sets;
 }
 
-const std::vector<InstructionSet>& available() {
+const std::vector<InstructionSet> &available() {
   static const std::vector<InstructionSet> sets = detect();
   return sets;
 }
 
-const InstructionSet& find(const std::string& name, const std::string& what) {
+const InstructionSet &find(const std::string &name, const std::string &what) {
   std::string names;
-  for (const InstructionSet& set : available()) {
-    if (set.name == name) return set;
+  for (const InstructionSet &set : available()) {
+    if (set.name == name)
+      return set;
     names += (names.empty() ? "" : ", ") + set.name;
   }
-  throw py::value_error(what + " is '" + name + "', but this processor and build have " + names);
+  throw py::value_error(what + " is '" + name +
+                        "', but this processor and build have " + names);
 }
 
-const InstructionSet* selected = nullptr;  // Guarded by the GIL.
+const InstructionSet *selected = nullptr; // Guarded by the GIL.
 
-// FP8COMM_ISA is read at first use, so that a bad value does not break the import.
-const InstructionSet& current() {
+// FP8COMM_ISA is read at first use, so that a bad value does not break the
+// import.
+const InstructionSet &current() {
   if (!selected) {
-    const char* name = std::getenv("FP8COMM_ISA");
-    selected = name && *name ? &find(name, "FP8COMM_ISA") : &available().front();
+    const char *name = std::getenv("FP8COMM_ISA");
+    selected =
+        name && *name ? &find(name, "FP8COMM_ISA") : &available().front();
   }
   return *selected;
 }
 
-void check_raw_bytes(Kernel kernel, const Table& table, const Operands& operands) {
-  const Codec& codec = table.codec;
-  const bool raw = codec.dtype == DType::kBytes ||
-                   (codec.rule == Rule::kNone && codec.wire_dtype == DType::kBytes);
+void check_raw_bytes(Kernel kernel, const Table &table,
+                     const Operands &operands) {
+  const Codec &codec = table.codec;
+  const bool raw =
+      codec.dtype == DType::kBytes ||
+      (codec.rule == Rule::kNone && codec.wire_dtype == DType::kBytes);
   const bool copies = (kernel == Kernel::kPack || kernel == Kernel::kUnpack) &&
-                      codec.rule == Rule::kNone && codec.dtype == codec.wire_dtype &&
+                      codec.rule == Rule::kNone &&
+                      codec.dtype == codec.wire_dtype &&
                       table.addends.size() == 1;
   if ((raw && !copies) || operands.sum_dtype == DType::kBytes ||
       operands.residual_dtype == DType::kBytes) {
@@ -73,29 +88,34 @@ void check_raw_bytes(Kernel kernel, const Table& table, const Operands& operands
   }
 }
 
-void launch(Kernel kernel, const Table& table, const Operands& operands, int threads) {
+void launch(Kernel kernel, const Table &table, const Operands &operands,
+            int threads) {
   check_raw_bytes(kernel, table, operands);
-  const Loops& loops = *current().loops;
-  const py::gil_scoped_release release;
+  const Loops &loops = *current().loops;
+  std::optional<py::gil_scoped_release> release;
+  if (count_elements(table) > kMaxElementsWithGil)
+    release.emplace();
   run(loops, kernel, table, operands, threads);
 }
 
 std::vector<std::string> names() {
   std::vector<std::string> names;
-  for (const InstructionSet& set : available()) names.push_back(set.name);
+  for (const InstructionSet &set : available())
+    names.push_back(set.name);
   return names;
 }
 
-}  // namespace
-}  // namespace fp8comm::cpu
+} // namespace
+} // namespace fp8comm::cpu
 
 namespace fp8comm {
 
 void bind_cpu(py::module_ module) {
-  module.def("run", &cpu::launch, "kernel"_a, "table"_a, "operands"_a, "threads"_a);
+  module.def("run", &cpu::launch, "kernel"_a, "table"_a, "operands"_a,
+             "threads"_a);
   module.def("instruction_sets", &cpu::names);
   module.def("instruction_set", [] { return cpu::current().name; });
-  module.def("set_instruction_set", [](const std::string& name) {
+  module.def("set_instruction_set", [](const std::string &name) {
     cpu::selected = &cpu::find(name, "the instruction set");
   });
 #ifdef _OPENMP
@@ -105,4 +125,4 @@ void bind_cpu(py::module_ module) {
 #endif
 }
 
-}  // namespace fp8comm
+} // namespace fp8comm

@@ -1,5 +1,5 @@
-// The inner loops, which exist once per instruction set. They see only dense arrays of any
-// alignment; tables, edges and threads are the callers' business.
+// The inner loops, which exist once per instruction set. They see only dense
+// arrays of any alignment; tables, edges and threads are the callers' business.
 #pragma once
 
 #include <cstdint>
@@ -8,25 +8,45 @@
 
 namespace fp8comm::cpu {
 
-// Loops get at most this many elements at a time, so that a second pass finds them in L1.
+// Loops get at most this many elements at a time, so that a second pass finds
+// them in L1.
 constexpr int kPatchSize = 4096;
 // Four of the widest vectors: the elements that fill one vector with codes.
 constexpr int kStep = 64;
-// A granule is a run of 2^shift elements, from 16 to 128, that all lie in one block.
+// A granule is a run of 2^shift elements, from 16 to 128, that all lie in one
+// block.
 constexpr int kMinShift = 4;
 constexpr int kMaxShift = 7;
 constexpr int kMaxGranules = kPatchSize >> kMinShift;
 
 struct Values {
-  const uint8_t* bytes;
+  const uint8_t *bytes;
   DType dtype;
 };
 
-// Element i is multiplied by factors[i >> shift].
+// Element i is multiplied by factors[i >> shift]. Those that encode are never
+// negative.
 struct Factors {
   static constexpr int kShared = 30;
-  const float* factors;
+  const float *factors;
   int shift;
+};
+
+// Of a sum: codes with their factors or, without `dec.factors`, plain values.
+struct Term {
+  Values values;
+  Factors dec;
+};
+
+// A longer sum is carried through memory.
+constexpr int kMaxTerms = 4;
+
+// Becomes `(terms[0] + terms[1] + ...) * factor / divisor`.
+struct Sum {
+  Term terms[kMaxTerms];
+  int num_terms = 0;
+  float factor = 1.0f;
+  float divisor = 1.0f;
 };
 
 // All that a block's scale depends on, besides its amax.
@@ -38,33 +58,40 @@ struct ScaleRule {
 
 struct Loops {
   // Any count.
-  void (*widen)(Values in, int count, float* out);
-  void (*accumulate)(Values in, int count, float weight, float* sum);
-  void (*narrow)(const float* in, int count, DType dtype, uint8_t* out);
-  void (*zero_nonfinite)(const float* in, int count, float* out);
-  void (*clamp_finite)(float* values, int count, float limit);
-  void (*rescale)(float* values, int count, float factor, float divisor);
-  // Turns `decoded` into what it misses of `values`; 0 where that is not finite in `dtype`.
-  void (*keep_loss)(const float* values, int count, DType dtype, float* decoded);
-  void (*roll_dice)(uint64_t key, uint64_t index, int count, float* dice);
+  void (*widen)(Values in, int count, float *out);
+  void (*accumulate)(Values in, int count, float weight, float *sum);
+  void (*narrow)(const float *in, int count, DType dtype, uint8_t *out);
+  void (*zero_nonfinite)(const float *in, int count, float *out);
+  void (*clamp_finite)(float *values, int count, float limit);
+  // Turns `decoded` into what it misses of `values`; 0 where that is not finite
+  // in `dtype`.
+  void (*keep_loss)(const float *values, int count, DType dtype,
+                    float *decoded);
+  void (*roll_dice)(uint64_t key, uint64_t index, int count, float *dice);
 
   // A count of blocks.
-  void (*choose_scales)(const ScaleRule& rule, const uint32_t* amax, int count, uint8_t* stored,
-                        float* enc);
-  void (*read_scales)(const ScaleRule& rule, const uint8_t* stored, int count, float* dec);
+  void (*choose_scales)(const ScaleRule &rule, const uint32_t *amax, int count,
+                        uint8_t *stored, float *enc);
+  void (*read_scales)(const ScaleRule &rule, const uint8_t *stored, int count,
+                      float *dec);
 
   // A multiple of kStep and of the granule.
-  // Writes the `magnitude_bits` of each granule's largest value, NaN and Inf included, in whole
-  // vectors. Returns the largest of all.
-  uint32_t (*measure)(Values in, int count, int shift, uint32_t* amax);
-  // Turns each die into the scaled value that it rounds to. Like `encode`, needs finite values.
-  void (*snap)(Element element, const float* in, int count, Factors enc, float* dice);
-  void (*encode)(Element element, Values in, int count, Factors enc, uint8_t* codes);
-  void (*decode)(Element element, const uint8_t* codes, int count, Factors dec, DType dtype,
-                 uint8_t* out);
-  void (*decode_add)(Element element, const uint8_t* codes, int count, Factors dec, float* sum);
+  // Writes the `magnitude_bits` of each granule's largest value, NaN and Inf
+  // included, in whole vectors. Returns the largest of all.
+  uint32_t (*measure)(Values in, int count, int shift, uint32_t *amax);
+  // Turns each die into the scaled value that it rounds to. Like `encode`,
+  // needs finite values.
+  void (*snap)(Element element, const float *in, int count, Factors enc,
+               float *dice);
+  void (*encode)(Element element, Values in, int count, Factors enc,
+                 uint8_t *codes);
+  void (*decode)(Element element, const uint8_t *codes, int count, Factors dec,
+                 DType dtype, uint8_t *out);
+  // `out` may be one of the terms.
+  void (*add_up)(Element element, const Sum &sum, int count, DType dtype,
+                 uint8_t *out);
 };
 
 extern const Loops kAvx512Loops, kAvx2Loops, kPortableLoops;
 
-}  // namespace fp8comm::cpu
+} // namespace fp8comm::cpu

@@ -4,8 +4,10 @@
 
 namespace fp8comm::cpu {
 
-// Runs a launch on up to `max_threads` threads. Their number changes no result.
-void run(const Loops& loops, Kernel kernel, const Table& table, const Operands& operands,
-         int max_threads);
+int64_t count_elements(const Table &table);
 
-}  // namespace fp8comm::cpu
+// Runs a launch on up to `max_threads` threads. Their number changes no result.
+void run(const Loops &loops, Kernel kernel, const Table &table,
+         const Operands &operands, int max_threads);
+
+} // namespace fp8comm::cpu

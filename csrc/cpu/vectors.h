@@ -1,8 +1,10 @@
-// Vector types of FP8COMM_VECTOR_BYTES, and what each instruction set must define on them.
+// Vector types of FP8COMM_VECTOR_BYTES, and what each instruction set must
+// define on them.
 //
-// This header and those that build on it are compiled once per instruction set. So they keep
-// everything in an unnamed namespace and call no inline function that the linker could share, such
-// as std::min: one file's AVX-512 copy might be the one that it keeps.
+// This header and those that build on it are compiled once per instruction set.
+// So they keep everything in an unnamed namespace and call no inline function
+// that the linker could share, such as std::min: one file's AVX-512 copy might
+// be the one that it keeps.
 #pragma once
 
 #include <cstdint>
@@ -28,15 +30,13 @@ struct Pair {
   Floats first, second;
 };
 
-template <typename T>
-FP8COMM_INLINE T load(const void* from) {
+template <typename T> FP8COMM_INLINE T load(const void *from) {
   T value;
   memcpy(&value, from, sizeof value);
   return value;
 }
 
-template <typename T>
-FP8COMM_INLINE void store(void* to, T value) {
+template <typename T> FP8COMM_INLINE void store(void *to, T value) {
   memcpy(to, &value, sizeof value);
 }
 
@@ -45,32 +45,36 @@ FP8COMM_INLINE Floats splat(float value) { return value - Floats{}; }
 FP8COMM_INLINE Ints splat(int32_t value) { return value - Ints{}; }
 
 // Of floats, both return `b` if it is NaN.
-template <typename V>
-FP8COMM_INLINE V min(V a, V b) {
-  return a < b ? a : b;
-}
+template <typename V> FP8COMM_INLINE V min(V a, V b) { return a < b ? a : b; }
 
-template <typename V>
-FP8COMM_INLINE V max(V a, V b) {
-  return a > b ? a : b;
-}
+template <typename V> FP8COMM_INLINE V max(V a, V b) { return a > b ? a : b; }
 
 // All keep the order of their lanes.
-FP8COMM_INLINE Ints load_unsigned_shorts(const uint8_t* from);
-FP8COMM_INLINE Ints load_signed_bytes(const uint8_t* from);
-FP8COMM_INLINE Shorts load_signed_bytes_as_shorts(const uint8_t* from);
-FP8COMM_INLINE Floats load_float16(const uint8_t* from);
-FP8COMM_INLINE Floats load_e2m1(const uint8_t* from);
-FP8COMM_INLINE void store_low_bytes(uint8_t* to, Shorts shorts);
+FP8COMM_INLINE Floats load_bfloat16(const uint8_t *from);
+FP8COMM_INLINE Ints load_signed_bytes(const uint8_t *from);
+FP8COMM_INLINE Shorts load_signed_bytes_as_shorts(const uint8_t *from);
+FP8COMM_INLINE Floats load_float16(const uint8_t *from);
+FP8COMM_INLINE Floats load_e2m1(const uint8_t *from);
+FP8COMM_INLINE void store_low_bytes(uint8_t *to, Shorts shorts);
 FP8COMM_INLINE Pair widen_float16(Shorts halves);
 FP8COMM_INLINE Shorts narrow_to_float16(Pair values);
 FP8COMM_INLINE Shorts high_halves(Words a, Words b);
-FP8COMM_INLINE Bytes saturate_to_bytes(Ints a, Ints b, Ints c, Ints d);
+FP8COMM_INLINE Shorts low_halves(Words a, Words b);
 FP8COMM_INLINE Ints even_lanes(Ints a, Ints b);
 FP8COMM_INLINE Ints odd_lanes(Ints a, Ints b);
+// Each lane's high half plus `weight` times its low half. Both halves are below
+// 2^15.
+FP8COMM_INLINE Ints add_halves(Ints lanes, int weight);
 
-constexpr float kE2M1Values[16] = {0.0f,  0.5f,  1.0f,  1.5f,  2.0f,  3.0f,  4.0f,  6.0f,
-                                   -0.0f, -0.5f, -1.0f, -1.5f, -2.0f, -3.0f, -4.0f, -6.0f};
+// These narrow signed lanes, saturating. They may shuffle them: `restore_order`
+// undoes both steps.
+FP8COMM_INLINE SignedShorts saturate(Ints a, Ints b);
+FP8COMM_INLINE Bytes saturate(SignedShorts a, SignedShorts b);
+FP8COMM_INLINE Bytes restore_order(Bytes bytes);
 
-}  // namespace
-}  // namespace fp8comm::cpu
+constexpr float kE2M1Values[16] = {0.0f,  0.5f,  1.0f,  1.5f,  2.0f,  3.0f,
+                                   4.0f,  6.0f,  -0.0f, -0.5f, -1.0f, -1.5f,
+                                   -2.0f, -3.0f, -4.0f, -6.0f};
+
+} // namespace
+} // namespace fp8comm::cpu
