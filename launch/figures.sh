@@ -3,14 +3,15 @@
 #
 #   launch/figures.sh [part ...]    by default all parts: about 8 minutes on 2 cores
 #
-# Each part's table and JSON go to build/figures, and the README's plot to docs/collectives.png.
+# Each part's output and JSON go to build/figures. It then rewrites that page's tables and the plot,
+# docs/collectives.png. RESULTS= and DOCS= name other folders.
 set -euo pipefail
 
 FP8COMM_EXTRAS=${FP8COMM_EXTRAS:-test}
 source "$(dirname "$0")/setup.sh"
 cd "$FP8COMM_ROOT"
 export OMP_NUM_THREADS=1 PYTHON=python
-RESULTS=build/figures
+: "${RESULTS:=build/figures}" "${DOCS:=docs}"
 
 kernels() { python -m fp8comm bench kernels --device cpu "$@"; }
 loopback() { python -m torch.distributed.run --standalone --nproc-per-node 2 "$@"; }
@@ -22,7 +23,7 @@ part_torchao() {
     kernels --baselines torchao --formats mxfp8 mxfp4 nvfp4 --kernels quantize dequantize "$@"
 }
 part_1gbit() {
-    launch/nodes.sh --rate 1gbit "${sweep[@]}" --seconds 1 --plot docs/collectives.png \
+    launch/nodes.sh --rate 1gbit "${sweep[@]}" --seconds 1 --plot "$DOCS/collectives.png" \
         --title "2 ranks on a link of 1 Gbit/s (gloo, one CPU core each)" "$@"
 }
 part_2x2() { launch/nodes.sh --rate 1gbit --ranks-per-node 2 "${sweep[@]}" --sizes 32MiB "$@"; }
@@ -37,12 +38,14 @@ for part in "$@"; do
 done
 (($# == 0)) || parts=("$@")
 
-mkdir -p $RESULTS
+mkdir -p "$RESULTS" "$DOCS"
+[[ -e $DOCS/performance.md ]] || cp docs/performance.md "$DOCS"
 failed=()
 for part in "${parts[@]}"; do
     echo "== $part, at $SECONDS s"
     rm -f "$RESULTS/$part.json"
     "part_$part" --json "$RESULTS/$part.json" | tee "$RESULTS/$part.txt" || failed+=("$part")
 done
+python launch/figure_tables.py "$RESULTS" "$DOCS/performance.md"
 echo "== done, at $SECONDS s"
 ((${#failed[@]} == 0)) || { echo "failed: ${failed[*]}" >&2 && exit 1; }

@@ -1,5 +1,6 @@
 """Print the tables of docs/scale.md, from the layouts that the collectives would run."""
 
+import pages
 import torch
 
 from fp8comm import get_format
@@ -68,12 +69,7 @@ def all_gather_row(size: int) -> dict[str, object]:
 
 
 def tables() -> list[str]:
-    found = []
-    for make_row in (reduce_scatter_row, all_gather_row):
-        rows = [make_row(size) for size in WORLD_SIZES]
-        lines = [list(rows[0]), ["---:"] * len(rows[0]), *(row.values() for row in rows)]
-        found.append("\n".join(f"| {' | '.join(map(str, line))} |" for line in lines))
-    return found
+    return [pages.table(map(row, WORLD_SIZES)) for row in (reduce_scatter_row, all_gather_row)]
 
 
 if __name__ == "__main__":

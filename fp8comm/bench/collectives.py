@@ -57,16 +57,20 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def verdicts(results: Sequence[Result]) -> Iterator[str]:
+def winning(sweep: Sequence[Result]) -> list[Result]:
     """A format wins from a size if it beats both baselines there and at every larger size."""
+    return list(itertools.takewhile(lambda row: row["speedup"] > 1, reversed(sweep)))[::-1]
+
+
+def verdicts(results: Sequence[Result]) -> Iterator[str]:
     for collective, rows in report.grouped(results, "collective").items():
         wins, losers = [], []
         for fmt, sweep in report.grouped(rows, "format").items():
             if fmt in BASELINES:
                 continue
-            if won := list(itertools.takewhile(lambda row: row["speedup"] > 1, reversed(sweep))):
-                largest = f"{report.ratio(won[0]['speedup'])} at {_text.size(won[0]['size'])}"
-                wins.append(f"{fmt} wins from {_text.size(won[-1]['size'])} ({largest})")
+            if won := winning(sweep):
+                largest = f"{report.ratio(won[-1]['speedup'])} at {_text.size(won[-1]['size'])}"
+                wins.append(f"{fmt} wins from {_text.size(won[0]['size'])} ({largest})")
             else:
                 losers.append(f"{fmt} does not win")
         verdict = "; ".join(wins + losers) if wins else "no format wins"

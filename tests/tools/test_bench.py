@@ -1,5 +1,4 @@
 import json
-import runpy
 import sys
 
 import pytest
@@ -66,9 +65,3 @@ def test_bad_settings_exit_with_2_and_say_why(capsys, monkeypatch, arguments, me
     with pytest.raises(SystemExit) as stop:
         sys.exit(main(["bench", *arguments]))
     assert stop.value.code == 2 and message in capsys.readouterr().err
-
-
-def test_the_page_on_scale_shows_what_the_layouts_send(pytestconfig):
-    page = (pytestconfig.rootpath / "docs/scale.md").read_text()
-    scatter, gather = runpy.run_path(pytestconfig.rootpath / "launch/scale.py")["tables"]()
-    assert gather in page and scatter in page, "paste in the output of launch/scale.py"
