@@ -1,6 +1,7 @@
-// fp8comm._C.cpu: the choice of instruction set, and `run`.
+// fp8comm._C.cpu: the choice of instruction set, `run`, and advice on fresh memory.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <sys/mman.h>
 
 #include <cstdlib>
 #include <optional>
@@ -98,6 +99,16 @@ void launch(Kernel kernel, const Table &table, const Operands &operands,
   run(loops, kernel, table, operands, threads);
 }
 
+// Only advice: where the system cannot follow it, the memory works as before.
+void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size_t size) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t begin = (address + kHugePage - 1) & -kHugePage;
+  const uintptr_t end = (address + size) & -kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
 std::vector<std::string> names() {
   std::vector<std::string> names;
   for (const InstructionSet &set : available())
@@ -113,6 +124,7 @@ namespace fp8comm {
 void bind_cpu(py::module_ module) {
   module.def("run", &cpu::launch, "kernel"_a, "table"_a, "operands"_a,
              "threads"_a);
+  module.def("advise_huge_pages", &cpu::advise_huge_pages);
   module.def("instruction_sets", &cpu::names);
   module.def("instruction_set", [] { return cpu::current().name; });
   module.def("set_instruction_set", [](const std::string &name) {
