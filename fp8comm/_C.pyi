@@ -65,6 +65,7 @@ class _Cpu:
     """False if the compiler had no OpenMP."""
 
     def run(self, kernel: Kernel, table: Table, operands: Operands, threads: int) -> None: ...
+    def advise_huge_pages(self, address: int, nbytes: int, /) -> None: ...
     def instruction_sets(self) -> list[str]:
         """Those that this processor and this build have, the best first."""
 

@@ -187,7 +187,7 @@ def _checked_kernels(
         "dequantize": Kernel(lambda: q.dequantize(out=out), q.dequantize, q.nbytes + x.nbytes),
         "reduce": Kernel(
             lambda: average(out),
-            lambda: average(torch.empty_like(x)),
+            lambda: average(kernels.empty(x.shape, x.dtype, x.device)),
             (ranks - 1) * q.nbytes + 2 * x.nbytes,
         ),
     }, error

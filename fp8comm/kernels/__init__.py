@@ -10,6 +10,7 @@ from types import ModuleType
 import torch
 
 from fp8comm.kernels import checks, native, reference
+from fp8comm.kernels.memory import empty
 from fp8comm.kernels.reference import squared_error
 from fp8comm.kernels.table import NO_OPTIONS, OWN, Packed, PackOptions, Peer, Segment, Table
 
@@ -22,6 +23,7 @@ __all__ = [
     "Segment",
     "Table",
     "amax",
+    "empty",
     "pack",
     "prepare",
     "reduce",

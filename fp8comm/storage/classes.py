@@ -172,7 +172,7 @@ class QuantizedTensorStorage:
         return assemble(self.format, self.shape, self._dtype, *map(change, self._parts()))
 
     def _new_values(self, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(self.shape, dtype=dtype, device=self.device)
+        return kernels.empty(self.shape, dtype, self.device)
 
     def _decode(self, out: torch.Tensor) -> torch.Tensor:
         if out.numel() and not out.is_meta:
@@ -290,7 +290,7 @@ def allocate(
         fmt,
         shape,
         dtype,
-        torch.empty(data_shape, dtype=torch.uint8, device=device),
+        kernels.empty(data_shape, torch.uint8, device),
         torch.empty(scale_shape, dtype=fmt.scale_dtype, device=device),
         torch.zeros(1, dtype=torch.float32, device=device) if fmt.rule == "nv" else None,
     )
