@@ -35,6 +35,7 @@ NVCC_FLAGS = [
     "-O3",
     "-fmad=false",
     "--expt-relaxed-constexpr",
+    "--threads=0",
     "-Icsrc",
     "-Xcompiler=-fPIC,-fvisibility=hidden,-ffp-contract=off",
 ]
@@ -96,6 +97,11 @@ class Toolkit:
             raise OptionError(
                 f"cannot build for GPUs {' '.join(asked or CUDA_ARCHS)}: {self.nvcc} knows "
                 f"{' '.join(known)}; set FP8COMM_CUDA_ARCHS, or FP8COMM_CUDA=0 to skip CUDA"
+            )
+        if min(map(int, archs)) < int(CUDA_ARCHS[0]):
+            raise OptionError(
+                f"the CUDA kernels need sm_{CUDA_ARCHS[0]} or later, but FP8COMM_CUDA_ARCHS has "
+                f"{' '.join(archs)}; older GPUs can use FP8COMM_CUDA=0 and the PyTorch reference"
             )
         return sorted(set(archs), key=int)
 
