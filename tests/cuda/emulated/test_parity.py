@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from fp8comm.formats import FORMAT_NAMES
+from tests.cuda.launches import CPU, case_of, dense_table
 from tests.kernels.cases import check, random_case, variants
 
-CPU = torch.device("cpu")
 # sm_80 converts FP8 in software, and sm_89 has the least shared memory.
 GPUS = list(itertools.product((90, 80, 89), (False, True)))
 
@@ -22,3 +22,19 @@ def test_random_launches(gpu, kernel, name, seeds):
         rng = random.Random(f"shim {kernel} {name} {seed}")
         gpu.capability, gpu.backwards = GPUS[seed % len(GPUS)]
         check(random_case(rng, kernel, rng.choice(variants(name))), CPU)
+
+
+@pytest.mark.parametrize("capability", [80, 89])
+@pytest.mark.parametrize(
+    ("kernel", "name", "shape"),
+    [
+        ("pack", "fp8_tile", (129, 130)),
+        ("pack", "fp8_row", (2, 16384)),
+        ("pack", "fp8_row", (1, 32768)),
+        ("reduce", "exact", (1, 10000)),
+    ],
+)
+def test_launches_that_outgrow_a_smaller_shared_memory(gpu, capability, kernel, name, shape):
+    gpu.capability, gpu.backwards = capability, True
+    own = 1 if kernel == "reduce" else None
+    check(case_of(kernel, dense_table(name, [shape], torch.float32, 2, addends=2, own=own)), CPU)

@@ -1,0 +1,104 @@
+"""What only a real GPU can show: streams, graphs and other devices."""
+
+import pytest
+import torch
+
+import fp8comm
+from fp8comm import kernels
+from fp8comm.formats import FORMAT_NAMES
+from fp8comm.kernels import Packed
+from tests.cuda.launches import case_of, dense_table, quantize
+from tests.kernels.cases import check
+
+pytestmark = pytest.mark.parametrize("gpu", [torch.device("cuda", 0)], ids=["cuda"])
+
+
+def values(seed, shape=(130, 300)):
+    return (torch.randn(shape, generator=torch.Generator().manual_seed(seed)) * 3**seed).bfloat16()
+
+
+def round_trip(x, fmt, **options):
+    return fp8comm.quantize(x, fmt, **options).dequantize()
+
+
+def captured(step):
+    """A graph of `step`, which runs once before, and the result that replays overwrite."""
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        return graph, step()
+
+
+def keep_busy(gpu):
+    """Enqueue tens of milliseconds of work."""
+    square = torch.zeros(8192, 8192, device=gpu)
+    for _ in range(4):
+        square = square @ square
+
+
+@pytest.mark.parametrize("name", FORMAT_NAMES)
+def test_a_replay_quantizes_the_new_input(gpu, name):
+    x = values(0).to(gpu)
+    graph, result = captured(lambda: round_trip(x, name))
+    for seed in (1, 2):
+        x.copy_(values(seed))
+        graph.replay()
+        assert torch.equal(result.cpu(), round_trip(values(seed), name))
+
+
+@pytest.mark.parametrize(
+    ("option", "state"),
+    [("rounding", fp8comm.StochasticRounding), ("scale", fp8comm.DelayedScaling)],
+)
+def test_replays_advance_a_state_as_calls_do(gpu, option, state):
+    on_gpu, on_cpu = {option: state()}, {option: state()}
+    x = values(0).to(gpu)
+    graph, result = captured(lambda: round_trip(x, "fp8", **on_gpu))
+    round_trip(values(0), "fp8", **on_cpu)
+    x.copy_(values(2))
+    replays = []
+    for _ in range(2):
+        graph.replay()
+        replays.append(result.cpu())
+        assert torch.equal(replays[-1], round_trip(values(2), "fp8", **on_cpu))
+    assert not torch.equal(*replays)
+
+
+def test_a_graph_outlives_the_table_that_it_reads(gpu):
+    tables = [dense_table("mxfp8", [(3, 64), (5, 32)])]
+    x, expected = values(0), torch.zeros(tables[0].extents.message, dtype=torch.uint8)
+    quantize(tables[0], x, expected)
+    x, message = x.to(gpu), torch.zeros_like(expected, device=gpu)
+    graph, _ = captured(lambda: quantize(tables[0], x, message))
+    tables.clear()
+    _reusing_freed_memory = [torch.zeros(512, dtype=torch.uint8, device=gpu) for _ in range(4096)]
+    message.zero_()
+    graph.replay()
+    assert torch.equal(message.cpu(), expected)
+
+
+def test_a_launch_queues_on_the_current_stream_and_does_not_wait(gpu):
+    case = case_of("unpack", dense_table("mxfp8", [(3, 64), (5, 32)]))
+    message, expected = case.buffers["message"], torch.zeros(1024, dtype=torch.uint8)
+    kernels.unpack(case.table, Packed(message, message, message), expected)
+    source, out = message.to(gpu), torch.zeros_like(expected, device=gpu)
+    late = torch.zeros_like(source)
+    kernels.prepare(case.table, gpu)
+    torch.cuda.synchronize()
+
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        keep_busy(gpu)
+        late.copy_(source)
+        kernels.unpack(case.table, Packed(late, late, late), out)
+    assert not stream.query()
+    stream.synchronize()
+    assert torch.equal(out.cpu(), expected)
+
+
+if torch.cuda.device_count() > 1:
+
+    def test_a_tensor_on_another_gpu_leaves_the_current_one_as_it_is(gpu):
+        case = case_of("pack", dense_table("fp8_tile", [(130, 64), (5, 32)]))
+        for index in (1, 0, 1):
+            check(case, torch.device("cuda", index))
+            assert torch.cuda.current_device() == gpu.index
