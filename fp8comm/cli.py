@@ -7,7 +7,7 @@ from types import ModuleType
 
 from fp8comm import doctor
 from fp8comm._version import __version__
-from fp8comm.bench import collectives, kernels, memory, plans, traffic
+from fp8comm.bench import collectives, kernels, memory, overlap, plans, traffic
 from fp8comm.bench.workload import WrongOutput
 
 BENCHMARKS = {
@@ -16,6 +16,7 @@ BENCHMARKS = {
     "traffic": traffic,
     "memory": memory,
     "plans": plans,
+    "overlap": overlap,
 }
 
 

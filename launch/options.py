@@ -31,6 +31,11 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     add("--error-feedback", action="store_true", help="for gradients")
     add("--stochastic-rounding", action="store_true", help="for gradients")
 
+    add = parser.add_argument_group("tensor parallelism").add_argument
+    add("--tp", type=positive, default=1, metavar="N", help="ranks that share each matmul")
+    add("--activations", type=format_or_none, default="mxfp8", help="forward; none is stock")
+    add("--overlap-config", type=overlap_config, metavar="FILE", help="as launch/overlap.yaml")
+
     add = parser.add_argument_group("training").add_argument
     dtype = "bfloat16" if torch.cuda.is_available() else "float32"
     add("--dtype", choices=("bfloat16", "float32"), default=dtype, help="to compute in")
@@ -56,6 +61,12 @@ def find_problem(args: argparse.Namespace) -> str | None:
     ranks = int(os.environ["WORLD_SIZE"])
     if ranks % args.replicas:
         return f"--replicas {args.replicas} does not divide the {ranks} ranks"
+    if ranks % (args.replicas * args.tp):
+        return f"--tp {args.tp} does not divide the {ranks // args.replicas} ranks of a replica"
+    if args.parallel == "ddp" and args.tp > 1:
+        return "--tp goes with FSDP, not with DDP"
+    if args.overlap_config and args.tp == 1:
+        return "--overlap-config needs --tp 2 or more"
     if args.parallel == "ddp" and args.replicas > 1:
         return "--replicas is for FSDP; under DDP every rank is a replica"
     if args.grads is None and (args.error_feedback or args.stochastic_rounding):
@@ -82,3 +93,10 @@ def format_or_none(name: str) -> fp8comm.Format | None:
         return None if name == "none" else fp8comm.get_format(name)
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{error}, and none") from None
+
+
+def overlap_config(path: str) -> fp8comm.OverlapConfig:
+    try:
+        return fp8comm.OverlapConfig.from_yaml(path)
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

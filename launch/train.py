@@ -9,6 +9,7 @@ import math
 import os
 import time
 from argparse import Namespace
+from collections import defaultdict
 from typing import NamedTuple
 
 import checkpoint
@@ -18,9 +19,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from corpus import Corpus
 from model import Transformer
+from tensor_plan import plan_for
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 from tqdm import trange
 
 import fp8comm
@@ -47,34 +50,52 @@ def parallelize(
         model = nn.parallel.DistributedDataParallel(model.to(mesh.device_type))
         return model, {"ddp": fp8comm.register_ddp(model, **gradients)}
 
+    hooks: dict[str, fp8comm.Hooks] = {}
+    if args.tp > 1:
+        hooks["tp"] = fp8comm.register_tp(
+            model,
+            mesh["tp"],
+            plan_for(model, args.tp),
+            activations=args.activations,
+            grads=args.grads,
+            overlap=args.overlap_config,
+            max_tokens=args.batch * args.context,
+            agree=False,  # Every shard is a DTensor's, so its length is known.
+        )
     data_mesh = mesh["replica", "shard"] if args.replicas > 1 else mesh["shard"]
     policy = MixedPrecisionPolicy(param_dtype=getattr(torch, args.dtype))
     blocks = max((each for each in model.modules() if isinstance(each, nn.ModuleList)), key=size)
     for unit in (*blocks, model):
         fully_shard(unit, mesh=data_mesh, mp_policy=policy)
-    return model, {"fsdp": fp8comm.register_fsdp(model, weights=args.weights, **gradients)}
+    if not hooks or mesh["shard"].size() > 1:
+        hooks["fsdp"] = fp8comm.register_fsdp(model, weights=args.weights, **gradients)
+    return model, hooks
 
 
 def train(args: Namespace, device: torch.device) -> Result:
-    rank, ranks = dist.get_rank(), dist.get_world_size()
-    shape = (args.replicas, ranks // args.replicas)
-    mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replica", "shard"))
+    # The ranks of one tensor-parallel group read the same text, and count as one here.
+    rank, ranks = dist.get_rank() // args.tp, dist.get_world_size() // args.tp
+    shape = (args.replicas, ranks // args.replicas, args.tp)
+    mesh = init_device_mesh(device.type, shape, mesh_dim_names=("replica", "shard", "tp"))
     model, corpus = build(args)
     model, hooks = parallelize(model, mesh, args)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, betas=(0.9, 0.95))
+    foreach = None if args.tp == 1 else False  # One fused update cannot span two meshes.
+    optimizer = torch.optim.AdamW(model.parameters(), args.lr, (0.9, 0.95), foreach=foreach)
     done = checkpoint.latest(args.checkpoint) if args.resume else 0
     if done:
         checkpoint.load(args.checkpoint, done, model, optimizer, hooks)
 
     losses, seconds = [], []
-    progress = trange(done, args.steps, initial=done, total=args.steps, disable=rank != 0)
+    progress = trange(
+        done, args.steps, initial=done, total=args.steps, disable=dist.get_rank() != 0
+    )
     for step in progress:
         start = time.perf_counter()
         # Text and dropout depend on the step alone, so a resumed run draws the same.
         torch.manual_seed(hash((args.seed, step, rank)))
         loss = loss_of(model, corpus.sample(args.batch).to(device), args)
         loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        clip_gradients(model, 1.0)
         optimizer.param_groups[0]["lr"] = args.lr * schedule(step, args.steps)
         optimizer.step()
         optimizer.zero_grad()
@@ -116,6 +137,18 @@ def loss_of(model: nn.Module, batch: torch.Tensor, args: Namespace) -> torch.Ten
     return F.cross_entropy(logits.flatten(0, 1).float(), batch[:, 1:].flatten())
 
 
+def clip_gradients(model: nn.Module, limit: float) -> None:
+    """`clip_grad_norm_` takes one mesh, and parameters outside a plan lie on a smaller one."""
+    by_mesh = defaultdict(list)
+    for each in model.parameters():
+        if each.grad is not None:
+            by_mesh[getattr(each, "device_mesh", None)].append(each)
+    norms = [nn.utils.get_total_norm([each.grad for each in group]) for group in by_mesh.values()]
+    total = torch.stack([n.full_tensor() if isinstance(n, DTensor) else n for n in norms]).norm()
+    for group in by_mesh.values():
+        nn.utils.clip_grads_with_norm_(group, limit, total)
+
+
 def schedule(step: int, steps: int) -> float:
     """A linear warm-up over a tenth of the steps, under a cosine."""
     return min(1, 10 * (step + 1) / steps) * (1 + math.cos(math.pi * step / steps)) / 2
@@ -143,8 +176,11 @@ def connect() -> torch.device:
 
 
 if __name__ == "__main__":
-    result = train(options.parse(), connect())
+    args = options.parse()
+    result = train(args, connect())
     if dist.get_rank() == 0:
+        if args.overlap_config:
+            print(f"\n{args.overlap_config.table(activations=args.activations, grads=args.grads)}")
         for each in result.hooks.values():
             print(f"\n{each}\n\nThis rank's {each.counters}")
         print(f"Held-out loss: {result.held_out_loss:.6f}")

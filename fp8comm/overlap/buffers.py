@@ -1,12 +1,14 @@
 """Communication buffers that outlive a call."""
 
+import collections
 import contextlib
 import threading
-import warnings
 from collections.abc import Iterator
 
 import torch
 
+from fp8comm import _text
+from fp8comm._streams import Turns
 from fp8comm.formats import ceil_div
 
 
@@ -24,7 +26,7 @@ class Userbuffers:
             raise ValueError(f"max_tokens must be a positive integer, but is {max_tokens!r}")
         self._max_tokens = max_tokens
         self._regions: dict[tuple[torch.device, int], torch.Tensor] = {}
-        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._turns = collections.defaultdict[torch.device, Turns](Turns)
         self._in_use = threading.Lock()
         self._closed = self._warned = False
 
@@ -43,7 +45,7 @@ class Userbuffers:
     def close(self) -> None:
         """Free the memory. It needs no other rank, and may be called twice."""
         self._closed = True
-        self._regions, self._streams = {}, {}
+        self._regions = {}
 
     def __enter__(self) -> "Userbuffers":
         return self
@@ -78,22 +80,9 @@ class Userbuffers:
     def _reserved(self, device: torch.device) -> Iterator[None]:
         self._check(0)
         with self._in_use:
-            if device.type == "cuda":
-                self._follow_last_call(device)
+            regions = (region for (home, _), region in self._regions.items() if home == device)
+            self._turns[device].take(device, regions)
             yield
-
-    def _follow_last_call(self, device: torch.device) -> None:
-        # A capture cannot wait for another stream, and torch.cuda.graph synchronizes on entry.
-        if torch.cuda.is_current_stream_capturing():
-            return
-        stream = torch.cuda.current_stream(device)
-        last = self._streams.setdefault(device, stream)
-        if last != stream:
-            stream.wait_stream(last)
-            self._streams[device] = stream
-            for (home, _), region in self._regions.items():
-                if home == device:
-                    region.record_stream(stream)
 
     def _lend(self, device: torch.device, index: int, nbytes: int, capacity: int) -> torch.Tensor:
         """For a call's exchange number `index`. `capacity` is what its kind needs at most."""
@@ -106,9 +95,8 @@ class Userbuffers:
             return self._regions[key]
         if not self._warned:
             self._warned = True
-            warnings.warn(
+            _text.warn(
                 f"one rank holds over twice its share of max_tokens={self._max_tokens}, so this "
-                "call takes temporary memory; even out the shards, or raise max_tokens",
-                stacklevel=2,
+                "call takes temporary memory; even out the shards, or raise max_tokens"
             )
         return torch.empty(nbytes, dtype=torch.uint8, device=device)

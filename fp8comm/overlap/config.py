@@ -1,7 +1,6 @@
 """`OverlapConfig`: a userbuffers configuration as Megatron and NeMo keep it, and what it means."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -129,10 +128,9 @@ class OverlapConfig(Mapping[str, Entry]):
         except ValueError as error:
             raise ValueError(f"{where}: {error}") from None
         if ignored := sorted({key for entry in self.values() for key, _ in entry.ignored}):
-            warnings.warn(
+            _text.warn(
                 f"{source}: no effect here: {', '.join(ignored)}. Print the configuration to see "
-                "where; NCCL's own limits and priority are options of your process group",
-                stacklevel=3,
+                "where; NCCL's own limits and priority are options of your process group"
             )
 
     def _check_combination(self, name: str, options: object) -> None:
@@ -199,11 +197,14 @@ def _section(document: object) -> Mapping[Any, Any]:
     names = [entries.shown(".".join(map(str, (*path, key)))) for path, _, key in found]
     if len(found) > 1:
         raise ValueError(f"found both {names[0]} and {names[1]}; keep one of them")
+    strays = [(path, name) for path, each in mappings for name in METHODS if name in each]
+    if found and strays:
+        raise ValueError(f"{strays[0][1]} lies outside {names[0]}; indent it")
     if found:
         _, holder, key = found[0]
-        if strays := [name for _, each in mappings for name in METHODS if name in each]:
-            raise ValueError(f"{strays[0]} lies outside {names[0]}; indent it")
         document = {} if holder[key] is None else holder[key]
+    elif strays and (path := strays[0][0]) and path[0] not in METHODS:
+        entries.check_spelling("section", path[-1], SECTIONS)
     if not isinstance(document, Mapping):
         raise ValueError(
             f"expected a mapping of layers such as 'qkv_fprop:', but got {entries.shown(document)}"

@@ -54,6 +54,7 @@ class TensorParallelHooks(Hooks):
         super().__init__()
         self.buffers = None if max_tokens is None else Userbuffers(max_tokens)
         self._sites: list[tuple[str, Site | None]] = []
+        self._positions: dict[str, int] = {}
 
     @property
     def layers(self) -> dict[str, str | None]:
@@ -62,7 +63,7 @@ class TensorParallelHooks(Hooks):
 
     def rows(self) -> list[Row]:
         rows = []
-        for name, site in self._sites:
+        for name, site in sorted(self._sites, key=lambda pair: self._positions[pair[0]]):
             if site is None:
                 rows += [Row(name, side, None) for side in ("activations", "grads")]
                 continue
@@ -98,6 +99,7 @@ def register_tp(
     styles.check_mesh(mesh)
     comms = [communicator(mesh.get_group())]
     try:
+        registration.check_model(model, "register_tp")
         hooks = TensorParallelHooks(max_tokens)
         settings = Settings.checked(activations, grads, overlap, hooks.buffers, agree)
         settings = dataclasses.replace(settings, spares_logits=True, hooks=hooks)
@@ -109,6 +111,7 @@ def register_tp(
     details = {f"{each.name} ({type(each.style).__name__})": _spelled(each) for each in matches}
     registration.agree("register_tp", comms, compared, [details])
 
+    positions = {module: position for position, module in enumerate(model.modules())}
     for index, (name, module, style, own) in enumerate(matches):
         site = earlier[index] if earlier else None
         if own and site:
@@ -118,6 +121,7 @@ def register_tp(
         elif not earlier:
             parallel.parallelize_module(module, mesh, style, src_data_rank=src_data_rank)
         hooks._sites.append((name, site))
+        hooks._positions[name] = positions[module]
     setattr(model, _REGISTERED, (hooks, list(map(_layout, matches))))
     return hooks
 

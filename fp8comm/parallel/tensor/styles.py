@@ -1,7 +1,6 @@
 """Styles for `parallelize_module` that take torch's arguments, and formats."""
 
 import dataclasses
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch.distributed.tensor import (
     parallel,
 )
 
+from fp8comm import _text
 from fp8comm.formats import FormatLike
 from fp8comm.overlap import Userbuffers
 from fp8comm.overlap.entries import COLUMN_LAYERS, ROW_LAYERS, check_spelling
@@ -52,7 +52,7 @@ class _Quantized(parallel.ParallelStyle):
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         check_mesh(device_mesh)
         if reason := why_stock(self, module):
-            warnings.warn(f"{type(self).__name__} does not quantize here: {reason}", stacklevel=2)
+            _text.warn(f"{type(self).__name__} does not quantize here: {reason}")
             return super()._apply(module, device_mesh)  # type: ignore[safe-super]
         check_is_new(self, module)
         install(self, module, device_mesh, self.settings, self.src_data_rank)
@@ -129,7 +129,11 @@ def install(
 def why_stock(style: object, module: nn.Module) -> str | None:
     """Why torch's own style must handle `module`; None if ours can."""
     if isinstance(style, parallel.PrepareModuleInput):
-        return None
+        targets = (
+            *(style.desired_input_layouts or ()),
+            *style.desired_input_kwarg_layouts.values(),
+        )
+        return None if Replicate() in targets else "no input becomes Replicate()"
     if not isinstance(module, nn.Linear):
         return f"{type(module).__name__} is not an nn.Linear"
     forward = vars(module).get("forward")
