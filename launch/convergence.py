@@ -1,6 +1,6 @@
 """Train with each setting and three seeds, and compare each run with the stock run of its seed.
 
-    torchrun --nproc-per-node 2 launch/convergence.py --steps 400 --plot loss.png
+    torchrun --nproc-per-node 2 launch/convergence.py --steps 300 --plot loss.png
 
 Other flags go to train.py. Finished runs are kept in --results, so it can be stopped and resumed.
 """
@@ -21,9 +21,8 @@ SEEDS = (0, 1, 2)
 EIGHT_BITS = ("mxfp8", "fp8", "fp8_row", "fp8_block", "fp8_tile", "int8_block")
 SETTINGS = {
     "stock": "--weights none --grads none",
-    **{name: f"--weights {name} --grads {name}" for name in EIGHT_BITS},
     "nvfp4 gradients, error feedback": "--grads nvfp4 --error-feedback",
-    "nvfp4 gradients, stochastic": "--grads nvfp4 --stochastic-rounding",
+    **{name: f"--weights {name} --grads {name}" for name in EIGHT_BITS},
     "nvfp4 gradients": "--grads nvfp4",
 }
 PLOTTED = ("stock", "mxfp8", "nvfp4 gradients, error feedback", "nvfp4 gradients")

@@ -3,7 +3,6 @@
 # DDP inspects its hook's annotations, so they must not become strings.
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fp8comm import _torch_private
+from fp8comm import _text, _torch_private
 from fp8comm.collectives import counting, topology
 from fp8comm.collectives.communicator import Communicator, communicator
 from fp8comm.collectives.feedback import ErrorFeedback
@@ -77,14 +76,13 @@ def register_ddp(
     if ranks_per_node:
         nodes = topology.consecutive(comm.size, ranks_per_node)
     if comm.size == 1:
-        warnings.warn("register_ddp: the group has one rank, so nothing is sent", stacklevel=2)
+        _text.warn("register_ddp: the group has one rank, so nothing is sent")
         reduced = dict.fromkeys(reduced)
     elif formats and (stock := [each.name for each, fmt in reduced.items() if fmt is None]):
         which = f"{stock[0]} and {len(stock) - 1} more" if stock[1:] else stock[0]
-        warnings.warn(
+        _text.warn(
             f"register_ddp: the gradients of {which} stay stock, since they are sparse, or not "
-            "float32, float16 or bfloat16",
-            stacklevel=2,
+            "float32, float16 or bfloat16"
         )
     return DDPHooks(socket or _Socket(ddp), comm, nodes, reduced, gradients)
 

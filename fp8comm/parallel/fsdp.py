@@ -1,13 +1,12 @@
 """`register_fsdp`: quantized weight gathers and gradient reductions under FSDP2."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import nn
 
-from fp8comm import _torch_private
+from fp8comm import _text, _torch_private
 from fp8comm._torch_private import FSDPUnit
 from fp8comm.collectives import topology
 from fp8comm.collectives.communicator import communicator
@@ -279,7 +278,7 @@ def _warn(choices: Sequence[_Choice], names: Names) -> None:
             affected.setdefault(choice.caveat, {})[_spelled(choice.unit, names)] = None
     for caveat, (first, *others) in affected.items():
         where = f"{first} and {len(others)} more" if others else first
-        warnings.warn(f"register_fsdp: in {where}, {caveat}", stacklevel=3)
+        _text.warn(f"register_fsdp: in {where}, {caveat}")
 
 
 def _spelled(unit: FSDPUnit, names: Names) -> str:

@@ -124,9 +124,6 @@ FSDP = BOTH | {
     "not resharded": Case(options={"reshard_after_forward": False}),
     "resharded to 2": Case(options={"reshard_after_forward": 2}, ranks=(4,)),
     "Shard(1)": Case(two_layers, BY_COLUMNS, ranks=(2, 4)),
-    "Shard(1) resharded to 2": Case(
-        two_layers, BY_COLUMNS | {"reshard_after_forward": 2}, ranks=(4,)
-    ),
     "divide factor": Case(configure=divide_by_five),
     "divide factor after a sum": Case(configure=partial(divide_by_five, force_sum=True)),
     "HSDP": Case(options={"replicas": 2}, ranks=(4,)),

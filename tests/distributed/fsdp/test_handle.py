@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import threading
 
 import pytest
@@ -76,16 +77,16 @@ def test_the_table_prints_formats_and_bytes(device):
 @pytest.mark.ranks(2, 4)
 @pytest.mark.parametrize("group", ["nccl_style"], indirect=True)
 def test_a_unit_costs_the_same_calls_however_many_parameters(
-    rank, size, device, group, tapped, monkeypatch
+    size, device, group, tapped, monkeypatch
 ):
     launches = collections.Counter()
+
+    def counted(kernel, *args):
+        launches[kernel.__name__] += 1
+        kernel(*args)
+
     for name in ("amax", "pack", "unpack", "reduce"):
-
-        def counted(*args, name=name, kernel=getattr(kernels, name)):
-            launches[name] += 1
-            kernel(*args)
-
-        monkeypatch.setattr(kernels, name, counted)
+        monkeypatch.setattr(kernels, name, functools.partial(counted, getattr(kernels, name)))
     for count in (1, 20):
         shapes = {f"w{i}": (8 + i, 64) for i in range(count)} | {
             f"b{i}": (9,) for i in range(count)
@@ -98,8 +99,9 @@ def test_a_unit_costs_the_same_calls_however_many_parameters(
         model({name: torch.ones(shape, device=device) for name, shape in shapes.items()}).backward()
         across_nodes = size > 2
         assert len(tapped) == 2 + across_nodes
-        # One for the quantized parameters and one for the exact ones, in each phase.
-        assert launches == {"pack": 4 + across_nodes, "unpack": 2, "reduce": 2}
+        # In each phase, one for the quantized parameters and one for the exact ones. A node's
+        # sum adds a copy of what is sent and one of what is kept.
+        assert launches == {"pack": 4 + 2 * across_nodes, "unpack": 2, "reduce": 2}
 
 
 def test_buffers_do_not_grow_with_depth(device, monkeypatch):
