@@ -83,6 +83,10 @@ def train(args: Namespace, device: torch.device) -> Result:
     optimizer = torch.optim.AdamW(model.parameters(), args.lr, (0.9, 0.95), foreach=foreach)
     done = checkpoint.latest(args.checkpoint) if args.resume else 0
     if done:
+        if args.parallel == "ddp":
+            # DDP sorts its buckets after one backward pass, and the order of sums follows them.
+            loss_of(model, corpus.sample(args.batch).to(device), args).backward()
+            optimizer.zero_grad()
         checkpoint.load(args.checkpoint, done, model, optimizer, hooks)
 
     losses, seconds = [], []
