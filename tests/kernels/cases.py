@@ -174,6 +174,11 @@ def random_values(data: np.random.Generator, count: int, dtype: torch.dtype) -> 
     return torch.from_numpy(values).to(dtype)
 
 
+def every_value(dtype: torch.dtype) -> torch.Tensor:
+    """All 65,536 bit patterns of a 16-bit dtype."""
+    return torch.arange(-32768, 32768, dtype=torch.int16).view(dtype)
+
+
 def _random_dtypes(rng, kernel, fmt):
     dtype = rng.choice(DTYPES)
     if not fmt.is_exact:
