@@ -40,14 +40,15 @@ def check_plain(table: Table, x: torch.Tensor, device: torch.device, options: Pa
 
 def check_packed(table: Table, packed: Packed, device: torch.device, reads_amax: bool) -> None:
     data, scales, amax = packed
-    extents = table.extents
+    _, _, data_bytes, scale_bytes, amax_bytes = table.extents
+    if not reads_amax:
+        amax_bytes = 0
     if data is scales is amax:
-        check_buffer("message", data, extents.message, device)
-        return
-    check_buffer("data", data, extents.data, device)
-    check_buffer("scale", scales, extents.scales, device)
-    if reads_amax:
-        check_buffer("amax", amax, extents.amax, device)
+        check_buffer("message", data, max(data_bytes, scale_bytes, amax_bytes), device)
+    else:
+        check_buffer("data", data, data_bytes, device)
+        check_buffer("scale", scales, scale_bytes, device)
+        check_buffer("amax", amax, amax_bytes, device)
 
 
 def _check_options(table: Table, device: torch.device, options: PackOptions) -> None:

@@ -45,7 +45,6 @@ class Extents(NamedTuple):
     data: int
     scales: int
     amax: int
-    message: int  # Of a buffer that holds the last three.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -94,13 +93,13 @@ class Table:
         tensor += max(self.addends)
         own = [peer.tensor_offset for peer in self.peers if peer.packed_offset == OWN]
         packed = [peer.packed_offset for peer in self.peers if peer.packed_offset != OWN]
-        sections = (
-            data + max(packed) if packed else 0,
-            scales + max(packed) if packed and not fmt.is_exact else 0,
-            amax + max(packed) if packed and fmt.needs_amax else 0,
+        return Extents(
+            tensor=tensor + max(peer.tensor_offset for peer in self.peers),
+            own=tensor + max(own) if own else 0,
+            data=data + max(packed) if packed else 0,
+            scales=scales + max(packed) if packed and not fmt.is_exact else 0,
+            amax=amax + max(packed) if packed and fmt.needs_amax else 0,
         )
-        plain = tensor + max(peer.tensor_offset for peer in self.peers)
-        return Extents(plain, tensor + max(own) if own else 0, *sections, max(sections))
 
     def sum_extent(self, itemsize: int) -> int:
         return self._sum_extents[itemsize]

@@ -27,7 +27,7 @@ def native_builds(device):
 
 
 def on_every_backend(device, compute):
-    """`compute()` gives the same tensors on the reference and on each native build. Returns them."""
+    """Returns the tensors of `compute()`, on which the reference and each native build agree."""
     with fp8comm.use_backend("reference"):
         expected = [tensor.cpu() for tensor in compute()]
     for name, build in native_builds(device).items():
