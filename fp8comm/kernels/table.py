@@ -46,6 +46,11 @@ class Extents(NamedTuple):
     scales: int
     amax: int
 
+    @property
+    def message(self) -> int:
+        """Of one buffer that holds the last three."""
+        return max(self.data, self.scales, self.amax)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table:
@@ -73,6 +78,8 @@ class Table:
                 raise ValueError(f"{segment} needs elements, whole runs and no negative offset")
         if min(self.addends) < 0 or any(plain < 0 or packed < OWN for plain, packed in self.peers):
             raise ValueError(f"peers {self.peers} or addends {self.addends} have a negative offset")
+        if sum(packed == OWN for _, packed in self.peers) > 1:
+            raise ValueError(f"at most one peer is the receiver's OWN, but got {self.peers}")
 
     @functools.cached_property
     def extents(self) -> Extents:
