@@ -125,8 +125,7 @@ class FSDPUnit:
         self.device: torch.device = self._group.device
         self.gather, self.scatter = self._group._all_gather_comm, self._group._reduce_scatter_comm
         self._positions = {id(raw): position for position, raw in enumerate(raws)}
-        if not isinstance(self.is_resharded, bool):
-            raise AttributeError("is_sharded_post_forward is not a flag")
+        _ = self.is_resharded, self.is_idle
         if next(iter(inspect.signature(_fsdp_groups().foreach_reduce).parameters)) != "fsdp_params":
             raise AttributeError("foreach_reduce does not take fsdp_params first")
 
@@ -134,6 +133,12 @@ class FSDPUnit:
     def is_resharded(self) -> bool:
         """Whether it is spread over the smaller group of an integer `reshard_after_forward`."""
         return self._group.is_sharded_post_forward
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether neither its forward nor its backward pass is under way."""
+        state = self._group._training_state
+        return state is type(state).IDLE
 
     @property
     def hooks(self) -> object:

@@ -3,7 +3,7 @@
 # DDP inspects its hook's annotations, so they must not become strings.
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,11 +20,11 @@ from fp8comm.collectives.operation import submit
 from fp8comm.collectives.round_trip import RoundTrip, Stretch
 from fp8comm.collectives.summing import parse_op
 from fp8comm.collectives.topology import Topology
-from fp8comm.formats import DTYPES, Format, FormatLike, ceil_div, get_format
+from fp8comm.formats import DTYPES, Format, FormatLike, ceil_div
 from fp8comm.parallel import registration
 from fp8comm.parallel.gradients import Gradients, Packing
 from fp8comm.parallel.handle import Hooks, Row
-from fp8comm.parallel.selection import Named, Names, Overrides, describe, select
+from fp8comm.parallel.selection import Named, Names, Overrides, describe, select, spelled
 from fp8comm.storage import StochasticRounding
 
 _OPERATION = "register_ddp"
@@ -47,29 +47,17 @@ def register_ddp(
     comm = communicator(ddp.process_group)
     try:
         topology.check_ranks_per_node(ranks_per_node)
-        gradients = Gradients(error_feedback, rounding)
-        gradients.check_has_effect(grads)
+        gradients = Gradients(grads, error_feedback, rounding)
         socket = _Socket.of(ddp)
         parameters, unquantizable = _parameters(ddp)
         formats = select(parameters, "grads", grads, grad_overrides)
     except Exception as error:
         raise registration.refuse(_OPERATION, [comm], error) from error
 
-    ignored = {
-        id(p) for name, p in ddp.module.named_parameters() if name in ddp.parameters_to_ignore
-    }
-    reduced = {
-        each: None if each in unquantizable else formats.get(each)
-        for each in parameters
-        if each.parameter.requires_grad and id(each.parameter) not in ignored
-    }
-    settings = {
-        "grads": grads and str(get_format(grads)),
-        "ranks_per_node": ranks_per_node,
-        **gradients.settings,
-    }
+    reduced = {each: None if each in unquantizable else formats.get(each) for each in parameters}
+    settings = {**gradients.settings, "ranks_per_node": ranks_per_node}
     details = {
-        f"grads of {each.name}": f"{fmt or 'stock'} from {each.parameter.dtype}"
+        f"grads of {each.name}": f"{spelled(fmt)} from {each.parameter.dtype}"
         for each, fmt in reduced.items()
     }
     (nodes,) = registration.agree(_OPERATION, [comm], settings, [details])
@@ -78,7 +66,7 @@ def register_ddp(
     if comm.size == 1:
         _text.warn("register_ddp: the group has one rank, so nothing is sent")
         reduced = dict.fromkeys(reduced)
-    elif formats and (stock := [each.name for each, fmt in reduced.items() if fmt is None]):
+    elif formats and (stock := [each.name for each in _trainable(reduced) if not reduced[each]]):
         which = f"{stock[0]} and {len(stock) - 1} more" if stock[1:] else stock[0]
         _text.warn(
             f"register_ddp: the gradients of {which} stay stock, since they are sparse, or not "
@@ -148,14 +136,15 @@ class DDPHooks(Hooks):
         socket.hooks = self
 
     def rows(self) -> list[Row]:
-        rows = [Row(each.name, "grads", None) for each in self._formats]
-        for index, (each, fmt) in enumerate(self._formats.items()):
-            if fmt:
-                _, trip, packing = self._lay_out([each])
-                sent, plain, *_ = trip.traffic
-                residual = sum(packing.sizes) * self._gradients.residual_itemsize
-                rows[index] = Row(each.name, "grads", packing.format, plain, sent, residual)
-        return rows
+        return [self._row(each) for each in _trainable(self._formats)]
+
+    def _row(self, each: Named) -> Row:
+        if self._formats[each] is None:
+            return Row(each.name, "grads", None)
+        _, trip, packing = self._lay_out([each])
+        sent, plain, *_ = trip.traffic
+        residual = sum(packing.sizes) * self._gradients.residual_itemsize
+        return Row(each.name, "grads", packing.format, plain, sent, residual)
 
     def _start(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor] | None:
         """Average a bucket in the background. Returns None for one that stays stock."""
@@ -186,7 +175,7 @@ class DDPHooks(Hooks):
                 with self._gradients.step(names, packing, flat, loss_scale) as options:
                     trip.run(link, buffer, [flat], options, scaling)
             except Exception as error:
-                done.set_exception(error)
+                done.set_exception(error)  # type: ignore[arg-type]
             else:
                 done.set_result(flat)  # On CUDA this records the event that DDP's stream waits for.
 
@@ -234,7 +223,7 @@ class DDPHooks(Hooks):
         self._gradients.load(state, self._residual_sizes(), self._nodes.fingerprint)
 
     def _residual_sizes(self) -> dict[str, int]:
-        members = self._quantized.values() if self._gradients.residual_itemsize else ()
+        members = _trainable(self._quantized.values()) if self._gradients.residual_itemsize else ()
         packings = {each.name: self._lay_out([each]).packing for each in members}
         return {name: each.elements(0) for name, each in packings.items() if each.loses(0)}
 
@@ -256,11 +245,13 @@ def _unwrap(model: nn.Module) -> DistributedDataParallel:
 
 
 def _parameters(ddp: DistributedDataParallel) -> tuple[list[Named], set[Named]]:
-    """All parameters, and those whose gradients the kernels cannot take."""
+    """The parameters that DDP looks after, and those whose gradients the kernels cannot take."""
+    ignored = {p for name, p in ddp.module.named_parameters() if name in ddp.parameters_to_ignore}
     owners: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}
     for module in ddp.module.modules():
         for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            owners.setdefault(parameter, []).append((module, attribute))
+            if parameter not in ignored:
+                owners.setdefault(parameter, []).append((module, attribute))
     names = Names(ddp.module)
     parameters = [names.of(parameter, held) for parameter, held in owners.items()]
     return parameters, {
@@ -269,6 +260,10 @@ def _parameters(ddp: DistributedDataParallel) -> tuple[list[Named], set[Named]]:
         if each.parameter.dtype not in DTYPES
         or (each.is_embedding and any(getattr(m, "sparse", 0) for m, _ in owners[each.parameter]))
     }
+
+
+def _trainable(parameters: Iterable[Named]) -> list[Named]:
+    return [each for each in parameters if each.parameter.requires_grad]
 
 
 def _check_bucket(bucket: dist.GradBucket, members: Sequence[Named]) -> None:

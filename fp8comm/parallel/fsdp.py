@@ -12,12 +12,12 @@ from fp8comm.collectives import topology
 from fp8comm.collectives.communicator import communicator
 from fp8comm.collectives.feedback import ErrorFeedback
 from fp8comm.collectives.topology import Topology
-from fp8comm.formats import DTYPES, Format, FormatLike, get_format
+from fp8comm.formats import DTYPES, Format, FormatLike
 from fp8comm.parallel import registration
 from fp8comm.parallel.fsdp_comms import AllGather, ReduceScatter, Scattering, changed_internals
 from fp8comm.parallel.gradients import Gradients
 from fp8comm.parallel.handle import Hooks, Row
-from fp8comm.parallel.selection import Named, Names, Overrides, select
+from fp8comm.parallel.selection import Named, Names, Overrides, select, spelled
 from fp8comm.storage import StochasticRounding
 
 _OPERATION = "register_fsdp"
@@ -48,8 +48,7 @@ def register_fsdp(
     comms = [communicator(group) for group in groups]
     try:
         topology.check_ranks_per_node(ranks_per_node)
-        gradients = Gradients(error_feedback, rounding)
-        gradients.check_has_effect(grads)
+        gradients = Gradients(grads, error_feedback, rounding)
         names = Names(model)
         members = [_members(unit, names) for unit in units]
         everyone = [each for unit_members in members for each in unit_members]
@@ -62,12 +61,7 @@ def register_fsdp(
     except Exception as error:
         raise registration.refuse(_OPERATION, comms, error) from error
 
-    settings = {
-        "weights": weights and str(get_format(weights)),
-        "grads": grads and str(get_format(grads)),
-        "ranks_per_node": ranks_per_node,
-        **gradients.settings,
-    }
+    settings = {"weights": spelled(weights), **gradients.settings, "ranks_per_node": ranks_per_node}
     details = [_details(choices, group) for group in groups]
     found = registration.agree(_OPERATION, comms, settings, details)
     if ranks_per_node:
@@ -113,7 +107,6 @@ class FSDPHooks(Hooks):
     ) -> None:
         super().__init__()
         self._gradients = gradients
-        self._nodes = " ".join(nodes.fingerprint for nodes in topologies.values())
         self._units: list[_Hooked] = []
         for unit, names, weights, grads, _ in choices:
             gather = scatter = None
@@ -127,6 +120,8 @@ class FSDPHooks(Hooks):
                 unit.module.set_custom_reduce_scatter(scatter)
             unit.hooks = self
             self._units.append(_Hooked(unit, names, gather, scatter))
+        fingerprints = {each.scatter.nodes.fingerprint for each in self._units if each.scatter}
+        self._nodes = " ".join(sorted(fingerprints))
         self._switched()
 
     def rows(self) -> list[Row]:
@@ -150,7 +145,7 @@ class FSDPHooks(Hooks):
         # A unit that is still unsharded, as the root is after an evaluation, would keep the
         # weights that it gathered the other way.
         for each in self._units:
-            if each.gather:
+            if each.gather and each.unit.is_idle:
                 each.unit.module.reshard()
 
     def _uninstall(self) -> None:
@@ -217,7 +212,7 @@ def _members(unit: FSDPUnit, names: Names) -> list[Named]:
         raise changed_internals(error) from error
     if unit.hooks is not None:
         raise ValueError(
-            f"{_spelled(unit, names)} is already registered; call remove() on the first handle"
+            f"{_unit_name(unit, names)} is already registered; call remove() on the first handle"
         )
     return [names.of(each.parameter, each.owners) for each in unit.parameters]
 
@@ -261,13 +256,13 @@ def _details(choices: Sequence[_Choice], group: dist.ProcessGroup) -> dict[str, 
             each = unit.parameters[position]
             details[f"unit of {name}"] = f"the one that starts with {names[0]}"
             details[f"shard of {name}"] = f"{each.shard_shape} along dim {each.shard_dim}"
-            details[f"weights of {name}"] = _spell(weights, position, each.gather_dtype)
+            details[f"weights of {name}"] = _travels_as(weights, position, each.gather_dtype)
             if each.parameter.requires_grad:
-                details[f"grads of {name}"] = _spell(grads, position, each.reduce_dtype)
+                details[f"grads of {name}"] = _travels_as(grads, position, each.reduce_dtype)
     return details
 
 
-def _spell(formats: Sequence[Format], position: int, dtype: object) -> str:
+def _travels_as(formats: Sequence[Format], position: int, dtype: object) -> str:
     return f"{formats[position] if formats else 'stock'} from {dtype}"
 
 
@@ -275,12 +270,12 @@ def _warn(choices: Sequence[_Choice], names: Names) -> None:
     affected: dict[str, dict[str, None]] = {}
     for choice in choices:
         if choice.caveat:
-            affected.setdefault(choice.caveat, {})[_spelled(choice.unit, names)] = None
+            affected.setdefault(choice.caveat, {})[_unit_name(choice.unit, names)] = None
     for caveat, (first, *others) in affected.items():
         where = f"{first} and {len(others)} more" if others else first
         _text.warn(f"register_fsdp: in {where}, {caveat}")
 
 
-def _spelled(unit: FSDPUnit, names: Names) -> str:
+def _unit_name(unit: FSDPUnit, names: Names) -> str:
     path = names.path(unit.module)
     return f"the unit {path!r}" if path else "the root unit"

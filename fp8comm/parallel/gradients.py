@@ -13,9 +13,10 @@ from fp8comm.collectives.feedback import ErrorFeedback
 from fp8comm.collectives.message import Piece, Placed
 from fp8comm.collectives.operation import pack_options
 from fp8comm.collectives.reduction import Reduction
-from fp8comm.formats import Format
+from fp8comm.formats import Format, FormatLike
 from fp8comm.kernels import PackOptions
 from fp8comm.parallel.registration import Settings
+from fp8comm.parallel.selection import spelled
 from fp8comm.storage import Recipe, StochasticRounding
 
 _CPU = torch.device("cpu")
@@ -92,7 +93,10 @@ class Gradients:
     """
 
     def __init__(
-        self, error_feedback: bool | ErrorFeedback, rounding: StochasticRounding | None
+        self,
+        fmt: FormatLike | None,
+        error_feedback: bool | ErrorFeedback,
+        rounding: StochasticRounding | None,
     ) -> None:
         if not isinstance(error_feedback, bool | ErrorFeedback):
             raise TypeError(
@@ -100,9 +104,12 @@ class Gradients:
             )
         if not isinstance(rounding, StochasticRounding | None):
             raise TypeError(f"rounding is None or a StochasticRounding(seed), but got {rounding!r}")
-        self._settings = ErrorFeedback() if error_feedback is True else error_feedback or None
-        if self._settings is not None:
-            self._settings._check("the hooks")
+        if fmt is None and (error_feedback or rounding):
+            raise ValueError("error_feedback and rounding apply to gradients, but grads is None")
+        self._format = fmt
+        self._template = ErrorFeedback() if error_feedback is True else error_feedback or None
+        if self._template is not None:
+            self._template._check("the hooks")
         self._recipe = Recipe(rounding=rounding)
         self._live: dict[str, _Live] = {}
         self._parked: dict[str, _Residual] = {}
@@ -110,21 +117,18 @@ class Gradients:
     @property
     def settings(self) -> Settings:
         return {
-            "error_feedback": str(self._settings.dtype) if self._settings else "none",
+            "grads": spelled(self._format),
+            "error_feedback": str(self._template.dtype) if self._template else "none",
             "rounding": "stochastic" if self._recipe.rounding else "nearest",
         }
 
     @property
     def residual_itemsize(self) -> int:
-        return self._settings.dtype.itemsize if self._settings else 0
-
-    def check_has_effect(self, grads: object) -> None:
-        if grads is None and (self._settings or self._recipe.rounding):
-            raise ValueError("error_feedback and rounding apply to gradients, but grads is None")
+        return self._template.dtype.itemsize if self._template else 0
 
     def loss_scale(self, device: torch.device) -> torch.Tensor | None:
         """Read it where the gradient is produced, and pass it to `step`."""
-        return self._settings._current_scale(device) if self._settings else None
+        return self._template._current_scale(device) if self._template else None
 
     def step(
         self,
@@ -154,11 +158,11 @@ class Gradients:
         state: dict[str, Any] = {}
         if self._recipe.rounding:
             state["rounding"] = self._recipe.rounding.state_dict()
-        if self._settings:
+        if self._template:
             state["nodes"], state["residuals"] = nodes, {}
             for name, size in sizes.items():
                 found = self._find(name) or _Residual(
-                    torch.zeros(size, dtype=self._settings.dtype, device=_CPU),
+                    torch.zeros(size, dtype=self._template.dtype, device=_CPU),
                     torch.ones(1, dtype=torch.float32, device=_CPU),
                 )
                 copies = (tensor.to(_CPU, copy=True) for tensor in found)
@@ -168,14 +172,14 @@ class Gradients:
     def load(self, state: Mapping[str, Any], sizes: Mapping[str, int], nodes: str) -> None:
         for key, option, wanted in (
             ("rounding", "stochastic rounding", self._recipe.rounding is not None),
-            ("residuals", "error feedback", self._settings is not None),
+            ("residuals", "error feedback", self._template is not None),
         ):
             if (key in state) != wanted:
                 raise ValueError(
                     f"the state was saved {'without' if wanted else 'with'} {option}, but these "
                     f"hooks {'use' if wanted else 'do not use'} it; register them as they were"
                 )
-        if self._settings and state.get("nodes") != nodes:
+        if self._template and state.get("nodes") != nodes:
             raise ValueError(
                 "the residuals were saved for another division of the ranks into nodes; "
                 "do not load them"
@@ -189,12 +193,12 @@ class Gradients:
         self._live, self._parked = {}, parked
 
     def _checked(self, name: str, saved: Mapping[str, Any], size: int | None) -> _Residual:
-        assert self._settings is not None
+        assert self._template is not None
         if size is None:
             raise ValueError(f"the state has a residual for {name!r}, which is not quantized here")
         parts = []
         for key, count, dtype in (
-            ("values", size, self._settings.dtype),
+            ("values", size, self._template.dtype),
             ("loss_scale", 1, torch.float32),
         ):
             tensor = saved.get(key) if isinstance(saved, Mapping) else None
@@ -212,11 +216,11 @@ class Gradients:
 
     def _assemble(self, names: tuple[str, ...], packing: Packing, scale: torch.Tensor) -> _Live:
         """Move these parameters' residuals into the order of a reduction that is new to them."""
-        assert self._settings is not None
+        assert self._template is not None
         for name in names:
             if name in self._live:
                 self._park(self._live[name])
-        live = _Live(names, packing, ErrorFeedback(dtype=self._settings.dtype))
+        live = _Live(names, packing, ErrorFeedback(dtype=self._template.dtype))
         live.feedback._bind("the hooks", "", sum(packing.sizes), scale.device)
         state = live.feedback._state
         state["loss_scale"].copy_(scale)

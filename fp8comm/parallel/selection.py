@@ -96,6 +96,10 @@ def describe(fmt: Format, shape: Sequence[int], dtype: torch.dtype) -> Descripto
     return Descriptor(exact_like(fmt), (elements,), dtype)
 
 
+def spelled(fmt: FormatLike | None) -> str:
+    return "stock" if fmt is None else str(get_format(fmt))
+
+
 def exact_like(fmt: Format) -> Format:
     """`exact`, treating NaN and Inf as `fmt` does."""
     return get_format("exact", nonfinite=fmt.nonfinite)

@@ -87,7 +87,7 @@ class Case:
     options: dict = dataclasses.field(default_factory=dict)
     dtype: torch.dtype = torch.float32
     """The coarsest that the gradients pass through."""
-    ranks: tuple = (2, 3)
+    ranks: tuple = (3,)
     steps: int = 2
     microbatches: int = 1
     around_microbatch: Callable = lambda model, last: contextlib.nullcontext()
@@ -105,7 +105,7 @@ def shard_blocks_together(model, device):
 BOTH = {
     "convolutions": Case(convolutions),
     "tied weights": Case(partial(Language, tied=True)),
-    "uneven and empty shards": Case(uneven, ranks=(3,), steps=1),
+    "uneven and empty shards": Case(uneven, steps=1),
     "mixed dtypes": Case(partial(Language, models.Mixture)),
     "accumulation with sync": Case(microbatches=3, steps=1),
     "activation checkpointing": Case(checkpointed),

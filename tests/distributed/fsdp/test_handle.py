@@ -175,6 +175,27 @@ def test_suspension_reaches_other_threads_and_ends_with_an_exception(device):
     assert hooks.active
 
 
+def test_suspending_within_a_forward_pass_keeps_the_weights_in_use(device):
+    wrapping = {"reshard_after_forward": True}
+    model, hooks = models.hooked("fsdp", models.seeded(Language), device, wrapping)
+    expected = models.backward(model, device)
+
+    def pause(module, inputs):
+        with hooks.suspended():
+            pass
+
+    model.blocks[0].fc2.register_forward_pre_hook(pause)
+    models.assert_same(models.backward(model, device), expected)
+
+
+def test_a_rank_that_has_run_out_of_input_shadows_ddps_reductions(rank, device):
+    model, _ = models.hooked("ddp", models.Probe(a=(8, 64)), device)
+    with model.join():
+        for _ in range(1 + 2 * rank):
+            found = models.probe(model, {"a": torch.ones(8, 64)}, device)
+    models.assert_same(found["a"], torch.full((8, 64), 0.5 if rank else 1.0))
+
+
 @WRAPS
 def test_remove_restores_stock_and_allows_another_registration(wrap, device):
     model, hooks = models.hooked(wrap, models.seeded(Language), device)
