@@ -126,8 +126,13 @@ class StreamLane(Lane):
         for tensor in tensors:
             # The allocator must not hand these out again, even if the handle is dropped.
             tensor.record_stream(self._stream)
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            result = job()
+        try:
+            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+                result = job()
+        except BaseException:
+            # No handle will join what the job has enqueued so far.
+            torch.cuda.current_stream(self._device).wait_stream(self._stream)
+            raise
         self._last = _Pending(self._stream.record_event(), self._device)
         return Handle(_resolved(result), self._last)
 
