@@ -82,6 +82,20 @@ def break_even(results: Results) -> Iterator[Row]:
             yield row | {"`mxfp8` takes": times(1 / ours["speedup_over_stock"])}
 
 
+def fsdp(results: Results) -> Iterator[Row]:
+    for each in results["fsdp"]:
+        formats = {side: f"`{each[side]}`" for side in ("weights", "grads")}
+        yield {**formats, "step": duration(each["seconds"]), "speed-up": times(each["speed_up"])}
+
+
+def overlap(results: Results) -> Iterator[Row]:
+    for each in results["overlap"]:
+        row: Row = {key: f"`{each[key]}`" for key in ("operation", "method")}
+        for phase in ("matmul", "transfer", "in_turn", "overlapped"):
+            row[phase.replace("_", " ")] = duration(each[f"{phase}_seconds"])
+        yield row | {"ratio": times(each["ratio"])}
+
+
 def kernels(results: Results) -> Iterator[Row]:
     for fmt in grouped(results["kernels"], "format"):
         row: Row = {"format": f"`{fmt}`"}
@@ -119,7 +133,7 @@ def plans(results: Results) -> Iterator[Row]:
 
 
 def fill(page: str, results: Results) -> str:
-    for rows in (hardware, collectives, break_even, kernels, torchao, memory, plans):
+    for rows in (hardware, collectives, break_even, fsdp, overlap, kernels, torchao, memory, plans):
         try:
             table = pages.table(rows(results))
         except FileNotFoundError as missing:

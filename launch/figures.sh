@@ -30,9 +30,13 @@ part_2x2() { launch/nodes.sh --rate 1gbit --ranks-per-node 2 "${sweep[@]}" --siz
 part_10gbit() { launch/nodes.sh --rate 10gbit "${sweep[@]}" --seconds 1.5 "$@"; }
 part_loopback() { loopback "${sweep[@]}" --seconds 1.5 "$@"; }
 part_memory() { loopback -m fp8comm bench memory --device cpu --formats mxfp8 --seconds 0 "$@"; }
+part_fsdp() { launch/nodes.sh --rate 1gbit launch/fsdp_step.py --device cpu "$@"; }
+part_overlap() {
+    launch/nodes.sh --rate 1gbit -m fp8comm bench overlap --device cpu --seconds 0 "$@"
+}
 part_plans() { python -m fp8comm bench plans "$@"; }
 
-parts=(kernels avx2 torchao 1gbit 2x2 10gbit loopback memory plans)
+parts=(kernels avx2 torchao 1gbit 2x2 10gbit loopback memory fsdp overlap plans)
 for part in "$@"; do
     declare -F "part_$part" >/dev/null || { echo "no part '$part' among ${parts[*]}" >&2 && exit 2; }
 done
