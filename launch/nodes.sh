@@ -70,7 +70,7 @@ find_isolation() {
     local tool user cause
     for tool in unshare nsenter setsid mount ip tc; do
         command -v $tool >/dev/null ||
-            fail "needs Linux with util-linux and iproute2, but $tool is missing" $UNAVAILABLE
+            fail "needs util-linux and iproute2, but $tool is missing" $UNAVAILABLE
     done
     for user in '' --map-root-user; do
         isolate=(unshare $user --net --pid --mount-proc --kill-child)
@@ -198,6 +198,7 @@ if [[ ${1:-} == --inside && $$ == 1 ]]; then
     parse "${@:2}"
     inside
 fi
+[[ $OSTYPE == linux* ]] || fail "needs Linux's network namespaces, but this is $OSTYPE" $UNAVAILABLE
 PATH=$PATH:/usr/sbin:/sbin
 parse "$@"
 outside "$@"
