@@ -48,7 +48,7 @@ stage() {
         failures=$((failures + 1))
         tail -n 25 "$log"
     fi
-    rows+=("$name" "$result" $((SECONDS - start)) "$(grep . "$log" | tail -n 1 | cut -c 1-100)")
+    rows+=("$name" "$result" $((SECONDS - start)) "$(tr '\r' '\n' <"$log" | grep . | tail -n 1 | cut -c 1-100)")
 }
 
 stage gpu 5 "$python" -c '
@@ -72,7 +72,7 @@ small=()
 [[ $device == cpu ]] && small=(--shape 256 512 --seconds 0)
 
 stage build 25 env FP8COMM_CUDA_ARCHS="${FP8COMM_CUDA_ARCHS:-$archs}" \
-    "$python" setup.py --quiet build_ext --inplace
+    "$python" setup.py build_ext --inplace
 stage doctor 29 "$python" -m fp8comm doctor --device "$device"
 stage kernels 45 "$python" "${pytest[@]}" tests/kernels tests/storage tests/cuda
 stage bandwidth 55 "$python" -m fp8comm bench kernels --device "$device" --baselines \

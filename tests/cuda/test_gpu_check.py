@@ -10,7 +10,17 @@ import pytest
 
 from tests.cuda.toolkit import ROOT, find
 
-STAGES = "gpu build doctor kernels bandwidth memcheck racecheck collectives training".split()
+STAGES = [
+    "gpu",
+    "build",
+    "doctor",
+    "kernels",
+    "bandwidth",
+    "memcheck",
+    "racecheck",
+    "collectives",
+    "training",
+]
 
 ONLY_TORCH_AND_PYTEST = """
 import sys
