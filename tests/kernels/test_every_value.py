@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fp8comm.formats import DTYPES, get_format
+from fp8comm.formats import DTYPES, ELEMENT_MAX, get_format
 from tests.kernels.backends import assert_same_bits, on_every_backend, round_trip
 from tests.kernels.cases import ALL_FORMATS, every_value
 from tests.kernels.messages import Layout
@@ -48,3 +48,18 @@ def test_every_code_decodes_alike_under_every_scale_byte(fmt, dtype, device):
     (values,) = on_every_backend(device, lambda: [layout.unpack(message, dtype)])
     assert not values.isinf().any()
     assert values[255].isnan().all() and values[100].isfinite().float().mean() > 0.95
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("element", ["e4m3", "e5m2", "int8"])
+def test_every_code_stays_finite_under_scales_around_the_dtypes_limit(element, dtype, device):
+    fmt = "int8_block" if element == "int8" else get_format("fp8_block", element=element)
+    rows, limit = 24, torch.finfo(dtype).max
+    layout = Layout(fmt, (rows, 4096), dtype)
+    segment, message = layout.segment, torch.zeros(layout.nbytes, dtype=torch.uint8)
+    message[: layout.data_bytes].view(-1, 256)[:] = torch.arange(256)
+    scales = message[segment.scale_offset : segment.amax_offset].view(torch.float32)
+    scales.view(rows, -1).T[:] = limit / ELEMENT_MAX[element] * torch.logspace(-1, 1, rows, base=2)
+    message = message.to(device)
+    (values,) = on_every_backend(device, lambda: [layout.unpack(message, dtype)])
+    assert not values.isinf().any() and (values[-1] == limit).any()
