@@ -41,7 +41,7 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     add("--dtype", choices=("bfloat16", "float32"), default=dtype, help="to compute in")
     add("--steps", type=positive, default=200, help="in all, those before a resume included")
     add("--batch", type=positive, default=8, help="sequences for each data-parallel rank")
-    add("--lr", type=float, help="peak learning rate; None is 3e-3, or 5e-5 with --model")
+    add("--lr", type=float, help="peak learning rate; None is 2e-3, or 5e-5 with --model")
     add("--seed", type=int, default=0, help="for the weights and the order of the text")
     add("--checkpoint", type=Path, metavar="FOLDER", help="to save in; all nodes must share it")
     add("--save-every", type=positive, default=1000, metavar="STEPS", help="and after the last")
@@ -49,7 +49,7 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
 
     args = parser.parse_args(arguments)
     if args.lr is None:
-        args.lr = 5e-5 if args.model else 3e-3
+        args.lr = 5e-5 if args.model else 2e-3
     if problem := find_problem(args):
         parser.error(problem)
     return args
