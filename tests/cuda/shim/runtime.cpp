@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 
 #include <map>
+#include <mutex>
 
 #include "shim.h"
 
@@ -10,6 +11,7 @@ ShimState shim_state;
 
 namespace {
 
+std::mutex device_mutex;  // There is one set of fibers.
 std::map<const void*, size_t> reserved_shared;
 
 int most_shared() {
@@ -57,6 +59,7 @@ cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute
 
 cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
                              size_t shared, cudaStream_t stream) {
+  const std::lock_guard lock(device_mutex);
   const size_t allowed = reserved_shared.try_emplace(kernel, 48 * 1024).first->second;
   const bool is_valid = fits(grid, {0x7FFFFFFF, 65535, 65535}) && fits(block, shim::kMaxThreads) &&
                         block.x % shim::kLanes == 0 && shared <= allowed;
