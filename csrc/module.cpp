@@ -17,26 +17,24 @@ void bind_cuda(py::module_ module);
 
 namespace {
 
-template <typename T = uint8_t> T *at(uintptr_t address) {
-  return reinterpret_cast<T *>(address);
+template <typename T = uint8_t>
+T* at(uintptr_t address) {
+  return reinterpret_cast<T*>(address);
 }
 
 // Its Python twin has checked it.
-Table make_table(const Codec &codec,
-                 const std::vector<std::array<int64_t, 9>> &segments,
-                 const std::vector<std::array<int64_t, 2>> &peers,
-                 const std::vector<int64_t> &addends) {
+Table make_table(const Codec& codec, const std::vector<std::array<int64_t, 9>>& segments,
+                 const std::vector<std::array<int64_t, 2>>& peers,
+                 const std::vector<int64_t>& addends) {
   Table table{codec, {}, {}, addends};
-  for (const auto &s : segments) {
-    table.segments.push_back(
-        {s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7], s[8]});
+  for (const auto& s : segments) {
+    table.segments.push_back({s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7], s[8]});
   }
-  for (const auto &p : peers)
-    table.peers.push_back({p[0], p[1]});
+  for (const auto& p : peers) table.peers.push_back({p[0], p[1]});
   return table;
 }
 
-void bind_enums(py::module_ &module) {
+void bind_enums(py::module_& module) {
   py::enum_<Kernel>(module, "Kernel")
       .value("amax", Kernel::kAmax)
       .value("pack", Kernel::kPack)
@@ -60,29 +58,25 @@ void bind_enums(py::module_ &module) {
       .value("none", Rule::kNone);
 }
 
-void bind_operands(py::module_ &module) {
+void bind_operands(py::module_& module) {
   py::class_<Operands>(module, "Operands")
-      .def(py::init([](uintptr_t tensor, uintptr_t data, uintptr_t scales,
-                       uintptr_t amax) {
+      .def(py::init([](uintptr_t tensor, uintptr_t data, uintptr_t scales, uintptr_t amax) {
         return Operands{at(tensor), at(data), at(scales), at(amax)};
       }))
       .def("set_scale",
-           [](Operands &self, uintptr_t scale, uintptr_t seen_amax) {
+           [](Operands& self, uintptr_t scale, uintptr_t seen_amax) {
              self.scale = at<float>(scale);
              self.seen_amax = at<float>(seen_amax);
            })
-      .def("set_key",
-           [](Operands &self, uintptr_t key) { self.key = at<uint64_t>(key); })
+      .def("set_key", [](Operands& self, uintptr_t key) { self.key = at<uint64_t>(key); })
       .def("set_feedback",
-           [](Operands &self, uintptr_t residual, DType dtype, uintptr_t gain,
-              uintptr_t flag) {
+           [](Operands& self, uintptr_t residual, DType dtype, uintptr_t gain, uintptr_t flag) {
              self.residual = at(residual);
              self.residual_dtype = dtype;
              self.gain = at<float>(gain);
              self.overflowed = at<int32_t>(flag);
            })
-      .def("set_sum", [](Operands &self, uintptr_t sum, DType dtype,
-                         float factor, float divisor) {
+      .def("set_sum", [](Operands& self, uintptr_t sum, DType dtype, float factor, float divisor) {
         self.sum = at(sum);
         self.sum_dtype = dtype;
         self.factor = factor;
@@ -90,17 +84,17 @@ void bind_operands(py::module_ &module) {
       });
 }
 
-} // namespace
-} // namespace fp8comm
+}  // namespace
+}  // namespace fp8comm
 
 PYBIND11_MODULE(_C, module) {
   using namespace fp8comm;
   bind_enums(module);
   bind_operands(module);
   py::class_<Codec>(module, "Codec")
-      .def(py::init<Element, Rule, int, int, bool, bool, bool, DType, DType>(),
-           "element"_a, "rule"_a, "block_rows"_a, "block_cols"_a, "pow2"_a,
-           "floor_scale"_a, "zero_nonfinite"_a, "dtype"_a, "wire_dtype"_a);
+      .def(py::init<Element, Rule, int, int, bool, bool, bool, DType, DType>(), "element"_a,
+           "rule"_a, "block_rows"_a, "block_cols"_a, "pow2"_a, "floor_scale"_a, "zero_nonfinite"_a,
+           "dtype"_a, "wire_dtype"_a);
   py::class_<Table>(module, "Table").def(py::init(&make_table));
 
   bind_cpu(module.def_submodule("cpu"));

@@ -9,52 +9,45 @@ namespace {
 
 // AVX2 packs and shuffles each half of a vector by itself, which swaps the
 // middle quarters.
-template <typename V> FP8COMM_INLINE __m256i in_order(V halves) {
+template <typename V>
+FP8COMM_INLINE __m256i in_order(V halves) {
   return _mm256_permute4x64_epi64(__m256i(halves), _MM_SHUFFLE(3, 1, 2, 0));
 }
 
 // In each 16 bytes, the words' low halves and then their high halves.
 FP8COMM_INLINE __m256i sort_halves(Words words) {
-  constexpr Bytes kOrder = {0,  1,  4,  5,  8,  9, 12, 13, 2,  3, 6,
-                            7,  10, 11, 14, 15, 0, 1,  4,  5,  8, 9,
-                            12, 13, 2,  3,  6,  7, 10, 11, 14, 15};
+  constexpr Bytes kOrder = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15,
+                            0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
   return _mm256_shuffle_epi8(__m256i(words), __m256i(kOrder));
 }
 
-Floats load_bfloat16(const uint8_t *from) {
+Floats load_bfloat16(const uint8_t* from) {
   // Bytes 2i and 2i + 1 go to the top of lane i; an index with its sign set
   // selects zero.
-  constexpr Words kOrder =
-      Words{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
+  constexpr Words kOrder = Words{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
   const __m256i twice = _mm256_broadcastsi128_si256(load<__m128i>(from));
   return Floats(_mm256_shuffle_epi8(twice, __m256i(kOrder)));
 }
 
-Ints load_signed_bytes(const uint8_t *from) {
-  return Ints(_mm256_cvtepi8_epi32(
-      _mm_loadl_epi64(reinterpret_cast<const __m128i *>(from))));
+Ints load_signed_bytes(const uint8_t* from) {
+  return Ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
 }
 
-Shorts load_signed_bytes_as_shorts(const uint8_t *from) {
+Shorts load_signed_bytes_as_shorts(const uint8_t* from) {
   return Shorts(_mm256_cvtepi8_epi16(load<__m128i>(from)));
 }
 
-Floats load_float16(const uint8_t *from) {
-  return _mm256_cvtph_ps(load<__m128i>(from));
-}
+Floats load_float16(const uint8_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 
-Floats load_e2m1(const uint8_t *from) {
-  const Words codes =
-      Words(splat(load<int32_t>(from))) >> Words{0, 4, 8, 12, 16, 20, 24, 28};
-  const Floats sizes =
-      _mm256_permutevar8x32_ps(load<Floats>(kE2M1Values), __m256i(codes));
+Floats load_e2m1(const uint8_t* from) {
+  const Words codes = Words(splat(load<int32_t>(from))) >> Words{0, 4, 8, 12, 16, 20, 24, 28};
+  const Floats sizes = _mm256_permutevar8x32_ps(load<Floats>(kE2M1Values), __m256i(codes));
   return Floats(Words(sizes) | ((codes << 28) & kSignBit));
 }
 
-void store_low_bytes(uint8_t *to, Shorts shorts) {
+void store_low_bytes(uint8_t* to, Shorts shorts) {
   const __m256i low = __m256i(shorts & 0xFF);
-  store(to, _mm_packus_epi16(_mm256_castsi256_si128(low),
-                             _mm256_extracti128_si256(low, 1)));
+  store(to, _mm_packus_epi16(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
 }
 
 Pair widen_float16(Shorts halves) {
@@ -63,34 +56,28 @@ Pair widen_float16(Shorts halves) {
 }
 
 Shorts narrow_to_float16(Pair values) {
-  return Shorts(_mm256_setr_m128i(
-      _mm256_cvtps_ph(values.first, _MM_FROUND_TO_NEAREST_INT),
-      _mm256_cvtps_ph(values.second, _MM_FROUND_TO_NEAREST_INT)));
+  return Shorts(_mm256_setr_m128i(_mm256_cvtps_ph(values.first, _MM_FROUND_TO_NEAREST_INT),
+                                  _mm256_cvtps_ph(values.second, _MM_FROUND_TO_NEAREST_INT)));
 }
 
 Shorts high_halves(Words a, Words b) {
-  return Shorts(
-      in_order(_mm256_unpackhi_epi64(sort_halves(a), sort_halves(b))));
+  return Shorts(in_order(_mm256_unpackhi_epi64(sort_halves(a), sort_halves(b))));
 }
 
 Shorts low_halves(Words a, Words b) {
-  return Shorts(
-      in_order(_mm256_unpacklo_epi64(sort_halves(a), sort_halves(b))));
+  return Shorts(in_order(_mm256_unpacklo_epi64(sort_halves(a), sort_halves(b))));
 }
 
 Ints even_lanes(Ints a, Ints b) {
-  return Ints(in_order(
-      _mm256_shuffle_ps(Floats(a), Floats(b), _MM_SHUFFLE(2, 0, 2, 0))));
+  return Ints(in_order(_mm256_shuffle_ps(Floats(a), Floats(b), _MM_SHUFFLE(2, 0, 2, 0))));
 }
 
 Ints odd_lanes(Ints a, Ints b) {
-  return Ints(in_order(
-      _mm256_shuffle_ps(Floats(a), Floats(b), _MM_SHUFFLE(3, 1, 3, 1))));
+  return Ints(in_order(_mm256_shuffle_ps(Floats(a), Floats(b), _MM_SHUFFLE(3, 1, 3, 1))));
 }
 
 Ints add_halves(Ints lanes, int weight) {
-  return Ints(
-      _mm256_madd_epi16(__m256i(lanes), __m256i(splat(1 << 16 | weight))));
+  return Ints(_mm256_madd_epi16(__m256i(lanes), __m256i(splat(1 << 16 | weight))));
 }
 
 SignedShorts saturate(Ints a, Ints b) {
@@ -102,12 +89,11 @@ Bytes saturate(SignedShorts a, SignedShorts b) {
 }
 
 Bytes restore_order(Bytes bytes) {
-  return Bytes(_mm256_permutevar8x32_epi32(
-      __m256i(bytes), __m256i(Ints{0, 4, 1, 5, 2, 6, 3, 7})));
+  return Bytes(_mm256_permutevar8x32_epi32(__m256i(bytes), __m256i(Ints{0, 4, 1, 5, 2, 6, 3, 7})));
 }
 
-} // namespace
+}  // namespace
 
 const Loops kAvx2Loops = kLoops;
 
-} // namespace fp8comm::cpu
+}  // namespace fp8comm::cpu

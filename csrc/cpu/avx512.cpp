@@ -7,40 +7,33 @@
 namespace fp8comm::cpu {
 namespace {
 
-constexpr Ints kEvenLanes = {0,  2,  4,  6,  8,  10, 12, 14,
-                             16, 18, 20, 22, 24, 26, 28, 30};
-constexpr Shorts kShortLanes = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10,
-                                11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21,
-                                22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
+constexpr Ints kEvenLanes = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+constexpr Shorts kShortLanes = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15,
+                                16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
 
-Floats load_bfloat16(const uint8_t *from) {
+Floats load_bfloat16(const uint8_t* from) {
   const __m512i shorts = _mm512_castsi256_si512(load<__m256i>(from));
-  return Floats(_mm512_maskz_permutexvar_epi16(
-      0xAAAAAAAA, __m512i(kShortLanes >> 1), shorts));
+  return Floats(_mm512_maskz_permutexvar_epi16(0xAAAAAAAA, __m512i(kShortLanes >> 1), shorts));
 }
 
-Ints load_signed_bytes(const uint8_t *from) {
+Ints load_signed_bytes(const uint8_t* from) {
   return Ints(_mm512_cvtepi8_epi32(load<__m128i>(from)));
 }
 
-Shorts load_signed_bytes_as_shorts(const uint8_t *from) {
+Shorts load_signed_bytes_as_shorts(const uint8_t* from) {
   return Shorts(_mm512_cvtepi8_epi16(load<__m256i>(from)));
 }
 
-Floats load_float16(const uint8_t *from) {
-  return _mm512_cvtph_ps(load<__m256i>(from));
+Floats load_float16(const uint8_t* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+
+Floats load_e2m1(const uint8_t* from) {
+  constexpr Ints kShifts = {0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28};
+  const __m512i words =
+      _mm512_mask_set1_epi32(__m512i(splat(load<int32_t>(from))), 0xFF00, load<int32_t>(from + 4));
+  return _mm512_permutexvar_ps(__m512i(Ints(words) >> kShifts), load<Floats>(kE2M1Values));
 }
 
-Floats load_e2m1(const uint8_t *from) {
-  constexpr Ints kShifts = {0, 4, 8, 12, 16, 20, 24, 28,
-                            0, 4, 8, 12, 16, 20, 24, 28};
-  const __m512i words = _mm512_mask_set1_epi32(
-      __m512i(splat(load<int32_t>(from))), 0xFF00, load<int32_t>(from + 4));
-  return _mm512_permutexvar_ps(__m512i(Ints(words) >> kShifts),
-                               load<Floats>(kE2M1Values));
-}
-
-void store_low_bytes(uint8_t *to, Shorts shorts) {
+void store_low_bytes(uint8_t* to, Shorts shorts) {
   store(to, _mm512_cvtepi16_epi8(__m512i(shorts)));
 }
 
@@ -50,36 +43,29 @@ Pair widen_float16(Shorts halves) {
 }
 
 Shorts narrow_to_float16(Pair values) {
-  const __m256i first =
-      _mm512_cvtps_ph(values.first, _MM_FROUND_TO_NEAREST_INT);
-  const __m256i second =
-      _mm512_cvtps_ph(values.second, _MM_FROUND_TO_NEAREST_INT);
+  const __m256i first = _mm512_cvtps_ph(values.first, _MM_FROUND_TO_NEAREST_INT);
+  const __m256i second = _mm512_cvtps_ph(values.second, _MM_FROUND_TO_NEAREST_INT);
   return Shorts(_mm512_inserti64x4(_mm512_castsi256_si512(first), second, 1));
 }
 
 Shorts high_halves(Words a, Words b) {
-  return Shorts(_mm512_permutex2var_epi16(
-      __m512i(a), __m512i(kShortLanes * 2 + 1), __m512i(b)));
+  return Shorts(_mm512_permutex2var_epi16(__m512i(a), __m512i(kShortLanes * 2 + 1), __m512i(b)));
 }
 
 Shorts low_halves(Words a, Words b) {
-  return Shorts(_mm512_permutex2var_epi16(__m512i(a), __m512i(kShortLanes * 2),
-                                          __m512i(b)));
+  return Shorts(_mm512_permutex2var_epi16(__m512i(a), __m512i(kShortLanes * 2), __m512i(b)));
 }
 
 Ints even_lanes(Ints a, Ints b) {
-  return Ints(
-      _mm512_permutex2var_epi32(__m512i(a), __m512i(kEvenLanes), __m512i(b)));
+  return Ints(_mm512_permutex2var_epi32(__m512i(a), __m512i(kEvenLanes), __m512i(b)));
 }
 
 Ints odd_lanes(Ints a, Ints b) {
-  return Ints(_mm512_permutex2var_epi32(__m512i(a), __m512i(kEvenLanes + 1),
-                                        __m512i(b)));
+  return Ints(_mm512_permutex2var_epi32(__m512i(a), __m512i(kEvenLanes + 1), __m512i(b)));
 }
 
 Ints add_halves(Ints lanes, int weight) {
-  return Ints(
-      _mm512_madd_epi16(__m512i(lanes), __m512i(splat(1 << 16 | weight))));
+  return Ints(_mm512_madd_epi16(__m512i(lanes), __m512i(splat(1 << 16 | weight))));
 }
 
 SignedShorts saturate(Ints a, Ints b) {
@@ -91,13 +77,12 @@ Bytes saturate(SignedShorts a, SignedShorts b) {
 }
 
 Bytes restore_order(Bytes bytes) {
-  constexpr Ints kOrder = {0, 4, 8,  12, 1, 5, 9,  13,
-                           2, 6, 10, 14, 3, 7, 11, 15};
+  constexpr Ints kOrder = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
   return Bytes(_mm512_permutexvar_epi32(__m512i(kOrder), __m512i(bytes)));
 }
 
-} // namespace
+}  // namespace
 
 const Loops kAvx512Loops = kLoops;
 
-} // namespace fp8comm::cpu
+}  // namespace fp8comm::cpu

@@ -22,7 +22,7 @@ constexpr int64_t kMaxElementsWithGil = 1 << 14;
 
 struct InstructionSet {
   std::string name;
-  const Loops *loops;
+  const Loops* loops;
 };
 
 std::vector<InstructionSet> detect() {
@@ -31,10 +31,8 @@ std::vector<InstructionSet> detect() {
   // Every processor with both also has F16C, for which older compilers cannot
   // ask.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2")) {
-    if (__builtin_cpu_supports("avx512f") &&
-        __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
       sets.push_back({"avx512", &kAvx512Loops});
     }
     sets.push_back({"avx2", &kAvx2Loops});
@@ -44,44 +42,38 @@ std::vector<InstructionSet> detect() {
   return sets;
 }
 
-const std::vector<InstructionSet> &available() {
+const std::vector<InstructionSet>& available() {
   static const std::vector<InstructionSet> sets = detect();
   return sets;
 }
 
-const InstructionSet &find(const std::string &name, const std::string &what) {
+const InstructionSet& find(const std::string& name, const std::string& what) {
   std::string names;
-  for (const InstructionSet &set : available()) {
-    if (set.name == name)
-      return set;
+  for (const InstructionSet& set : available()) {
+    if (set.name == name) return set;
     names += (names.empty() ? "" : ", ") + set.name;
   }
-  throw py::value_error(what + " is '" + name +
-                        "', but this processor and build have " + names);
+  throw py::value_error(what + " is '" + name + "', but this processor and build have " + names);
 }
 
-const InstructionSet *selected = nullptr; // Guarded by the GIL.
+const InstructionSet* selected = nullptr;  // Guarded by the GIL.
 
 // FP8COMM_ISA is read at first use, so that a bad value does not break the
 // import.
-const InstructionSet &current() {
+const InstructionSet& current() {
   if (!selected) {
-    const char *name = std::getenv("FP8COMM_ISA");
-    selected =
-        name && *name ? &find(name, "FP8COMM_ISA") : &available().front();
+    const char* name = std::getenv("FP8COMM_ISA");
+    selected = name && *name ? &find(name, "FP8COMM_ISA") : &available().front();
   }
   return *selected;
 }
 
-void check_raw_bytes(Kernel kernel, const Table &table,
-                     const Operands &operands) {
-  const Codec &codec = table.codec;
-  const bool raw =
-      codec.dtype == DType::kBytes ||
-      (codec.rule == Rule::kNone && codec.wire_dtype == DType::kBytes);
+void check_raw_bytes(Kernel kernel, const Table& table, const Operands& operands) {
+  const Codec& codec = table.codec;
+  const bool raw = codec.dtype == DType::kBytes ||
+                   (codec.rule == Rule::kNone && codec.wire_dtype == DType::kBytes);
   const bool copies = (kernel == Kernel::kPack || kernel == Kernel::kUnpack) &&
-                      codec.rule == Rule::kNone &&
-                      codec.dtype == codec.wire_dtype &&
+                      codec.rule == Rule::kNone && codec.dtype == codec.wire_dtype &&
                       table.addends.size() == 1;
   if ((raw && !copies) || operands.sum_dtype == DType::kBytes ||
       operands.residual_dtype == DType::kBytes) {
@@ -89,13 +81,11 @@ void check_raw_bytes(Kernel kernel, const Table &table,
   }
 }
 
-void launch(Kernel kernel, const Table &table, const Operands &operands,
-            int threads) {
+void launch(Kernel kernel, const Table& table, const Operands& operands, int threads) {
   check_raw_bytes(kernel, table, operands);
-  const Loops &loops = *current().loops;
+  const Loops& loops = *current().loops;
   std::optional<py::gil_scoped_release> release;
-  if (count_elements(table) > kMaxElementsWithGil)
-    release.emplace();
+  if (count_elements(table) > kMaxElementsWithGil) release.emplace();
   run(loops, kernel, table, operands, threads);
 }
 
@@ -111,23 +101,21 @@ void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size
 
 std::vector<std::string> names() {
   std::vector<std::string> names;
-  for (const InstructionSet &set : available())
-    names.push_back(set.name);
+  for (const InstructionSet& set : available()) names.push_back(set.name);
   return names;
 }
 
-} // namespace
-} // namespace fp8comm::cpu
+}  // namespace
+}  // namespace fp8comm::cpu
 
 namespace fp8comm {
 
 void bind_cpu(py::module_ module) {
-  module.def("run", &cpu::launch, "kernel"_a, "table"_a, "operands"_a,
-             "threads"_a);
+  module.def("run", &cpu::launch, "kernel"_a, "table"_a, "operands"_a, "threads"_a);
   module.def("advise_huge_pages", &cpu::advise_huge_pages);
   module.def("instruction_sets", &cpu::names);
   module.def("instruction_set", [] { return cpu::current().name; });
-  module.def("set_instruction_set", [](const std::string &name) {
+  module.def("set_instruction_set", [](const std::string& name) {
     cpu::selected = &cpu::find(name, "the instruction set");
   });
 #ifdef _OPENMP
@@ -137,4 +125,4 @@ void bind_cpu(py::module_ module) {
 #endif
 }
 
-} // namespace fp8comm
+}  // namespace fp8comm

@@ -6,21 +6,16 @@
 namespace fp8comm::cpu {
 namespace {
 
-FP8COMM_INLINE Ints magnitudes(Floats values) {
-  return Ints(values) & INT32_MAX;
-}
+FP8COMM_INLINE Ints magnitudes(Floats values) { return Ints(values) & INT32_MAX; }
 
-FP8COMM_INLINE Floats clamp(Floats values, Floats limit) {
-  return max(-limit, min(limit, values));
-}
+FP8COMM_INLINE Floats clamp(Floats values, Floats limit) { return max(-limit, min(limit, values)); }
 
 // Rounds as the scalar round_magnitude does, by adding a power of two whose
 // last place is the narrow type's step. The sum's exponent tells the binade,
 // and its low bits count steps from zero.
 template <int kMantissa, int kMinExponent>
 FP8COMM_INLINE Ints add_anchor(Floats sizes) {
-  const Ints binade =
-      max(Ints(sizes) & int32_t{kInfBits}, splat((kMinExponent + 127) << 23));
+  const Ints binade = max(Ints(sizes) & int32_t{kInfBits}, splat((kMinExponent + 127) << 23));
   return Ints(sizes + Floats(binade) * float{1 << (23 - kMantissa)});
 }
 
@@ -31,26 +26,21 @@ constexpr int kLowestAnchor = kMinExponent + 127 + 23 - kMantissa;
 // From float16 magnitudes, one to a lane.
 FP8COMM_INLINE Ints widen_float16_magnitudes(Ints sizes) {
   const Ints normal = (sizes << 13) + ((127 - 15) << 23);
-  const Ints subnormal =
-      Ints(__builtin_convertvector(sizes, Floats) * 0x1p-24f);
-  return sizes < 0x0400   ? subnormal
-         : sizes < 0x7C00 ? normal
-                          : normal | int32_t{kInfBits};
+  const Ints subnormal = Ints(__builtin_convertvector(sizes, Floats) * 0x1p-24f);
+  return sizes < 0x0400 ? subnormal : sizes < 0x7C00 ? normal : normal | int32_t{kInfBits};
 }
 
-template <DType kDType> FP8COMM_INLINE Floats load_values(const uint8_t *from) {
-  if constexpr (kDType == DType::kFloat32)
-    return load<Floats>(from);
-  if constexpr (kDType == DType::kFloat16)
-    return load_float16(from);
+template <DType kDType>
+FP8COMM_INLINE Floats load_values(const uint8_t* from) {
+  if constexpr (kDType == DType::kFloat32) return load<Floats>(from);
+  if constexpr (kDType == DType::kFloat16) return load_float16(from);
   return load_bfloat16(from);
 }
 
-template <DType kDType> FP8COMM_INLINE float load_value(const uint8_t *from) {
-  if constexpr (kDType == DType::kFloat32)
-    return load<float>(from);
-  if constexpr (kDType == DType::kFloat16)
-    return from_float16(load<uint16_t>(from));
+template <DType kDType>
+FP8COMM_INLINE float load_value(const uint8_t* from) {
+  if constexpr (kDType == DType::kFloat32) return load<float>(from);
+  if constexpr (kDType == DType::kFloat16) return from_float16(load<uint16_t>(from));
   return from_bfloat16(load<uint16_t>(from));
 }
 
@@ -63,15 +53,15 @@ FP8COMM_INLINE Shorts narrow_to_bfloat16(Pair values) {
 
 // Rounding a NaN to bfloat16 could carry out of its payload, unless that is the
 // plain one.
-template <DType kDType> FP8COMM_INLINE Floats fit_nan(Floats values) {
-  if constexpr (kDType != DType::kBFloat16)
-    return values;
+template <DType kDType>
+FP8COMM_INLINE Floats fit_nan(Floats values) {
+  if constexpr (kDType != DType::kBFloat16) return values;
   return values == values ? values : Floats(splat(int32_t{kNanBits}));
 }
 
 // For bfloat16, a NaN's low half must be zero: see `fit_nan`.
 template <DType kDType>
-FP8COMM_INLINE void store_values(uint8_t *to, Pair values) {
+FP8COMM_INLINE void store_values(uint8_t* to, Pair values) {
   if constexpr (kDType == DType::kFloat32) {
     store(to, values.first);
     store(to + kVectorBytes, values.second);
@@ -82,7 +72,8 @@ FP8COMM_INLINE void store_values(uint8_t *to, Pair values) {
   }
 }
 
-template <Element kElement> constexpr int code_bytes(int count) {
+template <Element kElement>
+constexpr int code_bytes(int count) {
   return kElement == Element::kE2M1 ? count / 2 : count;
 }
 
@@ -96,18 +87,15 @@ FP8COMM_INLINE SignedShorts round_to_codes(Floats a, Floats b) {
   constexpr int kShift = 7 - kGrid.mantissa;
   const auto shifted_code = [&](Floats scaled) {
     const Floats sizes = Floats(magnitudes(scaled));
-    return add_halves(add_anchor<kGrid.mantissa, kGrid.min_exponent>(sizes),
-                      1 << kShift);
+    return add_halves(add_anchor<kGrid.mantissa, kGrid.min_exponent>(sizes), 1 << kShift);
   };
-  constexpr int16_t kBias =
-      kLowestAnchor<kGrid.mantissa, kGrid.min_exponent> << kGrid.mantissa;
+  constexpr int16_t kBias = kLowestAnchor<kGrid.mantissa, kGrid.min_exponent> << kGrid.mantissa;
   return (saturate(shifted_code(a), shifted_code(b)) >> kShift) - kBias;
 }
 
 FP8COMM_INLINE Ints round_to_int8(Floats scaled) {
   const Floats anchor = splat(0x1.8p23f);
-  return Ints(clamp(scaled, splat(grid_of(Element::kInt8).max)) + anchor) -
-         Ints(anchor);
+  return Ints(clamp(scaled, splat(grid_of(Element::kInt8).max)) + anchor) - Ints(anchor);
 }
 
 FP8COMM_INLINE Bytes saturate(Ints a, Ints b, Ints c, Ints d) {
@@ -116,22 +104,20 @@ FP8COMM_INLINE Bytes saturate(Ints a, Ints b, Ints c, Ints d) {
 
 // None of the values is NaN.
 template <Element kElement>
-FP8COMM_INLINE void store_codes(uint8_t *to, Floats a, Floats b, Floats c,
-                                Floats d) {
+FP8COMM_INLINE void store_codes(uint8_t* to, Floats a, Floats b, Floats c, Floats d) {
   if constexpr (kElement == Element::kInt8) {
-    store(to, restore_order(saturate(round_to_int8(a), round_to_int8(b),
-                                     round_to_int8(c), round_to_int8(d))));
+    store(to, restore_order(saturate(round_to_int8(a), round_to_int8(b), round_to_int8(c),
+                                     round_to_int8(d))));
   } else {
     constexpr uint8_t kMaxCode = kElement == Element::kE4M3   ? 0x7E
                                  : kElement == Element::kE5M2 ? 0x7B
                                                               : 0x07;
-    const Bytes unclamped = saturate(round_to_codes<kElement>(a, b),
-                                     round_to_codes<kElement>(c, d));
+    const Bytes unclamped =
+        saturate(round_to_codes<kElement>(a, b), round_to_codes<kElement>(c, d));
     const Bytes sizes = min(unclamped, Bytes{} + kMaxCode);
     const Bytes signs = saturate(Ints(a), Ints(b), Ints(c), Ints(d)) & 0x80;
     if constexpr (kElement == Element::kE2M1) {
-      const Shorts nibbles =
-          Shorts(restore_order(sizes | Bytes(Shorts(signs) >> 4)));
+      const Shorts nibbles = Shorts(restore_order(sizes | Bytes(Shorts(signs) >> 4)));
       store_low_bytes(to, nibbles | nibbles >> 4);
     } else {
       store(to, restore_order(sizes | signs));
@@ -144,7 +130,7 @@ template <Element kElement>
 constexpr float kCodeUnit = kElement == Element::kE4M3 ? 256.0f : 1.0f;
 
 template <Element kElement>
-FP8COMM_INLINE Pair load_codes(const uint8_t *from) {
+FP8COMM_INLINE Pair load_codes(const uint8_t* from) {
   if constexpr (kElement == Element::kInt8) {
     return {__builtin_convertvector(load_signed_bytes(from), Floats),
             __builtin_convertvector(load_signed_bytes(from + kLanes), Floats)};
@@ -161,5 +147,5 @@ FP8COMM_INLINE Pair load_codes(const uint8_t *from) {
   }
 }
 
-} // namespace
-} // namespace fp8comm::cpu
+}  // namespace
+}  // namespace fp8comm::cpu

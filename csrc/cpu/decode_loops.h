@@ -6,27 +6,23 @@
 namespace fp8comm::cpu {
 namespace {
 
-void read_scales(const ScaleRule &rule, const uint8_t *__restrict stored,
-                 int count, float *__restrict dec) {
+void read_scales(const ScaleRule& rule, const uint8_t* __restrict stored, int count,
+                 float* __restrict dec) {
   // A foreign NaN may have any payload, which `store_values` cannot take.
-  const auto plain_nan = [](float value) {
-    return value == value ? value : from_bits(kNanBits);
-  };
+  const auto plain_nan = [](float value) { return value == value ? value : from_bits(kNanBits); };
   if (rule.codec.rule == Rule::kFloat) {
-    for (int i = 0; i < count; ++i)
-      dec[i] = plain_nan(load<float>(stored + 4 * i));
+    for (int i = 0; i < count; ++i) dec[i] = plain_nan(load<float>(stored + 4 * i));
   } else if (rule.codec.rule == Rule::kMx) {
-    for (int i = 0; i < count; ++i)
-      dec[i] = mx_dec(stored[i]);
+    for (int i = 0; i < count; ++i) dec[i] = mx_dec(stored[i]);
   } else {
-    for (int i = 0; i < count; ++i)
-      dec[i] = plain_nan(nv_dec(stored[i], rule.tensor));
+    for (int i = 0; i < count; ++i) dec[i] = plain_nan(nv_dec(stored[i], rule.tensor));
   }
 }
 
 // Turns a patch's codes into values within ±limit.
-template <Element kElement> class Decoder {
-public:
+template <Element kElement>
+class Decoder {
+ public:
   void prepare(Factors dec, int count, float limit) {
     int32_t largest = 0;
     for (int i = 0, last = (count - 1) >> dec.shift; i <= last; ++i) {
@@ -37,27 +33,22 @@ public:
     limit_ = limit;
     // Nearly always, no code can reach the limit. But a damaged e5m2 code may
     // be Inf.
-    is_within_limit_ =
-        kElement != Element::kE5M2 && from_bits(largest) <= limit / kCodeBound;
+    is_within_limit_ = kElement != Element::kE5M2 && from_bits(largest) <= limit / kCodeBound;
   }
 
   // The elements from `first + lane` on, as for `factor_at`.
-  FP8COMM_INLINE Pair operator()(const uint8_t *codes, int first,
-                                 int lane) const {
-    const Pair units =
-        load_codes<kElement>(codes + code_bytes<kElement>(first + lane));
+  FP8COMM_INLINE Pair operator()(const uint8_t* codes, int first, int lane) const {
+    const Pair units = load_codes<kElement>(codes + code_bytes<kElement>(first + lane));
     if (__builtin_expect(is_within_limit_, true)) {
       const Factors per_unit = {per_unit_, dec_.shift};
       return {units.first * factor_at(per_unit, first, lane),
               units.second * factor_at(per_unit, first, lane + kLanes)};
     }
-    return {clamp(units.first * kUnit * factor_at(dec_, first, lane),
-                  splat(limit_)),
-            clamp(units.second * kUnit * factor_at(dec_, first, lane + kLanes),
-                  splat(limit_))};
+    return {clamp(units.first * kUnit * factor_at(dec_, first, lane), splat(limit_)),
+            clamp(units.second * kUnit * factor_at(dec_, first, lane + kLanes), splat(limit_))};
   }
 
-private:
+ private:
   static constexpr float kUnit = kCodeUnit<kElement>;
   static constexpr float kCodeBound = 2 << grid_of(kElement).max_exponent;
 
@@ -68,8 +59,7 @@ private:
 };
 
 template <Element kElement, DType kDType>
-void decode_values(const uint8_t *codes, int count, Factors dec,
-                   uint8_t *__restrict out) {
+void decode_values(const uint8_t* codes, int count, Factors dec, uint8_t* __restrict out) {
   constexpr int kSize = item_size(kDType);
   Decoder<kElement> decoder;
   decoder.prepare(dec, count, largest_finite(kDType));
@@ -79,8 +69,8 @@ void decode_values(const uint8_t *codes, int count, Factors dec,
   }
 }
 
-void decode(Element code_type, const uint8_t *codes, int count, Factors dec,
-            DType out_dtype, uint8_t *out) {
+void decode(Element code_type, const uint8_t* codes, int count, Factors dec, DType out_dtype,
+            uint8_t* out) {
   with_element(code_type, [=](auto element) {
     with_dtype(out_dtype, [=](auto dtype) {
       decode_values<decltype(element){}, dtype>(codes, count, dec, out);
@@ -91,20 +81,17 @@ void decode(Element code_type, const uint8_t *codes, int count, Factors dec,
 // All terms in one pass, with the total in registers: their loads then wait for
 // memory together.
 template <Element kElement, DType kDType>
-void add_terms(const Sum sum, int count, uint8_t *out) {
+void add_terms(const Sum sum, int count, uint8_t* out) {
   Decoder<kElement> decoders[kMaxTerms];
   for (int t = 0; t < sum.num_terms; ++t) {
-    if (sum.terms[t].dec.factors)
-      decoders[t].prepare(sum.terms[t].dec, count, kFloatMax);
+    if (sum.terms[t].dec.factors) decoders[t].prepare(sum.terms[t].dec, count, kFloatMax);
   }
   // Multiplying is much faster, and the same where the reciprocal is exact.
   const float reciprocal = 1.0f / sum.divisor;
-  const bool multiplies =
-      ((to_bits(sum.divisor) | to_bits(reciprocal)) & kMantissaBits) == 0;
+  const bool multiplies = ((to_bits(sum.divisor) | to_bits(reciprocal)) & kMantissaBits) == 0;
   const auto finish = [&](Floats total) {
     total *= sum.factor;
-    return fit_nan<kDType>(multiplies ? total * reciprocal
-                                      : total / sum.divisor);
+    return fit_nan<kDType>(multiplies ? total * reciprocal : total / sum.divisor);
   };
 
   for (int i = 0; i < count; i += 4 * kLanes) {
@@ -117,33 +104,28 @@ void add_terms(const Sum sum, int count, uint8_t *out) {
       const Values term = sum.terms[t].values;
       if (sum.terms[t].dec.factors) {
         prefetch(term.bytes + code_bytes<kElement>(i), 1, kPatchSize);
-        add(decoders[t](term.bytes, i, 0),
-            decoders[t](term.bytes, i, 2 * kLanes));
+        add(decoders[t](term.bytes, i, 0), decoders[t](term.bytes, i, 2 * kLanes));
         continue;
       }
       with_dtype(term.dtype, [&](auto dtype) {
         constexpr int kBytes = kLanes * item_size(dtype);
-        const uint8_t *from = term.bytes + i * item_size(dtype);
+        const uint8_t* from = term.bytes + i * item_size(dtype);
         prefetch(from, 4 * kBytes, kPatchSize);
         add({load_values<dtype>(from), load_values<dtype>(from + kBytes)},
-            {load_values<dtype>(from + 2 * kBytes),
-             load_values<dtype>(from + 3 * kBytes)});
+            {load_values<dtype>(from + 2 * kBytes), load_values<dtype>(from + 3 * kBytes)});
       });
     }
     store_values<kDType>(out + i * item_size(kDType), {finish(a), finish(b)});
-    store_values<kDType>(out + (i + 2 * kLanes) * item_size(kDType),
-                         {finish(c), finish(d)});
+    store_values<kDType>(out + (i + 2 * kLanes) * item_size(kDType), {finish(c), finish(d)});
   }
 }
 
-void add_up(Element code_type, const Sum &sum, int count, DType out_dtype,
-            uint8_t *out) {
+void add_up(Element code_type, const Sum& sum, int count, DType out_dtype, uint8_t* out) {
   with_element(code_type, [&](auto element) {
-    with_dtype(out_dtype, [&](auto dtype) {
-      add_terms<decltype(element){}, dtype>(sum, count, out);
-    });
+    with_dtype(out_dtype,
+               [&](auto dtype) { add_terms<decltype(element){}, dtype>(sum, count, out); });
   });
 }
 
-} // namespace
-} // namespace fp8comm::cpu
+}  // namespace
+}  // namespace fp8comm::cpu

@@ -7,7 +7,8 @@
 namespace fp8comm::cpu {
 namespace {
 
-template <auto kValue> struct Constant {
+template <auto kValue>
+struct Constant {
   constexpr operator decltype(kValue)() const { return kValue; }
 };
 
@@ -15,29 +16,25 @@ template <auto kValue> struct Constant {
 template <auto kFirst, auto... kOthers, typename Body>
 FP8COMM_INLINE auto with_constant(decltype(kFirst) value, Body body) {
   if constexpr (sizeof...(kOthers) > 0) {
-    if (value != kFirst)
-      return with_constant<kOthers...>(value, body);
+    if (value != kFirst) return with_constant<kOthers...>(value, body);
   }
   return body(Constant<kFirst>{});
 }
 
 template <typename Body>
 FP8COMM_INLINE auto with_dtype(DType dtype, Body body) {
-  return with_constant<DType::kBFloat16, DType::kFloat16, DType::kFloat32>(
-      dtype, body);
+  return with_constant<DType::kBFloat16, DType::kFloat16, DType::kFloat32>(dtype, body);
 }
 
 template <typename Body>
 FP8COMM_INLINE void with_element(Element element, Body body) {
-  with_constant<Element::kE4M3, Element::kE5M2, Element::kE2M1, Element::kInt8>(
-      element, body);
+  with_constant<Element::kE4M3, Element::kE5M2, Element::kE2M1, Element::kInt8>(element, body);
 }
 
 // Asks for what follows `ahead` bytes after a range. It need not exist.
-FP8COMM_INLINE void prefetch(const uint8_t *range, int bytes, int ahead) {
+FP8COMM_INLINE void prefetch(const uint8_t* range, int bytes, int ahead) {
   for (int line = 0; line < bytes; line += 64) {
-    __builtin_prefetch(reinterpret_cast<void *>(
-        reinterpret_cast<uintptr_t>(range) + ahead + line));
+    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(range) + ahead + line));
   }
 }
 
@@ -47,5 +44,5 @@ FP8COMM_INLINE float factor_at(Factors factors, int first, int lane) {
   return factors.factors[(first + (lane & -(1 << kMinShift))) >> factors.shift];
 }
 
-} // namespace
-} // namespace fp8comm::cpu
+}  // namespace
+}  // namespace fp8comm::cpu

@@ -20,7 +20,7 @@ constexpr int kMaxShift = 7;
 constexpr int kMaxGranules = kPatchSize >> kMinShift;
 
 struct Values {
-  const uint8_t *bytes;
+  const uint8_t* bytes;
   DType dtype;
 };
 
@@ -28,7 +28,7 @@ struct Values {
 // negative.
 struct Factors {
   static constexpr int kShared = 30;
-  const float *factors;
+  const float* factors;
   int shift;
 };
 
@@ -58,40 +58,35 @@ struct ScaleRule {
 
 struct Loops {
   // Any count.
-  void (*widen)(Values in, int count, float *out);
-  void (*accumulate)(Values in, int count, float weight, float *sum);
-  void (*narrow)(const float *in, int count, DType dtype, uint8_t *out);
-  void (*zero_nonfinite)(const float *in, int count, float *out);
-  void (*clamp_finite)(float *values, int count, float limit);
+  void (*widen)(Values in, int count, float* out);
+  void (*accumulate)(Values in, int count, float weight, float* sum);
+  void (*narrow)(const float* in, int count, DType dtype, uint8_t* out);
+  void (*zero_nonfinite)(const float* in, int count, float* out);
+  void (*clamp_finite)(float* values, int count, float limit);
   // Turns `decoded` into what it misses of `values`; 0 where that is not finite
   // in `dtype`.
-  void (*keep_loss)(const float *values, int count, DType dtype,
-                    float *decoded);
-  void (*roll_dice)(uint64_t key, uint64_t index, int count, float *dice);
+  void (*keep_loss)(const float* values, int count, DType dtype, float* decoded);
+  void (*roll_dice)(uint64_t key, uint64_t index, int count, float* dice);
 
   // A count of blocks.
-  void (*choose_scales)(const ScaleRule &rule, const uint32_t *amax, int count,
-                        uint8_t *stored, float *enc);
-  void (*read_scales)(const ScaleRule &rule, const uint8_t *stored, int count,
-                      float *dec);
+  void (*choose_scales)(const ScaleRule& rule, const uint32_t* amax, int count, uint8_t* stored,
+                        float* enc);
+  void (*read_scales)(const ScaleRule& rule, const uint8_t* stored, int count, float* dec);
 
   // A multiple of kStep and of the granule.
   // Writes the `magnitude_bits` of each granule's largest value, NaN and Inf
   // included, in whole vectors. Returns the largest of all.
-  uint32_t (*measure)(Values in, int count, int shift, uint32_t *amax);
+  uint32_t (*measure)(Values in, int count, int shift, uint32_t* amax);
   // Turns each die into the scaled value that it rounds to. Like `encode`,
   // needs finite values.
-  void (*snap)(Element element, const float *in, int count, Factors enc,
-               float *dice);
-  void (*encode)(Element element, Values in, int count, Factors enc,
-                 uint8_t *codes);
-  void (*decode)(Element element, const uint8_t *codes, int count, Factors dec,
-                 DType dtype, uint8_t *out);
+  void (*snap)(Element element, const float* in, int count, Factors enc, float* dice);
+  void (*encode)(Element element, Values in, int count, Factors enc, uint8_t* codes);
+  void (*decode)(Element element, const uint8_t* codes, int count, Factors dec, DType dtype,
+                 uint8_t* out);
   // `out` may be one of the terms.
-  void (*add_up)(Element element, const Sum &sum, int count, DType dtype,
-                 uint8_t *out);
+  void (*add_up)(Element element, const Sum& sum, int count, DType dtype, uint8_t* out);
 };
 
 extern const Loops kAvx512Loops, kAvx2Loops, kPortableLoops;
 
-} // namespace fp8comm::cpu
+}  // namespace fp8comm::cpu

@@ -3,14 +3,12 @@
 #define FP8COMM_VECTOR_BYTES 16
 #include "cpu/vector_loops.h"
 
-static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
-              "messages are little-endian");
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "messages are little-endian");
 
 #if defined(__clang__)
 #define FP8COMM_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-#define FP8COMM_SHUFFLE(a, b, ...)                                             \
-  __builtin_shuffle(a, b, decltype(a){__VA_ARGS__})
+#define FP8COMM_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a){__VA_ARGS__})
 #endif
 
 namespace fp8comm::cpu {
@@ -21,8 +19,7 @@ using Longs = uint64_t __attribute__((vector_size(kVectorBytes)));
 // Each of the first lanes twice, which leaves it in the high half of a lane
 // twice as wide.
 FP8COMM_INLINE Shorts doubled(Bytes b) {
-  return Shorts(
-      FP8COMM_SHUFFLE(b, b, 0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7));
+  return Shorts(FP8COMM_SHUFFLE(b, b, 0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7));
 }
 
 FP8COMM_INLINE Words doubled(Shorts s) {
@@ -30,8 +27,7 @@ FP8COMM_INLINE Words doubled(Shorts s) {
 }
 
 FP8COMM_INLINE Bytes low_bytes(Bytes a, Bytes b) {
-  return FP8COMM_SHUFFLE(a, b, 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24,
-                         26, 28, 30);
+  return FP8COMM_SHUFFLE(a, b, 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
 }
 
 FP8COMM_INLINE Floats widen_halves(Ints halves) {
@@ -42,48 +38,44 @@ FP8COMM_INLINE Floats widen_halves(Ints halves) {
 // In the high half of each lane.
 FP8COMM_INLINE Words round_to_float16(Floats values) {
   const Ints sizes = magnitudes(values);
-  const Ints sum =
-      add_anchor<10, -14>(Floats(min(sizes, Ints(splat(65536.0f)))));
-  const Ints codes =
-      (((sum >> 23) - kLowestAnchor<10, -14>) << 10) + (sum & 0xFFFF);
+  const Ints sum = add_anchor<10, -14>(Floats(min(sizes, Ints(splat(65536.0f)))));
+  const Ints codes = (((sum >> 23) - kLowestAnchor<10, -14>) << 10) + (sum & 0xFFFF);
   return Words(sizes > int32_t{kInfBits} ? splat(0x7FFF) : codes) << 16 |
          (Words(values) & kSignBit);
 }
 
-Floats load_bfloat16(const uint8_t *from) {
+Floats load_bfloat16(const uint8_t* from) {
   return Floats(doubled(Shorts(Longs{load<uint64_t>(from)})) << 16);
 }
 
-Ints load_signed_bytes(const uint8_t *from) {
+Ints load_signed_bytes(const uint8_t* from) {
   return Ints(doubled(doubled(Bytes(Words{load<uint32_t>(from)})))) >> 24;
 }
 
-Shorts load_signed_bytes_as_shorts(const uint8_t *from) {
+Shorts load_signed_bytes_as_shorts(const uint8_t* from) {
   return Shorts(SignedShorts(doubled(Bytes(Longs{load<uint64_t>(from)}))) >> 8);
 }
 
-Floats load_float16(const uint8_t *from) {
+Floats load_float16(const uint8_t* from) {
   return widen_halves(Ints(doubled(Shorts(Longs{load<uint64_t>(from)}))));
 }
 
-Floats load_e2m1(const uint8_t *from) {
-  return Floats{kE2M1Values[from[0] & 15], kE2M1Values[from[0] >> 4],
-                kE2M1Values[from[1] & 15], kE2M1Values[from[1] >> 4]};
+Floats load_e2m1(const uint8_t* from) {
+  return Floats{kE2M1Values[from[0] & 15], kE2M1Values[from[0] >> 4], kE2M1Values[from[1] & 15],
+                kE2M1Values[from[1] >> 4]};
 }
 
-void store_low_bytes(uint8_t *to, Shorts shorts) {
+void store_low_bytes(uint8_t* to, Shorts shorts) {
   store(to, Longs(low_bytes(Bytes(shorts), Bytes(shorts)))[0]);
 }
 
 Pair widen_float16(Shorts halves) {
-  const Words second =
-      Words(FP8COMM_SHUFFLE(halves, halves, 4, 4, 5, 5, 6, 6, 7, 7));
+  const Words second = Words(FP8COMM_SHUFFLE(halves, halves, 4, 4, 5, 5, 6, 6, 7, 7));
   return {widen_halves(Ints(doubled(halves))), widen_halves(Ints(second))};
 }
 
 Shorts narrow_to_float16(Pair values) {
-  return high_halves(round_to_float16(values.first),
-                     round_to_float16(values.second));
+  return high_halves(round_to_float16(values.first), round_to_float16(values.second));
 }
 
 Shorts high_halves(Words a, Words b) {
@@ -99,29 +91,23 @@ Shorts low_halves(Words a, Words b) {
 Ints even_lanes(Ints a, Ints b) { return FP8COMM_SHUFFLE(a, b, 0, 2, 4, 6); }
 Ints odd_lanes(Ints a, Ints b) { return FP8COMM_SHUFFLE(a, b, 1, 3, 5, 7); }
 
-Ints add_halves(Ints lanes, int weight) {
-  return (lanes >> 16) + (lanes & 0xFFFF) * weight;
-}
+Ints add_halves(Ints lanes, int weight) { return (lanes >> 16) + (lanes & 0xFFFF) * weight; }
 
 SignedShorts saturate(Ints a, Ints b) {
-  const auto fit = [](Ints v) {
-    return Words(max(splat(INT16_MIN), min(splat(INT16_MAX), v)));
-  };
+  const auto fit = [](Ints v) { return Words(max(splat(INT16_MIN), min(splat(INT16_MAX), v))); };
   return SignedShorts(low_halves(fit(a), fit(b)));
 }
 
 Bytes saturate(SignedShorts a, SignedShorts b) {
   constexpr SignedShorts kZero = {};
-  const auto fit = [=](SignedShorts v) {
-    return Bytes(max(kZero - 128, min(kZero + 127, v)));
-  };
+  const auto fit = [=](SignedShorts v) { return Bytes(max(kZero - 128, min(kZero + 127, v))); };
   return low_bytes(fit(a), fit(b));
 }
 
 Bytes restore_order(Bytes bytes) { return bytes; }
 
-} // namespace
+}  // namespace
 
 const Loops kPortableLoops = kLoops;
 
-} // namespace fp8comm::cpu
+}  // namespace fp8comm::cpu

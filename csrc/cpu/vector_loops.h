@@ -17,54 +17,47 @@ FP8COMM_INLINE void for_each_value(Values in, int count, Visit visit) {
       prefetch(in.bytes + i * kSize, 1, kPatchSize * kSize);
       visit(i, load_values<dtype>(in.bytes + i * kSize));
     }
-    for (; i < count; ++i)
-      visit(i, load_value<dtype>(in.bytes + i * kSize));
+    for (; i < count; ++i) visit(i, load_value<dtype>(in.bytes + i * kSize));
   });
 }
 
-void widen(Values in, int count, float *out) {
+void widen(Values in, int count, float* out) {
   for_each_value(in, count, [=](int i, auto value) { store(out + i, value); });
 }
 
-void accumulate(Values in, int count, float weight, float *sum) {
+void accumulate(Values in, int count, float weight, float* sum) {
   for_each_value(in, count, [=](int i, auto value) {
     store(sum + i, load<decltype(value)>(sum + i) + value * weight);
   });
 }
 
-void narrow(const float *in, int count, DType out_dtype, uint8_t *out) {
+void narrow(const float* in, int count, DType out_dtype, uint8_t* out) {
   with_dtype(out_dtype, [=](auto dtype) {
     constexpr int kSize = item_size(dtype);
-    const auto get = [=](const float *from) {
-      return fit_nan<dtype>(load<Floats>(from));
-    };
+    const auto get = [=](const float* from) { return fit_nan<dtype>(load<Floats>(from)); };
     int i = 0;
     for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
       store_values<dtype>(out + i * kSize, {get(in + i), get(in + i + kLanes)});
     }
-    if (i == count)
-      return;
+    if (i == count) return;
     float tail[2 * kLanes] = {};
     memcpy(tail, in + i, (count - i) * sizeof(float));
-    store_values<dtype>(reinterpret_cast<uint8_t *>(tail),
-                        {get(tail), get(tail + kLanes)});
+    store_values<dtype>(reinterpret_cast<uint8_t*>(tail), {get(tail), get(tail + kLanes)});
     memcpy(out + i * kSize, tail, (count - i) * kSize);
   });
 }
 
-void zero_nonfinite(const float *in, int count, float *out) {
-  for (int i = 0; i < count; ++i)
-    out[i] = finite_or_zero(in[i]);
+void zero_nonfinite(const float* in, int count, float* out) {
+  for (int i = 0; i < count; ++i) out[i] = finite_or_zero(in[i]);
 }
 
-void clamp_finite(float *values, int count, float limit) {
+void clamp_finite(float* values, int count, float limit) {
   for (int i = 0; i < count; ++i) {
-    values[i] =
-        is_finite(values[i]) ? fp8comm::clamp(values[i], limit) : values[i];
+    values[i] = is_finite(values[i]) ? fp8comm::clamp(values[i], limit) : values[i];
   }
 }
 
-void keep_loss(const float *values, int count, DType dtype, float *decoded) {
+void keep_loss(const float* values, int count, DType dtype, float* decoded) {
   const uint32_t overflow = dtype == DType::kBFloat16  ? 0x7F7F8000u
                             : dtype == DType::kFloat16 ? to_bits(65520.0f)
                                                        : kInfBits;
@@ -74,10 +67,9 @@ void keep_loss(const float *values, int count, DType dtype, float *decoded) {
   }
 }
 
-constexpr Loops kLoops = {widen,        accumulate, narrow,    zero_nonfinite,
-                          clamp_finite, keep_loss,  roll_dice, choose_scales,
-                          read_scales,  measure,    snap,      encode,
-                          decode,       add_up};
+constexpr Loops kLoops = {widen,     accumulate, narrow,        zero_nonfinite, clamp_finite,
+                          keep_loss, roll_dice,  choose_scales, read_scales,    measure,
+                          snap,      encode,     decode,        add_up};
 
-} // namespace
-} // namespace fp8comm::cpu
+}  // namespace
+}  // namespace fp8comm::cpu

@@ -30,13 +30,15 @@ struct Pair {
   Floats first, second;
 };
 
-template <typename T> FP8COMM_INLINE T load(const void *from) {
+template <typename T>
+FP8COMM_INLINE T load(const void* from) {
   T value;
   memcpy(&value, from, sizeof value);
   return value;
 }
 
-template <typename T> FP8COMM_INLINE void store(void *to, T value) {
+template <typename T>
+FP8COMM_INLINE void store(void* to, T value) {
   memcpy(to, &value, sizeof value);
 }
 
@@ -45,17 +47,23 @@ FP8COMM_INLINE Floats splat(float value) { return value - Floats{}; }
 FP8COMM_INLINE Ints splat(int32_t value) { return value - Ints{}; }
 
 // Of floats, both return `b` if it is NaN.
-template <typename V> FP8COMM_INLINE V min(V a, V b) { return a < b ? a : b; }
+template <typename V>
+FP8COMM_INLINE V min(V a, V b) {
+  return a < b ? a : b;
+}
 
-template <typename V> FP8COMM_INLINE V max(V a, V b) { return a > b ? a : b; }
+template <typename V>
+FP8COMM_INLINE V max(V a, V b) {
+  return a > b ? a : b;
+}
 
 // All keep the order of their lanes.
-FP8COMM_INLINE Floats load_bfloat16(const uint8_t *from);
-FP8COMM_INLINE Ints load_signed_bytes(const uint8_t *from);
-FP8COMM_INLINE Shorts load_signed_bytes_as_shorts(const uint8_t *from);
-FP8COMM_INLINE Floats load_float16(const uint8_t *from);
-FP8COMM_INLINE Floats load_e2m1(const uint8_t *from);
-FP8COMM_INLINE void store_low_bytes(uint8_t *to, Shorts shorts);
+FP8COMM_INLINE Floats load_bfloat16(const uint8_t* from);
+FP8COMM_INLINE Ints load_signed_bytes(const uint8_t* from);
+FP8COMM_INLINE Shorts load_signed_bytes_as_shorts(const uint8_t* from);
+FP8COMM_INLINE Floats load_float16(const uint8_t* from);
+FP8COMM_INLINE Floats load_e2m1(const uint8_t* from);
+FP8COMM_INLINE void store_low_bytes(uint8_t* to, Shorts shorts);
 FP8COMM_INLINE Pair widen_float16(Shorts halves);
 FP8COMM_INLINE Shorts narrow_to_float16(Pair values);
 FP8COMM_INLINE Shorts high_halves(Words a, Words b);
@@ -72,9 +80,8 @@ FP8COMM_INLINE SignedShorts saturate(Ints a, Ints b);
 FP8COMM_INLINE Bytes saturate(SignedShorts a, SignedShorts b);
 FP8COMM_INLINE Bytes restore_order(Bytes bytes);
 
-constexpr float kE2M1Values[16] = {0.0f,  0.5f,  1.0f,  1.5f,  2.0f,  3.0f,
-                                   4.0f,  6.0f,  -0.0f, -0.5f, -1.0f, -1.5f,
-                                   -2.0f, -3.0f, -4.0f, -6.0f};
+constexpr float kE2M1Values[16] = {0.0f,  0.5f,  1.0f,  1.5f,  2.0f,  3.0f,  4.0f,  6.0f,
+                                   -0.0f, -0.5f, -1.0f, -1.5f, -2.0f, -3.0f, -4.0f, -6.0f};
 
-} // namespace
-} // namespace fp8comm::cpu
+}  // namespace
+}  // namespace fp8comm::cpu

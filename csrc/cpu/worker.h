@@ -8,90 +8,72 @@
 namespace fp8comm::cpu {
 
 class Worker {
-public:
-  Worker(const Loops &loops, const Table &table, const Operands &operands)
-      : loops_(loops), table_(table), codec_(table.codec), operands_(operands) {
-  }
+ public:
+  Worker(const Loops& loops, const Table& table, const Operands& operands)
+      : loops_(loops), table_(table), codec_(table.codec), operands_(operands) {}
 
   // These two return the bits of the largest finite magnitude that they met.
-  uint32_t amax(const Matrix &matrix, const Peer &peer, const Region &patch);
-  uint32_t pack(const Matrix &matrix, const Peer &peer,
-                const Region &block_group);
-  void unpack(const Matrix &matrix, const Peer &peer, const Region &patch);
-  void reduce(const Matrix &matrix, const Region &patch);
+  uint32_t amax(const Matrix& matrix, const Peer& peer, const Region& patch);
+  uint32_t pack(const Matrix& matrix, const Peer& peer, const Region& block_group);
+  void unpack(const Matrix& matrix, const Peer& peer, const Region& patch);
+  void reduce(const Matrix& matrix, const Region& patch);
 
   bool met_nonfinite() const { return met_nonfinite_; }
 
-private:
+ private:
   // pack.cpp
-  Values load_source(const Matrix &matrix, const Peer &peer,
-                     const Patch &patch);
-  void stage_plain(const Matrix &matrix, const Peer &peer, const Patch &patch,
-                   float *out);
+  Values load_source(const Matrix& matrix, const Peer& peer, const Patch& patch);
+  void stage_plain(const Matrix& matrix, const Peer& peer, const Patch& patch, float* out);
   Values without_nonfinite(Values values, int count);
-  void pack_exact(const Matrix &matrix, const Peer &peer, const Patch &patch);
-  void write_scales(const Matrix &matrix, const Peer &peer, const Region &group,
-                    bool nonfinite);
-  void encode(const Matrix &matrix, const Peer &peer, const Patch &patch,
-              Values values, Factors enc, bool nonfinite);
-  void feed_back(const Matrix &matrix, const Peer &peer, const Patch &patch,
-                 Factors dec);
+  void pack_exact(const Matrix& matrix, const Peer& peer, const Patch& patch);
+  void write_scales(const Matrix& matrix, const Peer& peer, const Region& group, bool nonfinite);
+  void encode(const Matrix& matrix, const Peer& peer, const Patch& patch, Values values,
+              Factors enc, bool nonfinite);
+  void feed_back(const Matrix& matrix, const Peer& peer, const Patch& patch, Factors dec);
 
   // unpack.cpp
-  ScaleRule scale_rule(const Matrix &matrix, const Peer &peer) const;
-  Factors load_factors(const Matrix &matrix, const Peer &peer,
-                       const Patch &patch, int slot);
-  const uint8_t *load_codes(const Matrix &matrix, const Peer &peer,
-                            const Patch &patch);
-  void unpack_exact(const Matrix &matrix, const Peer &peer, const Patch &patch);
-  Term load_term(const Matrix &matrix, const Peer &peer, const Patch &patch,
-                 int slot);
+  ScaleRule scale_rule(const Matrix& matrix, const Peer& peer) const;
+  Factors load_factors(const Matrix& matrix, const Peer& peer, const Patch& patch, int slot);
+  const uint8_t* load_codes(const Matrix& matrix, const Peer& peer, const Patch& patch);
+  void unpack_exact(const Matrix& matrix, const Peer& peer, const Patch& patch);
+  Term load_term(const Matrix& matrix, const Peer& peer, const Patch& patch, int slot);
 
   // For a dense patch and a single addend.
-  Values plain_at(const Matrix &matrix, const Peer &peer,
-                  const Patch &patch) const {
-    const int64_t offset =
-        matrix.tensor_offset(patch) + peer.tensor_offset + table_.addends[0];
+  Values plain_at(const Matrix& matrix, const Peer& peer, const Patch& patch) const {
+    const int64_t offset = matrix.tensor_offset(patch) + peer.tensor_offset + table_.addends[0];
     return {operands_.tensor + offset, codec_.dtype};
   }
 
-  uint8_t *codes_at(const Matrix &matrix, const Peer &peer,
-                    const Patch &patch) const {
+  uint8_t* codes_at(const Matrix& matrix, const Peer& peer, const Patch& patch) const {
     return operands_.data + peer.packed_offset + matrix.code_offset(patch);
   }
 
-  uint8_t *wire_at(const Matrix &matrix, const Peer &peer,
-                   const Patch &patch) const {
+  uint8_t* wire_at(const Matrix& matrix, const Peer& peer, const Patch& patch) const {
     return operands_.data + peer.packed_offset + matrix.segment.data_offset +
            matrix.position(patch) * item_size(codec_.wire_dtype);
   }
 
-  uint8_t *scales_at(const Matrix &matrix, const Peer &peer,
-                     const Region &region) const {
+  uint8_t* scales_at(const Matrix& matrix, const Peer& peer, const Region& region) const {
     return operands_.scales + peer.packed_offset + matrix.segment.scale_offset +
            matrix.first_block(region) * scale_size();
   }
 
-  float tensor_amax(const Matrix &matrix, const Peer &peer) const {
+  float tensor_amax(const Matrix& matrix, const Peer& peer) const {
     float amax;
-    memcpy(&amax,
-           operands_.amax + peer.packed_offset + matrix.segment.amax_offset,
-           sizeof amax);
+    memcpy(&amax, operands_.amax + peer.packed_offset + matrix.segment.amax_offset, sizeof amax);
     return amax;
   }
 
   int scale_size() const { return codec_.rule == Rule::kFloat ? 4 : 1; }
-  static Values floats(const float *values) {
-    return {reinterpret_cast<const uint8_t *>(values), DType::kFloat32};
+  static Values floats(const float* values) {
+    return {reinterpret_cast<const uint8_t*>(values), DType::kFloat32};
   }
-  static uint8_t *bytes(float *values) {
-    return reinterpret_cast<uint8_t *>(values);
-  }
+  static uint8_t* bytes(float* values) { return reinterpret_cast<uint8_t*>(values); }
 
-  const Loops &loops_;
-  const Table &table_;
-  const Codec &codec_;
-  const Operands &operands_;
+  const Loops& loops_;
+  const Table& table_;
+  const Codec& codec_;
+  const Operands& operands_;
   bool met_nonfinite_ = false;
 
   // By element.
@@ -104,11 +86,10 @@ private:
   // which may follow the last block's.
   alignas(64) uint32_t granule_amax_[kMaxGranules];
   alignas(64) uint32_t block_amax_[kMaxGranules];
-  alignas(64) uint32_t
-      block_worst_[kMaxGranules]; // As block_amax_, but with NaN and Inf.
+  alignas(64) uint32_t block_worst_[kMaxGranules];  // As block_amax_, but with NaN and Inf.
   alignas(64) float enc_[2 * kMaxGranules] = {};
   alignas(64) float dec_[kMaxTerms][2 * kMaxGranules] = {};
   alignas(64) float spread_[kMaxTerms][kMaxGranules] = {};
 };
 
-} // namespace fp8comm::cpu
+}  // namespace fp8comm::cpu

@@ -141,6 +141,7 @@ def _measure(
     native, error = _checked_kernels(fmt, x, out, args.ranks)
     baselines = dict(_checked_baselines(fmt, x, args, error, notes))
     results = []
+    calls: dict[str, Callable[[], object]]
     for name in chosen:
         kernel = native[name]
         calls = {"copy": functools.partial(out.copy_, x), "native": kernel.in_place}
