@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fp8comm._streams import is_capturing
 from fp8comm.collectives.feedback import ErrorFeedback
 from fp8comm.collectives.message import Piece, Placed
 from fp8comm.collectives.operation import pack_options
@@ -217,6 +218,11 @@ class Gradients:
     def _assemble(self, names: tuple[str, ...], packing: Packing, scale: torch.Tensor) -> _Live:
         """Move these parameters' residuals into the order of a reduction that is new to them."""
         assert self._template is not None
+        if is_capturing(scale.device):
+            raise RuntimeError(
+                "every replay would reset the residuals; before capturing a CUDA graph, run two "
+                "steps, or one after load_state_dict"
+            )
         for name in names:
             if name in self._live:
                 self._park(self._live[name])

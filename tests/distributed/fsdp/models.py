@@ -78,14 +78,26 @@ class Mixture(Block):
     def __init__(self):
         super().__init__()
         frozen = functools.partial(nn.Parameter, requires_grad=False)
-        self.steps = frozen(torch.arange(-3, 4, dtype=torch.int8))
+        one_byte = torch.int8 if torch.__version__ >= "2.13" else torch.float8_e5m2
+        self.steps = frozen(torch.arange(-3, 4).to(one_byte))
         self.adapter = frozen(torch.randn(WIDTH, WIDTH).bfloat16() / 16)
         self.table = frozen(torch.randn(5, 33).half())
         self.gain = frozen(torch.rand(3, WIDTH, dtype=torch.float64))
 
     def forward(self, x):
-        x = x + x @ self.adapter.float() + self.table.float().mean() + self.steps[-1] / 8
+        x = x + x @ self.adapter.float() + self.table.float().mean() + self.steps.float()[-1] / 8
         return super().forward(x * self.gain.sum(0).float())
+
+
+class HalfAndHalf(Block):
+    """Trains parameters of two dtypes, which only DDP can."""
+
+    def __init__(self):
+        super().__init__()
+        self.adapter = nn.Linear(WIDTH, WIDTH, dtype=torch.bfloat16)
+
+    def forward(self, x):
+        return super().forward(x + self.adapter(x.bfloat16()))
 
 
 class Probe(nn.Module):

@@ -106,13 +106,13 @@ BOTH = {
     "convolutions": Case(convolutions),
     "tied weights": Case(partial(Language, tied=True)),
     "uneven and empty shards": Case(uneven, steps=1),
-    "mixed dtypes": Case(partial(Language, models.Mixture)),
     "accumulation with sync": Case(microbatches=3, steps=1),
     "activation checkpointing": Case(checkpointed),
     "compiled blocks": Case(partial(compiled, "aot_eager"), ranks=(2,)),
     "blocks compiled by inductor": Case(partial(compiled, "inductor"), ranks=(2,), slow=True),
 }
 FSDP = BOTH | {
+    "mixed dtypes": Case(partial(Language, models.Mixture)),
     "meta-device init": Case(on_meta=True),
     "float32": Case(options=policy(torch.float32), ranks=(2, 3, 4)),
     "bfloat16": Case(options=policy(torch.bfloat16), dtype=torch.bfloat16),
@@ -139,6 +139,7 @@ DDP = {
     for name, case in {
         **BOTH,
         "float32": Case(options={"bucket_cap_mb": 0.06}, ranks=(2, 3, 4), steps=3),
+        "mixed dtypes": Case(partial(Language, models.HalfAndHalf), dtype=torch.bfloat16),
         "bfloat16": Case(lambda: Language().bfloat16(), dtype=torch.bfloat16),
         "float16": Case(lambda: Language().half(), dtype=torch.float16),
         "channels last": Case(lambda: convolutions().to(memory_format=torch.channels_last)),
