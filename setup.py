@@ -40,7 +40,7 @@ NVCC_FLAGS = [
     "-Xcompiler=-fPIC,-fvisibility=hidden,-ffp-contract=off",
 ]
 X86_FLAGS = {
-    "csrc/cpu/avx2.cpp": ["-mavx2", "-mf16c", "-mbmi2"],
+    "csrc/cpu/avx2.cpp": ["-mavx2", "-mf16c", "-mfma", "-mbmi2"],
     "csrc/cpu/avx512.cpp": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mbmi2"],
 }
 

@@ -45,7 +45,7 @@ def test_every_instruction_set_of_the_processor_is_built_and_the_best_comes_firs
     flags = set(Path("/proc/cpuinfo").read_text().split())
     needs = {
         "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl"},
-        "avx2": {"avx2", "bmi2", "f16c"},
+        "avx2": {"avx2", "bmi2", "f16c", "fma"},
         "portable": set(),
     }
     assert _C.cpu.instruction_sets() == [name for name in needs if needs[name] <= flags]
