@@ -1,5 +1,4 @@
-// The fp8comm._C module: the types of a launch. Each backend adds a submodule
-// that runs one.
+// The fp8comm._C module: the types of a launch. Each backend adds a submodule that runs one.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 

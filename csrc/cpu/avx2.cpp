@@ -1,4 +1,4 @@
-// The loops for AVX2, with F16C.
+// The loops for AVX2, with F16C and FMA.
 #include <immintrin.h>
 
 #define FP8COMM_VECTOR_BYTES 32
@@ -7,8 +7,7 @@
 namespace fp8comm::cpu {
 namespace {
 
-// AVX2 packs and shuffles each half of a vector by itself, which swaps the
-// middle quarters.
+// AVX2 packs and shuffles each half of a vector by itself, which swaps the middle quarters.
 template <typename V>
 FP8COMM_INLINE __m256i in_order(V halves) {
   return _mm256_permute4x64_epi64(__m256i(halves), _MM_SHUFFLE(3, 1, 2, 0));
@@ -22,8 +21,7 @@ FP8COMM_INLINE __m256i sort_halves(Words words) {
 }
 
 Floats load_bfloat16(const uint8_t* from) {
-  // Bytes 2i and 2i + 1 go to the top of lane i; an index with its sign set
-  // selects zero.
+  // Bytes 2i and 2i + 1 go to the top of lane i; an index with its sign set selects zero.
   constexpr Words kOrder = Words{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
   const __m256i twice = _mm256_broadcastsi128_si256(load<__m128i>(from));
   return Floats(_mm256_shuffle_epi8(twice, __m256i(kOrder)));
@@ -75,6 +73,8 @@ Ints even_lanes(Ints a, Ints b) {
 Ints odd_lanes(Ints a, Ints b) {
   return Ints(in_order(_mm256_shuffle_ps(Floats(a), Floats(b), _MM_SHUFFLE(3, 1, 3, 1))));
 }
+
+Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
 Ints add_halves(Ints lanes, int weight) {
   return Ints(_mm256_madd_epi16(__m256i(lanes), __m256i(splat(1 << 16 | weight))));

@@ -1,4 +1,8 @@
 // The loops for AVX-512 (F, BW, DQ and VL).
+#ifndef __clang__
+// GCC 12 warns of the lanes that its own intrinsics leave undefined on purpose.
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
 
 #define FP8COMM_VECTOR_BYTES 64
@@ -63,6 +67,8 @@ Ints even_lanes(Ints a, Ints b) {
 Ints odd_lanes(Ints a, Ints b) {
   return Ints(_mm512_permutex2var_epi32(__m512i(a), __m512i(kEvenLanes + 1), __m512i(b)));
 }
+
+Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
 Ints add_halves(Ints lanes, int weight) {
   return Ints(_mm512_madd_epi16(__m512i(lanes), __m512i(splat(1 << 16 | weight))));

@@ -16,8 +16,7 @@ using namespace py::literals;
 namespace fp8comm::cpu {
 namespace {
 
-// A few microseconds of work: less than it can take to get the GIL back from
-// another thread.
+// A few microseconds of work: less than it can take to get the GIL back from another thread.
 constexpr int64_t kMaxElementsWithGil = 1 << 14;
 
 struct InstructionSet {
@@ -28,8 +27,7 @@ struct InstructionSet {
 std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> sets;
 #ifdef FP8COMM_WITH_AVX
-  // Every processor with both also has F16C, for which older compilers cannot
-  // ask.
+  // Every processor with both also has FMA, and F16C, for which older compilers cannot ask.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2")) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
@@ -58,8 +56,7 @@ const InstructionSet& find(const std::string& name, const std::string& what) {
 
 const InstructionSet* selected = nullptr;  // Guarded by the GIL.
 
-// FP8COMM_ISA is read at first use, so that a bad value does not break the
-// import.
+// FP8COMM_ISA is read at first use, so that a bad value does not break the import.
 const InstructionSet& current() {
   if (!selected) {
     const char* name = std::getenv("FP8COMM_ISA");

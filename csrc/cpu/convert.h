@@ -10,19 +10,6 @@ FP8COMM_INLINE Ints magnitudes(Floats values) { return Ints(values) & INT32_MAX;
 
 FP8COMM_INLINE Floats clamp(Floats values, Floats limit) { return max(-limit, min(limit, values)); }
 
-// Rounds as the scalar round_magnitude does, by adding a power of two whose
-// last place is the narrow type's step. The sum's exponent tells the binade,
-// and its low bits count steps from zero.
-template <int kMantissa, int kMinExponent>
-FP8COMM_INLINE Ints add_anchor(Floats sizes) {
-  const Ints binade = max(Ints(sizes) & int32_t{kInfBits}, splat((kMinExponent + 127) << 23));
-  return Ints(sizes + Floats(binade) * float{1 << (23 - kMantissa)});
-}
-
-// The biased exponent of that sum for the narrow type's subnormals.
-template <int kMantissa, int kMinExponent>
-constexpr int kLowestAnchor = kMinExponent + 127 + 23 - kMantissa;
-
 // From float16 magnitudes, one to a lane.
 FP8COMM_INLINE Ints widen_float16_magnitudes(Ints sizes) {
   const Ints normal = (sizes << 13) + ((127 - 15) << 23);
@@ -51,8 +38,7 @@ FP8COMM_INLINE Shorts narrow_to_bfloat16(Pair values) {
   return (dropped | (kept & 1)) > 0x8000 ? kept + 1 : kept;
 }
 
-// Rounding a NaN to bfloat16 could carry out of its payload, unless that is the
-// plain one.
+// Rounding a NaN to bfloat16 could carry out of its payload, unless that is the plain one.
 template <DType kDType>
 FP8COMM_INLINE Floats fit_nan(Floats values) {
   if constexpr (kDType != DType::kBFloat16) return values;
@@ -77,20 +63,25 @@ constexpr int code_bytes(int count) {
   return kElement == Element::kE2M1 ? count / 2 : count;
 }
 
-// The codes of scaled values, in `saturate`'s order. They lack the sign and may
-// exceed MAX's.
+// The codes of scaled values, in `saturate`'s order. They lack the sign and may exceed MAX's.
+//
+// As in the scalar round_magnitude, adding an anchor whose last place is the element type's step
+// does the rounding. The sum's high half then holds the binade, and its low half counts steps.
 template <Element kElement>
 FP8COMM_INLINE SignedShorts round_to_codes(Floats a, Floats b) {
-  constexpr Grid kGrid = grid_of(kElement);
-  // A sum's exponent starts at bit 7 of its high half, which leaves each code
-  // this far left.
-  constexpr int kShift = 7 - kGrid.mantissa;
+  constexpr int kMantissa = grid_of(kElement).mantissa, kDropped = 23 - kMantissa;
+  constexpr int kSmallestNormal = grid_of(kElement).min_exponent + 127;
+  // The anchor's low half starts the count at minus what the lowest binade will add to the code.
+  constexpr uint16_t kFirstStep = -((kSmallestNormal + kDropped) << kMantissa);
+  const Floats to_anchor = Floats(splat((127 + kDropped) << 23 | kFirstStep));
+  // A float32's exponent starts at bit 7 of its high half, which leaves each code this far left.
+  constexpr int kShift = 7 - kMantissa;
   const auto shifted_code = [&](Floats scaled) {
-    const Floats sizes = Floats(magnitudes(scaled));
-    return add_halves(add_anchor<kGrid.mantissa, kGrid.min_exponent>(sizes), 1 << kShift);
+    const Ints binade = max(Ints(scaled) & int32_t{kInfBits}, splat(kSmallestNormal << 23));
+    const Floats sum = multiply_add(Floats(binade), to_anchor, Floats(magnitudes(scaled)));
+    return add_halves(Ints(sum), 1 << kShift);
   };
-  constexpr int16_t kBias = kLowestAnchor<kGrid.mantissa, kGrid.min_exponent> << kGrid.mantissa;
-  return (saturate(shifted_code(a), shifted_code(b)) >> kShift) - kBias;
+  return saturate(shifted_code(a), shifted_code(b)) >> kShift;
 }
 
 FP8COMM_INLINE Ints round_to_int8(Floats scaled) {
@@ -139,9 +130,8 @@ FP8COMM_INLINE Pair load_codes(const uint8_t* from) {
   } else if constexpr (kElement == Element::kE5M2) {
     return widen_float16(load_signed_bytes_as_shorts(from) << 8);
   } else {
-    // This is a float16 of 1/256 the value, but for a copy of the sign in the
-    // exponent's top bit. Adding one to the code flips that bit only for NaN,
-    // which is just when it should end up set.
+    // This is a float16 of 1/256 the value, but for a copy of the sign in the exponent's top bit.
+    // Adding one to the code flips that bit only for NaN, which is just when it should end up set.
     const Shorts shifted = load_signed_bytes_as_shorts(from) << 7;
     return widen_float16(shifted ^ ((shifted + 0x80) & 0x4000));
   }

@@ -31,8 +31,7 @@ class Decoder {
     }
     dec_ = dec;
     limit_ = limit;
-    // Nearly always, no code can reach the limit. But a damaged e5m2 code may
-    // be Inf.
+    // Nearly always, no code can reach the limit. But a damaged e5m2 code may be Inf.
     is_within_limit_ = kElement != Element::kE5M2 && from_bits(largest) <= limit / kCodeBound;
   }
 
@@ -78,8 +77,7 @@ void decode(Element code_type, const uint8_t* codes, int count, Factors dec, DTy
   });
 }
 
-// All terms in one pass, with the total in registers: their loads then wait for
-// memory together.
+// All terms in one pass, with the total in registers: their loads then wait for memory together.
 template <Element kElement, DType kDType>
 void add_terms(const Sum sum, int count, uint8_t* out) {
   Decoder<kElement> decoders[kMaxTerms];

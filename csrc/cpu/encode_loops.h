@@ -7,16 +7,14 @@
 namespace fp8comm::cpu {
 namespace {
 
-// Magnitudes order as their bits do, so 16-bit types are compared as they are,
-// two to a lane.
+// Magnitudes order as their bits do, so 16-bit types are compared as they are, two to a lane.
 template <bool kShorts>
 FP8COMM_INLINE Ints larger(Ints a, Ints b) {
   return kShorts ? Ints(max(SignedShorts(a), SignedShorts(b))) : max(a, b);
 }
 
-// Lane i is the largest of lanes [i * kWidth, (i + 1) * kWidth) of the input,
-// zero past its end. Each level of the tree halves its input, so the cost is
-// about two shuffles for each leaf.
+// Lane i is the largest of lanes [i * kWidth, (i + 1) * kWidth) of the input, zero past its end.
+// Each level of the tree halves its input, so the cost is about two shuffles for each leaf.
 template <bool kShorts, int kWidth, int kLeafVectors>
 FP8COMM_INLINE Ints largest_of_each(const uint8_t* bytes, int offset, int end) {
   if constexpr (kWidth == kLeafVectors) {
@@ -75,8 +73,7 @@ FP8COMM_INLINE void choose_each(const uint32_t* __restrict amax, int count,
   }
 }
 
-// Block scales are finite and not negative, which spares the conversions their
-// special cases.
+// Block scales are finite and not negative, which spares the conversions their special cases.
 struct PositiveE4M3 {
   static constexpr Grid kGrid = grid_of(Element::kE4M3);
   static FP8COMM_INLINE uint32_t code(float value) {
@@ -133,12 +130,10 @@ void snap(Element code_type, const float* __restrict in, int count, Factors enc,
 }
 
 template <Element kElement, DType kDType>
-void encode_values(const uint8_t* in, int count, Factors enc, uint8_t* codes) {
+void encode_values(const uint8_t* in, int count, int ahead, Factors enc, uint8_t* codes) {
   constexpr int kSize = item_size(kDType);
   for (int i = 0; i < count; i += 4 * kLanes) {
-    // `measure` has little else to do but wait, so its input is fetched
-    // meanwhile.
-    prefetch(in + i * kSize, 4 * kLanes * kSize, kPatchSize * kSize);
+    prefetch(in + i * kSize, 4 * kLanes * kSize, ahead * kSize);
     const auto scaled = [&](int lane) {
       return load_values<kDType>(in + (i + lane) * kSize) * factor_at(enc, i, lane);
     };
@@ -147,10 +142,10 @@ void encode_values(const uint8_t* in, int count, Factors enc, uint8_t* codes) {
   }
 }
 
-void encode(Element code_type, Values in, int count, Factors enc, uint8_t* codes) {
+void encode(Element code_type, Values in, int count, int ahead, Factors enc, uint8_t* codes) {
   with_element(code_type, [=](auto element) {
     with_dtype(in.dtype, [=](auto dtype) {
-      encode_values<decltype(element){}, dtype>(in.bytes, count, enc, codes);
+      encode_values<decltype(element){}, dtype>(in.bytes, count, ahead, enc, codes);
     });
   });
 }

@@ -1,5 +1,4 @@
-// What the loops share: constants for run-time choices, prefetching, and
-// factors.
+// What the loops share: constants for run-time choices, prefetching, and factors.
 #pragma once
 
 #include "cpu/convert.h"
@@ -38,8 +37,7 @@ FP8COMM_INLINE void prefetch(const uint8_t* range, int bytes, int ahead) {
   }
 }
 
-// The factor of the element `lane` places after element `first`, which starts a
-// step.
+// The factor of the element `lane` places after element `first`, which starts a step.
 FP8COMM_INLINE float factor_at(Factors factors, int first, int lane) {
   return factors.factors[(first + (lane & -(1 << kMinShift))) >> factors.shift];
 }

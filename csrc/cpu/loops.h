@@ -1,5 +1,5 @@
-// The inner loops, which exist once per instruction set. They see only dense
-// arrays of any alignment; tables, edges and threads are the callers' business.
+// The inner loops, which exist once per instruction set. They see only dense arrays of any
+// alignment; tables, edges and threads are the callers' business.
 #pragma once
 
 #include <cstdint>
@@ -8,13 +8,11 @@
 
 namespace fp8comm::cpu {
 
-// Loops get at most this many elements at a time, so that a second pass finds
-// them in L1.
+// Loops get at most this many elements at a time, so that a second pass finds them in L1.
 constexpr int kPatchSize = 4096;
 // Four of the widest vectors: the elements that fill one vector with codes.
 constexpr int kStep = 64;
-// A granule is a run of 2^shift elements, from 16 to 128, that all lie in one
-// block.
+// A granule is a run of 2^shift elements, from 16 to 128, that all lie in one block.
 constexpr int kMinShift = 4;
 constexpr int kMaxShift = 7;
 constexpr int kMaxGranules = kPatchSize >> kMinShift;
@@ -24,8 +22,7 @@ struct Values {
   DType dtype;
 };
 
-// Element i is multiplied by factors[i >> shift]. Those that encode are never
-// negative.
+// Element i is multiplied by factors[i >> shift]. Those that encode are never negative.
 struct Factors {
   static constexpr int kShared = 30;
   const float* factors;
@@ -63,8 +60,7 @@ struct Loops {
   void (*narrow)(const float* in, int count, DType dtype, uint8_t* out);
   void (*zero_nonfinite)(const float* in, int count, float* out);
   void (*clamp_finite)(float* values, int count, float limit);
-  // Turns `decoded` into what it misses of `values`; 0 where that is not finite
-  // in `dtype`.
+  // Turns `decoded` into what it misses of `values`; 0 where that is not finite in `dtype`.
   void (*keep_loss)(const float* values, int count, DType dtype, float* decoded);
   void (*roll_dice)(uint64_t key, uint64_t index, int count, float* dice);
 
@@ -74,13 +70,13 @@ struct Loops {
   void (*read_scales)(const ScaleRule& rule, const uint8_t* stored, int count, float* dec);
 
   // A multiple of kStep and of the granule.
-  // Writes the `magnitude_bits` of each granule's largest value, NaN and Inf
-  // included, in whole vectors. Returns the largest of all.
+  // Writes the `magnitude_bits` of each granule's largest value, NaN and Inf included, in whole
+  // vectors. Returns the largest of all.
   uint32_t (*measure)(Values in, int count, int shift, uint32_t* amax);
-  // Turns each die into the scaled value that it rounds to. Like `encode`,
-  // needs finite values.
+  // Turns each die into the scaled value that it rounds to. Like `encode`, needs finite values.
   void (*snap)(Element element, const float* in, int count, Factors enc, float* dice);
-  void (*encode)(Element element, Values in, int count, Factors enc, uint8_t* codes);
+  // Meanwhile fetches the input `ahead` elements on, as `measure` would have to wait for it.
+  void (*encode)(Element element, Values in, int count, int ahead, Factors enc, uint8_t* codes);
   void (*decode)(Element element, const uint8_t* codes, int count, Factors dec, DType dtype,
                  uint8_t* out);
   // `out` may be one of the terms.

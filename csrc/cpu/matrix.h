@@ -1,5 +1,4 @@
-// A segment's geometry: how it is cut into the dense patches that the loops
-// work on.
+// A segment's geometry: how it is cut into the dense patches that the loops work on.
 #pragma once
 
 #include <algorithm>
@@ -37,9 +36,8 @@ class Tiling {
   int64_t rows_, cols_, across_;
 };
 
-// Whole rows, or part of one row, as the loops see them: at most kPatchSize
-// elements, each row padded to whole granules, and the last one to a whole
-// step.
+// Whole rows, or part of one row, as the loops see them: at most kPatchSize elements, each row
+// padded to whole granules, and the last one to a whole step.
 struct Patch : Region {
   int pitch;
   int size;
@@ -79,6 +77,12 @@ class Matrix {
     return {whole(), rows, col_shift_ == kAll ? segment.cols : kPatchSize};
   }
 
+  // From most elements to their counterparts in the next group, if the segment is dense.
+  int group_stride() const {
+    const bool tiles = row_shift_ != kAll && row_shift_ > 0 && segment.cols <= kPatchSize;
+    return tiles ? std::max<int>(segment.cols << row_shift_, kPatchSize) : kPatchSize;
+  }
+
   // The blocks that a patch or a group touches are adjacent among the scales.
   int64_t first_block(const Region& region) const { return block_at(region.row, region.col); }
   int count_blocks(const Region& region) const {
@@ -86,8 +90,7 @@ class Matrix {
            first_block(region) + 1;
   }
 
-  // Raises each block's value, from the patch's first block on, to the largest
-  // of its granules'.
+  // Raises each block's value, from the patch's first block on, to the largest of its granules'.
   void gather(const Patch& patch, const uint32_t* granules, uint32_t* blocks) const {
     if (granule_is_block_) {
       std::copy_n(granules, count_blocks(patch), blocks);
@@ -105,8 +108,7 @@ class Matrix {
     });
   }
 
-  // The opposite: each granule gets its block's factor, in `scratch` if they
-  // must be moved.
+  // The opposite: each granule gets its block's factor, in `scratch` if they must be moved.
   Factors spread(const Patch& patch, const float* blocks, float* scratch) const {
     if (count_blocks(patch) == 1) return {blocks, Factors::kShared};
     if (granule_is_block_ || patch.rows == 1) return {blocks, shift_};
@@ -178,8 +180,7 @@ class Matrix {
 
   int64_t patch_rows() const {
     const int64_t pitch = round_up(segment.cols, row_padding_), rows = kPatchSize / pitch;
-    // Any four rows of granules make whole steps, which spares the patch its
-    // padding.
+    // Any four rows of granules make whole steps, which spares the patch its padding.
     return pitch % kStep != 0 && rows > 4 ? rows & -4 : std::max(rows, int64_t{1});
   }
 
@@ -187,8 +188,7 @@ class Matrix {
     return (row >> row_shift_) * blocks_across_ + (col >> col_shift_);
   }
 
-  // Calls visit(first granule, first block, granules) for each row, counting
-  // from the patch's own.
+  // Calls visit(first granule, first block, granules) for each row, counting from the patch's own.
   template <typename Visit>
   void for_each_granule_row(const Patch& patch, Visit visit) const {
     if (row_shift_ == kAll) return visit(0, 0, patch.size >> shift_);

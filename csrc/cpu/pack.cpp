@@ -57,8 +57,7 @@ uint32_t Worker::pack(const Matrix& matrix, const Peer& peer, const Region& grou
   return group_amax;
 }
 
-// The values that get quantized. With a key or a residual they are always in
-// `values_`.
+// The values that get quantized. With a key or a residual they are always in `values_`.
 Values Worker::load_source(const Matrix& matrix, const Peer& peer, const Patch& patch) {
   if (table_.addends.size() == 1 && !operands_.residual && !operands_.key &&
       matrix.is_dense(patch)) {
@@ -154,7 +153,7 @@ void Worker::encode(const Matrix& matrix, const Peer& peer, const Patch& patch, 
 
   uint8_t* payload = codes_at(matrix, peer, patch);
   uint8_t* codes = patch.is_padded() ? codes_ : payload;
-  loops_.encode(codec_.element, values, patch.size, enc, codes);
+  loops_.encode(codec_.element, values, patch.size, matrix.group_stride(), enc, codes);
   if (nonfinite && !codec_.zero_nonfinite && is_fp8(codec_.element)) {
     for (int i = 0; i < patch.size; ++i) codes[i] = is_finite(values_[i]) ? codes[i] : kFp8Nan;
   }

@@ -1,5 +1,4 @@
-// The loops for any little-endian processor, in 16-byte vectors such as SSE2's
-// and NEON's.
+// The loops for any little-endian processor, in 16-byte vectors such as SSE2's and NEON's.
 #define FP8COMM_VECTOR_BYTES 16
 #include "cpu/vector_loops.h"
 
@@ -16,8 +15,7 @@ namespace {
 
 using Longs = uint64_t __attribute__((vector_size(kVectorBytes)));
 
-// Each of the first lanes twice, which leaves it in the high half of a lane
-// twice as wide.
+// Each of the first lanes twice, which leaves it in the high half of a lane twice as wide.
 FP8COMM_INLINE Shorts doubled(Bytes b) {
   return Shorts(FP8COMM_SHUFFLE(b, b, 0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7));
 }
@@ -35,11 +33,20 @@ FP8COMM_INLINE Floats widen_halves(Ints halves) {
   return Floats(Words(widen_float16_magnitudes(halves & 0x7FFF)) | signs);
 }
 
+// As the scalar round_magnitude.
+template <int kMantissa, int kMinExponent>
+FP8COMM_INLINE Ints round_magnitudes(Ints sizes) {
+  constexpr int kDropped = 23 - kMantissa;
+  constexpr int32_t kSmallestNormal = (kMinExponent + 127) << 23;
+  const Ints exponent = max(sizes & int32_t{kInfBits}, splat(kSmallestNormal));
+  const Ints anchor = exponent + (kDropped << 23);
+  return Ints(Floats(sizes) + Floats(anchor)) - anchor + ((exponent - kSmallestNormal) >> kDropped);
+}
+
 // In the high half of each lane.
 FP8COMM_INLINE Words round_to_float16(Floats values) {
   const Ints sizes = magnitudes(values);
-  const Ints sum = add_anchor<10, -14>(Floats(min(sizes, Ints(splat(65536.0f)))));
-  const Ints codes = (((sum >> 23) - kLowestAnchor<10, -14>) << 10) + (sum & 0xFFFF);
+  const Ints codes = round_magnitudes<10, -14>(min(sizes, Ints(splat(65536.0f))));
   return Words(sizes > int32_t{kInfBits} ? splat(0x7FFF) : codes) << 16 |
          (Words(values) & kSignBit);
 }
@@ -91,7 +98,11 @@ Shorts low_halves(Words a, Words b) {
 Ints even_lanes(Ints a, Ints b) { return FP8COMM_SHUFFLE(a, b, 0, 2, 4, 6); }
 Ints odd_lanes(Ints a, Ints b) { return FP8COMM_SHUFFLE(a, b, 1, 3, 5, 7); }
 
-Ints add_halves(Ints lanes, int weight) { return (lanes >> 16) + (lanes & 0xFFFF) * weight; }
+Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
+Ints add_halves(Ints lanes, int weight) {
+  return (lanes >> 16) + (Ints(Words(lanes) << 16) >> 16) * weight;
+}
 
 SignedShorts saturate(Ints a, Ints b) {
   const auto fit = [](Ints v) { return Words(max(splat(INT16_MIN), min(splat(INT16_MAX), v))); };

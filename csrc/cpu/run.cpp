@@ -10,8 +10,7 @@
 namespace fp8comm::cpu {
 namespace {
 
-// In elements. A job is long enough to stream memory, and a thread to be worth
-// waking.
+// In elements. A job is long enough to stream memory, and a thread to be worth waking.
 constexpr int64_t kJobSize = 1 << 18;
 constexpr int64_t kThreadSize = 1 << 17;
 
@@ -25,8 +24,7 @@ struct Job {
   bool nonfinite = false;
 };
 
-// Undoes torch.set_flush_denormal, or a changed rounding mode, on this thread
-// for a while.
+// Undoes torch.set_flush_denormal, or a changed rounding mode, on this thread for a while.
 class DefaultFloatMode {
  public:
   DefaultFloatMode() {
@@ -118,8 +116,7 @@ void run(const Loops& loops, Kernel kernel, const Table& table, const Operands& 
   const int64_t job_size = std::min(kJobSize, ceil_div(elements, 4 * threads));
   std::vector<Job> jobs = plan_jobs(kernel, table, matrices, threads > 1 ? job_size : elements);
 
-  // Each thread sets its own mode: one started in ours would keep it, and run
-  // torch's code in it.
+  // Each thread sets its own mode: one started in ours would keep it, and run torch's code in it.
   if (threads == 1) {
     const DefaultFloatMode mode;
     Worker worker(loops, table, operands);

@@ -1,5 +1,4 @@
-// The one source of every instruction set's Loops. The plain loops are the
-// compiler's to vectorise.
+// The one source of every instruction set's Loops. The plain loops are the compiler's to vectorise.
 #pragma once
 
 #include "cpu/decode_loops.h"

@@ -1,10 +1,8 @@
-// Vector types of FP8COMM_VECTOR_BYTES, and what each instruction set must
-// define on them.
+// Vector types of FP8COMM_VECTOR_BYTES, and what each instruction set must define on them.
 //
-// This header and those that build on it are compiled once per instruction set.
-// So they keep everything in an unnamed namespace and call no inline function
-// that the linker could share, such as std::min: one file's AVX-512 copy might
-// be the one that it keeps.
+// This header and those that build on it are compiled once per instruction set. So they keep
+// everything in an unnamed namespace and call no inline function that the linker could share, such
+// as std::min: one file's AVX-512 copy might be the one that it keeps.
 #pragma once
 
 #include <cstdint>
@@ -70,12 +68,12 @@ FP8COMM_INLINE Shorts high_halves(Words a, Words b);
 FP8COMM_INLINE Shorts low_halves(Words a, Words b);
 FP8COMM_INLINE Ints even_lanes(Ints a, Ints b);
 FP8COMM_INLINE Ints odd_lanes(Ints a, Ints b);
-// Each lane's high half plus `weight` times its low half. Both halves are below
-// 2^15.
+// `a * b + c`, fused where that is faster; so only for products that are exact.
+FP8COMM_INLINE Floats multiply_add(Floats a, Floats b, Floats c);
+// Each lane's high half plus `weight` times its low half, both signed.
 FP8COMM_INLINE Ints add_halves(Ints lanes, int weight);
 
-// These narrow signed lanes, saturating. They may shuffle them: `restore_order`
-// undoes both steps.
+// These narrow signed lanes, saturating. They may shuffle them: `restore_order` undoes both steps.
 FP8COMM_INLINE SignedShorts saturate(Ints a, Ints b);
 FP8COMM_INLINE Bytes saturate(SignedShorts a, SignedShorts b);
 FP8COMM_INLINE Bytes restore_order(Bytes bytes);

@@ -1,6 +1,5 @@
-// One thread's share of a launch. A patch that is dense in its buffer is worked
-// on in place; any other (ragged, scattered, or a sum) is staged in scratch
-// memory first.
+// One thread's share of a launch. A patch that is dense in its buffer is worked on in place; any
+// other (ragged, scattered, or a sum) is staged in scratch memory first.
 #pragma once
 
 #include "cpu/matrix.h"
@@ -82,8 +81,8 @@ class Worker {
   alignas(64) float spare_[kPatchSize];
   alignas(64) uint8_t codes_[kPatchSize];
 
-  // By granule or block. The loops also read the factors of a patch's padding,
-  // which may follow the last block's.
+  // By granule or block. The loops also read the factors of a patch's padding, which may follow
+  // the last block's.
   alignas(64) uint32_t granule_amax_[kMaxGranules];
   alignas(64) uint32_t block_amax_[kMaxGranules];
   alignas(64) uint32_t block_worst_[kMaxGranules];  // As block_amax_, but with NaN and Inf.
