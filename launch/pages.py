@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 
 
 def table(rows: Iterable[Mapping[str, object]]) -> str:
-    """Columns are the first row's keys. One that starts with a number is aligned right."""
+    """Columns are the first row's keys. One that holds only numbers is aligned right."""
     first, *_ = rows = list(rows)
-    rules = ["---:" if str(cell)[0].isdigit() else "---" for cell in first.values()]
+    rules = ["---:" if all(str(row[key])[0].isdigit() for row in rows) else "---" for key in first]
     lines = [first, rules, *(row.values() for row in rows)]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
