@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from fp8comm import _text
-from fp8comm._streams import Turns
+from fp8comm._streams import Turns, is_capturing
 from fp8comm.formats import ceil_div
 
 
@@ -27,6 +27,7 @@ class Userbuffers:
         self._max_tokens = max_tokens
         self._regions: dict[tuple[torch.device, int], torch.Tensor] = {}
         self._turns = collections.defaultdict[torch.device, Turns](Turns)
+        self._captured: dict[int, torch.Tensor] = {}
         self._in_use = threading.Lock()
         self._closed = self._warned = False
 
@@ -45,7 +46,7 @@ class Userbuffers:
     def close(self) -> None:
         """Free the memory. It needs no other rank, and may be called twice."""
         self._closed = True
-        self._regions = {}
+        self._regions, self._captured = {}, {}
 
     def __enter__(self) -> "Userbuffers":
         return self
@@ -91,8 +92,12 @@ class Userbuffers:
             self._regions.pop(key, None)
             with torch.inference_mode(False):
                 self._regions[key] = torch.empty(capacity, dtype=torch.uint8, device=device)
-        if nbytes <= len(self._regions[key]):
-            return self._regions[key]
+        region = self._regions[key]
+        if is_capturing(device):
+            # A graph holds the bare address, so the region must outlive a wider successor.
+            self._captured[region.data_ptr()] = region
+        if nbytes <= len(region):
+            return region
         if not self._warned:
             self._warned = True
             _text.warn(

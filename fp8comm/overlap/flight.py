@@ -1,7 +1,7 @@
 """Exchanges that run on the group's lane, a thread or a CUDA stream, while the caller computes."""
 
+import collections
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -55,6 +55,8 @@ class Flight:
         self.link = self.comm.transport(device)
         self._lane = self.comm.lane(device)
         self._borrowed = 0
+        self.unqueued: list[Iterator[object]] = []
+        """Each starts jobs as it is advanced. Peers wait for those, so landing runs it out."""
         # A job's tensors belong to the caller's stream. Holding the job keeps the allocator from
         # reusing them until that stream has waited for it.
         self._jobs: list[tuple[Callable[[], Any], Handle[Any]]] = []
@@ -96,6 +98,7 @@ class Flight:
             except Exception as error:
                 errors.append(error)
         self._jobs.clear()
+        self.unqueued.clear()
         if errors:
             raise errors[0]
 
@@ -108,30 +111,45 @@ def flying(channel: Channel, device: torch.device) -> Iterator[Flight]:
         try:
             yield flight
         finally:
-            flight._land()
+            try:
+                for steps in flight.unqueued:
+                    collections.deque(steps, maxlen=0)
+            finally:
+                flight._land()
 
 
 class Steps:
-    """The steps of a ring, as jobs. Call `send` and `receive` for each chunk in order."""
+    """The steps of a ring, as jobs. Call `send` and `receive` for each chunk in order.
+
+    On NCCL a step's send and receive are one call, so only `send` costs a job.
+    """
 
     def __init__(self, flight: Flight, buffer: torch.Tensor, hops: list[Hop]) -> None:
-        self._flight, self._buffer, self._hops = flight, buffer, hops
+        self._flight, self._direct = flight, flight.link.direct
         self._transfers: list[Transfer] = []
-        flight.start(self._begin)
+        self._sent: dict[int, Handle[None]] = {}
+
+        def begin() -> None:
+            self._transfers += (flight.link.begin(buffer, hop) for hop in hops)
+
+        if self._direct:
+            flight.start(begin)
+            return
+        begin()
+        if flight.device not in flight.comm.ready_for_rings:
+            # NCCL connects a group in its first call, which every rank must then take part in.
+            token = torch.zeros(16, dtype=torch.uint8, device=flight.device)
+            flight.start(lambda: flight.link.share(token))
+            flight.comm.ready_for_rings.add(flight.device)
 
     def send(self, step: int, chunk: int) -> None:
-        self._flight.start(lambda: self._transfers[step].send(chunk))
+        self._sent[step] = self._flight.start(lambda: self._transfers[step].send(chunk))
 
     def receive(self, step: int, chunk: int) -> Handle[None]:
+        if not self._direct:
+            return self._sent[step]
         return self._flight.start(lambda: self._transfers[step].wait(chunk))
 
     def finish(self) -> None:
-        self._flight.start(lambda: [transfer.finish() for transfer in self._transfers])
-
-    def _begin(self) -> None:
-        comm, device, link = self._flight.comm, self._flight.device, self._flight.link
-        if not link.direct and device not in comm.ready_for_rings:
-            # NCCL connects a group in its first call, which every rank must then take part in.
-            link.share(torch.zeros(16, dtype=torch.uint8, device=device))
-            comm.ready_for_rings.add(device)
-        self._transfers += map(functools.partial(link.begin, self._buffer), self._hops)
+        if self._direct:
+            self._flight.start(lambda: [transfer.finish() for transfer in self._transfers])

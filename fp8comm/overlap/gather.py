@@ -21,6 +21,9 @@ from fp8comm.overlap.flight import Flight, Steps
 from fp8comm.overlap.pieces import Region, Shards, Split, alone, chunk_regions
 from fp8comm.storage import QuantizedTensorStorage
 
+_Arrival = tuple[int, int, Handle[None] | None]
+"""A step, a chunk, and what to wait for."""
+
 
 class Gathering:
     """Starts the all-gather of `x`. Each rank's shard is quantized once, whatever the method."""
@@ -126,29 +129,40 @@ class _Ring:
         out: torch.Tensor,
         overlapped: bool,
     ) -> Iterator[Region]:
-        """Queues every step now, so that none waits for a matmul."""
         steps = Steps(flight, buffer, self._hops)
-        handles: list[list[Handle[None] | None]] = [[] for _ in self._regions]
         self._packer.begin([source], buffer, [NO_OPTIONS])
-        for step, regions in enumerate(self._regions):
-            for chunk in range(max(1, len(regions))):
-                if step == 0:
-                    self._packer.pack(chunk, [source], buffer, [NO_OPTIONS])
-                handles[step].append(steps.receive(step - 1, chunk) if step else None)
+        for chunk in range(max(1, len(self._regions[0]))):
+            self._packer.pack(chunk, [source], buffer, [NO_OPTIONS])
+            if self._hops:
+                steps.send(0, chunk)
+        relayed = self._relay(steps)
+        if flight.link.direct:
+            # A thread passes chunks on while this one multiplies, so it gets all its jobs now.
+            relayed = iter(list(relayed))
+        else:
+            # A GPU may run launches in their order, so each step goes just before its matmul.
+            flight.unqueued.append(relayed)
+        own = ((0, chunk, None) for chunk in range(len(self._regions[0])))
+        return self._decode(itertools.chain(own, relayed), buffer, out)
+
+    def _relay(self, steps: Steps) -> Iterator[_Arrival]:
+        for step in range(1, len(self._regions)):
+            for chunk in range(max(1, len(self._regions[step]))):
+                arrived = steps.receive(step - 1, chunk)
                 if step < len(self._hops):
                     steps.send(step, chunk)
+                if self._regions[step]:
+                    yield step, chunk, arrived
         steps.finish()
-        return self._decode(handles, buffer, out)
 
     def _decode(
-        self, handles: list[list[Handle[None] | None]], buffer: torch.Tensor, out: torch.Tensor
+        self, arrivals: Iterator[_Arrival], buffer: torch.Tensor, out: torch.Tensor
     ) -> Iterator[Region]:
-        for unpacker, regions, waits in zip(self._unpackers, self._regions, handles, strict=True):
-            for chunk, (region, handle) in enumerate(zip(regions, waits, strict=False)):
-                if handle:
-                    handle.wait()
-                unpacker.unpack(chunk, buffer, {0: out})
-                yield region
+        for step, chunk, arrived in arrivals:
+            if arrived:
+                arrived.wait()
+            self._unpackers[step].unpack(chunk, buffer, {0: out})
+            yield self._regions[step][chunk]
 
 
 def _whole(handle: Handle[None] | None) -> Iterator[Region]:

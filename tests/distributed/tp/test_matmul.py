@@ -3,6 +3,8 @@
 Operands are chosen so that every matmul is exact however it is split, and comparisons are too.
 """
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -210,11 +212,27 @@ def test_methods_and_splits_that_do_not_fit_are_refused():
 
 
 @pytest.mark.ranks(2, 3)
-def test_an_error_in_other_work_leaves_the_group_and_buffers_usable(device, rank, size):
+def test_an_error_in_other_work_leaves_the_group_and_buffers_usable(group, device, rank, size):
     xs, weight = oracle.everyone(size, (5, 32), torch.float32), picker(32, 8)
     arguments = (xs[rank].to(device), weight.to(device), "mxfp8")
     with fp8comm.Userbuffers(20) as buffers:
-        with pytest.raises(ZeroDivisionError):
-            fp8comm.all_gather_matmul(*arguments, buffers=buffers, beside=lambda: 1 / 0)
-        y = fp8comm.all_gather_matmul(*arguments, buffers=buffers)
+        with pytest.raises(ZeroDivisionError) if rank == 1 else contextlib.nullcontext():
+            options = {"buffers": buffers, "group": group}
+            fp8comm.all_gather_matmul(*arguments, **options, beside=lambda: 1 / (rank - 1))
+        y = fp8comm.all_gather_matmul(*arguments, **options)
     assert_same(y, oracle.gathered(xs, "mxfp8") @ weight)
+
+
+@pytest.mark.ranks(4)
+def test_on_nccl_each_ring_step_is_launched_just_before_a_matmul(monkeypatch, device):
+    group = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")
+    communicator(group).cpu_is_direct = False
+    launches, step, mm = [], dist.batch_isend_irecv, torch.mm
+    monkeypatch.setattr(dist, "batch_isend_irecv", lambda ops: launches.append("step") or step(ops))
+    monkeypatch.setattr(torch, "mm", lambda *a, **k: launches.append("mm") or mm(*a, **k))
+    x, weight = torch.ones(6, 32, device=device), torch.ones(32, 4, device=device)
+    fp8comm.all_gather_matmul(x, weight, "mxfp8", group=group)
+    fp8comm.matmul_reduce_scatter(
+        x.repeat(4, 1), weight, "fp8", method="ring_exchange", group=group
+    )
+    assert launches == ["step", "mm"] * 3 + ["mm"] + ["mm", "step"] * 3 + ["mm"]

@@ -58,6 +58,32 @@ def test_every_pair_of_layouts_equals_one_process(style, overlap, world, device)
         assert_close(passes(module, x, grad), truth)
 
 
+@pytest.mark.parametrize("fmt", [fmt for fmt in oracle.FORMATS if fmt != "exact"])
+def test_quantized_is_within_the_formats_error(fmt, world, device):
+    # Each result of a single layer depends on one quantized collective.
+    x, grad = tensors(tokens=37)
+    once = oracle.relative_error(oracle.decoded(x, fmt), x)
+    truth = passes(linear(bias=False), x.clone(), grad)
+    for overlap, is_column in itertools.product(("off", "rings", "pipelines"), (True, False)):
+        layouts = (Shard(1), Shard(2)) if is_column else (Shard(2), Shard(1))
+        style = (fp8comm.ColwiseParallel if is_column else fp8comm.RowwiseParallel)(
+            input_layouts=layouts[0],
+            output_layouts=layouts[1],
+            use_local_output=False,
+            activations=fmt,
+            grads=fmt,
+            overlap=models.OVERLAPS[overlap],
+            layer="fc1" if is_column else "fc2",
+        )
+        module = parallelize_module(linear(device, bias=False), world, style)
+        shards = (
+            distribute_tensor(each.to(device), world, [layout], src_data_rank=None)
+            for each, layout in zip((x, grad), layouts, strict=True)
+        )
+        found = models.errors(passes(module, *shards), truth)
+        assert all(once / 2 < error < 1.1 * once for error in found.values()), (once, found)
+
+
 @pytest.mark.parametrize("style", ["ColwiseParallel", "RowwiseParallel"])
 def test_parameters_and_gradients_are_those_of_torchs_style(style, world, device):
     ours, stock = linear(device, (48, 36)), linear(device, (48, 36))

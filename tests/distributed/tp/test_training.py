@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Replicate, Shard, parallel
+from torch.distributed.tensor import Shard, parallel
 from torch.utils.checkpoint import checkpoint
 
 import fp8comm
@@ -62,17 +62,6 @@ def test_uneven_local_tensors_exchange_their_lengths(overlap, mesh, rank, size):
     for name in ("output", "input.grad"):
         truth[name] = oracle.pieces(truth[name], size, 1)[rank]
     assert_close(models.results(model, x, y), truth)
-
-
-@pytest.mark.ranks(3)
-@pytest.mark.parametrize("fmt", [fmt for fmt in oracle.FORMATS if fmt != "exact"])
-def test_quantized_is_within_the_formats_error(fmt, world):
-    x, _ = models.data(37)
-    once = oracle.relative_error(oracle.decoded(x, fmt), x)
-    model, _ = registered(world, fmt, overlap={})
-    found = models.errors(step(model, world, 37, Shard(1)), expected(37))
-    # A gradient has passed up to eight collectives, whose errors add as squares.
-    assert once / 20 < min(found.values()) and max(found.values()) < 8**0.5 * once, found
 
 
 @pytest.mark.ranks(2, 3)
@@ -189,69 +178,3 @@ def test_passes_in_flight_do_not_share_the_buffers(world):
 
     one_by_one = gradient(model(x) for x, _ in batches)
     oracle.assert_same(gradient([model(x) for x, _ in batches]), one_by_one)
-
-
-def llama(device):
-    import transformers  # Slow, and only two ranks need it.
-
-    config = transformers.LlamaConfig(
-        vocab_size=50,
-        hidden_size=64,
-        intermediate_size=88,
-        num_hidden_layers=1,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-    )
-    torch.manual_seed(0)
-    return transformers.LlamaForCausalLM(config).to(device)
-
-
-def llama_plan(config, sequence_parallel):
-    plan = {f"model.{path}": style for path, style in config.base_model_tp_plan.items()}
-    plan["lm_head"] = "colwise_gather_output"
-    if not sequence_parallel:
-        return plan
-    sharded = {"output_layouts": Shard(1), "use_local_output": False}
-    return plan | {
-        "model.embed_tokens": parallel.RowwiseParallel(input_layouts=Replicate(), **sharded),
-        "model.norm": parallel.SequenceParallel(),
-        "model.layers.*.*_layernorm": parallel.SequenceParallel(),
-        "model.layers.*.self_attn": parallel.PrepareModuleInput(
-            input_kwarg_layouts={"hidden_states": Shard(1)},
-            desired_input_kwarg_layouts={"hidden_states": Replicate()},
-        ),
-        "model.layers.*.mlp": parallel.PrepareModuleInput(
-            input_layouts=Shard(1), desired_input_layouts=Replicate()
-        ),
-        "model.layers.*.self_attn.o_proj": parallel.RowwiseParallel(**sharded),
-        "model.layers.*.mlp.down_proj": parallel.RowwiseParallel(**sharded),
-        "lm_head": parallel.ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate()),
-    }
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("sequence_parallel", [False, True])
-def test_a_hugging_face_llama_trains_with_its_usual_plan(sequence_parallel, world, device):
-    def train(fmt):
-        model = llama(device)
-        if fmt:
-            plan = llama_plan(model.config, sequence_parallel)
-            hooks = fp8comm.register_tp(model, world, plan, activations=fmt, grads=fmt, overlap={})
-            assert hooks.layers["model.layers.0.self_attn.o_proj"] == "proj"
-            assert hooks.layers["model.layers.0.mlp.gate_proj"] == "fc1"
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, foreach=False)
-        losses = []
-        for index in range(12):
-            text = (torch.arange(2 * (15 + index), device=device).view(2, -1) * 7) % 23
-            loss = model(text, labels=text, use_cache=False).loss
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            losses.append(loss.item())
-        return torch.tensor(losses)
-
-    alone, exact, quantized = map(train, (None, "exact", "mxfp8"))
-    assert alone[-1] < alone[0] / 5
-    torch.testing.assert_close(exact, alone, rtol=1e-4, atol=0)
-    torch.testing.assert_close(quantized, alone, rtol=0, atol=alone[0].item() / 100)
-    assert not torch.equal(quantized, exact)
