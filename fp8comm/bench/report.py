@@ -117,7 +117,7 @@ def plot(path: Path, title: str, panels: Sequence[str]) -> Iterator[dict[str, An
     figure = Figure(figsize=(2.5 + 4.5 * len(panels), 4.5), layout="constrained")
     row = figure.subplots(1, len(panels), squeeze=False, sharey=True)[0]
     yield dict(zip(panels, row, strict=True))
-    legend = {}
+    legend: dict[str, Any] = {}
     for panel, axes in zip(panels, row, strict=True):
         axes.set_title(panel, parse_math=False)
         axes.grid(alpha=0.3)
