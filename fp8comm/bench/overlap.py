@@ -35,13 +35,13 @@ _COLUMNS = [
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--tokens", type=int, default=8192, help="on all ranks together (default: %(default)s)")
-    add("--hidden", type=int, default=4096, help="features that travel (default: %(default)s)")
+    add("--tokens", type=int, default=4096, help="on all ranks together (default: %(default)s)")
+    add("--hidden", type=int, default=2048, help="features that travel (default: %(default)s)")
     add("--inner", type=int, help="the matmul's other size (default: as long as the transfer)")
     add("--format", choices=FORMAT_NAMES, default="mxfp8", help="default: %(default)s")
     add("--dtype", choices=_DTYPES, help="default: bfloat16 on a GPU, float32 on a CPU")
     add("--num-splits", type=int, default=8, help="for pipeline (default: %(default)s)")
-    add("--seconds", type=float, default=10, help="for each operation (default: %(default)s)")
+    add("--seconds", type=float, default=8, help="for each operation (default: %(default)s)")
     jobs.add_arguments(parser)
     report.add_arguments(parser)
 
