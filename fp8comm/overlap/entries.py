@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import re
 import reprlib
+import unicodedata
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -100,7 +101,7 @@ def check_num_splits(num_splits: object) -> None:
 
 def check_spelling(what: str, word: object, valid: Collection[str]) -> None:
     if not isinstance(word, str) or word not in valid:
-        text = word[:64].lower() if isinstance(word, str) else ""
+        text = unicodedata.normalize("NFKC", word[:64]).lower() if isinstance(word, str) else ""
         starts = [each for each in valid if text and each.startswith(text)]
         nearest = difflib.get_close_matches(text, starts or valid, n=1, cutoff=0)[0]
         raise ValueError(

@@ -30,6 +30,8 @@ def load(path: str | os.PathLike[str]) -> Any:
         line = f"line {mark.line + 1}: " if mark else ""
         cause = ", ".join(filter(None, (error.context, error.problem)))
         hint = "; indent with spaces, not tabs" if "'\\t'" in cause else ""
+        if "\N{NO-BREAK SPACE}".encode() in data:
+            hint += "; the file has a no-break space, which YAML does not take for a space"
         raise ValueError(f"{line}{cause}{hint}") from None
     except yaml.reader.ReaderError as error:
         raise ValueError(

@@ -183,6 +183,8 @@ def test_keys_without_effect_are_reported_once():
         ("- qkv_fprop", "expected a mapping of layers"),
         ("# nothing\n", "is empty"),
         ("qkv_fprop:\n\tmethod: bulk", "line 2: while scanning"),
+        ("qkv_fprop:\n  method:\xa0bulk\n  num_sm: 1", "has a no-break space"),
+        ("qkv_fprop: {method: \uff42\uff55\uff4c\uff4b}", "did you mean 'bulk'"),
         ("qkv_fprop: {}\n---\nfc1_fprop: {}", "expected a single document"),
         ("qkv_fprop: !!python/object/apply:os.getpid []", "could not determine a constructor"),
         ("qkv_fprop: {num_sm: 2024-13-45}", "'2024-13-45' is not a valid timestamp"),
