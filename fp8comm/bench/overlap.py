@@ -88,7 +88,7 @@ class _Problem:
         tokens, hidden = self._args.tokens, self._args.hidden
         x, whole = self._random(tokens // self._job.size, hidden), self._random(tokens, hidden)
         weight = self._random(hidden, inner)
-        gather = functools.partial(fp8comm.all_gather_matmul, x, **self._options)
+        gather: Any = functools.partial(fp8comm.all_gather_matmul, x, **self._options)
         return {
             "matmul": lambda: whole @ weight,
             "transfer": lambda: gather([], method=BULK),

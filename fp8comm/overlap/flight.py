@@ -151,5 +151,9 @@ class Steps:
         return self._flight.start(lambda: self._transfers[step].wait(chunk))
 
     def finish(self) -> None:
+        def finish() -> None:
+            for transfer in self._transfers:
+                transfer.finish()
+
         if self._direct:
-            self._flight.start(lambda: [transfer.finish() for transfer in self._transfers])
+            self._flight.start(finish)

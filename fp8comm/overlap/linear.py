@@ -4,6 +4,7 @@ Weights are as `nn.Linear` keeps them: output features × input features.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -56,7 +57,7 @@ class ColumnLinear(torch.autograd.Function):
     ) -> tuple[Maybe, ...]:
         x, weights = waited(x), parameters[::2]
         linears = [(w.t(), bias) for w, bias in zip(weights, parameters[1::2], strict=True)]
-        ctx.exchange, ctx.saved_as = exchange, None
+        ctx.exchange, ctx.rebuild = exchange, None
         ctx.set_materialize_grads(False)
         keeps_input = any(ctx.needs_input_grad[2::2])
         kept: Sequence[Maybe] = (x if keeps_input else None, None, None)
@@ -67,7 +68,8 @@ class ColumnLinear(torch.autograd.Function):
                 gathering = Gathering(flight, x, exchange.split, exchange.routes.forward)
                 outs, gathered = multiply_arrivals(gathering, linears), gathering.values
                 if keeps_input and (shard := _shard_to_save(exchange, gathering, x)):
-                    ctx.saved_as = (shard.format, shard.shape, shard._dtype)
+                    header = (shard.format, shard.shape, shard._dtype)
+                    ctx.rebuild = functools.partial(storage.build_storage, *header)
                     kept = (shard.data, shard.scale_inv, shard.amax)
         ctx.save_for_backward(*kept, *weights)
         return (*outs, gathered)
@@ -86,7 +88,7 @@ class ColumnLinear(torch.autograd.Function):
         x_grad = gathering = None
         with exchange.flying("column_backward", example.device) as flight:
             if x is not None and exchange.split is not None:
-                shard = storage.build_storage(*ctx.saved_as, x, scales, amax) if ctx.saved_as else x
+                shard = ctx.rebuild(x, scales, amax) if ctx.rebuild else x
                 gathering = Gathering(flight, shard, exchange.split, exchange.routes.wgrad)
             # The dgrad matmul runs beside that gather, and the wgrad matmuls beside this sum.
             if ctx.needs_input_grad[1]:

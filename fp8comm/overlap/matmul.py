@@ -48,8 +48,7 @@ def all_gather_matmul(
         args = Arguments(comm, x, fmt)
         if args.is_list:
             raise TypeError("all_gather_matmul takes one x; it is the weights that may be a list")
-        is_list = isinstance(weight, list | tuple)
-        weights = list(weight) if is_list else [weight]
+        weights: Sequence[Any] = weight if isinstance(weight, list | tuple) else [weight]
         (source,), (shard,) = args.values, args.descriptors
         _check_operands(x, weights)
         dim = _token_dim(dim, shard.shape)
@@ -67,7 +66,7 @@ def all_gather_matmul(
         if beside:
             beside()
         outs = multiply_arrivals(gathering, [(each, None) for each in weights])
-    result = outs if is_list else outs[0]
+    result = outs if weights is weight else outs[0]
     return (result, tuple(map(gathering.shard, range(comm.size)))) if return_shards else result
 
 
@@ -103,7 +102,7 @@ def matmul_reduce_scatter(
         elif num_splits is not None:
             raise ValueError(f"num_splits is for method pipeline, but the method is {method}")
         route, product = Route(get_format(fmt), method, num_splits), Product([(x, weight)])
-        settings = {"device type": x.device.type, "dim": dim, "method": method}
+        settings: dict[str, Any] = {"device type": x.device.type, "dim": dim, "method": method}
         settings |= {"num_splits": num_splits, **_sizing(buffers, beside)}
         partial = Descriptor(get_format(fmt), product.shape, x.dtype)
         call = Call("matmul_reduce_scatter", tuple(settings.items()), (partial,))

@@ -114,7 +114,7 @@ class Site:
             compared = (
                 ("routes", self._spelled if is_active else "suspended"),
                 ("dim", gathers.dim if gathers else scatters),
-                ("max_tokens", buffers and buffers.max_tokens),
+                ("max_tokens", buffers.max_tokens if buffers else None),
                 ("agree", settings.agree),
             )
             call = Call(self.operation, compared, (Descriptor(_EXACT, shape, x.dtype),))

@@ -122,7 +122,8 @@ def install(
                 module.register_parameter(name, nn.Parameter(shard, whole.requires_grad))
         layouts = (style.input_layouts[0], style.output_layouts[0])
         kind = ColumnLayer if is_column else RowLayer
-        site = module.forward = kind(module, mesh, settings, layouts, style.use_local_output)
+        site = kind(module, mesh, settings, layouts, style.use_local_output)
+        module.forward = site  # type: ignore[method-assign]
     return site
 
 
