@@ -32,7 +32,7 @@ part_loopback() { loopback "${sweep[@]}" --seconds 1.5 "$@"; }
 part_memory() { loopback -m fp8comm bench memory --device cpu --formats mxfp8 --seconds 0 "$@"; }
 part_fsdp() { launch/nodes.sh --rate 1gbit launch/fsdp_step.py --device cpu "$@"; }
 part_overlap() {
-    launch/nodes.sh --rate 1gbit -m fp8comm bench overlap --device cpu --seconds 0 "$@"
+    launch/nodes.sh --rate 200mbit -m fp8comm bench overlap --device cpu --seconds 0 "$@"
 }
 part_plans() { python -m fp8comm bench plans "$@"; }
 
