@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from fp8comm import storage
+from fp8comm import kernels, storage
 from fp8comm.collectives.arguments import Destinations
 from fp8comm.collectives.codec import Unpacker
 from fp8comm.collectives.deliver import Delivery
@@ -97,7 +97,7 @@ class GatheredStorage:
         """The concatenated shards, in `_dtype` unless `dtype` or `out` says otherwise."""
         if out is None:
             check_dtype(dtype or self._dtype, "dtype")
-            out = torch.empty(self.shape, dtype=dtype or self._dtype, device=self.device)
+            out = kernels.empty(self.shape, dtype or self._dtype, self.device)
         else:
             storage.check_out(out, self.shape, self.device)
             if dtype not in (None, out.dtype):

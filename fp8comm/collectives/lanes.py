@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from fp8comm import kernels
 from fp8comm._streams import is_capturing
 
 T = TypeVar("T")
@@ -52,7 +53,7 @@ class Lane:
 
     def scratch(self, nbytes: int, device: torch.device) -> torch.Tensor:
         """A buffer for the running job alone."""
-        return torch.empty(nbytes, dtype=torch.uint8, device=device)
+        return kernels.empty([nbytes], torch.uint8, device)
 
 
 class ThreadLane(Lane):

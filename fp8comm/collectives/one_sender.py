@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fp8comm import _version, storage
+from fp8comm import _version, kernels, storage
 from fp8comm.collectives import agreement, counting, deliver, transport
 from fp8comm.collectives.agreement import FRAME_BYTES, Call, MismatchError, Refusing
 from fp8comm.collectives.arguments import Arguments, Destinations, Input
@@ -72,7 +72,7 @@ def broadcast(
         else None
     )
     sources, destinations = args.sources() if args else [], Destinations(targets)
-    buffer = torch.empty(delivery.nbytes, dtype=torch.uint8, device=device)
+    buffer = kernels.empty([delivery.nbytes], torch.uint8, device)
 
     def job() -> QuantizedTensorStorage:
         with pack_options(recipe, sources, [descriptor.format]) as options:
@@ -162,7 +162,7 @@ def recv(
         call = _receive_call(comm, peer)
         arrival = target if target and target.type == call.device else _device_of_type(call.device)
         nbytes = call.tensors[0].sections.nbytes
-        return call, arrival, torch.empty(nbytes, dtype=torch.uint8, device=arrival)
+        return call, arrival, kernels.empty([nbytes], torch.uint8, arrival)
 
     if "nccl" not in comm.backends.values():
         return submit(control_lane, "recv", lambda: payload(*announcement()), (), async_op)

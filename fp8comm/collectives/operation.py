@@ -61,7 +61,7 @@ class Operation:
         """For results that view it."""
         if self.kept is not None:
             return self.kept
-        return torch.empty(self.nbytes, dtype=torch.uint8, device=self.device)
+        return kernels.empty([self.nbytes], torch.uint8, self.device)
 
     def scratch(self, nbytes: int) -> torch.Tensor:
         """For use within the job that asks."""

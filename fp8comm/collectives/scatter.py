@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fp8comm import kernels
 from fp8comm.collectives.agreement import Agreement, Refusing
 from fp8comm.collectives.arguments import Arguments, Destinations, Formats, Input, Outs, overlap
 from fp8comm.collectives.codec import Source
@@ -141,7 +142,7 @@ class Scatter(Sum):
         if not self.results:
             with torch.inference_mode(False):
                 self.results = [
-                    torch.empty(shape, dtype=dtype, device=self.device)
+                    kernels.empty(shape, dtype, self.device)
                     for shape, dtype in zip(self.out_shapes, self.dtypes, strict=True)
                 ]
         return self.results
