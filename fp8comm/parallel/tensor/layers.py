@@ -32,6 +32,21 @@ class Handover(NamedTuple):
     """Whether the block takes a partial gradient for this input."""
 
 
+class _Local(torch.autograd.Function):
+    """`to_local`, which in torch 2.11 would give an unused projection a gradient of zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, parameter: DTensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.layout = (parameter.device_mesh, parameter.placements)
+        ctx.sizes = {"shape": parameter.shape, "stride": parameter.stride()}
+        return parameter.to_local().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor | None) -> DTensor | None:
+        return None if grad is None else DTensor.from_local(grad, *ctx.layout, **ctx.sizes)
+
+
 class Layer(Site):
     def __init__(
         self,
@@ -50,7 +65,7 @@ class Layer(Site):
         weight, bias = self.module.weight, self.module.bias
         assert isinstance(weight, DTensor) and isinstance(bias, DTensor | None)
         cast = caster(x)
-        return cast(weight.to_local()), None if bias is None else cast(bias.to_local())
+        return cast(_Local.apply(weight)), None if bias is None else cast(_Local.apply(bias))
 
 
 class ColumnLayer(Layer):
