@@ -6,6 +6,10 @@ import transformers
 from torch.distributed.tensor import Replicate, Shard, parallel
 
 import fp8comm
+from tests.distributed.tp import models
+
+# Up to 7 exchanges each way lie behind a gradient, and independent errors add as squares.
+MXFP8_CHAIN = 0.03 * 14**0.5
 
 
 def llama(device):
@@ -44,29 +48,36 @@ def llama_plan(config, sequence_parallel):
     }
 
 
+def backward(model, index):
+    text = (torch.arange(2 * (15 + index), device=model.device).view(2, -1) * 7) % 23
+    model.zero_grad()
+    loss = model(text, labels=text, use_cache=False).loss
+    loss.backward()
+    return loss.item(), {name: models.whole(p.grad) for name, p in model.named_parameters()}
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("sequence_parallel", [False, True])
-def test_a_hugging_face_llama_trains_with_its_usual_plan(sequence_parallel, world, device):
-    def train(fmt):
-        model = llama(device)
-        if fmt:
-            plan = llama_plan(model.config, sequence_parallel)
-            hooks = fp8comm.register_tp(model, world, plan, activations=fmt, grads=fmt, overlap={})
-            assert hooks.layers["model.layers.0.self_attn.o_proj"] == "proj"
-            assert hooks.layers["model.layers.0.mlp.gate_proj"] == "fc1"
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, foreach=False)
-        losses = []
-        for index in range(12):
-            text = (torch.arange(2 * (15 + index), device=device).view(2, -1) * 7) % 23
-            loss = model(text, labels=text, use_cache=False).loss
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            losses.append(loss.item())
-        return torch.tensor(losses)
-
-    alone, exact, quantized = map(train, (None, "exact", "mxfp8"))
-    assert alone[-1] < alone[0] / 5
-    torch.testing.assert_close(exact, alone, rtol=1e-4, atol=0)
-    torch.testing.assert_close(quantized, alone, rtol=0, atol=alone[0].item() / 100)
-    assert not torch.equal(quantized, exact)
+@pytest.mark.parametrize(
+    ("fmt", "loss_error", "grad_error"), [("exact", 1e-5, 1e-5), ("mxfp8", 0.01, MXFP8_CHAIN)]
+)
+def test_a_hugging_face_llama_trains_with_its_usual_plan(
+    fmt, loss_error, grad_error, sequence_parallel, world, device
+):
+    model, alone = llama(device), llama(device)
+    plan = llama_plan(model.config, sequence_parallel)
+    hooks = fp8comm.register_tp(model, world, plan, activations=fmt, grads=fmt, overlap={})
+    assert hooks.layers["model.layers.0.self_attn.o_proj"] == "proj"
+    assert hooks.layers["model.layers.0.mlp.gate_proj"] == "fc1"
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, foreach=False)
+    losses = []
+    for index in range(12):
+        # The same weights at every step: Adam would turn any difference into another trajectory.
+        alone.load_state_dict({name: models.whole(p) for name, p in model.named_parameters()})
+        (loss, grads), (true_loss, true_grads) = backward(model, index), backward(alone, index)
+        assert loss == pytest.approx(true_loss, rel=loss_error)
+        models.assert_close(grads, true_grads, grad_error)
+        assert fmt == "exact" or loss != true_loss
+        optimizer.step()
+        losses.append(loss)
+    assert losses[-1] < losses[0] / 5
