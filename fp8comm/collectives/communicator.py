@@ -51,7 +51,11 @@ class Communicator:
     @property
     def control_device(self) -> torch.device:
         """Where descriptors travel. It must not depend on an argument, which may be wrong."""
-        if "cpu" in self.backends:
+        return self.device_of_type("cpu" if "cpu" in self.backends else "cuda")
+
+    def device_of_type(self, kind: str | None) -> torch.device:
+        """For data that no argument places. `device_id=` binds a GPU without making it current."""
+        if kind != "cuda":
             return CPU
         return self.group.bound_device_id or torch.device("cuda", torch.cuda.current_device())
 
@@ -59,6 +63,10 @@ class Communicator:
         if device.type not in self.backends or device.type not in ("cpu", "cuda"):
             config = dist.get_backend_config(self.group)
             raise ValueError(f"the group's backend ({config}) cannot move a tensor on {device}")
+
+    def check_point_to_point(self, device: torch.device, remedy: str = "use NCCL") -> None:
+        if device.type == "cuda" and self.backends["cuda"] == "gloo":
+            raise ValueError(f"gloo cannot send CUDA tensors point to point; {remedy}")
 
     def group_rank(self, global_rank: object, name: str) -> int:
         if type(global_rank) is not int or global_rank not in self.global_ranks:

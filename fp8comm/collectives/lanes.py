@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from fp8comm import kernels
-from fp8comm._streams import is_capturing
+from fp8comm._streams import is_capturing, may_wait_on
 
 T = TypeVar("T")
 
@@ -108,7 +108,7 @@ class StreamLane(Lane):
 
     def run(self, job: Callable[[], T]) -> T:
         # Within a capture, only this orders two jobs that share a plan's buffer or a residual.
-        if self._last is not None and self._last.is_open():
+        if self._last is not None and not self._last.joined:
             self._last.join()
         with torch.cuda.device(self._device):
             return job()
@@ -134,24 +134,25 @@ class StreamLane(Lane):
             # No handle will join what the job has enqueued so far.
             torch.cuda.current_stream(self._device).wait_stream(self._stream)
             raise
-        self._last = _Pending(self._stream.record_event(), self._device)
+        self._last = _Pending(self._stream, self._device)
         return Handle(_resolved(result), self._last)
 
 
 class _Pending:
-    def __init__(self, event: Any, device: torch.device) -> None:
-        self.event = event
-        self._joined = False
-        self._device = device
+    """All that `stream` has been given so far."""
+
+    def __init__(self, stream: torch.cuda.Stream, device: torch.device) -> None:
+        self.event = stream.record_event()
+        self.joined = False
+        self._stream, self._device = stream, device
         self._captured = is_capturing(device)
 
-    def is_open(self) -> bool:
-        """Not yet joined, and joinable: no event may be waited on across a capture's edge."""
-        return not self._joined and self._captured == is_capturing(self._device)
-
     def join(self) -> None:
-        torch.cuda.current_stream(self._device).wait_event(self.event)
-        self._joined = True
+        # A capture starts with all earlier work done and ends with its own joined, so an event
+        # from across its edge, which CUDA would refuse, has nothing left to order.
+        if self._captured == is_capturing(self._device) and may_wait_on(self._stream):
+            torch.cuda.current_stream(self._device).wait_event(self.event)
+            self.joined = True
 
 
 def _resolved(result: T) -> "concurrent.futures.Future[T]":

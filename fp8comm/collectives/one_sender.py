@@ -63,7 +63,7 @@ def broadcast(
     agreed.require_equal("device type", (each.device or sender.device for each in agreed.calls))
     check_out_shapes(agreed, lambda _: [descriptor.shape])
 
-    device = (args or targets[0]).device if args or targets else _device_of_type(sender.device)
+    device = (args or targets[0]).device if args or targets else comm.device_of_type(sender.device)
     seat = comm.seat(agreed.topology, device)
     delivery = deliver.broadcast(seat, whole_tensors(sender.tensors), root)
     unpacker = (
@@ -106,8 +106,7 @@ def send(
     try:
         args = _one(comm, x, fmt, "send")
         recipe = checked_recipe(args, Recipe(None, rounding))
-        if comm.backends[args.device.type] == "gloo" and args.device.type != "cpu":
-            raise ValueError("gloo cannot send CUDA tensors point to point; use NCCL")
+        comm.check_point_to_point(args.device)
     except Exception as error:
         # The receiver is waiting: it gets the cause in place of the tensor.
         call = agreement.refusal("send", error)
@@ -148,7 +147,7 @@ def recv(
     peer = _peer(comm, src, "src")
     target = None if device is None else torch.device(device)
     if target is not None and target.type == "cuda" and target.index is None:
-        target = _device_of_type("cuda")  # A worker thread has a current device of its own.
+        target = comm.device_of_type("cuda")  # A worker thread has a current device of its own.
     control_lane = comm.lane(comm.control_device, ("recv", peer))
 
     def payload(call: Call, arrival: torch.device, buffer: torch.Tensor) -> QuantizedTensorStorage:
@@ -160,7 +159,8 @@ def recv(
 
     def announcement() -> tuple[Call, torch.device, torch.Tensor]:
         call = _receive_call(comm, peer)
-        arrival = target if target and target.type == call.device else _device_of_type(call.device)
+        kind = call.device
+        arrival = target if target and target.type == kind else comm.device_of_type(kind)
         nbytes = call.tensors[0].sections.nbytes
         return call, arrival, kernels.empty([nbytes], torch.uint8, arrival)
 
@@ -228,9 +228,3 @@ def _peer(comm: Communicator, global_rank: int, name: str) -> int:
     if peer == comm.rank:
         raise ValueError(f"{name} is {global_rank}, this rank itself")
     return peer
-
-
-def _device_of_type(kind: str | None) -> torch.device:
-    return (
-        torch.device("cuda", torch.cuda.current_device()) if kind == "cuda" else torch.device("cpu")
-    )

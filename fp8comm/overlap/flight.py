@@ -125,6 +125,8 @@ class Steps:
     """
 
     def __init__(self, flight: Flight, buffer: torch.Tensor, hops: list[Hop]) -> None:
+        if hops:
+            flight.comm.check_point_to_point(flight.device, "use NCCL, or the method 'bulk'")
         self._flight, self._direct = flight, flight.link.direct
         self._transfers: list[Transfer] = []
         self._sent: dict[int, Handle[None]] = {}

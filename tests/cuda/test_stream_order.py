@@ -1,0 +1,124 @@
+"""Which stream waits for which, on a stand-in for `torch.cuda` that knows CUDA's capture rule."""
+
+import contextlib
+import types
+
+import pytest
+import torch
+
+from fp8comm._streams import Turns
+from fp8comm.collectives.communicator import Communicator
+from fp8comm.collectives.lanes import StreamLane
+
+GPU = torch.device("cuda", 0)
+
+
+class Stream:
+    def __init__(self, device=None, priority=0):
+        self.capturing = False
+        self.waited_for = []
+
+    def record_event(self):
+        return types.SimpleNamespace(stream=self, captured=self.capturing)
+
+    def wait_event(self, event):
+        if self.capturing and not event.captured:
+            raise RuntimeError("dependency created on uncaptured work in another stream")
+        if event.captured and not event.stream.capturing:
+            raise RuntimeError("operation not permitted on an event last recorded in a capture")
+        if event.captured and not self.capturing:
+            self.capturing = True
+            event.stream.members.append(self)
+            self.members = event.stream.members
+        self.waited_for.append(event.stream)
+
+    def wait_stream(self, stream):
+        self.wait_event(stream.record_event())
+
+
+@pytest.fixture(autouse=True)
+def _cuda(monkeypatch):
+    current = [Stream()]
+
+    @contextlib.contextmanager
+    def stream(chosen):
+        current.append(chosen)
+        try:
+            yield chosen
+        finally:
+            current.pop()
+
+    monkeypatch.setattr(torch.cuda, "Stream", Stream)
+    monkeypatch.setattr(torch.cuda, "stream", stream)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device=None: current[-1])
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: current[-1].capturing)
+
+
+@contextlib.contextmanager
+def capture():
+    origin = Stream()
+    origin.capturing, origin.members = True, [origin]
+    with torch.cuda.stream(origin):
+        yield origin
+    for member in origin.members:
+        member.capturing = False
+
+
+def test_a_turn_waits_for_the_last_one_only_on_another_stream():
+    turns, first = Turns(), torch.cuda.current_stream()
+    turns.take(GPU, [])
+    turns.take(GPU, [])
+    with torch.cuda.stream(Stream()) as second:
+        turns.take(GPU, [])
+    assert (first.waited_for, second.waited_for) == ([], [first])
+
+
+def test_turns_are_ordered_within_a_capture_and_not_across_its_edge():
+    turns, side = Turns(), Stream()
+    turns.take(GPU, [])
+    with capture() as origin:
+        turns.take(GPU, [])
+        side.wait_stream(origin)
+        with torch.cuda.stream(side):
+            turns.take(GPU, [])
+        turns.take(GPU, [])
+    assert origin.waited_for == [side]
+
+
+def test_a_blocking_job_follows_one_in_flight():
+    lane, caller = StreamLane(GPU), torch.cuda.current_stream()
+    handle = lane.start(torch.cuda.current_stream)
+    lane.run(lambda: None)
+    lane.run(lambda: None)
+    (own,) = caller.waited_for
+    assert handle.wait() is own
+    assert own.waited_for == [caller]
+
+
+def test_a_handle_joins_within_its_own_capture_alone():
+    lane = StreamLane(GPU)
+    before = lane.start(lambda: None)
+    with capture() as first:
+        before.wait()
+        within = lane.start(torch.cuda.current_stream)
+        own = within.wait()
+    within.wait()
+    with capture() as second:
+        within.wait()
+        lane.run(lambda: None)
+    assert first.waited_for == [own]
+    assert second.waited_for == torch.cuda.current_stream().waited_for == []
+
+
+@pytest.mark.parametrize(("bound", "index"), [(None, 0), (torch.device("cuda", 3), 3)])
+def test_received_data_goes_to_the_gpu_that_the_group_is_bound_to(bound, index):
+    comm = types.SimpleNamespace(group=types.SimpleNamespace(bound_device_id=bound))
+    assert Communicator.device_of_type(comm, "cuda") == torch.device("cuda", index)
+
+
+def test_gloo_refuses_to_send_a_cuda_tensor_point_to_point():
+    comm = types.SimpleNamespace(backends={"cpu": "gloo", "cuda": "gloo"})
+    with pytest.raises(ValueError, match="use NCCL"):
+        Communicator.check_point_to_point(comm, GPU)
