@@ -71,26 +71,27 @@ done
 small=()
 [[ $device == cpu ]] && small=(--shape 256 512 --seconds 0)
 
-stage build 25 env FP8COMM_CUDA_ARCHS="${FP8COMM_CUDA_ARCHS:-$archs}" \
+stage build 22 env FP8COMM_CUDA_ARCHS="${FP8COMM_CUDA_ARCHS:-$archs}" \
     "$python" setup.py build_ext --inplace
-stage doctor 29 "$python" -m fp8comm doctor --device "$device"
-stage kernels 45 "$python" "${pytest[@]}" tests/kernels tests/storage tests/cuda
-stage bandwidth 55 "$python" -m fp8comm bench kernels --device "$device" --baselines \
+stage doctor 26 "$python" -m fp8comm doctor --device "$device"
+stage kernels 41 "$python" "${pytest[@]}" tests/kernels tests/storage tests/cuda
+stage bandwidth 50 "$python" -m fp8comm bench kernels --device "$device" --baselines \
     --json "$logs/bandwidth.json" "${small[@]}"
 
 # Without torch's cache every tensor is an allocation of its own, whose bounds memcheck knows.
 sanitizer=(env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1
     --report-api-errors no --kernel-name kns=fp8comm)
-stage memcheck 66 "${sanitizer[@]}" --tool memcheck \
+stage memcheck 60 "${sanitizer[@]}" --tool memcheck \
     "$python" "${pytest[@]}" tests/cuda/test_geometry.py tests/kernels/test_parity.py
-stage racecheck 73 "${sanitizer[@]}" --tool racecheck \
+stage racecheck 67 "${sanitizer[@]}" --tool racecheck \
     "$python" "${pytest[@]}" tests/cuda/test_geometry.py
 
-# With one GPU, tests/distributed/conftest.py makes the two ranks look like two hosts to NCCL.
-two_ranks=("$python" -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2)
-stage collectives 86 "${two_ranks[@]}" "${pytest[@]}" tests/distributed/collectives \
-    tests/distributed/cuda
-stage training 100 "${two_ranks[@]}" "${pytest[@]}" tests/distributed/fsdp tests/distributed/tp
+# With one GPU, tests/distributed/conftest.py makes each rank look like another host to NCCL.
+ranks=("$python" -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node)
+stage collectives 80 "${ranks[@]}" 2 "${pytest[@]}" tests/distributed/{collectives,cuda}
+stage training 89 "${ranks[@]}" 2 "${pytest[@]}" tests/distributed/{fsdp,tp}
+stage three_ranks 100 "${ranks[@]}" 3 "${pytest[@]}" \
+    tests/distributed/{collectives/test_two_levels,tp/test_matmul,fsdp/test_{values,against_stock}}.py
 
 echo
 cat "$logs/bandwidth.log"

@@ -20,6 +20,7 @@ STAGES = [
     "racecheck",
     "collectives",
     "training",
+    "three_ranks",
 ]
 
 ONLY_TORCH_AND_PYTEST = """
