@@ -84,7 +84,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--width", type=options.positive, default=768)
     parser.add_argument("--depth", type=options.positive, default=4)
-    parser.add_argument("--tokens", type=options.positive, default=8, help="for each rank")
+    parser.add_argument("--tokens", type=options.positive, default=1, help="for each rank")
     parser.add_argument("--rounds", type=options.positive, default=7)
     jobs.add_arguments(parser)
     report.add_arguments(parser, plots=False)
