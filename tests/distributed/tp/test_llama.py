@@ -1,5 +1,7 @@
 """A Hugging Face Llama under `register_tp`."""
 
+import statistics
+
 import pytest
 import torch
 import transformers
@@ -7,9 +9,7 @@ from torch.distributed.tensor import Replicate, Shard, parallel
 
 import fp8comm
 from tests.distributed.tp import models
-
-# Up to 7 exchanges each way lie behind a gradient, and independent errors add as squares.
-MXFP8_CHAIN = 0.03 * 14**0.5
+from tests.distributed.tp.emulation import Emulation
 
 
 def llama(device):
@@ -48,23 +48,29 @@ def llama_plan(config, sequence_parallel):
     }
 
 
+def emulated(model, emulation):
+    (layer,) = model.model.layers
+    attention, mlp = layer.self_attn, layer.mlp
+    emulation.columns(attention.q_proj, attention.k_proj, attention.v_proj)
+    emulation.row(attention.o_proj)
+    emulation.columns(mlp.gate_proj, mlp.up_proj)
+    emulation.row(mlp.down_proj)
+    emulation.columns(model.lm_head)
+    return model
+
+
 def backward(model, index):
     text = (torch.arange(2 * (15 + index), device=model.device).view(2, -1) * 7) % 23
     model.zero_grad()
     loss = model(text, labels=text, use_cache=False).loss
     loss.backward()
-    return loss.item(), {name: models.whole(p.grad) for name, p in model.named_parameters()}
+    found = {"loss": loss} | {name: p.grad for name, p in model.named_parameters()}
+    return {name: models.whole(each) for name, each in found.items()}
 
 
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("sequence_parallel", [False, True])
-@pytest.mark.parametrize(
-    ("fmt", "loss_error", "grad_error"), [("exact", 1e-5, 1e-5), ("mxfp8", 0.01, MXFP8_CHAIN)]
-)
-def test_a_hugging_face_llama_trains_with_its_usual_plan(
-    fmt, loss_error, grad_error, sequence_parallel, world, device
-):
-    model, alone = llama(device), llama(device)
+def train(fmt, sequence_parallel, world, device, *others):
+    """Yields each step's loss and gradients, then those of `others` at the same weights."""
+    model = llama(device)
     plan = llama_plan(model.config, sequence_parallel)
     hooks = fp8comm.register_tp(model, world, plan, activations=fmt, grads=fmt, overlap={})
     assert hooks.layers["model.layers.0.self_attn.o_proj"] == "proj"
@@ -72,12 +78,33 @@ def test_a_hugging_face_llama_trains_with_its_usual_plan(
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, foreach=False)
     losses = []
     for index in range(12):
-        # The same weights at every step: Adam would turn any difference into another trajectory.
-        alone.load_state_dict({name: models.whole(p) for name, p in model.named_parameters()})
-        (loss, grads), (true_loss, true_grads) = backward(model, index), backward(alone, index)
-        assert loss == pytest.approx(true_loss, rel=loss_error)
-        models.assert_close(grads, true_grads, grad_error)
-        assert fmt == "exact" or loss != true_loss
+        # Left to themselves, Adam would turn any difference into another trajectory.
+        weights = {name: models.whole(p) for name, p in model.named_parameters()}
+        for other in others:
+            other.load_state_dict(weights)
+        results = [backward(each, index) for each in (model, *others)]
+        yield results
         optimizer.step()
-        losses.append(loss)
+        losses.append(results[0]["loss"])
     assert losses[-1] < losses[0] / 5
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_a_llama_with_exact_trains_as_one_process(sequence_parallel, world, device):
+    for found, truth in train("exact", sequence_parallel, world, device, llama(device)):
+        models.assert_close(found, truth, 1e-5)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_a_quantized_llama_trains_as_its_emulation(sequence_parallel, world, device):
+    """The format's error is no bound: the loss's curvature magnifies it as the model learns."""
+    emulation = emulated(llama("cpu"), Emulation("mxfp8", world.size(), sequence_parallel))
+    steps = train("mxfp8", sequence_parallel, world, device, llama(device), emulation)
+    unexplained = []
+    for found, truth, expected in steps:
+        unexplained.append(max(models.errors(found, expected).values()))
+        assert unexplained[-1] < max(models.errors(expected, truth).values())
+    # Now and then, a matmul's last bit may send some value to the neighbouring code.
+    assert statistics.median(unexplained) < 1e-5
