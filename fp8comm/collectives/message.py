@@ -1,5 +1,6 @@
 """A message: the pieces of plain tensors that one rank packs for another, and where they lie."""
 
+import bisect
 import functools
 import itertools
 import math
@@ -14,7 +15,9 @@ from fp8comm.wire import Descriptor
 
 # On the CPU a message is cut into chunks, so that packing, transfer and decoding overlap.
 MIN_CHUNK_BYTES = 1 << 20
-MAX_CHUNKS = 16
+MAX_CHUNKS = 6
+# Nothing hides the first chunk's packing or the last one's decoding, so sizes rise from both ends.
+_CHUNK_SHARES = (1, 4, 11)
 _COLUMN_STEP = 128  # A multiple of every fixed block width.
 
 
@@ -86,17 +89,17 @@ class Message:
 
     @functools.cached_property
     def _pipeline(self) -> list[Chunk]:
-        target = max(MIN_CHUNK_BYTES, self.nbytes // MAX_CHUNKS)
-        chunks, filled = list[Chunk](), target
+        seams = _seams(self.nbytes)
+        chunks = [Chunk([], []) for _ in range(len(seams) + 1)]
         for whole in self._whole[0].cuts:
-            for cut, spans in _split(whole, target):
-                if 2 * filled >= target:
-                    chunks.append(Chunk([], []))
-                    filled = 0
-                chunks[-1].cuts.append(cut)
-                chunks[-1].spans.extend(span for span in spans if span[1])
-                filled += sum(size for _, size in spans)
-        return [Chunk(cuts, sorted(spans)) for cuts, spans in chunks]
+            position = whole.segment.data_offset
+            for cut, spans in _split(whole, seams):
+                nbytes = sum(size for _, size in spans)
+                chunk = chunks[bisect.bisect(seams, position + nbytes // 2)]
+                chunk.cuts.append(cut)
+                chunk.spans.extend(span for span in spans if span[1])
+                position += nbytes
+        return [Chunk(cuts, sorted(spans)) for cuts, spans in chunks if cuts]
 
 
 class Placed(NamedTuple):
@@ -134,8 +137,16 @@ def by_peer(pieces_by_tensor: Sequence[Sequence[Piece]]) -> list[Placed]:
     return [Placed(Message(pieces)) for pieces in zip(*pieces_by_tensor, strict=True)]
 
 
-def _split(whole: Cut, target: int) -> Iterator[tuple[Cut, list[tuple[int, int]]]]:
-    """Cut a piece into parts of about `target` bytes, each with the byte spans it needs."""
+def _seams(nbytes: int) -> list[int]:
+    """After how many of a message's bytes each chunk but the last should end."""
+    count = min(ceil_div(nbytes, MIN_CHUNK_BYTES), MAX_CHUNKS)
+    depths = (min(index, count - 1 - index, len(_CHUNK_SHARES) - 1) for index in range(count))
+    *ends, total = itertools.accumulate(_CHUNK_SHARES[depth] for depth in depths)
+    return [nbytes * end // total for end in ends]
+
+
+def _split(whole: Cut, seams: Sequence[int]) -> Iterator[tuple[Cut, list[tuple[int, int]]]]:
+    """Cut a piece near the seams that fall in it, giving each part the byte spans it needs."""
     piece, segment = whole
     fmt, shape, wire_dtype = piece.descriptor
     sections = piece.descriptor.sections
@@ -146,8 +157,9 @@ def _split(whole: Cut, target: int) -> Iterator[tuple[Cut, list[tuple[int, int]]
         length, unit = rows, math.lcm(rows // leading, fmt.block_rows or 1)
     else:
         length, unit = cols, _COLUMN_STEP if fmt.block_cols or fmt.needs_amax else cols
-    step = unit * ceil_div(length, unit * ceil_div(sections.nbytes, target))
-    if step >= length:
+    near = (length * (seam - segment.data_offset) // sections.nbytes // unit for seam in seams)
+    inner = sorted({units * unit for units in near if 0 < units * unit < length})
+    if not inner:
         yield whole, [(segment.data_offset, sections.nbytes)]
         return
 
@@ -156,8 +168,7 @@ def _split(whole: Cut, target: int) -> Iterator[tuple[Cut, list[tuple[int, int]]
         scales = math.prod(fmt.scale_shape(part)) if fmt.block_rows else 0
         return part[0] * fmt.row_bytes(part[1], wire_dtype), scales * fmt.scale_dtype.itemsize
 
-    for start in range(0, length, step):
-        stop = min(start + step, length)
+    for start, stop in itertools.pairwise((0, *inner, length)):
         (data, scales), (data_end, scales_end) = packed_before(start), packed_before(stop)
         elements = start * cols if rows > 1 else start
         height, width = (stop - start, cols) if rows > 1 else (1, stop - start)
