@@ -16,9 +16,17 @@ run() {
     ((status == 0 || (status == NOTHING_SELECTED && is_filtered))) || exit "$status"
 }
 
-echo "== one process"
-run python -m pytest -q "$@"
+# The one-process tests leave a core idle, so they run beside the others and report last.
+report=$(mktemp)
+trap 'kill $(jobs -p) 2>/dev/null || true; rm -f "$report"' EXIT
+python -m pytest -q "$@" >"$report" 2>&1 &
+one_process=$!
+
 for ranks in 1 2 3 4 6 8; do
-    echo "== $ranks rank(s)"
+    echo "== $ranks rank(s), at $SECONDS s"
     run mpiexec -n "$ranks" python -m pytest -q --with-mpi --ranks "$ranks" tests/distributed "$@"
 done
+
+echo "== one process"
+tail -n +1 -f --pid "$one_process" "$report"
+run wait "$one_process"
