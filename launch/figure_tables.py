@@ -97,9 +97,12 @@ def overlap(results: Results) -> Iterator[Row]:
 
 
 def kernels(results: Results) -> Iterator[Row]:
+    parts = {"kernels": ""}
+    if results.read("kernels")["settings"]["instructions"] == "avx512":
+        parts["avx2"] = ", AVX2"
     for fmt in grouped(results["kernels"], "format"):
         row: Row = {"format": f"`{fmt}`"}
-        for part, suffix in (("kernels", ""), ("avx2", ", AVX2")):
+        for part, suffix in parts.items():
             for each in grouped(results[part], "format")[fmt]:
                 row[each["kernel"] + suffix] = times(each["times_copy"])
         yield row

@@ -92,13 +92,9 @@ class Message:
         seams = _seams(self.nbytes)
         chunks = [Chunk([], []) for _ in range(len(seams) + 1)]
         for whole in self._whole[0].cuts:
-            position = whole.segment.data_offset
-            for cut, spans in _split(whole, seams):
-                nbytes = sum(size for _, size in spans)
-                chunk = chunks[bisect.bisect(seams, position + nbytes // 2)]
-                chunk.cuts.append(cut)
-                chunk.spans.extend(span for span in spans if span[1])
-                position += nbytes
+            for index, cut, spans in _split(whole, seams):
+                chunks[index].cuts.append(cut)
+                chunks[index].spans.extend(span for span in spans if span[1])
         return [Chunk(cuts, sorted(spans)) for cuts, spans in chunks if cuts]
 
 
@@ -145,8 +141,8 @@ def _seams(nbytes: int) -> list[int]:
     return [nbytes * end // total for end in ends]
 
 
-def _split(whole: Cut, seams: Sequence[int]) -> Iterator[tuple[Cut, list[tuple[int, int]]]]:
-    """Cut a piece near the seams that fall in it, giving each part the byte spans it needs."""
+def _split(whole: Cut, seams: Sequence[int]) -> Iterator[tuple[int, Cut, list[tuple[int, int]]]]:
+    """Cut a piece near the seams that fall in it. Yields each part's chunk, and its byte spans."""
     piece, segment = whole
     fmt, shape, wire_dtype = piece.descriptor
     sections = piece.descriptor.sections
@@ -157,10 +153,15 @@ def _split(whole: Cut, seams: Sequence[int]) -> Iterator[tuple[Cut, list[tuple[i
         length, unit = rows, math.lcm(rows // leading, fmt.block_rows or 1)
     else:
         length, unit = cols, _COLUMN_STEP if fmt.block_cols or fmt.needs_amax else cols
-    near = (length * (seam - segment.data_offset) // sections.nbytes // unit for seam in seams)
-    inner = sorted({units * unit for units in near if 0 < units * unit < length})
-    if not inner:
-        yield whole, [(segment.data_offset, sections.nbytes)]
+
+    def nearest_index(seam: int) -> int:
+        share = (seam - segment.data_offset) / sections.nbytes
+        return length if share >= 1 else min(max(round(share * length / unit), 0) * unit, length)
+
+    indices = list(map(nearest_index, seams))
+    bounds = sorted({0, *indices, length})
+    if len(bounds) == 2:
+        yield bisect.bisect(indices, 0), whole, [(segment.data_offset, sections.nbytes)]
         return
 
     def packed_before(index: int) -> tuple[int, int]:
@@ -168,7 +169,7 @@ def _split(whole: Cut, seams: Sequence[int]) -> Iterator[tuple[Cut, list[tuple[i
         scales = math.prod(fmt.scale_shape(part)) if fmt.block_rows else 0
         return part[0] * fmt.row_bytes(part[1], wire_dtype), scales * fmt.scale_dtype.itemsize
 
-    for start, stop in itertools.pairwise((0, *inner, length)):
+    for start, stop in itertools.pairwise(bounds):
         (data, scales), (data_end, scales_end) = packed_before(start), packed_before(stop)
         elements = start * cols if rows > 1 else start
         height, width = (stop - start, cols) if rows > 1 else (1, stop - start)
@@ -190,4 +191,4 @@ def _split(whole: Cut, seams: Sequence[int]) -> Iterator[tuple[Cut, list[tuple[i
         if start == 0 and fmt.needs_amax:
             # What belongs to the whole piece travels first: the amax, or the one scale.
             spans.append((segment.amax_offset if fmt.block_rows else segment.scale_offset, 4))
-        yield Cut(piece, part), spans
+        yield bisect.bisect(indices, start), Cut(piece, part), spans
