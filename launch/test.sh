@@ -7,6 +7,7 @@ FP8COMM_EXTRAS=${FP8COMM_EXTRAS:-test}
 source "$(dirname "$0")/setup.sh"
 cd "$FP8COMM_ROOT"
 export OMP_NUM_THREADS=1
+unset PYTHONDONTWRITEBYTECODE # It would cost every rank seconds, to compile the same files again.
 
 NOTHING_SELECTED=5
 is_filtered=$#
@@ -24,7 +25,9 @@ one_process=$!
 
 for ranks in 1 2 3 4 6 8; do
     echo "== $ranks rank(s), at $SECONDS s"
-    run mpiexec -n "$ranks" python -m pytest -q --with-mpi --ranks "$ranks" tests/distributed "$@"
+    folder=tests/distributed
+    ((ranks <= 4)) || folder+=/collectives # The others are slow to import, and stop at 4 ranks.
+    run mpiexec -n "$ranks" python -m pytest -q --with-mpi --ranks "$ranks" "$folder" "$@"
 done
 
 echo "== one process"

@@ -62,7 +62,10 @@ def pytest_collection_modifyitems(config, items):
 
     def runs(item):
         marker = item.get_closest_marker("ranks")
-        return not _is_here(item) or size in (marker.args if marker else DEFAULT_WORLD_SIZES)
+        sizes = marker.args if marker else DEFAULT_WORLD_SIZES
+        if max(sizes) > 4 and item.path.parent.name != "collectives":
+            raise pytest.UsageError(f"launch/test.sh would never give {item.nodeid} its ranks")
+        return not _is_here(item) or size in sizes
 
     config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
     items[:] = filter(runs, items)
