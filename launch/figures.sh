@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Measures the timed figures of docs/performance.md. Run it on an idle machine.
 #
-#   launch/figures.sh [part ...]    by default all parts: about 8 minutes on 2 cores
+#   launch/figures.sh [part ...]    by default all parts: about 12 minutes on 2 cores
 #
 # Each part's output and JSON go to build/figures. It then rewrites that page's tables and the plot,
 # docs/collectives.png. RESULTS= and DOCS= name other folders.
@@ -17,7 +17,7 @@ kernels() { python -m fp8comm bench kernels --device cpu "$@"; }
 loopback() { python -m torch.distributed.run --standalone --nproc-per-node 2 "$@"; }
 sweep=(-m fp8comm bench collectives --device cpu)
 
-part_kernels() { kernels --baselines "$@"; }
+part_kernels() { kernels --baselines --seconds 2 "$@"; }
 part_avx2() { FP8COMM_ISA=avx2 kernels --baselines --kernels quantize dequantize "$@"; }
 part_torchao() {
     kernels --baselines torchao --formats mxfp8 mxfp4 nvfp4 --kernels quantize dequantize "$@"
