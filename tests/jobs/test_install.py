@@ -15,7 +15,7 @@ assert fp8comm.__file__.startswith(sys.prefix), fp8comm.__file__
 dist.init_process_group("gloo")
 x = torch.full((4, 64), dist.get_rank() + 1.0, dtype=torch.float16)
 assert torch.equal(fp8comm.all_reduce(x, "mxfp8"), torch.full_like(x, 3))
-print("summed with torch from", torch.__file__)
+print(f"summed with torch from {torch.__file__}")  # One write, or the ranks mix their words.
 dist.destroy_process_group()
 """
 
