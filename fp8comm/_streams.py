@@ -1,39 +1,120 @@
-"""CUDA stream ordering for state that callers cannot see, and so cannot order themselves."""
+"""All that the library does with CUDA streams, outside the kernels' own launches.
 
-from collections.abc import Iterable
+Other modules call these functions through the module, so that the tests' stream checker can send
+CPU tensors down the same branches.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 
+def has_streams(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return has_streams(device) and torch.cuda.is_current_stream_capturing()
 
 
-def may_wait_on(stream: torch.cuda.Stream) -> bool:
-    """No stream may wait across the edge of a graph's capture."""
-    capturing = torch.cuda.is_current_stream_capturing()
-    with torch.cuda.stream(stream):
-        return capturing == torch.cuda.is_current_stream_capturing()
+def upload(data: bytes, device: torch.device) -> torch.Tensor:
+    """`data` as a uint8 tensor on `device`. The host does not wait."""
+    tensor = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+    # From pageable memory, the copy would make the host wait for the stream.
+    return tensor.pin_memory().to(device, non_blocking=True) if has_streams(device) else tensor
 
 
-class Turns:
-    """Lets streams take turns at some tensors. It costs nothing while the stream stays the same."""
+def download(tensor: torch.Tensor) -> bytes:
+    """The bytes of a uint8 tensor. The host waits for the current stream."""
+    return tensor.cpu().numpy().tobytes()
+
+
+def future(device: torch.device) -> torch.futures.Future[Any]:
+    """A future that orders its readers' streams behind the stream that completes it."""
+    return torch.futures.Future(devices=[device] if device.type == "cuda" else None)
+
+
+class Mark:
+    """All that a stream has been given so far."""
+
+    def __init__(self, stream: torch.cuda.Stream, device: torch.device) -> None:
+        self._event = stream.record_event()
+        self._stream, self._device = stream, device
+        self._captured = is_capturing(device)
+        self.joined = False
+
+    def join(self) -> None:
+        """Make the current stream wait for it."""
+        # A capture starts with all earlier work done and ends with its own joined, so an event
+        # from across its edge, which CUDA would refuse, has nothing left to order.
+        if self._captured == is_capturing(self._device) and _may_wait_on(self._stream):
+            torch.cuda.current_stream(self._device).wait_event(self._event)
+            self.joined = True
+
+    def is_reached(self) -> bool:
+        return self._event.query()
+
+
+class SideStream:
+    """A stream of high priority, beside the caller's."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device, priority=-1)
+
+    def entered(self) -> contextlib.AbstractContextManager[Any]:
+        """Make it current, with no regard to the work on the caller's stream."""
+        return torch.cuda.stream(self._stream)
+
+    @contextlib.contextmanager
+    def forked(self, tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+        """Make it current, behind the caller's work so far, for work on the caller's `tensors`."""
+        caller = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(caller)
+        for tensor in tensors:
+            # The allocator must not hand these out again, even if the caller never joins.
+            tensor.record_stream(self._stream)
+        try:
+            with self.entered():
+                yield
+        except BaseException:
+            # Nobody will join what has been enqueued so far.
+            caller.wait_stream(self._stream)
+            raise
+
+    def mark(self) -> Mark:
+        return Mark(self._stream, self._device)
+
+
+class StreamGuard:
+    """Orders the streams that use some tensors which the caller cannot see, such as a residual."""
 
     def __init__(self) -> None:
         self._stream: torch.cuda.Stream | None = None
 
-    def take(self, device: torch.device, tensors: Iterable[torch.Tensor]) -> None:
-        """Order the current stream behind the one that had the last turn."""
-        if device.type != "cuda":
+    def acquire(self, device: torch.device, tensors: Iterable[torch.Tensor]) -> None:
+        """Make the current stream wait for the last stream that used these tensors."""
+        if not has_streams(device):
             return
         stream = torch.cuda.current_stream(device)
         # A capture need not wait on work outside it: it starts by synchronizing.
-        if self._stream is not None and stream != self._stream and may_wait_on(self._stream):
+        if self._stream is not None and stream != self._stream and _may_wait_on(self._stream):
             stream.wait_stream(self._stream)
             for tensor in tensors:
                 tensor.record_stream(stream)
         self._stream = stream
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Turns, ()
+        return StreamGuard, ()
+
+
+Turns = StreamGuard  # The name in pickles of version 1.
+
+
+def _may_wait_on(stream: torch.cuda.Stream) -> bool:
+    """No stream may wait across the edge of a graph's capture."""
+    capturing = torch.cuda.is_current_stream_capturing()
+    with torch.cuda.stream(stream):
+        return capturing == torch.cuda.is_current_stream_capturing()

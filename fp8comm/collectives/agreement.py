@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from fp8comm import _text, _version
+from fp8comm import _streams, _text, _version
 from fp8comm.collectives import topology
 from fp8comm.collectives.communicator import Communicator, communicator
 from fp8comm.collectives.counting import profiled
@@ -139,9 +139,7 @@ def parse(whole: bytes) -> Call:
 
 
 def as_tensor(data: bytes, device: torch.device) -> torch.Tensor:
-    tensor = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-    # From pageable memory, the copy would make the host wait for the stream.
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return _streams.upload(data, device)
 
 
 def _share(link: Transport, mine: bytes, device: torch.device) -> tuple[bytes, ...]:

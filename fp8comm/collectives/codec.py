@@ -1,4 +1,4 @@
-"""Turns messages at known places in a buffer into kernel launches, and runs them."""
+"""StreamGuard messages at known places in a buffer into kernel launches, and runs them."""
 
 import collections
 from collections.abc import Iterable, Mapping, Sequence

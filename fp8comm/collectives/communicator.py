@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from fp8comm import _text
+from fp8comm import _streams, _text
 from fp8comm.collectives import topology
 from fp8comm.collectives.lanes import Lane, StreamLane, ThreadLane
 from fp8comm.collectives.topology import Topology
@@ -74,7 +74,7 @@ class Communicator:
         return self.global_ranks.index(global_rank)
 
     def is_direct(self, device: torch.device) -> bool:
-        return self.cpu_is_direct and device.type == "cpu"
+        return self.cpu_is_direct and not _streams.has_streams(device)
 
     def seat(self, nodes: Topology, device: torch.device) -> Seat:
         return Seat(self.rank, nodes, self.is_direct(device))
@@ -85,7 +85,7 @@ class Communicator:
     def lane(self, device: torch.device, name: Hashable = "collectives") -> Lane:
         key = (device, name, self.is_direct(device))
         if key not in self._lanes:
-            if device.type == "cuda":
+            if _streams.has_streams(device):
                 self._lanes[key] = StreamLane(device)
             else:
                 self._lanes[key] = ThreadLane() if self.is_direct(device) else Lane()

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fp8comm._streams import Turns, is_capturing
+from fp8comm._streams import StreamGuard, is_capturing
 from fp8comm.kernels import NO_OPTIONS, PackOptions
 
 _STATE_VERSION = 1
@@ -27,7 +27,7 @@ class ErrorFeedback:
             raise ValueError(f"a residual is kept in float32 or bfloat16, not {dtype}")
         self.dtype = dtype
         self.loss_scale = loss_scale
-        self._turns = Turns()
+        self._turns = StreamGuard()
         self.reset()
 
     @property
@@ -101,7 +101,7 @@ class ErrorFeedback:
                 raise ValueError(f"{usage} needs a residual of {elements} elements, not {found}")
             self._state = {name: tensor.to(device) for name, tensor in state.items()}
         if self._usage is None:
-            self._turns.take(device, ())
+            self._turns.acquire(device, ())
         self._usage, self._nodes = usage, nodes
 
     def _current_scale(self, device: torch.device) -> torch.Tensor:
@@ -118,7 +118,7 @@ class ErrorFeedback:
     def _step(self, loss_scale: torch.Tensor, sizes: Sequence[int]) -> list[PackOptions]:
         """Options for packing tensors of these sizes; 0 for one that needs no residual."""
         residual, last_scale, overflowed = self._state.values()
-        self._turns.take(residual.device, self._state.values())
+        self._turns.acquire(residual.device, self._state.values())
         # The finite values of a step that overflowed are not to be trusted either.
         gain = (loss_scale / last_scale).masked_fill_(overflowed > 0, 0)
         last_scale.copy_(loss_scale)

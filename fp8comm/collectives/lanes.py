@@ -10,8 +10,7 @@ from typing import Generic, TypeVar
 
 import torch
 
-from fp8comm import kernels
-from fp8comm._streams import is_capturing, may_wait_on
+from fp8comm import _streams, kernels
 
 T = TypeVar("T")
 
@@ -20,7 +19,7 @@ class Handle(Generic[T]):
     """An operation in flight. Leave its inputs and outputs alone until `wait()` returns."""
 
     def __init__(
-        self, future: "concurrent.futures.Future[T]", pending: "_Pending | None" = None
+        self, future: "concurrent.futures.Future[T]", pending: _streams.Mark | None = None
     ) -> None:
         self._future = future
         self._pending = pending
@@ -34,7 +33,7 @@ class Handle(Generic[T]):
         return self._future.result()
 
     def is_completed(self) -> bool:
-        return self._future.done() and (self._pending is None or self._pending.event.query())
+        return self._future.done() and (self._pending is None or self._pending.is_reached())
 
 
 class Lane:
@@ -103,56 +102,29 @@ class StreamLane(Lane):
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device, priority=-1)
-        self._last: _Pending | None = None
+        self._stream = _streams.SideStream(device)
+        self._last: _streams.Mark | None = None
 
     def run(self, job: Callable[[], T]) -> T:
         # Within a capture, only this orders two jobs that share a plan's buffer or a residual.
         if self._last is not None and not self._last.joined:
             self._last.join()
-        with torch.cuda.device(self._device):
-            return job()
+        return job()
 
     def run_for_host(self, job: Callable[[], T]) -> T:
-        if is_capturing(self._device):
+        if _streams.is_capturing(self._device):
             raise RuntimeError(
                 "ranks cannot agree while a CUDA graph is captured; use a plan or agree=False"
             )
         # Not the current stream, or the host would wait for all the compute queued there.
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+        with self._stream.entered():
             return job()
 
     def start(self, job: Callable[[], T], tensors: Iterable[torch.Tensor] = ()) -> Handle[T]:
-        self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        for tensor in tensors:
-            # The allocator must not hand these out again, even if the handle is dropped.
-            tensor.record_stream(self._stream)
-        try:
-            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-                result = job()
-        except BaseException:
-            # No handle will join what the job has enqueued so far.
-            torch.cuda.current_stream(self._device).wait_stream(self._stream)
-            raise
-        self._last = _Pending(self._stream, self._device)
+        with self._stream.forked(tensors):
+            result = job()
+        self._last = self._stream.mark()
         return Handle(_resolved(result), self._last)
-
-
-class _Pending:
-    """All that `stream` has been given so far."""
-
-    def __init__(self, stream: torch.cuda.Stream, device: torch.device) -> None:
-        self.event = stream.record_event()
-        self.joined = False
-        self._stream, self._device = stream, device
-        self._captured = is_capturing(device)
-
-    def join(self) -> None:
-        # A capture starts with all earlier work done and ends with its own joined, so an event
-        # from across its edge, which CUDA would refuse, has nothing left to order.
-        if self._captured == is_capturing(self._device) and may_wait_on(self._stream):
-            torch.cuda.current_stream(self._device).wait_event(self.event)
-            self.joined = True
 
 
 def _resolved(result: T) -> "concurrent.futures.Future[T]":

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fp8comm import _version, kernels, storage
+from fp8comm import _streams, _version, kernels, storage
 from fp8comm.collectives import agreement, counting, deliver, transport
 from fp8comm.collectives.agreement import FRAME_BYTES, Call, MismatchError, Refusing
 from fp8comm.collectives.arguments import Arguments, Destinations, Input
@@ -164,7 +164,7 @@ def recv(
         nbytes = call.tensors[0].sections.nbytes
         return call, arrival, kernels.empty([nbytes], torch.uint8, arrival)
 
-    if "nccl" not in comm.backends.values():
+    if "nccl" not in comm.backends.values() and not _streams.has_streams(comm.control_device):
         return submit(control_lane, "recv", lambda: payload(*announcement()), (), async_op)
     # NCCL's part must be enqueued by the calling thread, in call order.
     call, arrival, buffer = control_lane.run(announcement)
@@ -187,7 +187,7 @@ def _receive_call(comm: Communicator, peer: int) -> Call:
         if nbytes:
             hop = transport.point_hop([], [[Span(peer, 0, nbytes)]])
             comm.transport(data.device).run(data, hop)
-        return bytes(data.cpu().numpy())
+        return _streams.download(data)
 
     frame = receive(FRAME_BYTES)
     frame += receive(agreement.frame_length(frame) - FRAME_BYTES)

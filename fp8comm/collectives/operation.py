@@ -7,8 +7,8 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from fp8comm import _text, kernels
-from fp8comm._streams import Turns
+from fp8comm import _streams, _text, kernels
+from fp8comm._streams import StreamGuard
 from fp8comm.collectives import agreement, counting, topology
 from fp8comm.collectives.agreement import Agreement, Call, MismatchError
 from fp8comm.collectives.arguments import Arguments, Outs
@@ -44,7 +44,7 @@ class Operation:
         """A plan's buffer."""
         self.results: list[torch.Tensor] = []
         """What a call without `out` writes to, where that is not the buffer."""
-        self._turns = Turns()
+        self._turns = StreamGuard()
 
     def start(self, args: Arguments, async_op: bool) -> Any:
         raise NotImplementedError
@@ -55,7 +55,7 @@ class Operation:
     def keep_buffer(self) -> None:
         with torch.inference_mode(False):
             self.kept = self.new_buffer().zero_()
-        self._turns.take(self.device, ())
+        self._turns.acquire(self.device, ())
 
     def new_buffer(self) -> torch.Tensor:
         """For results that view it."""
@@ -72,12 +72,12 @@ class Operation:
     def submit(self, job: Callable[[], T], touched: object, async_op: bool) -> T | Handle[T]:
         counting.record(self.traffic, self.counters)
         touched = (touched, self.kept, self.recipe.scale)
-        if self.kept is not None and self.kept.is_cuda:
+        if self.kept is not None and _streams.has_streams(self.device):
             job = functools.partial(self._in_turn, job, self.kept)
         return submit(self.comm.lane(self.device), self.name, job, touched, async_op)
 
     def _in_turn(self, job: Callable[[], T], kept: torch.Tensor) -> T:
-        self._turns.take(self.device, (kept, *self.results))
+        self._turns.acquire(self.device, (kept, *self.results))
         return job()
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from fp8comm import _text
-from fp8comm._streams import Turns, is_capturing
+from fp8comm._streams import StreamGuard, is_capturing
 from fp8comm.formats import ceil_div
 
 
@@ -26,7 +26,7 @@ class Userbuffers:
             raise ValueError(f"max_tokens must be a positive integer, but is {max_tokens!r}")
         self._max_tokens = max_tokens
         self._regions: dict[tuple[torch.device, int], torch.Tensor] = {}
-        self._turns = collections.defaultdict[torch.device, Turns](Turns)
+        self._turns = collections.defaultdict[torch.device, StreamGuard](StreamGuard)
         self._captured: dict[int, torch.Tensor] = {}
         self._in_use = threading.Lock()
         self._closed = self._warned = False
@@ -82,7 +82,7 @@ class Userbuffers:
         self._check(0)
         with self._in_use:
             regions = (region for (home, _), region in self._regions.items() if home == device)
-            self._turns[device].take(device, regions)
+            self._turns[device].acquire(device, regions)
             yield
 
     def _lend(self, device: torch.device, index: int, nbytes: int, capacity: int) -> torch.Tensor:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from fp8comm import _text, _torch_private
+from fp8comm import _streams, _text, _torch_private
 from fp8comm.collectives import counting, topology
 from fp8comm.collectives.communicator import Communicator, communicator
 from fp8comm.collectives.feedback import ErrorFeedback
@@ -163,9 +163,7 @@ class DDPHooks(Hooks):
             parse_op("avg", self._comm.size)[1],
             self._gradients.loss_scale(device),
         )
-        done: torch.futures.Future[torch.Tensor] = torch.futures.Future(
-            devices=[device] if flat.is_cuda else None
-        )
+        done = _streams.future(device)
 
         def job() -> None:
             try:

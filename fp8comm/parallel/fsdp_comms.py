@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from fp8comm import _streams
 from fp8comm._torch_private import FSDPListener, FSDPParameter, FSDPUnit
 from fp8comm.collectives import counting, deliver
 from fp8comm.collectives.codec import Unpacker
@@ -95,7 +96,7 @@ class AllGather(_Comm):
 
         counting.record(delivery.traffic, self.hooks.counters)
         # On CUDA, FSDP has put us on a stream of its own. On the CPU it would block on a prefetch.
-        in_background = async_op or device.type == "cpu"
+        in_background = async_op or not _streams.has_streams(device)
         handle = submit(lane, "fsdp_all_gather", job, output_tensor, in_background)
         return _Work(handle) if handle else None
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fp8comm._streams import Turns
+from fp8comm._streams import StreamGuard
 from fp8comm.formats import Format
 from fp8comm.kernels import arithmetic
 
@@ -36,7 +36,7 @@ class _DeviceState:
     def __init__(self, size: int, dtype: torch.dtype) -> None:
         with torch.inference_mode(False):
             self._tensor = torch.zeros(size, dtype=dtype, device="cpu")
-        self._turns = Turns()
+        self._turns = StreamGuard()
 
     @property
     def device(self) -> torch.device:
@@ -45,12 +45,12 @@ class _DeviceState:
     @contextlib.contextmanager
     def on(self, device: torch.device) -> Iterator[torch.Tensor]:
         with _LOCK:
-            self._turns.take(self.device, [self._tensor])
+            self._turns.acquire(self.device, [self._tensor])
             if device != self.device:
                 with torch.inference_mode(False):
                     self._tensor = self._tensor.to(device)
-                self._turns = Turns()
-                self._turns.take(device, [self._tensor])
+                self._turns = StreamGuard()
+                self._turns.acquire(device, [self._tensor])
             yield self._tensor
 
     def read(self) -> torch.Tensor:
@@ -63,7 +63,7 @@ class _DeviceState:
             tensor.copy_(values.detach())
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_tensor": self.read(), "_turns": Turns()}
+        return {"_tensor": self.read(), "_turns": StreamGuard()}
 
 
 class DelayedScaling:

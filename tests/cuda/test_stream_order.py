@@ -6,7 +6,7 @@ import types
 import pytest
 import torch
 
-from fp8comm._streams import Turns
+from fp8comm._streams import StreamGuard
 from fp8comm.collectives.communicator import Communicator
 from fp8comm.collectives.lanes import StreamLane
 
@@ -67,23 +67,23 @@ def capture():
 
 
 def test_a_turn_waits_for_the_last_one_only_on_another_stream():
-    turns, first = Turns(), torch.cuda.current_stream()
-    turns.take(GPU, [])
-    turns.take(GPU, [])
+    turns, first = StreamGuard(), torch.cuda.current_stream()
+    turns.acquire(GPU, [])
+    turns.acquire(GPU, [])
     with torch.cuda.stream(Stream()) as second:
-        turns.take(GPU, [])
+        turns.acquire(GPU, [])
     assert (first.waited_for, second.waited_for) == ([], [first])
 
 
 def test_turns_are_ordered_within_a_capture_and_not_across_its_edge():
-    turns, side = Turns(), Stream()
-    turns.take(GPU, [])
+    turns, side = StreamGuard(), Stream()
+    turns.acquire(GPU, [])
     with capture() as origin:
-        turns.take(GPU, [])
+        turns.acquire(GPU, [])
         side.wait_stream(origin)
         with torch.cuda.stream(side):
-            turns.take(GPU, [])
-        turns.take(GPU, [])
+            turns.acquire(GPU, [])
+        turns.acquire(GPU, [])
     assert origin.waited_for == [side]
 
 
