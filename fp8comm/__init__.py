@@ -50,7 +50,7 @@ from fp8comm.storage import (
 )
 
 if TYPE_CHECKING:
-    from fp8comm.parallel.tensor import (
+    from fp8comm.parallel.tp import (
         ColwiseParallel,
         PrepareModuleInput,
         RowwiseParallel,
@@ -116,7 +116,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Importing DTensor takes as long as importing torch, so tensor parallelism loads on first use.
     if name in __all__:
-        return getattr(importlib.import_module("fp8comm.parallel.tensor"), name)
+        return getattr(importlib.import_module("fp8comm.parallel.tp"), name)
     raise AttributeError(f"module 'fp8comm' has no attribute {name!r}")
 
 

@@ -2,7 +2,7 @@
 
 `config` turns a userbuffers file into a `Route` for each collective. `flight` runs exchanges in
 the background, in `buffers`; `gather` and `scatter` interleave them with matmuls. `matmul` offers
-those to users, and `linear` to the tensor-parallel styles.
+those to users.
 """
 
 from fp8comm.overlap.buffers import Userbuffers

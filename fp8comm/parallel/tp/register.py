@@ -17,8 +17,8 @@ from fp8comm.overlap.entries import check_spelling
 from fp8comm.parallel import registration
 from fp8comm.parallel.handle import Hooks, Row
 from fp8comm.parallel.selection import Names
-from fp8comm.parallel.tensor import styles
-from fp8comm.parallel.tensor.site import Overlap, Settings, Site
+from fp8comm.parallel.tp import styles
+from fp8comm.parallel.tp.site import Overlap, Settings, Site
 
 Style = parallel.ParallelStyle
 Plan = Style | Mapping[str, Style | str]

@@ -18,10 +18,10 @@ from fp8comm.overlap import OverlapConfig, Userbuffers
 from fp8comm.overlap.config import Route, Routes
 from fp8comm.overlap.entries import BULK
 from fp8comm.overlap.flight import Channel, settle
-from fp8comm.overlap.linear import Exchange
 from fp8comm.overlap.matmul import check_tokens
 from fp8comm.overlap.pieces import Split
 from fp8comm.parallel.handle import Hooks
+from fp8comm.parallel.tp.linear import Exchange
 from fp8comm.wire import Descriptor
 
 Overlap = OverlapConfig | Mapping[str, Any] | str | os.PathLike[str] | None

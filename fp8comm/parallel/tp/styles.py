@@ -19,9 +19,9 @@ from fp8comm import _text
 from fp8comm.formats import FormatLike
 from fp8comm.overlap import Userbuffers
 from fp8comm.overlap.entries import COLUMN_LAYERS, ROW_LAYERS, check_spelling
-from fp8comm.parallel.tensor.block import Block
-from fp8comm.parallel.tensor.layers import ColumnLayer, RowLayer
-from fp8comm.parallel.tensor.site import Overlap, Settings, Site
+from fp8comm.parallel.tp.block import Block
+from fp8comm.parallel.tp.layers import ColumnLayer, RowLayer
+from fp8comm.parallel.tp.site import Overlap, Settings, Site
 
 LinearStyle = parallel.ColwiseParallel | parallel.RowwiseParallel
 

@@ -9,9 +9,9 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from fp8comm import _torch_private
 from fp8comm.overlap.config import Route
-from fp8comm.overlap.linear import ColumnLinear, Cut, Exchange, Join, RowLinear
 from fp8comm.overlap.pieces import Split
-from fp8comm.parallel.tensor.site import (
+from fp8comm.parallel.tp.linear import ColumnLinear, Cut, Exchange, Join, RowLinear
+from fp8comm.parallel.tp.site import (
     Linear,
     Settings,
     Site,

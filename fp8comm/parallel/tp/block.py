@@ -17,8 +17,8 @@ from torch.distributed.tensor.parallel import PrepareModuleInput
 
 from fp8comm.formats import DTYPES
 from fp8comm.overlap.pieces import Region
-from fp8comm.parallel.tensor.layers import HANDOVER, ColumnLayer, Handover, multiply
-from fp8comm.parallel.tensor.site import Settings, Site
+from fp8comm.parallel.tp.layers import HANDOVER, ColumnLayer, Handover, multiply
+from fp8comm.parallel.tp.site import Settings, Site
 
 
 class Block(Site):
