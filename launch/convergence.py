@@ -10,10 +10,10 @@ import json
 import statistics
 from pathlib import Path
 
-import options
 import torch
 import torch.distributed as dist
 import train
+from helpers import options
 
 from fp8comm import _text
 

@@ -10,16 +10,16 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable
 
-import options
 import torch
 import torch.distributed as dist
 import train
+from helpers import options
 from tqdm import trange
 
 import fp8comm
 from fp8comm import _text
-from fp8comm import job as jobs
-from fp8comm.bench import report, timing
+from fp8comm.cli import job as jobs
+from fp8comm.cli.bench import report, timing
 from fp8comm.formats import FORMAT_NAMES
 
 WARM_UP_STEPS = 20

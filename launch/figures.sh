@@ -50,6 +50,6 @@ for part in "${parts[@]}"; do
     rm -f "$RESULTS/$part.json"
     "part_$part" --json "$RESULTS/$part.json" | tee "$RESULTS/$part.txt" || failed+=("$part")
 done
-python launch/figure_tables.py "$RESULTS" "$DOCS/performance.md"
+PYTHONPATH=launch${PYTHONPATH:+:$PYTHONPATH} python -m helpers.figure_tables "$RESULTS" "$DOCS/performance.md"
 echo "== done, at $SECONDS s"
 ((${#failed[@]} == 0)) || { echo "failed: ${failed[*]}" >&2 && exit 1; }

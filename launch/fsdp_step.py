@@ -9,18 +9,18 @@ import argparse
 import math
 import os
 
-import options
 import torch
 import torch.nn.functional as F
-from model import VOCABULARY, Transformer
+from helpers import options
+from helpers.model import VOCABULARY, Transformer
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import fp8comm
 from fp8comm import _text
-from fp8comm import job as jobs
-from fp8comm.bench import report, timing, traffic
-from fp8comm.bench.report import Column
+from fp8comm.cli import job as jobs
+from fp8comm.cli.bench import report, timing, traffic
+from fp8comm.cli.bench.report import Column
 
 COLUMNS = (
     Column("weights", "weights"),

@@ -74,7 +74,7 @@ small=()
 stage build 22 env FP8COMM_CUDA_ARCHS="${FP8COMM_CUDA_ARCHS:-$archs}" \
     "$python" setup.py build_ext --inplace
 stage doctor 26 "$python" -m fp8comm doctor --device "$device"
-stage kernels 41 "$python" "${pytest[@]}" tests/kernels tests/storage tests/cuda
+stage kernels 41 "$python" "${pytest[@]}" tests/unit/kernels tests/unit/storage tests/cuda
 stage bandwidth 50 "$python" -m fp8comm bench kernels --device "$device" --baselines \
     --json "$logs/bandwidth.json" "${small[@]}"
 
@@ -82,16 +82,16 @@ stage bandwidth 50 "$python" -m fp8comm bench kernels --device "$device" --basel
 sanitizer=(env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1
     --report-api-errors no --kernel-name kns=fp8comm)
 stage memcheck 60 "${sanitizer[@]}" --tool memcheck \
-    "$python" "${pytest[@]}" tests/cuda/test_geometry.py tests/kernels/test_parity.py
+    "$python" "${pytest[@]}" tests/cuda/test_geometry.py tests/unit/kernels/test_parity.py
 stage racecheck 67 "${sanitizer[@]}" --tool racecheck \
     "$python" "${pytest[@]}" tests/cuda/test_geometry.py
 
 # With one GPU, tests/distributed/conftest.py makes each rank look like another host to NCCL.
 ranks=("$python" -m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node)
 stage collectives 80 "${ranks[@]}" 2 "${pytest[@]}" tests/distributed/{collectives,cuda}
-stage training 89 "${ranks[@]}" 2 "${pytest[@]}" tests/distributed/{fsdp,tp}
+stage training 89 "${ranks[@]}" 2 "${pytest[@]}" tests/distributed/{overlap,parallel}
 stage three_ranks 100 "${ranks[@]}" 3 "${pytest[@]}" \
-    tests/distributed/{collectives/test_two_levels,tp/test_matmul,fsdp/test_{values,against_stock}}.py
+    tests/distributed/{collectives/test_two_levels,overlap/test_matmul,parallel/fsdp/test_{values,against_stock}}.py
 
 echo
 cat "$logs/bandwidth.log"

@@ -1,7 +1,7 @@
 """Print the tables of docs/scale.md, from the layouts that the collectives would run."""
 
-import pages
 import torch
+from helpers import pages
 
 from fp8comm import get_format
 from fp8comm.collectives import deliver

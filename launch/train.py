@@ -12,14 +12,13 @@ from argparse import Namespace
 from collections import defaultdict
 from typing import NamedTuple
 
-import checkpoint
-import options
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from corpus import Corpus
-from model import Transformer
-from tensor_plan import plan_for
+from helpers import checkpoint, options
+from helpers.corpus import Corpus
+from helpers.model import Transformer
+from helpers.tensor_plan import plan_for
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard

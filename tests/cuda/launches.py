@@ -1,4 +1,4 @@
-"""Launches of a chosen geometry, as cases that tests/kernels/cases.py can run and compare."""
+"""Launches of a chosen geometry, as cases that tests/unit/kernels/cases.py can run and compare."""
 
 import math
 
@@ -8,7 +8,7 @@ from fp8comm import kernels
 from fp8comm.formats import get_format
 from fp8comm.kernels import OWN, Packed, Peer, Segment, Table
 from fp8comm.wire import align
-from tests.kernels.cases import GUARD, Case
+from tests.unit.kernels.cases import GUARD, Case
 
 CPU = torch.device("cpu")
 

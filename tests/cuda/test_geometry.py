@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.cuda.launches import case_of, dense_table
-from tests.kernels.cases import check
+from tests.unit.kernels.cases import check
 
 KERNELS = ("pack", "unpack", "reduce")
 PATCH = 2048

@@ -8,7 +8,7 @@ from fp8comm import kernels
 from fp8comm.formats import FORMAT_NAMES
 from fp8comm.kernels import Packed
 from tests.cuda.launches import case_of, dense_table, quantize
-from tests.kernels.cases import check
+from tests.unit.kernels.cases import check
 
 pytestmark = pytest.mark.parametrize("gpu", [torch.device("cuda", 0)], ids=["cuda"])
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.cuda.launches import CPU, case_of, dense_table
 from tests.cuda.planted import BUGS
-from tests.kernels.cases import check
+from tests.unit.kernels.cases import check
 
 
 @pytest.mark.parametrize("name", BUGS)

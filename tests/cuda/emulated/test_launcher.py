@@ -9,7 +9,7 @@ from fp8comm import _C, kernels
 from fp8comm.kernels import cuda
 from tests.cuda.launches import CPU, case_of, dense_table
 from tests.cuda.shim.plugin import Stream
-from tests.kernels.cases import check
+from tests.unit.kernels.cases import check
 
 
 def needing_an_upload():

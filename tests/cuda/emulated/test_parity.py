@@ -8,7 +8,7 @@ import torch
 
 from fp8comm.formats import FORMAT_NAMES
 from tests.cuda.launches import CPU, case_of, dense_table
-from tests.kernels.cases import check, random_case, variants
+from tests.unit.kernels.cases import check, random_case, variants
 
 # sm_80 converts FP8 in software, and sm_89 has the least shared memory.
 GPUS = list(itertools.product((90, 80, 89), (False, True)))

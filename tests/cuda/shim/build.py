@@ -1,6 +1,6 @@
 """Builds fp8comm._C on the shim, and runs pytest on it under ASan and UBSan.
 
-`python -m tests.cuda.shim.build tests/storage` sends any tests' launches through the CUDA source.
+`python -m tests.cuda.shim.build tests/unit/storage` runs those tests on the CUDA source.
 """
 
 import os

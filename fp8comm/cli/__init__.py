@@ -1,0 +1,5 @@
+"""The `fp8comm` command: `doctor` and the benchmarks."""
+
+from fp8comm.cli.command import main
+
+__all__ = ["main"]

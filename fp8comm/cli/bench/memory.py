@@ -1,0 +1,131 @@
+"""Measure the collectives' extra memory, and how it and their time grow with size. Needs torchrun.
+
+Memory is the peak resident set that Linux reports, or torch's peak on a GPU.
+"""
+
+import argparse
+import contextlib
+import ctypes
+import gc
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from fp8comm import _text
+from fp8comm.cli.bench import report, timing, workload
+from fp8comm.cli.bench.report import Column, Result
+from fp8comm.cli.bench.workload import Workload
+from fp8comm.collectives import count
+
+COLUMNS = (
+    Column("collective", "collective"),
+    Column("format", "format"),
+    Column("call", "call"),
+    Column("size", "size", _text.size),
+    Column("packed", "packed_bytes", _text.size),
+    Column("extra memory", "extra_bytes", _text.size),
+    Column("/ packed", "times_packed", report.ratio),
+    Column("time", "seconds", report.duration),
+    Column("memory growth", "memory_growth", report.ratio),
+    Column("time growth", "time_growth", report.ratio),
+)
+LEGEND = """\
+packed: the bytes that a rank sends and receives in one call.
+extra memory: the worst rank's peak, beyond its input and output; a plan's own buffer included.
+growth: per byte of input, relative to the smallest size. 1.00x is linear."""
+
+_CALLS = 3
+_CLEAR_REFS = Path("/proc/self/clear_refs")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    workload.add_arguments(parser, sizes=("32MiB", "320MiB"))
+    workload.add_seconds(parser)
+    report.add_arguments(parser, plots=False)
+
+
+def run(args: argparse.Namespace) -> int:
+    cases, formats = workload.cases(args)
+    with workload.join(args) as job:
+        results: list[Result] = []
+        for name, group in itertools.groupby(cases, key=lambda case: case[0]):
+            works = [Workload(job, name, size) for _, size in group]
+            ways = list(itertools.product(formats, (True, False)))
+            for fmt, planned in report.progress(ways, name, show=job.rank == 0):
+                results += _compare(works, fmt, planned, args.seconds)
+        if job.rank == 0:
+            settings = {**job.settings, **report.environment(job.device)}
+            report.publish(args, settings, COLUMNS, results, [LEGEND])
+    return 0
+
+
+def peak_bytes(device: torch.device, action: Callable[[], object]) -> int:
+    """How far memory rises above its present level during `action`."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        action()
+        return torch.cuda.max_memory_allocated(device) - before
+    # Memory that malloc has kept would be used again without showing.
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+    try:
+        _CLEAR_REFS.write_text("5")  # Sets the peak to the present size.
+    except OSError as error:
+        raise ValueError(f"measuring CPU memory needs Linux's {_CLEAR_REFS}: {error}") from error
+    before = _resident_peak()
+    action()
+    return _resident_peak() - before
+
+
+def _resident_peak() -> int:
+    return int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) << 10
+
+
+def _compare(
+    works: Sequence[Workload], fmt: str, planned: bool, seconds: float
+) -> Iterator[Result]:
+    job, smallest = works[0].job, works[0]
+    extras = {work: _extra_bytes(work, fmt, planned) for work in works}
+    calls = {work: work.call(fmt, planned=planned) for work in works}
+    timings = timing.interleave(calls, job.device, seconds=seconds, slowest=job.largest)
+    for work, extra in extras.items():
+        with count() as counted:
+            work.check(fmt, calls[work])
+        # Whatever one rank sends, another receives.
+        packed = 2 * sum(job.gather(counted.bytes_sent)) // job.size
+        factor, base = work.size / smallest.size, extras[smallest]
+        yield {
+            "collective": work.collective,
+            "format": fmt,
+            "call": "planned" if planned else "plain",
+            "size": work.size,
+            "packed_bytes": packed,
+            "extra_bytes": extra,
+            "times_packed": extra / packed,
+            "seconds": timings[work].median,
+            "memory_growth": extra / base / factor if base > 0 else None,
+            "time_growth": timings[work].times(timings[smallest]) / factor,
+        }
+
+
+def _extra_bytes(work: Workload, fmt: str, planned: bool) -> int:
+    job = work.job
+    # A group keeps a scratch buffer for plain calls, so each measurement gets a new one.
+    group = dist.new_group()
+    Workload(job, work.collective, 1 << 16).call(fmt, planned=planned, group=group)()
+
+    def action() -> None:
+        call = work.call(fmt, planned=planned, group=group)
+        for _ in range(_CALLS):
+            call()
+
+    extra = peak_bytes(job.device, action)
+    job.barrier()
+    dist.destroy_process_group(group)
+    return int(job.largest(extra))

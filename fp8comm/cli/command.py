@@ -1,0 +1,55 @@
+"""Parse the command line, and run the command that it names."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+
+from fp8comm._version import __version__
+from fp8comm.cli import doctor
+from fp8comm.cli.bench import collectives, kernels, memory, overlap, plans, traffic
+from fp8comm.cli.bench.workload import WrongOutput
+
+BENCHMARKS = {
+    "kernels": kernels,
+    "collectives": collectives,
+    "traffic": traffic,
+    "memory": memory,
+    "plans": plans,
+    "overlap": overlap,
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0, or 1 for a fault or a wrong result, or 2 for bad settings."""
+    args = _parser().parse_args(argv)
+    try:
+        return args.command.run(args)
+    except (ValueError, WrongOutput) as error:
+        print(f"fp8comm: {error}", file=sys.stderr)
+        return 1 if isinstance(error, WrongOutput) else 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="fp8comm",
+        description="Check and measure an installation. On several ranks: "
+        "torchrun --nproc-per-node 2 -m fp8comm ...",
+    )
+    parser.add_argument("--version", action="version", version=f"fp8comm {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    _add(commands, "doctor", doctor)
+    bench = commands.add_parser("bench", help="Measure speed, bytes and memory.")
+    benchmarks = bench.add_subparsers(required=True, metavar="BENCHMARK")
+    for name, module in BENCHMARKS.items():
+        _add(benchmarks, name, module)
+    return parser
+
+
+def _add(commands: argparse._SubParsersAction, name: str, module: ModuleType) -> None:
+    text = module.__doc__ or ""
+    parser = commands.add_parser(name, help=text.partition("\n")[0], description=text)
+    module.add_arguments(parser)
+    parser.set_defaults(command=module)

@@ -1,0 +1,77 @@
+"""Describe the installation and test it; under torchrun, the collectives too.
+
+The exit status is 1 if anything is at fault.
+"""
+
+import argparse
+import textwrap
+from collections.abc import Sequence
+
+import torch
+
+from fp8comm import _text
+from fp8comm.cli import job
+from fp8comm.cli.doctor import installation, selftest
+from fp8comm.cli.doctor.finding import FAULT, Finding, attempt
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    job.add_arguments(parser)
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        default=120,
+        metavar="SECONDS",
+        help="how long to wait for other ranks (default: %(default)s)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if not 0 < args.timeout <= 86400:
+        raise ValueError(f"--timeout must be above 0 and at most 86400, but is {args.timeout}")
+    if not job.is_launched():
+        job.check_device(args.device)
+        gpus = range(torch.cuda.device_count() if args.device != "cpu" else 0)
+        findings = _local([torch.device("cuda", index) for index in gpus])
+        findings.append(Finding("collectives", "not tested: run torchrun ... -m fp8comm doctor"))
+        print(_report([findings]))
+        return _has_fault([findings])
+
+    findings = []
+    try:
+        with job.join(args.device, args.timeout) as ranks:
+            findings += _local([ranks.device] if ranks.device.type == "cuda" else [])
+            findings.append(installation.topology(ranks))
+            findings.append(attempt("collectives", selftest.collectives, ranks))
+            everyones = ranks.gather(findings)
+            ranks.say(_report(everyones))
+    except RuntimeError as error:
+        # The ranks cannot reach each other, so each speaks for itself.
+        everyones = [[*(findings or _local([])), Finding("process group", str(error), FAULT)]]
+        print(_report(everyones))
+    return _has_fault(everyones)
+
+
+def _local(gpus: Sequence[torch.device]) -> list[Finding]:
+    return [*installation.describe(gpus), *selftest.backends(gpus)]
+
+
+def _has_fault(by_rank: Sequence[Sequence[Finding]]) -> int:
+    return int(any(each.level == FAULT for findings in by_rank for each in findings))
+
+
+def _report(by_rank: Sequence[Sequence[Finding]]) -> str:
+    """One line for each finding; one that not all ranks share names those that have it."""
+    subjects: dict[str, dict[Finding, list[int]]] = {}
+    for rank, findings in enumerate(by_rank):
+        for finding in findings:
+            subjects.setdefault(finding.subject, {}).setdefault(finding, []).append(rank)
+    width = max(map(len, subjects)) + 2
+    lines = []
+    for subject, holders in subjects.items():
+        for (_, text, level), ranks in holders.items():
+            where = f"{_text.ranks(ranks)}: " if len(ranks) < len(by_rank) else ""
+            body = textwrap.indent(f"{level and level + ': '}{where}{text}", " " * width)
+            lines.append(subject + body[len(subject) :])
+    faults = [name for name, found in subjects.items() if _has_fault([list(found)])]
+    return "\n".join([*lines, "", f"Faults: {', '.join(faults)}." if faults else "No faults."])

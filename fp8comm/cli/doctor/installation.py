@@ -1,0 +1,81 @@
+"""What is installed, and what it runs on."""
+
+import os
+import platform
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from fp8comm import _C, _text
+from fp8comm._version import __version__
+from fp8comm.cli.doctor.finding import FAULT, WARNING, Finding
+from fp8comm.cli.job import Job
+from fp8comm.collectives.topology import NODE, RANKS_PER_NODE
+
+
+def describe(gpus: Sequence[torch.device]) -> Iterator[Finding]:
+    yield Finding("fp8comm", f"{__version__} in {Path(_C.__file__).parent}")
+    yield Finding(
+        "python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
+    )
+    backends = [name for name in ("gloo", "nccl") if dist.is_backend_available(name)]
+    built_for = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU"
+    yield Finding("torch", f"{torch.__version__} for {built_for}, with {' and '.join(backends)}")
+    yield _cpu()
+    yield _cuda(has_gpus=bool(gpus))
+    for gpu in gpus:
+        yield _gpu(gpu)
+    if not gpus:
+        yield Finding("GPU", "none in use" if torch.cuda.is_available() else "torch sees none")
+
+
+def topology(job: Job) -> Finding:
+    nodes = job.topology
+    source = next((name for name in (RANKS_PER_NODE, NODE) if os.environ.get(name)), "host")
+    lines = [
+        f"{job.settings['backend']}, ranks: {job.size}, nodes: {len(nodes.nodes)} (by {source}); "
+        f"sums take {'two levels' if nodes.has_two_levels else 'one level'}",
+        *(f"node {index}: {_text.ranks(ranks)}" for index, ranks in enumerate(nodes.nodes)),
+    ]
+    return Finding("topology", "\n".join(lines))
+
+
+def _cpu() -> Finding:
+    text = f"uses {_C.cpu.instruction_set()} of {', '.join(_C.cpu.instruction_sets())}"
+    if _C.cpu.has_threads:
+        return Finding("CPU build", f"{text}; threads: {torch.get_num_threads()}")
+    return Finding("CPU build", f"{text}, on one thread: the compiler had no OpenMP", WARNING)
+
+
+def _cuda(has_gpus: bool) -> Finding:
+    if _C.cuda is None:
+        if not has_gpus:
+            return Finding("CUDA build", "none")
+        text = "none, so GPUs take the slow reference; reinstall with nvcc on PATH, FP8COMM_CUDA=1"
+        return Finding("CUDA build", text, WARNING)
+    runtime, driver = _C.cuda.runtime_version(), _C.cuda.driver_version()
+    text = (
+        f"{', '.join(f'sm_{each}' for each in _C.cuda.architectures())}; runtime "
+        f"{_dotted(runtime)}, {f'driver {_dotted(driver)}' if driver else 'no driver'}"
+    )
+    # The runtime is linked statically, so torch working with this driver proves nothing.
+    if driver // 1000 < runtime // 1000 and (driver or has_gpus):
+        cure = f"the runtime needs a driver for CUDA {runtime // 1000}; update the driver, or "
+        cure += "rebuild with an older toolkit"
+        return Finding("CUDA build", f"{text}: {cure}", FAULT if has_gpus else WARNING)
+    return Finding("CUDA build", text)
+
+
+def _gpu(device: torch.device) -> Finding:
+    gpu = torch.cuda.get_device_properties(device)
+    capability = 10 * gpu.major + gpu.minor
+    text = f"{device}, {gpu.name}, sm_{capability}, {_text.size(gpu.total_memory)}"
+    if _C.cuda is not None and capability < min(_C.cuda.architectures()):
+        return Finding("GPU", f"{text}: older than all that this build was compiled for", FAULT)
+    return Finding("GPU", text)
+
+
+def _dotted(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"

@@ -1,0 +1,153 @@
+"""Write the results of launch/figures.sh into docs/performance.md, between its markers.
+
+PYTHONPATH=launch python -m helpers.figure_tables RESULTS_FOLDER PAGE
+"""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fp8comm import _text
+from fp8comm.cli.bench.collectives import winning
+from fp8comm.cli.bench.report import duration, grouped
+from helpers import pages
+
+LINKS = {
+    "1gbit": "1 Gbit/s",
+    "2x2": "1 Gbit/s, 2 nodes of 2 ranks",
+    "10gbit": "10 Gbit/s",
+    "loopback": "loopback",
+}
+FORMATS = ("mxfp8", "nvfp4")
+
+Row = dict[str, object]
+
+
+class Results:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def read(self, part: str) -> dict[str, Any]:
+        return json.loads((self._folder / f"{part}.json").read_text())
+
+    def __getitem__(self, part: str) -> list[dict[str, Any]]:
+        return self.read(part)["results"]
+
+
+def times(ratio: float | None) -> str:
+    return "–" if ratio is None else f"{ratio:.{2 if ratio < 10 else 0}f}×"
+
+
+def size(nbytes: int) -> str:
+    return _text.size(nbytes).replace(".00", "")
+
+
+def hardware(results: Results) -> Iterator[Row]:
+    settings = results.read("kernels")["settings"]
+    yield {
+        "processor": settings["device"],
+        "cores": os.cpu_count(),
+        "instructions": settings["instructions"],
+        "torch": settings["torch"],
+    }
+
+
+def collectives(results: Results) -> Iterator[Row]:
+    for part, link in LINKS.items():
+        for name, rows in grouped(results[part], "collective").items():
+            sweeps = grouped(rows, "format")
+            row: Row = {"link": link, "collective": f"`{name}`"}
+            row |= {base: duration(sweeps[base][-1]["seconds"]) for base in ("stock", "exact")}
+            for fmt in FORMATS:
+                last = sweeps[fmt][-1]
+                row[f"`{fmt}`"] = f"{duration(last['seconds'])} (**{times(last['speedup'])}**)"
+            yield row | {"`mxfp8` vs stock": times(sweeps["mxfp8"][-1]["speedup_over_stock"])}
+
+
+def break_even(results: Results) -> Iterator[Row]:
+    for part in ("1gbit", "10gbit", "loopback"):
+        for name, rows in grouped(results[part], "collective").items():
+            sweeps = grouped(rows, "format")
+            row: Row = {"link": LINKS[part], "collective": f"`{name}`"}
+            for fmt in FORMATS:
+                won = winning(sweeps[fmt])
+                row[f"`{fmt}` wins from"] = size(won[0]["size"]) if won else "never"
+            ours, stock = sweeps["mxfp8"][0], sweeps["stock"][0]
+            row["stock, 4 KiB"] = duration(stock["seconds"])
+            yield row | {"`mxfp8` takes": times(1 / ours["speedup_over_stock"])}
+
+
+def fsdp(results: Results) -> Iterator[Row]:
+    for each in results["fsdp"]:
+        formats = {side: f"`{each[side]}`" for side in ("weights", "grads")}
+        yield {**formats, "step": duration(each["seconds"]), "speed-up": times(each["speed_up"])}
+
+
+def overlap(results: Results) -> Iterator[Row]:
+    for each in results["overlap"]:
+        row: Row = {key: f"`{each[key]}`" for key in ("operation", "method")}
+        for phase in ("matmul", "transfer", "in_turn", "overlapped"):
+            row[phase.replace("_", " ")] = duration(each[f"{phase}_seconds"])
+        yield row | {"ratio": times(each["ratio"])}
+
+
+def kernels(results: Results) -> Iterator[Row]:
+    parts = {"kernels": ""}
+    if results.read("kernels")["settings"]["instructions"] == "avx512":
+        parts["avx2"] = ", AVX2"
+    for fmt in grouped(results["kernels"], "format"):
+        row: Row = {"format": f"`{fmt}`"}
+        for part, suffix in parts.items():
+            for each in grouped(results[part], "format")[fmt]:
+                row[each["kernel"] + suffix] = times(each["times_copy"])
+        yield row
+
+
+def torchao(results: Results) -> Iterator[Row]:
+    for fmt, rows in grouped(results["torchao"], "format").items():
+        ratios = {each["kernel"]: times(each.get("torchao_times_native")) for each in rows}
+        yield {"format": f"`{fmt}`", **ratios}
+
+
+def memory(results: Results) -> Iterator[Row]:
+    for each in results["memory"]:
+        if each["size"] > results["memory"][0]["size"]:
+            yield {
+                "collective": f"`{each['collective']}`",
+                "call": each["call"],
+                "extra memory": size(each["extra_bytes"]),
+                "of bytes sent and received": times(each["times_packed"]),
+                "memory per byte": times(each["memory_growth"]),
+                "time per byte": times(each["time_growth"]),
+            }
+
+
+def plans(results: Results) -> Iterator[Row]:
+    for ranks, rows in grouped(results["plans"], "ranks").items():
+        yield {"ranks": ranks} | {
+            f"`{each['collective']}`": f"{duration(each['seconds'])}, {each['launches']} launches"
+            for each in rows
+        }
+
+
+def fill(page: str, results: Results) -> str:
+    for rows in (hardware, collectives, break_even, fsdp, overlap, kernels, torchao, memory, plans):
+        try:
+            table = pages.table(rows(results))
+        except FileNotFoundError as missing:
+            print(f"Left the table {rows.__name__} as it was: no {missing.filename}")
+            continue
+        old = re.search(rf"<!-- {rows.__name__} -->\n(.*?)\n<!-- end -->", page, re.DOTALL)
+        if old is None:
+            raise ValueError(f"the page has no <!-- {rows.__name__} --> ... <!-- end -->")
+        page = f"{page[: old.start(1)]}\n{table}\n{page[old.end(1) :]}"
+    return page
+
+
+if __name__ == "__main__":
+    folder, path = map(Path, sys.argv[1:])
+    path.write_text(fill(path.read_text(encoding="utf-8"), Results(folder)), encoding="utf-8")

@@ -1,0 +1,116 @@
+"""`register_tp` and its handle."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate, Shard, parallel
+
+import fp8comm
+from tests.distributed.parallel.tp import models
+from tests.distributed.parallel.tp.models import assert_close, expected, step
+
+pytestmark = pytest.mark.ranks(2)
+SAMPLE = Path(__file__).parents[4] / "launch" / "overlap.yaml"
+
+
+def test_a_configuration_file_drives_a_pass(world, device):
+    model = models.build(device)
+    hooks = fp8comm.register_tp(model, world, models.sequence_plan(), overlap=SAMPLE)
+    assert_close(step(model, world, 13, Shard(1)), expected(13), bound=0.1)
+    formats = {(row.name, row.side): str(row.format) for row in hooks.rows()}
+    assert formats["mlp.fc2", "activations"] == "exact"
+    assert formats["attention.proj", "activations"] == "mxfp8"
+
+
+def test_the_table_names_formats_and_bytes(world, device):
+    model = models.build(device)
+    hooks = fp8comm.register_tp(model, world, models.sequence_plan(), grads="nvfp4")
+    step(model, world, 16, Shard(1))
+    rows = {(row.name, row.side): row for row in hooks.rows()}
+    plain = 16 * models.WIDTH * 4
+    assert rows["attention", "activations"][2:5] == (fp8comm.get_format("mxfp8"), plain, 672)
+    assert rows["mlp.fc2", "grads"][2:5] == (fp8comm.get_format("nvfp4"), plain, 384)
+    assert rows["attention.q", "activations"].bytes_sent == 0
+    assert hooks.counters.bytes_sent == sum(row.bytes_sent for row in rows.values())
+    lines = {line.split()[0]: line.split() for line in str(hooks).splitlines()}
+    assert lines["norm1"][1] == "stock" and lines["mlp.fc1"][1] == "mxfp8"
+
+
+def test_suspended_or_removed_hooks_send_exactly_and_can_return(world, device):
+    model, plan = models.build(device), models.sequence_plan()
+    hooks = fp8comm.register_tp(model, world, plan, overlap={}, max_tokens=26)
+    parameters = list(map(id, model.parameters()))
+    quantized = step(model, world, 13, Shard(1))
+    assert max(models.errors(quantized, expected(13)).values()) > 1e-3
+    with hooks.suspended():
+        assert_close(step(model, world, 13, Shard(1)), expected(13))
+    with pytest.raises(ValueError, match=r"remove\(\) its hooks first"):
+        fp8comm.register_tp(model, world, plan)
+
+    hooks.remove()
+    with fp8comm.count() as sent:
+        assert_close(step(model, world, 37, Shard(1)), expected(37))
+    assert sent.calls == 0 and hooks.buffers.closed
+    with pytest.raises(ValueError, match="sharded by another plan"):
+        fp8comm.register_tp(model, world, models.plain_plan())
+
+    fp8comm.register_tp(model, world, plan, overlap={})
+    torch.testing.assert_close(step(model, world, 13, Shard(1)), quantized, rtol=0, atol=0)
+    assert list(map(id, model.parameters())) == parameters
+
+
+def test_logits_stay_exact_unless_the_plan_has_our_style(world, device):
+    ours = fp8comm.ColwiseParallel(output_layouts=Replicate(), activations="mxfp4")
+    for style, is_exact in [("colwise_gather_output", True), (ours, False)]:
+        torch.manual_seed(0)
+        head, x = nn.Linear(8, 65).to(device), torch.randn(3, 8).to(device)
+        truth = head(x)
+        fp8comm.register_tp(head, world, {"": style})
+        assert torch.allclose(head(x), truth, atol=1e-6) == is_exact
+
+
+def test_modules_map_to_layers_by_name_or_by_pattern(world, device):
+    def pair(first, second):
+        return nn.ModuleDict({first: nn.Linear(4, 4), second: nn.Linear(4, 4)})
+
+    blocks = {"attn": pair("c_attn", "c_proj"), "ffn": pair("wi", "wo"), "mixer": pair("a", "b")}
+    model = nn.ModuleDict(blocks).to(device)
+    plan = {
+        f"{block}.{name}": style
+        for block in blocks
+        for name, style in zip(blocks[block], ("colwise", "rowwise"), strict=True)
+    }
+    hooks = fp8comm.register_tp(model, world, plan, layers={"mix*.b": "proj"})
+    assert list(hooks.layers.values()) == ["qkv", "proj", "fc1", "fc2", "fc1", "proj"]
+
+
+@pytest.mark.filterwarnings("ignore:Parallelize plan key")
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"grads": "fp8"}, r"same attention\.q \(ColwiseParallel\) on all ranks"),
+        ({"overlap": {"qkv_fprp": {}}}, "did you mean 'qkv_fprop'"),
+        ({"overlap": os.devnull + "/missing.yaml"}, r"missing\.yaml"),
+        ({"max_tokens": 0}, "max_tokens must be a positive integer"),
+        ({"layers": {"atention.*": "qkv"}}, "matches no module of the plan"),
+        ({"layers": {"mlp.fc1": "proj"}}, "is 'qkv' or 'fc1', not 'proj'"),
+        ({"plan": {"mlp.fc1": "columnwise"}}, "did you mean 'colwise'"),
+        ({"plan": {"mlp.fc1": parallel.ColwiseParallel}}, "holds ParallelStyle objects"),
+        ({"plan": {"layers.*.fc1": "colwise"}}, "nothing would be quantized"),
+        ({"plan": {"mlp.fc1": "colwise", "mlp.*": "rowwise"}}, "two styles"),
+    ],
+)
+def test_one_ranks_mistake_raises_on_all_and_changes_nothing(change, cause, world, device, rank):
+    model, good = models.build(device), {"plan": models.plain_plan()}
+    with pytest.raises(fp8comm.MismatchError, match=cause):
+        fp8comm.register_tp(model, world, **(good | change if rank == 1 else good))
+    assert not any(isinstance(each, DTensor) for each in model.parameters())
+
+
+def test_a_model_that_torch_has_parallelized_is_refused(world, device):
+    model = parallel.parallelize_module(models.build(device), world, models.plain_plan())
+    with pytest.raises(ValueError, match="in place of torch's, not after them"):
+        fp8comm.register_tp(model, world, models.plain_plan())

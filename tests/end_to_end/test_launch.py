@@ -1,0 +1,145 @@
+"""The scripts in launch/, as users run them."""
+
+import importlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+LAUNCH = Path(__file__).parents[2] / "launch"
+TINY = ["--width", "64", "--depth", "1", "--context", "16", "--batch", "2"]
+ENVIRONMENT = os.environ | {
+    "OMP_NUM_THREADS": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "FP8COMM_SETUP": "0",
+    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+}
+LOAD_WITHOUT_FP8COMM = """
+import sys
+sys.modules["fp8comm"] = None  # Any import of it now fails.
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+for folder in sys.argv[1:]:
+    dcp_to_torch_save(folder, f"{folder}.pt")
+"""
+
+
+def run(*command):
+    done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done
+
+
+def torchrun(script, *arguments, ranks=2):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    return run(sys.executable, *launcher, f"--nproc-per-node={ranks}", LAUNCH / script, *arguments)
+
+
+def held_out_loss(done):
+    return float(re.search(r"Held-out loss: (\S+)", done.stdout)[1])
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(LAUNCH)
+    return importlib.import_module
+
+
+@pytest.mark.parametrize("parallel", ["fsdp", pytest.param("ddp", marks=pytest.mark.slow)])
+def test_a_checkpoint_resumes_bit_for_bit_and_loads_without_fp8comm(parallel, tmp_path, script):
+    flags = [*TINY, "--parallel", parallel, "--grads", "nvfp4", "--error-feedback"]
+    flags += ["--stochastic-rounding", "--steps", "6", "--save-every", "3", "--resume"]
+    whole, resumed = tmp_path / "whole", tmp_path / "resumed"
+    first = torchrun("train.py", *flags, "--checkpoint", whole)
+    shutil.copytree(whole, resumed)
+    (resumed / "step-6" / ".metadata").unlink()  # As if the job had died while saving.
+    second = torchrun("train.py", *flags, "--checkpoint", resumed)
+    assert "0/6" in first.stderr and "0/6" not in second.stderr
+    assert held_out_loss(first) == held_out_loss(second)
+
+    run(sys.executable, "-c", LOAD_WITHOUT_FP8COMM, whole / "step-6", resumed / "step-6")
+    one, other = (torch.load(folder / "step-6.pt") for folder in (whole, resumed))
+    torch.testing.assert_close(one["model"], other["model"], rtol=0, atol=0)
+    torch.testing.assert_close(
+        *(each["optimizer"]["state"] for each in (one, other)), rtol=0, atol=0
+    )
+    assert set(one["fp8comm"][parallel]) == {"rank_0_of_2", "rank_1_of_2"}
+    script("helpers.model").Transformer(64, 1, 16).load_state_dict(one["model"])
+
+
+@pytest.mark.slow
+def test_a_checkpoint_resumes_under_hsdp_at_another_world_size(tmp_path):
+    flags = [*TINY, "--error-feedback", "--checkpoint", tmp_path, "--resume"]
+    first = torchrun("train.py", *flags, "--steps", "20")
+    second = torchrun("train.py", *flags, "--steps", "30", "--replicas", "2", ranks=4)
+    assert "20/30" in second.stderr and "10/30" not in second.stderr
+    assert held_out_loss(second) < held_out_loss(first)
+
+
+@pytest.mark.slow
+def test_a_hugging_face_model_trains_on_a_file(tmp_path):
+    text = tmp_path / "my text.txt"
+    text.write_text("The quick brown fox jumps over the lazy dog.\n" * 100)
+    flags = ["--model", "distilbert/distilgpt2", "--text", text, "--context", "16", "--batch", "1"]
+    done = torchrun("train.py", *flags, "--steps", "8", "--lr", "3e-4")
+    assert re.search(r"transformer\.h\.5\.mlp\.c_fc\.weight +mxfp8", done.stdout)
+    assert held_out_loss(done) < 1
+
+
+def test_the_demo_shows_every_format_and_both_runs():
+    lines = run(LAUNCH / "demo.sh", *TINY, "--steps", "8").stdout.splitlines()
+    rows = {cells[0]: cells[1:] for cells in (re.split(r" {2,}", line) for line in lines)}
+    for name, ratio, error in [("exact", 1, 0), ("mxfp8", 0.52, 2.7), ("nvfp4", 0.28, 9.7)]:
+        assert rows[name][0].endswith(f"({ratio:.2f}×)")
+        assert float(rows[name][1].removesuffix("%")) == pytest.approx(error, rel=0.1)
+    plain, quantized = map(float, rows["held-out loss"][:2])
+    assert quantized == pytest.approx(plain, rel=0.005)
+    assert float(rows["sent in a step"][2].removesuffix("%")) < -55
+    assert "time of a step" in rows
+
+
+@pytest.mark.slow
+def test_the_convergence_study_and_the_step_benchmark_run(tmp_path):
+    files = ["--results", tmp_path / "runs.json", "--plot", tmp_path / "loss.png"]
+    first, again = (torchrun("convergence.py", *TINY, "--steps", "2", *files) for _ in range(2))
+    assert first.stdout == again.stdout and "2/2" not in again.stderr
+    assert "nvfp4 gradients, error feedback" in first.stdout
+    assert (tmp_path / "loss.png").stat().st_size
+    assert re.search(r"exact +exact .* 1\.00x", torchrun("fsdp_step.py", "--width", "64").stdout)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--grads", "mxfp9"], "unknown format 'mxfp9'"),
+        (["--steps", "0"], "expected a positive integer"),
+        (["--replicas", "3"], "does not divide the 2 ranks"),
+        (["--grads", "none", "--error-feedback"], "need a format for --grads"),
+        (["--text", "missing.txt"], "missing.txt is not a file"),
+        (["--resume"], "needs --checkpoint"),
+        (["--checkpoint", "saved"], "already holds checkpoints; add --resume"),
+    ],
+)
+def test_bad_flags_are_named(arguments, message, script, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.chdir(tmp_path)
+    Path("saved/step-5").mkdir(parents=True)
+    Path("saved/step-5/.metadata").touch()
+    with pytest.raises(SystemExit):
+        script("helpers.options").parse(arguments)
+    assert message in capsys.readouterr().err
+
+
+def test_a_text_gives_the_same_however_it_was_saved_or_names_the_cause(script, tmp_path):
+    corpus, path, text = script("helpers.corpus"), tmp_path / "text", "naïve café\n" * 30
+    path.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert corpus.read(path) == text
+    with pytest.raises(ValueError, match="has 390 tokens, but a context of 64 needs 650"):
+        corpus.Corpus(path, 64)
+    path.write_text(text, encoding="utf-16")
+    with pytest.raises(ValueError, match="is not UTF-8 text"):
+        corpus.read(path)

@@ -1,0 +1,34 @@
+"""The scripts that compute the docs' tables."""
+
+import importlib
+import json
+
+import pytest
+
+
+@pytest.fixture
+def script(pytestconfig, monkeypatch):
+    monkeypatch.syspath_prepend(pytestconfig.rootpath / "launch")
+    return importlib.import_module
+
+
+@pytest.fixture
+def page(pytestconfig):
+    return lambda name: (pytestconfig.rootpath / "docs" / name).read_text(encoding="utf-8")
+
+
+def test_the_page_on_scale_shows_what_the_layouts_send(script, page):
+    scatter, gather = script("scale").tables()
+    assert scatter in page("scale.md"), "paste in the output of launch/scale.py"
+    assert gather in page("scale.md"), "paste in the output of launch/scale.py"
+
+
+def test_new_figures_replace_their_own_table_and_nothing_else(script, page, tmp_path):
+    tables, before = script("helpers.figure_tables"), page("performance.md")
+    row = {"collective": "all_gather", "ranks": 77, "seconds": 0.25, "launches": 9}
+    (tmp_path / "plans.json").write_text(json.dumps({"results": [row]}))
+
+    after = tables.fill(before, tables.Results(tmp_path))
+    assert "| 77 | 250.00 ms, 9 launches |" in after
+    assert after.partition("<!-- plans -->")[0] == before.partition("<!-- plans -->")[0]
+    assert tables.fill(after, tables.Results(tmp_path)) == after

@@ -1,0 +1,67 @@
+import json
+import sys
+
+import pytest
+import torch
+
+from fp8comm.cli import main
+from fp8comm.cli.bench import collectives, memory, report
+
+
+def test_launches_do_not_depend_on_the_world_size(tmp_path, monkeypatch):
+    monkeypatch.setattr("fp8comm.cli.bench.timing.MIN_ROUNDS", 1)
+    path = tmp_path / "plans.json"
+    assert main(["bench", "plans", "--ranks", "16", "24", "1024", "--json", str(path)]) == 0
+    results = report.grouped(json.loads(path.read_text())["results"], "collective")
+    assert list(results) == ["all_gather", "reduce_scatter", "all_reduce"]
+    for small, odd, large in results.values():
+        assert 2 <= small["launches"] == odd["launches"] == large["launches"] < 8
+
+
+@pytest.mark.parametrize(
+    "mxfp8, nvfp4, verdict",
+    [
+        (
+            [0.5, 1.2, 1.8],
+            [2, 0.9, 3],
+            "mxfp8 wins from 2 B (1.80x at 3 B); nvfp4 wins from 3 B (3.00x at 3 B)",
+        ),
+        ([2, 2, 1.0], [2, 2, 2], "nvfp4 wins from 1 B (2.00x at 3 B); mxfp8 does not win"),
+        ([0.5, 0.9, 1.0], [2, 2, 0.9], "no format wins"),
+    ],
+)
+def test_a_format_wins_from_where_it_stays_ahead(mxfp8, nvfp4, verdict):
+    speedups = {"exact": [1.1] * 3, "mxfp8": mxfp8, "nvfp4": nvfp4}
+    results = [
+        {"collective": "all_gather", "format": fmt, "size": size, "speedup": speedup}
+        for fmt, sweep in speedups.items()
+        for size, speedup in enumerate(sweep, start=1)
+    ]
+    (line,) = collectives.verdicts(results)
+    assert line.endswith(f"baseline: {verdict}.")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_memory_gauge_sees_what_is_freed_again_and_forgets_earlier_peaks(device):
+    for mebibytes in (64, 16, 16):
+        peak = memory.peak_bytes(device, lambda n=mebibytes: torch.ones(n << 18, device=device))
+        assert peak / 2**20 == pytest.approx(mebibytes, abs=4)
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        (["collectives"], "torchrun --nproc-per-node 2"),
+        (["collectives", "--formats", "mxpf8"], "did you mean 'mxfp8'"),
+        (["collectives", "--sizes", "many"], "not a size such as"),
+        (["collectives", "--seconds", "nan"], "outside 0 to 3600"),
+        (["memory", "--sizes", "65GiB"], "outside 256 B to 64.00 GiB"),
+        (["traffic", "--json", "no/such/file.json"], "no folder"),
+        (["plans", "--ranks", "0"], "from 1 to 16384"),
+    ],
+)
+def test_bad_settings_exit_with_2_and_say_why(capsys, monkeypatch, arguments, message):
+    monkeypatch.delenv("WORLD_SIZE", raising=False)
+    with pytest.raises(SystemExit) as stop:
+        sys.exit(main(["bench", *arguments]))
+    assert stop.value.code == 2 and message in capsys.readouterr().err
