@@ -5,6 +5,7 @@
 #include <array>
 
 #include "codec/launch.h"
+#include "codec/supported.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -25,6 +26,7 @@ T* at(uintptr_t address) {
 Table make_table(const Codec& codec, const std::vector<std::array<int64_t, 9>>& segments,
                  const std::vector<std::array<int64_t, 2>>& peers,
                  const std::vector<int64_t>& addends) {
+  check_is_implemented(codec);
   Table table{codec, {}, {}, addends};
   for (const auto& s : segments) {
     table.segments.push_back({s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7], s[8]});

@@ -5,7 +5,7 @@ import difflib
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,54 +16,116 @@ WHOLE = 0
 
 ELEMENT_MAX = {"e4m3": 448.0, "e5m2": 57344.0, "e2m1": 6.0, "int8": 127.0}
 
+# The pairs that every backend implements. csrc/codec/supported.h has the same list.
+RULES_OF_ELEMENT = {
+    "e4m3": ("float", "mx"),
+    "e5m2": ("float", "mx"),
+    "int8": ("float",),
+    "e2m1": ("mx", "nv"),
+    "exact": ("none",),
+}
 
+
+# Pickles hold this class's fields by name, so a new field needs a default.
 @dataclasses.dataclass(frozen=True, repr=False)
 class Format:
-    """How values become bytes. Get one from `get_format`."""
+    """How values become bytes. Get one from `get_format`.
+
+    Attributes:
+        name: The name in the format table, such as "mxfp8".
+        element: The type of one value: "e4m3", "e5m2", "e2m1", "int8" or "exact".
+        block_rows: How many rows share a scale; 0 is all of them.
+        block_cols: How many columns share a scale; 0 is all of them.
+        rule: How a block's scale is chosen and stored: "float", "mx", "nv" or "none".
+        pow2: Whether float32 scales are rounded to powers of two.
+        scale_rounding: How MX scales are rounded: "up" or "floor".
+        nonfinite: What becomes of NaN and Inf: "propagate" or "zero".
+    """
 
     name: str
-    element: str  # a key of ELEMENT_MAX, or "exact"
+    element: str
     block_rows: int
     block_cols: int
-    rule: str  # "float", "mx", "nv", or "none"
+    rule: str
     pow2: bool = False
     scale_rounding: str = "up"
     nonfinite: str = "propagate"
 
     @property
     def is_exact(self) -> bool:
+        """Whether values travel as they are."""
         return self.rule == "none"
+
+    @property
+    def is_fp8(self) -> bool:
+        """Whether each value is an 8-bit float."""
+        return self.element in ("e4m3", "e5m2")
+
+    @property
+    def packs_nibbles(self) -> bool:
+        """Whether a byte holds two values. Each row then starts a new byte."""
+        return self.element == "e2m1"
+
+    @property
+    def has_single_scale(self) -> bool:
+        """Whether one scale serves the whole tensor, so that a caller can supply it."""
+        return self.block_rows == WHOLE
+
+    @property
+    def stores_amax(self) -> bool:
+        """Whether decoding needs the tensor's largest magnitude, besides the block scales."""
+        return self.rule == "nv"
 
     @property
     def needs_amax(self) -> bool:
         """Whether a scale depends on the whole tensor, so that packing takes two passes."""
-        return self.rule == "nv" or self.block_rows == WHOLE
+        return self.stores_amax or self.has_single_scale
+
+    @property
+    def survives_requantization(self) -> bool:
+        """Whether quantizing decoded values again, in the same blocks, leaves them unchanged."""
+        return self.rule == "mx" or self.pow2
 
     @property
     def scale_dtype(self) -> torch.dtype:
+        """The dtype of a storage's `scale_inv`."""
         return torch.float32 if self.rule == "float" else torch.uint8
+
+    @property
+    def choices(self) -> dict[str, tuple[Any, ...]]:
+        """The options that this format takes, each with its possible values."""
+        choices: dict[str, tuple[Any, ...]] = {}
+        if self.is_fp8:
+            choices["element"] = ("e4m3", "e5m2")
+        if self.rule == "float":
+            choices["pow2"] = (False, True)
+        if self.rule == "mx":
+            choices["scale_rounding"] = ("up", "floor")
+        return {**choices, "nonfinite": ("propagate", "zero")}
 
     @property
     def options(self) -> dict[str, Any]:
         """The options that differ from their defaults: `get_format(name, **options)` is self."""
-        default = _FORMATS[self.name]
-        values = {option: getattr(self, option) for option in _choices(default)}
+        default = TABLE[self.name].format
+        values = {option: getattr(self, option) for option in default.choices}
         return {key: value for key, value in values.items() if value != getattr(default, key)}
 
     def row_bytes(self, cols: int, dtype: torch.dtype) -> int:
         """Payload bytes of one row. Only `exact` looks at `dtype`."""
         if self.is_exact:
             return cols * dtype.itemsize
-        return ceil_div(cols, 2) if self.element == "e2m1" else cols
+        return ceil_div(cols, 2) if self.packs_nibbles else cols
 
     def data_shape(self, shape: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
+        """The shape of the uint8 payload of a tensor of this shape and dtype."""
         if self.is_exact:
             return (math.prod(shape) * dtype.itemsize,)
-        if self.element == "e2m1":
+        if self.packs_nibbles:
             return (*shape[:-1], self.row_bytes(as_matrix(shape)[1], dtype))
         return tuple(shape)
 
     def scale_shape(self, shape: Sequence[int]) -> tuple[int, int]:
+        """How many blocks lie down and across a tensor of this shape."""
         rows, cols = as_matrix(shape)
         if self.is_exact or rows * cols == 0:
             return 0, 0
@@ -80,37 +142,50 @@ class Format:
 
 FormatLike = Format | str
 
-_FORMATS = {
-    fmt.name: fmt
-    for fmt in (
-        Format("fp8", "e4m3", WHOLE, WHOLE, "float"),
-        Format("fp8_row", "e4m3", 1, WHOLE, "float"),
-        Format("fp8_block", "e4m3", 1, 128, "float", pow2=True),
-        Format("fp8_tile", "e4m3", 128, 128, "float", pow2=True),
-        Format("int8_block", "int8", 1, 128, "float"),
-        Format("mxfp8", "e4m3", 1, 32, "mx"),
-        Format("mxfp4", "e2m1", 1, 32, "mx"),
-        Format("nvfp4", "e2m1", 1, 16, "nv"),
-        Format("nvfp4_tile", "e2m1", 16, 16, "nv"),
-        Format("exact", "exact", 1, 1, "none"),
-    )
-}
-FORMAT_NAMES = tuple(_FORMATS)
+
+class Listing(NamedTuple):
+    """One row of the format table."""
+
+    code: int  # Serialized messages hold it, so it is never changed or reused.
+    format: Format
+    storage_class: str  # In storage/classes.py.
+
+
+_ROWS = (
+    (1, Format("fp8", "e4m3", WHOLE, WHOLE, "float"), "Float8TensorStorage"),
+    (2, Format("fp8_row", "e4m3", 1, WHOLE, "float"), "Float8TensorStorage"),
+    (3, Format("fp8_block", "e4m3", 1, 128, "float", pow2=True), "Float8BlockwiseQTensorStorage"),
+    (4, Format("fp8_tile", "e4m3", 128, 128, "float", pow2=True), "Float8BlockwiseQTensorStorage"),
+    (5, Format("int8_block", "int8", 1, 128, "float"), "Int8TensorStorage"),
+    (6, Format("mxfp8", "e4m3", 1, 32, "mx"), "MXFP8TensorStorage"),
+    (7, Format("mxfp4", "e2m1", 1, 32, "mx"), "MXFP4TensorStorage"),
+    (8, Format("nvfp4", "e2m1", 1, 16, "nv"), "NVFP4TensorStorage"),
+    (9, Format("nvfp4_tile", "e2m1", 16, 16, "nv"), "NVFP4TensorStorage"),
+    (0, Format("exact", "exact", 1, 1, "none"), "ExactTensorStorage"),
+)
+TABLE = {row[1].name: Listing(*row) for row in _ROWS}
+FORMAT_NAMES = tuple(TABLE)
 
 
 def get_format(name: FormatLike, **options: Any) -> Format:
     """Look a format up by name, or vary one.
 
-    Options: `element` ("e4m3" or "e5m2"; FP8 formats), `pow2` (formats with float32 scales),
-    `scale_rounding` ("up" or "floor"; MX formats), `nonfinite` ("propagate" or "zero"; all).
+    Args:
+        name: A name such as "mxfp8", or a `Format`.
+        **options: `element` ("e4m3" or "e5m2") for FP8 formats, `pow2` for those with float32
+            scales, `scale_rounding` ("up" or "floor") for MX formats, and `nonfinite`
+            ("propagate" or "zero") for all.
+
+    Raises:
+        ValueError: If the name is unknown, or an option does not apply or has a wrong value.
     """
     if isinstance(name, Format):
         _check_is_listed(name)
         fmt = name
     elif not isinstance(name, str):
         raise TypeError(f"a format is a name or a Format, but got {type(name).__name__}")
-    elif name in _FORMATS:
-        fmt = _FORMATS[name]
+    elif name in TABLE:
+        fmt = TABLE[name].format
     else:
         close = difflib.get_close_matches(name[:64].lower(), FORMAT_NAMES, n=1)
         hint = f" (did you mean {close[0]!r}?)" if close else ""
@@ -120,19 +195,21 @@ def get_format(name: FormatLike, **options: Any) -> Format:
     return dataclasses.replace(fmt, **options) if options else fmt
 
 
-def _choices(fmt: Format) -> dict[str, tuple[Any, ...]]:
-    choices: dict[str, tuple[Any, ...]] = {}
-    if fmt.element in ("e4m3", "e5m2"):
-        choices["element"] = ("e4m3", "e5m2")
+def check_is_implemented(fmt: Format) -> None:
+    """Raise unless the kernels know this element, with this scale rule and block shape."""
+    rows, cols = block = fmt.block_rows, fmt.block_cols
+    fits = fmt.is_exact or (rows in (1, 2, 4, 8, 16, 32, 64, 128) and cols in (16, 32, 64, 128))
     if fmt.rule == "float":
-        choices["pow2"] = (False, True)
-    if fmt.rule == "mx":
-        choices["scale_rounding"] = ("up", "floor")
-    return {**choices, "nonfinite": ("propagate", "zero")}
+        fits = fits or block == (1, WHOLE) or (block == (WHOLE, WHOLE) and fmt.is_fp8)
+    if not fits or fmt.rule not in RULES_OF_ELEMENT.get(fmt.element, ()):
+        raise ValueError(
+            f"no kernel takes element {fmt.element!r} with rule {fmt.rule!r} in blocks of "
+            f"{rows}×{cols}; docs/kernels.md lists what they take"
+        )
 
 
 def _check_option(fmt: Format, option: str, value: Any) -> None:
-    choices = _choices(fmt)
+    choices = fmt.choices
     if option not in choices:
         raise ValueError(
             f"option {option!r} does not apply to {fmt.name}, which takes {', '.join(choices)}"
@@ -147,7 +224,7 @@ def _check_option(fmt: Format, option: str, value: Any) -> None:
 @functools.cache
 def _check_is_listed(fmt: Format) -> None:
     """The kernels know only the table's block shapes, so a Format built by hand must be one."""
-    if fmt.name not in _FORMATS or get_format(fmt.name, **fmt.options) != fmt:
+    if fmt.name not in TABLE or get_format(fmt.name, **fmt.options) != fmt:
         raise ValueError(f"{dataclasses.asdict(fmt)} is not a format; use get_format()")
 
 

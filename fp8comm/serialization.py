@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fp8comm.formats import Format, ceil_div, get_format
+from fp8comm.formats import TABLE, Format, ceil_div, get_format
 from fp8comm.storage import QuantizedTensor, QuantizedTensorStorage, build_storage
 from fp8comm.storage.checks import require_plain
 from fp8comm.storage.conversion import require_storage
@@ -20,19 +20,8 @@ _FIELDS = struct.Struct("<4sHBBBBH")  # magic, version, format, options, dtype, 
 _SHAPE_OFFSET = _FIELDS.size + 4  # after the checksum
 _ALIGNMENT = 16
 
-# Stored messages hold positions in these tuples: append, and never reorder.
-_FORMATS = (
-    "exact",
-    "fp8",
-    "fp8_row",
-    "fp8_block",
-    "fp8_tile",
-    "int8_block",
-    "mxfp8",
-    "mxfp4",
-    "nvfp4",
-    "nvfp4_tile",
-)
+_FORMATS = {listing.code: listing.format for listing in TABLE.values()}
+# Stored messages hold positions in these two tuples: append, and never reorder.
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _OPTION_BITS = (
     ("element", "e5m2"),
@@ -95,7 +84,7 @@ def _header(fmt: Format, shape: tuple[int, ...], dtype: torch.dtype) -> bytes:
     options = sum(
         (getattr(fmt, option) == value) << bit for bit, (option, value) in enumerate(_OPTION_BITS)
     )
-    codes = _FORMATS.index(fmt.name), options, _DTYPES.index(dtype)
+    codes = TABLE[fmt.name].code, options, _DTYPES.index(dtype)
     fields = _FIELDS.pack(_MAGIC, _VERSION, *codes, len(shape), 0)
     sizes = struct.pack(f"<{len(shape)}Q", *shape)
     return fields + struct.pack("<I", zlib.crc32(fields + sizes)) + sizes
@@ -121,7 +110,7 @@ def _parse_header(head: bytes) -> tuple[Format, tuple[int, ...], torch.dtype]:
 
     for field, value, is_known in (
         ("version", version, version > 0),
-        ("format", format_code, format_code < len(_FORMATS)),
+        ("format", format_code, format_code in _FORMATS),
         ("options", options, options < 2 ** len(_OPTION_BITS)),
         ("dtype", dtype_code, dtype_code < len(_DTYPES)),
         ("reserved", reserved, reserved == 0),
@@ -135,19 +124,19 @@ def _parse_header(head: bytes) -> tuple[Format, tuple[int, ...], torch.dtype]:
     return _parse_format(_FORMATS[format_code], options), shape, _DTYPES[dtype_code]
 
 
-def _parse_format(name: str, bits: int) -> Format:
+def _parse_format(default: Format, bits: int) -> Format:
     options = dict(pair for bit, pair in enumerate(_OPTION_BITS) if bits >> bit & 1)
-    if get_format(name).rule == "float":
+    if "pow2" in default.choices:
         options.setdefault("pow2", False)
     try:
-        return get_format(name, **options)
+        return get_format(default, **options)
     except ValueError as error:
         raise ValueError(f"the message's header is inconsistent: {error}") from None
 
 
 def _sections(fmt: Format, shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, _Section]:
     data_shape, scale_shape = part_shapes(fmt, shape, dtype)
-    parts = {"amax": (torch.float32, (1,))} if fmt.rule == "nv" else {}
+    parts = {"amax": (torch.float32, (1,))} if fmt.stores_amax else {}
     sections = {}
     end = _SHAPE_OFFSET + 8 * len(shape)
     for name, (part_dtype, part_shape) in {

@@ -50,9 +50,9 @@ class Descriptor(NamedTuple):
         scales = buffer.narrow(0, offset + sections.scale_offset, sections.scale_bytes)
         scales = scales.view(fmt.scale_dtype).view(fmt.scale_shape(self.shape))
         amax = None
-        if fmt.rule == "nv" and sections.nbytes:
+        if fmt.stores_amax and sections.nbytes:
             amax = self.amax_slot(buffer, offset)
-        elif fmt.rule == "nv":
+        elif fmt.stores_amax:
             amax = buffer.new_zeros(1, dtype=torch.float32)
         return assemble(fmt, torch.Size(self.shape), self.dtype, data, scales, amax)
 
@@ -90,6 +90,6 @@ def _sections(descriptor: Descriptor) -> Sections:
     scale_bytes = math.prod(fmt.scale_shape(shape)) * fmt.scale_dtype.itemsize
     end = scale_offset + scale_bytes
     # `fp8` needs its amax only while packing, and its one scale's padding has room for it.
-    amax_offset = align(end) if fmt.rule == "nv" else end
+    amax_offset = align(end) if fmt.stores_amax else end
     nbytes = align(amax_offset + 4 if fmt.needs_amax else end)
     return Sections(data_bytes, scale_offset, scale_bytes, amax_offset, nbytes)

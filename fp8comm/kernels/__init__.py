@@ -71,7 +71,7 @@ def unpack(table: Table, packed: Packed, out: torch.Tensor) -> None:
     """Decode into `out`, as the table's dtype."""
     device = out.device
     checks.check_plain(table, out, device, NO_OPTIONS)
-    checks.check_packed(table, packed, device, reads_amax=table.format.rule == "nv")
+    checks.check_packed(table, packed, device, reads_amax=table.format.stores_amax)
     _backend(out).unpack(table, packed, out)
 
 
@@ -87,7 +87,7 @@ def reduce(
     device = out.device
     checks.check_buffer("input", own, table.extents.own, device)
     checks.check_buffer("output", out, table.sum_extent(out.itemsize), device)
-    checks.check_packed(table, packed, device, reads_amax=table.format.rule == "nv")
+    checks.check_packed(table, packed, device, reads_amax=table.format.stores_amax)
     _backend(out).reduce(table, packed, own, out, factor, divisor)
 
 

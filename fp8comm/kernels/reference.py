@@ -111,7 +111,7 @@ def _decode(
     data = _read(packed.data, data_offset, fmt.data_shape(shape, dtype), torch.uint8)
     scale_offset = segment.scale_offset + peer.packed_offset
     scales = _read(packed.scales, scale_offset, fmt.scale_shape(shape), fmt.scale_dtype)
-    tensor_amax = _read_amax(packed, segment, peer) if fmt.rule == "nv" else None
+    tensor_amax = _read_amax(packed, segment, peer) if fmt.stores_amax else None
     return arithmetic.decode(fmt, data, scales, tensor_amax, segment.cols, dtype)
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp8comm.formats import Format
+from fp8comm.formats import Format, check_is_implemented
 
 OWN = -1
 """As a peer's `packed_offset` in `reduce`: this term is read from the plain tensor."""
@@ -71,6 +71,7 @@ class Table:
     """What backends derive from the table once, such as its copy on a device."""
 
     def __post_init__(self) -> None:
+        check_is_implemented(self.format)
         if not (self.segments and self.peers and self.addends):
             raise ValueError("a table needs a segment, a peer and an addend")
         for segment in self.segments:

@@ -56,7 +56,7 @@ class Entry:
         if self.format is not None:
             return self.format
         style = style or get_format("exact")
-        if self.fp8_buf is None or (self.fp8_buf and style.element in ("e4m3", "e5m2")):
+        if self.fp8_buf is None or (self.fp8_buf and style.is_fp8):
             return style
         return get_format("mxfp8" if self.fp8_buf else "exact", nonfinite=style.nonfinite)
 

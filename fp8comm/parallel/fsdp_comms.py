@@ -246,7 +246,7 @@ def _regathered(each: FSDPParameter, first: Descriptor, shards: int) -> Descript
     """
     fmt, shape, dtype = first
     same_blocks = len(shape) == 2 and each.shard_dim == 0 and fmt.block_rows == 1
-    if same_blocks and (fmt.rule == "mx" or fmt.pow2):
+    if same_blocks and fmt.survives_requantization:
         return first.with_length(0, shape[0] * shards)
     return Descriptor(exact_like(fmt), (math.prod(shape) * shards,), dtype)
 

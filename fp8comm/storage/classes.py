@@ -8,7 +8,7 @@ import torch
 from torch.autograd.graph import increment_version
 
 from fp8comm import kernels
-from fp8comm.formats import Format, FormatLike, check_dtype, get_format
+from fp8comm.formats import TABLE, Format, FormatLike, check_dtype, get_format
 from fp8comm.storage import checks, layout
 
 _PICKLE_VERSION = 1
@@ -54,7 +54,7 @@ class QuantizedTensorStorage:
         if scale_inv is None and fmt.is_exact:
             scale_inv = self.data.new_empty(scale_shape)
         self.scale_inv = self._checked("scale_inv", scale_inv, fmt.scale_dtype, scale_shape)
-        if fmt.rule == "nv":
+        if fmt.stores_amax:
             if isinstance(amax, torch.Tensor) and amax.numel() == 1 and amax.dim() != 1:
                 amax = amax.view(1)
             amax = self._checked("amax", amax, torch.float32, (1,))
@@ -239,16 +239,7 @@ class ExactTensorStorage(QuantizedTensorStorage):
 
 
 _CLASSES: dict[str, type[QuantizedTensorStorage]] = {
-    "fp8": Float8TensorStorage,
-    "fp8_row": Float8TensorStorage,
-    "fp8_block": Float8BlockwiseQTensorStorage,
-    "fp8_tile": Float8BlockwiseQTensorStorage,
-    "int8_block": Int8TensorStorage,
-    "mxfp8": MXFP8TensorStorage,
-    "mxfp4": MXFP4TensorStorage,
-    "nvfp4": NVFP4TensorStorage,
-    "nvfp4_tile": NVFP4TensorStorage,
-    "exact": ExactTensorStorage,
+    name: globals()[listing.storage_class] for name, listing in TABLE.items()
 }
 
 
@@ -292,7 +283,7 @@ def allocate(
         dtype,
         kernels.empty(data_shape, torch.uint8, device),
         torch.empty(scale_shape, dtype=fmt.scale_dtype, device=device),
-        torch.zeros(1, dtype=torch.float32, device=device) if fmt.rule == "nv" else None,
+        torch.zeros(1, dtype=torch.float32, device=device) if fmt.stores_amax else None,
     )
 
 

@@ -4,16 +4,17 @@ from typing import Any
 
 import torch
 
-from fp8comm.formats import ELEMENT_MAX, Format, as_matrix, get_format
+from fp8comm.formats import ELEMENT_MAX, as_matrix, get_format
 from fp8comm.kernels import arithmetic
 from fp8comm.storage.classes import QuantizedTensorStorage, build_storage
 from fp8comm.storage.tensor import QuantizedTensor
 
-_MX_ELEMENTS = {
-    "e4m3": torch.float8_e4m3fn,
-    "e5m2": torch.float8_e5m2,
-    "e2m1": torch.float4_e2m1fn_x2,
+_MX_FORMATS = {
+    torch.float8_e4m3fn: get_format("mxfp8"),
+    torch.float8_e5m2: get_format("mxfp8", element="e5m2"),
+    torch.float4_e2m1fn_x2: get_format("mxfp4"),
 }
+_MX_ELEMENTS = {fmt.element: dtype for dtype, fmt in _MX_FORMATS.items()}
 _NV_RANGE = ELEMENT_MAX["e4m3"] * ELEMENT_MAX["e2m1"]
 
 
@@ -46,7 +47,11 @@ def from_torchao(tensor: Any) -> QuantizedTensorStorage:
     kind = _torchao_class(tensor)
     if kind is None:
         raise TypeError(f"expected an MXTensor or an NVFP4Tensor, but got {type(tensor).__name__}")
-    fmt = _mx_format(tensor.elem_dtype) if kind == "MXTensor" else get_format("nvfp4")
+    fmt = _MX_FORMATS.get(tensor.elem_dtype) if kind == "MXTensor" else get_format("nvfp4")
+    if fmt is None:
+        raise ValueError(
+            f"MX elements must be e4m3, e5m2 or e2m1, but this MXTensor has {tensor.elem_dtype}"
+        )
     if tensor.block_size != fmt.block_cols:
         raise ValueError(
             f"{fmt} has blocks of {fmt.block_cols}, but this {kind} has {tensor.block_size}"
@@ -63,7 +68,7 @@ def from_torchao(tensor: Any) -> QuantizedTensorStorage:
 
         scales = from_blocked(scales.contiguous(), rows, cols)
     scales = scales.reshape(rows, cols).contiguous()
-    amax = _amax_for(tensor.per_tensor_scale, tensor.device) if fmt.rule == "nv" else None
+    amax = _amax_for(tensor.per_tensor_scale, tensor.device) if fmt.stores_amax else None
     data = tensor.qdata.view(torch.uint8)
     return build_storage(fmt, tensor.shape, tensor.orig_dtype, data, scales, amax)
 
@@ -72,9 +77,9 @@ def to_torchao(quantized: QuantizedTensorStorage | QuantizedTensor) -> torch.Ten
     """An MX storage as an `MXTensor`, or an NVFP4 one as an `NVFP4Tensor`, sharing its payload."""
     storage = require_storage(quantized, "to_torchao")
     fmt, shape = storage.format, tuple(storage.shape)
-    if fmt.rule not in ("mx", "nv"):
+    if fmt.is_exact or fmt.scale_dtype != torch.uint8:
         raise ValueError(f"only the MX and NVFP4 formats convert to torchao, but this is {fmt}")
-    min_dims = 2 if fmt.rule == "nv" else 1
+    min_dims = 2 if fmt.stores_amax else 1
     if len(shape) < min_dims or shape[-1] % fmt.block_cols or 0 in shape:
         raise ValueError(
             f"torchao holds {fmt} only if it is not empty, has {min_dims} or more dimensions and "
@@ -101,7 +106,7 @@ def to_torchao(quantized: QuantizedTensorStorage | QuantizedTensor) -> torch.Ten
         )
     element = _MX_ELEMENTS[fmt.element]
     return MXTensor(
-        storage.data if fmt.element == "e2m1" else storage.data.view(element),
+        storage.data if fmt.packs_nibbles else storage.data.view(element),
         scales.view(torch.float8_e8m0fnu),
         elem_dtype=element,
         block_size=fmt.block_cols,
@@ -118,15 +123,6 @@ def _torchao_class(obj: object) -> str | None:
         if cls.__name__ in ("MXTensor", "NVFP4Tensor") and cls.__module__.startswith("torchao."):
             return cls.__name__
     return None
-
-
-def _mx_format(elem_dtype: object) -> Format:
-    for element, dtype in _MX_ELEMENTS.items():
-        if dtype == elem_dtype:
-            return (
-                get_format("mxfp4") if element == "e2m1" else get_format("mxfp8", element=element)
-            )
-    raise ValueError(f"MX elements must be e4m3, e5m2 or e2m1, but this MXTensor has {elem_dtype}")
 
 
 def _tensor_scale(amax: torch.Tensor) -> torch.Tensor:

@@ -39,7 +39,7 @@ class Recipe:
                 _check_capture(self.rounding, device)
         if self.scale is None:
             return
-        if fmt.name != "fp8":
+        if not fmt.has_single_scale:
             raise ValueError(f"only fp8 takes a scale; {fmt} has no single scale to replace")
         if isinstance(self.scale, DelayedScaling):
             _check_capture(self.scale, device)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from fp8comm.formats import WHOLE, Format
+from fp8comm.formats import Format
 from fp8comm.storage import layout
 from fp8comm.storage.classes import QuantizedTensorStorage, allocate, assemble
 from fp8comm.storage.layout import SeamError
@@ -73,7 +73,7 @@ def narrow(
 
 
 def _has_block_scales(fmt: Format) -> bool:
-    return not fmt.is_exact and fmt.block_rows != WHOLE
+    return not fmt.is_exact and not fmt.has_single_scale
 
 
 def _data_rows(storage: QuantizedTensorStorage, dim: int) -> torch.Tensor:
@@ -126,7 +126,7 @@ def _check_tensor_scales(shards: Sequence[QuantizedTensorStorage]) -> None:
     (first, wanted), *others = zip(scales, torch.cat(list(scales.values())).tolist(), strict=True)
     for index, found in others:
         if found != wanted:
-            name = "amax" if fmt.rule == "nv" else "scale"
+            name = "amax" if fmt.stores_amax else "scale"
             raise SeamError(
                 f"cannot merge {fmt} shards whose tensor scales differ: shard {first} has {name} "
                 f"{wanted:.9g} and shard {index} has {found:.9g}; gather with shared_scale=True, "

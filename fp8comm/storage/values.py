@@ -50,7 +50,9 @@ def _dequantize(
     dtype: torch.dtype,
 ) -> torch.Tensor:
     # No other option bears on decoding.
-    fmt = get_format(name, element=element) if element == "e5m2" else get_format(name)
+    fmt = get_format(name)
+    if fmt.element != element:
+        fmt = get_format(fmt, element=element)
     return build_storage(fmt, shape, fake_dtype, data, scale_inv, amax).dequantize(dtype)
 
 

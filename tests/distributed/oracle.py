@@ -8,19 +8,9 @@ import functools
 import torch
 
 import fp8comm
+from fp8comm.formats import FORMAT_NAMES
 
-FORMATS = [
-    "fp8",
-    "fp8_row",
-    "fp8_block",
-    "fp8_tile",
-    "int8_block",
-    "mxfp8",
-    "mxfp4",
-    "nvfp4",
-    "nvfp4_tile",
-    "exact",
-]
+FORMATS = list(FORMAT_NAMES)
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 

@@ -8,7 +8,13 @@ import torch
 
 from fp8comm.formats import FORMAT_NAMES
 from tests.cuda.launches import CPU, case_of, dense_table
-from tests.unit.kernels.cases import check, random_case, variants
+from tests.unit.kernels.cases import (
+    check,
+    check_combinations,
+    documented_combinations,
+    random_case,
+    variants,
+)
 
 # sm_80 converts FP8 in software, and sm_89 has the least shared memory.
 GPUS = list(itertools.product((90, 80, 89), (False, True)))
@@ -38,3 +44,8 @@ def test_launches_that_outgrow_a_smaller_shared_memory(gpu, capability, kernel, 
     gpu.capability, gpu.backwards = capability, True
     own = 1 if kernel == "reduce" else None
     check(case_of(kernel, dense_table(name, [shape], torch.float32, 2, addends=2, own=own)), CPU)
+
+
+@pytest.mark.parametrize("step", [9, pytest.param(1, marks=pytest.mark.slow)])
+def test_the_documented_combinations_of_element_rule_and_block(gpu, step):
+    check_combinations(list(documented_combinations())[::step], CPU)

@@ -7,24 +7,20 @@ import dataclasses
 import itertools
 import math
 import random
+import re
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from fp8comm import kernels
-from fp8comm.formats import DTYPES, FORMAT_NAMES, Format, get_format
+from fp8comm.formats import DTYPES, FORMAT_NAMES, WHOLE, Format, get_format
 from fp8comm.kernels import OWN, Packed, PackOptions, Peer, Segment, Table
 from tests.unit.kernels.backends import native_builds
 
 GUARD = 256
 """Bytes before and after every buffer, which no kernel may change."""
 
-_OPTIONS = {
-    "element": ("e4m3", "e5m2"),
-    "pow2": (False, True),
-    "scale_rounding": ("up", "floor"),
-    "nonfinite": ("propagate", "zero"),
-}
 # Around the widths of blocks, of vectors, and of what a kernel takes at a time.
 _COLS = (1, 2, 3, 15, 16, 17, 31, 32, 33, 48, 64, 96, 100, 127, 128, 129, 192, 256, 384, 1000, 1024)
 _LONG_COLS = (2048, 4096, 4097, 4112, 8192 + 128, 9001)
@@ -33,16 +29,43 @@ _ROWS = (1, 1, 2, 3, 7, 16, 17, 32, 127, 128, 130, 257)
 
 def variants(name: str) -> list[Format]:
     """A format with every combination of the options that it takes."""
-    formats = [get_format(name)]
-    for option, values in _OPTIONS.items():
-        try:
-            formats = [get_format(fmt, **{option: value}) for fmt in formats for value in values]
-        except ValueError:
-            continue
-    return formats
+    choices = get_format(name).choices
+    combinations = itertools.product(*choices.values())
+    return [get_format(name, **dict(zip(choices, each, strict=True))) for each in combinations]
 
 
 ALL_FORMATS = [fmt for name in FORMAT_NAMES for fmt in variants(name)]
+BLOCKS = {
+    "fixed": list(itertools.product((1, 2, 4, 8, 16, 32, 64, 128), (16, 32, 64, 128))),
+    "row": [(1, WHOLE)],
+    "tensor": [(WHOLE, WHOLE)],
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Unlisted(Format):
+    """A combination that has no row in the format table."""
+
+    def __str__(self):
+        return repr(self)
+
+
+def documented_combinations():
+    """Every element, block shape and rule that the table in docs/kernels.md promises."""
+    page = (Path(__file__).parents[3] / "docs/kernels.md").read_text(encoding="utf-8")
+    table = page.split("| element | rule | blocks |\n")[1].split("\n\n")[0]
+    for line in table.splitlines()[1:]:
+        elements, (rule,), kinds = (re.findall(r"\w+", cell) for cell in line.split("|")[1:4])
+        for element, kind in itertools.product(elements, kinds):
+            yield from (Unlisted("unlisted", element, *block, rule) for block in BLOCKS[kind])
+
+
+def check_combinations(formats, device):
+    """Packs, and unpacks or reduces, in each format."""
+    for fmt in formats:
+        rng = random.Random(repr(fmt))
+        for kernel in ("pack", rng.choice(("unpack", "reduce"))):
+            check(random_case(rng, kernel, fmt, max_elements=20_000), device)
 
 
 @dataclasses.dataclass
@@ -234,7 +257,7 @@ def _random_options(rng, data, case, feedback):
         return torch.tensor([value], dtype=dtype).view(torch.uint8)
 
     table, options = case.table, {}
-    if table.format.name == "fp8" and rng.random() < 0.5:
+    if table.format.has_single_scale and rng.random() < 0.5:
         options["scale"] = scalar(rng.choice((1.0, 0.013, 2.0**-20, 3e30, 1e-37)))
         if rng.random() < 0.7:
             options["seen_amax"] = scalar(rng.choice((0.0, 2.5)))

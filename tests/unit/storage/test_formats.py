@@ -6,7 +6,8 @@ import torch
 
 import fp8comm
 from fp8comm import get_format, quantize
-from tests.unit.storage.helpers import assert_equal, every_format
+from fp8comm.formats import TABLE
+from tests.unit.storage.helpers import assert_equal, every_format, values
 
 
 @pytest.mark.parametrize(
@@ -96,3 +97,28 @@ def test_unknown_formats_and_options_are_refused(name, options, message):
 def test_a_dtype_is_not_a_format():
     with pytest.raises(TypeError, match="a name or a Format, but got dtype"):
         get_format(torch.float8_e4m3fn)
+
+
+def test_a_format_pickled_by_the_first_release_loads():
+    pickled = (
+        b"ccopy_reg\n_reconstructor\np0\n(cfp8comm.formats\nFormat\np1\nc__builtin__\nobject"
+        b"\np2\nNtp3\nRp4\n(dp5\nVname\np6\nVmxfp8\np7\nsVelement\np8\nVe5m2\np9\nsVblock_rows\np10"
+        b"\nI1\nsVblock_cols\np11\nI32\nsVrule\np12\nVmx\np13\nsVpow2\np14\nI00\nsVscale_rounding"
+        b"\np15\nVup\np16\nsVnonfinite\np17\nVpropagate\np18\nsb."
+    )
+    assert pickle.loads(pickled) == get_format("mxfp8", element="e5m2")
+
+
+def test_each_format_has_a_code_of_its_own():
+    assert sorted(listing.code for listing in TABLE.values()) == list(range(len(TABLE)))
+
+
+@every_format
+def test_a_format_has_the_capabilities_that_it_states(fmt):
+    x = values(256, 256).bfloat16()
+    q = quantize(x, fmt)
+    assert (q.amax is not None) == fmt.stores_amax
+    assert (q.scale_inv.numel() == 1) == fmt.has_single_scale
+    assert (2 * q.data.numel() == x.numel()) == fmt.packs_nibbles
+    if fmt.survives_requantization:
+        assert_equal(quantize(q.dequantize(), fmt).dequantize(), q.dequantize())
