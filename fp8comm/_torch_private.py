@@ -37,9 +37,34 @@ def premultiplier(op: dist.ReduceOp) -> object:
 
 # For tensor subclasses.
 
+FakeTensor = torch._subclasses.FakeTensor
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
 tree_map_only: Any = torch.utils._pytree.tree_map_only
+
+
+def is_real(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's pointer is an address. A view of a stand-in gives its offset instead."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_meta:
+        return False
+    try:
+        tensor.untyped_storage().data_ptr()
+    except RuntimeError:  # The tensors of torch.func's transforms have the plain type.
+        return False
+    return True
+
+
+def is_shape_only(tensor: torch.Tensor) -> bool:
+    """Whether work on this tensor needs no values: it is meta or fake, or `FakeTensorMode` is on.
+
+    That is not so while a graph is traced, which would silently lack the work.
+    """
+    if tensor.is_meta:
+        return True
+    mode, keys = torch._C._get_dispatch_mode, torch._C._TorchDispatchModeKey
+    if not isinstance(tensor, FakeTensor) and mode(keys.FAKE) is None:
+        return False
+    return mode(keys.PROXY) is None and not torch.compiler.is_compiling()
 
 
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from fp8comm._torch_private import is_shape_only
 from fp8comm.formats import TABLE, Format, ceil_div, get_format
 from fp8comm.storage import QuantizedTensor, QuantizedTensorStorage, build_storage
 from fp8comm.storage.checks import require_plain
@@ -41,8 +42,8 @@ class _Section(NamedTuple):
 def serialize(quantized: QuantizedTensorStorage | QuantizedTensor) -> torch.Tensor:
     """One new uint8 tensor, on the storage's device, that every later release can open."""
     storage = require_storage(quantized, "serialize")
-    if storage.data.is_meta:
-        raise ValueError("a storage on the meta device has no bytes to serialize")
+    if is_shape_only(storage.data):
+        raise ValueError("a fake storage, or one on the meta device, has no bytes to serialize")
     fmt, shape, dtype = storage.format, tuple(storage.shape), storage._dtype
     sections = _sections(fmt, shape, dtype)
     message = torch.empty(sections["data"].stop, dtype=torch.uint8, device=storage.device)
@@ -167,8 +168,8 @@ def _check_is_bytes(message: object) -> None:
             "a message is a one-dimensional uint8 tensor, but got "
             f"{message.dtype} of shape {tuple(message.shape)}"
         )
-    if message.is_meta:
-        raise ValueError("a message on the meta device has no bytes to read")
+    if is_shape_only(message):
+        raise ValueError("a fake message, or one on the meta device, has no bytes to read")
 
 
 def _check_length(head: bytes, needed: int) -> None:

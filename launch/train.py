@@ -6,7 +6,6 @@
 """
 
 import math
-import os
 import time
 from argparse import Namespace
 from collections import defaultdict
@@ -26,6 +25,7 @@ from torch.distributed.tensor import DTensor
 from tqdm import trange
 
 import fp8comm
+from fp8comm.cli.job import claim_gpu
 
 HELD_OUT_BATCHES = 16
 
@@ -172,8 +172,7 @@ def connect() -> torch.device:
     if not torch.cuda.is_available():
         dist.init_process_group("gloo")
         return torch.device("cpu")
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-    torch.cuda.set_device(device)
+    device = claim_gpu()  # The GPU of LOCAL_RANK, which ranks share if there are too few.
     dist.init_process_group("nccl", device_id=device)
     return device
 

@@ -19,6 +19,7 @@ else:
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
     parser.addoption("--ranks", type=int, help="fail unless the job has this many ranks")
+    parser.addoption("--device-id", action="store_true", help="start NCCL eagerly, by device_id=")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -4,15 +4,25 @@ import argparse
 import contextlib
 import datetime
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from fp8comm import _text
 from fp8comm.collectives import detect_topology
 
 T = TypeVar("T")
+
+# NCCL takes two ranks on one GPU only if they seem to be on different hosts, joined by sockets.
+_SHARED_GPU = {
+    "NCCL_NET": "Socket",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_P2P_DISABLE": "1",
+    "NCCL_SHM_DISABLE": "1",
+    "NCCL_NVLS_ENABLE": "0",
+}
 
 
 class Job:
@@ -63,6 +73,22 @@ def check_device(device_type: str | None) -> None:
         raise ValueError("--device is cuda, but torch sees no GPU")
 
 
+def claim_gpu(environment: Mapping[str, str] = os.environ) -> torch.device:
+    """Make this rank's GPU the current one, from torchrun's variables. Call it before NCCL starts.
+
+    Where a host has more ranks than GPUs, this sets NCCL up so that they can share.
+    """
+    gpus, ranks = torch.cuda.device_count(), int(environment.get("LOCAL_WORLD_SIZE", 1))
+    if ranks > gpus:
+        _text.warn(f"{ranks} ranks share {gpus} GPU(s) and talk through sockets, which is slow")
+        os.environ.update(_SHARED_GPU, NCCL_HOSTID=f"rank{environment['RANK']}")
+        if ranks == int(environment["WORLD_SIZE"]):
+            os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    device = torch.device("cuda", int(environment.get("LOCAL_RANK", 0)) % gpus)
+    torch.cuda.set_device(device)
+    return device
+
+
 @contextlib.contextmanager
 def join(device_type: str | None, timeout: float = 600) -> Iterator[Job]:
     """Join torchrun's job, or use the process group that exists."""
@@ -72,7 +98,7 @@ def join(device_type: str | None, timeout: float = 600) -> Iterator[Job]:
     device = torch.device("cpu")
     if device_type != "cpu" and torch.cuda.is_available():
         if not dist.is_initialized():
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+            claim_gpu()
         device = torch.device("cuda", torch.cuda.current_device())
     with contextlib.ExitStack() as stack:
         if not dist.is_initialized():

@@ -5,6 +5,7 @@ This runs on every launch, and is much of a small one's time.
 
 import torch
 
+from fp8comm._torch_private import is_real
 from fp8comm.kernels.table import NO_OPTIONS, Packed, PackOptions, Table
 
 _OPTION_DTYPES = {
@@ -22,6 +23,8 @@ def check_buffer(name: str, buffer: torch.Tensor | None, nbytes: int, device: to
         return
     if buffer is None or buffer.device != device or not buffer.is_contiguous():
         raise ValueError(f"the {name} buffer must be a contiguous tensor on {device}")
+    if not is_real(buffer) and not buffer.is_meta:
+        raise TypeError(f"the {name} buffer only stands in for a tensor, and has no memory")
     # FSDP frees a tensor's memory and leaves its shape, so the shape alone proves nothing.
     allocated = buffer.untyped_storage().nbytes() - buffer.storage_offset() * buffer.itemsize
     if allocated < nbytes or buffer.nbytes < nbytes:

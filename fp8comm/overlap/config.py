@@ -209,6 +209,12 @@ def _section(document: object) -> Mapping[Any, Any]:
         raise ValueError(
             f"expected a mapping of layers such as 'qkv_fprop:', but got {entries.shown(document)}"
         )
+    known = [*METHODS, *SECTIONS, *entries.KEYS]
+    if document and not found and not any(entries.nearest(key, known) for key in document):
+        raise ValueError(
+            f"unknown layer {entries.shown(next(iter(document)))}, and there is no layer such as "
+            f"'qkv_fprop:' and no section {SECTIONS[0]}; is this the right file?"
+        )
     return document
 
 

@@ -101,13 +101,16 @@ def check_num_splits(num_splits: object) -> None:
 
 def check_spelling(what: str, word: object, valid: Collection[str]) -> None:
     if not isinstance(word, str) or word not in valid:
-        text = unicodedata.normalize("NFKC", word[:64]).lower() if isinstance(word, str) else ""
-        starts = [each for each in valid if text and each.startswith(text)]
-        nearest = difflib.get_close_matches(text, starts or valid, n=1, cutoff=0)[0]
-        raise ValueError(
-            f"unknown {what} {shown(word)} (did you mean {nearest!r}?); "
-            f"the {what}s are {', '.join(valid)}"
-        )
+        hint = f" (did you mean {close!r}?)" if (close := nearest(word, valid)) else ""
+        raise ValueError(f"unknown {what} {shown(word)}{hint}; the {what}s are {', '.join(valid)}")
+
+
+def nearest(word: object, valid: Collection[str]) -> str | None:
+    """The valid word that `word` starts or resembles, if any."""
+    text = unicodedata.normalize("NFKC", word[:64]).lower() if isinstance(word, str) else ""
+    starts = [each for each in valid if text and each.startswith(text)]
+    close = difflib.get_close_matches(text, starts or valid, n=1, cutoff=0 if starts else 0.6)
+    return close[0] if close else None
 
 
 def shown(value: object) -> str:

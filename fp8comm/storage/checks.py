@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from fp8comm._torch_private import FakeTensor, is_real, is_shape_only
 from fp8comm.formats import check_dtype
 
 _WAYS_OUT = {
@@ -22,10 +23,11 @@ def check_input(x: object, what: str) -> None:
 
 
 def require_plain(x: object, what: str) -> torch.Tensor:
-    """`x`, if it is a strided tensor of any dtype with memory of its own."""
+    """`x`, if it is a strided tensor of any dtype with memory of its own, or a fake one."""
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"{what} must be a torch.Tensor, but is {type(x).__name__}")
-    if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    is_subclass = type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_subclass and not (isinstance(x, FakeTensor) and is_shape_only(x)):
         kind = type(x).__name__
         way_out = _WAYS_OUT.get(kind, "pass the plain tensor inside it")
         raise TypeError(f"{what} is a {kind}, which only wraps its data; {way_out}")
@@ -33,7 +35,11 @@ def require_plain(x: object, what: str) -> torch.Tensor:
         raise TypeError(f"{what} is a nested tensor; pad it, or pass its parts one by one")
     if x.layout is not torch.strided:
         raise TypeError(f"{what} must be dense, but its layout is {x.layout}; call .to_dense()")
-    if x.untyped_storage().data_ptr() == 0 and x.numel() and not x.is_meta:
+    if is_shape_only(x):
+        return x
+    if not is_real(x):
+        raise TypeError(f"{what} has no memory of its own, as inside torch.func's transforms")
+    if x.untyped_storage().data_ptr() == 0 and x.numel():
         raise ValueError(
             f"{what} has shape {tuple(x.shape)} but no memory: its storage was freed, "
             "as FSDP does with parameters between uses"
@@ -69,9 +75,11 @@ def check_writable(out: torch.Tensor) -> None:
 
 def check_apart(source: torch.Tensor, out: torch.Tensor) -> None:
     """Kernels read and write in no fixed order. Both tensors are contiguous."""
+    if not (is_real(source) and is_real(out)):
+        return
     start, out_start = source.data_ptr(), out.data_ptr()
     shared = min(start + source.nbytes, out_start + out.nbytes) - max(start, out_start)
-    if shared > 0 and not out.is_meta:
+    if shared > 0:
         raise ValueError("out shares memory with the input; pass a separate one")
 
 

@@ -8,6 +8,7 @@ import torch
 from torch.autograd.graph import increment_version
 
 from fp8comm import kernels
+from fp8comm._torch_private import is_shape_only
 from fp8comm.formats import TABLE, Format, FormatLike, check_dtype, get_format
 from fp8comm.storage import checks, layout
 
@@ -175,7 +176,7 @@ class QuantizedTensorStorage:
         return kernels.empty(self.shape, dtype, self.device)
 
     def _decode(self, out: torch.Tensor) -> torch.Tensor:
-        if out.numel() and not out.is_meta:
+        if out.numel() and not is_shape_only(out):
             table = layout.whole_tensor(self.format, self.shape, out.dtype, self._dtype)
             kernels.unpack(table, kernels.Packed(self.data, self.scale_inv, self.amax), out)
         return out

@@ -4,6 +4,7 @@ import torch
 from torch.autograd.graph import increment_version
 
 from fp8comm import kernels
+from fp8comm._torch_private import is_shape_only
 from fp8comm.formats import Format, FormatLike, get_format
 from fp8comm.storage import checks, layout
 from fp8comm.storage.classes import QuantizedTensorStorage, allocate
@@ -38,7 +39,7 @@ def quantize(
     else:
         _check_reusable(out, x, fmt)
         increment_version(out._parts())
-    if not x.is_meta:
+    if not is_shape_only(out.data):
         with recipe.step(x, fmt) as options:
             _encode(x, out, options)
     return out

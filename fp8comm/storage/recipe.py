@@ -11,6 +11,7 @@ import torch
 
 from fp8comm import kernels
 from fp8comm._streams import is_capturing
+from fp8comm._torch_private import is_shape_only
 from fp8comm.formats import Format
 from fp8comm.kernels.arithmetic import FLT_MAX
 from fp8comm.storage import checks, layout
@@ -90,7 +91,7 @@ def _check_static(scale: object, fmt: Format, device: torch.device) -> None:
             raise ValueError(f"scale must have one element, but has shape {tuple(scale.shape)}")
         if scale.device != device:
             raise ValueError(f"scale is on {scale.device}, but the tensor is on {device}")
-        if not scale.is_cpu:
+        if not scale.is_cpu or is_shape_only(scale):
             return  # Reading its value would stall the device.
         scale = scale.item()
     if not isinstance(scale, numbers.Real) or isinstance(scale, bool):

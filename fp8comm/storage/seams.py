@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
+from fp8comm._torch_private import is_shape_only
 from fp8comm.formats import Format
 from fp8comm.storage import layout
 from fp8comm.storage.classes import QuantizedTensorStorage, allocate, assemble
@@ -116,7 +117,7 @@ def _check_seam(fmt: Format, shape: torch.Size, dim: int, seam: int, verb: str) 
 
 def _check_tensor_scales(shards: Sequence[QuantizedTensorStorage]) -> None:
     fmt = shards[0].format
-    if not fmt.needs_amax or shards[0].data.is_meta:
+    if not fmt.needs_amax or is_shape_only(shards[0].data):
         return
     scales = {
         index: shard.scale_inv.view(1) if shard.amax is None else shard.amax

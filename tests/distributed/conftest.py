@@ -13,19 +13,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from fp8comm.cli.job import claim_gpu
 from fp8comm.collectives.communicator import communicator
 
 DEFAULT_WORLD_SIZES = (1, 2, 3, 4)
 HANG_SECONDS = 300
 SLOW_HANG_SECONDS = 1800
-SHARED_GPU = {
-    "NCCL_SOCKET_IFNAME": "lo",
-    "NCCL_NET": "Socket",
-    "NCCL_IB_DISABLE": "1",
-    "NCCL_P2P_DISABLE": "1",
-    "NCCL_SHM_DISABLE": "1",
-    "NCCL_NVLS_ENABLE": "0",
-}
 _stderr = pytest.StashKey[int]()
 
 
@@ -104,10 +97,10 @@ def _world(pytestconfig):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
             options["store"] = dist.FileStore(MPI.COMM_WORLD.bcast(f"{folder}/store"), size)
         if torch.cuda.is_available():
-            torch.cuda.set_device(rank % torch.cuda.device_count())
-            if size > torch.cuda.device_count():
-                # NCCL takes two ranks on one GPU only if they seem to be on different hosts.
-                os.environ.update(SHARED_GPU, NCCL_HOSTID=f"rank{rank}")
+            host = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+            gpu = claim_gpu(host)
+            if pytestconfig.getoption("--device-id"):
+                options["device_id"] = gpu
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, **options)
         yield

@@ -72,9 +72,22 @@ def _gpu(device: torch.device) -> Finding:
     gpu = torch.cuda.get_device_properties(device)
     capability = 10 * gpu.major + gpu.minor
     text = f"{device}, {gpu.name}, sm_{capability}, {_text.size(gpu.total_memory)}"
-    if _C.cuda is not None and capability < min(_C.cuda.architectures()):
+    if _C.cuda is None:
+        return Finding("GPU", text)
+    built = _C.cuda.architectures()
+    # Machine code runs on later GPUs of its own major version. Only the newest target has PTX.
+    if any(each // 10 == gpu.major and each <= capability for each in built):
+        return Finding("GPU", text)
+    cure = f"rebuild with FP8COMM_CUDA_ARCHS={capability}"
+    if capability < min(built):
         return Finding("GPU", f"{text}: older than all that this build was compiled for", FAULT)
-    return Finding("GPU", text)
+    if capability < max(built):
+        return Finding("GPU", f"{text}: this build has no code for it; {cure}", FAULT)
+    runtime = _C.cuda.runtime_version()
+    if _C.cuda.driver_version() // 10 < runtime // 10:
+        need = f"only PTX fits, which needs a driver for CUDA {_dotted(runtime)}"
+        return Finding("GPU", f"{text}: {need}; update the driver, or {cure}", FAULT)
+    return Finding("GPU", f"{text}, through PTX")
 
 
 def _dotted(version: int) -> str:

@@ -76,7 +76,7 @@ def test_ranks_that_cannot_meet_still_get_a_report(monkeypatch, capsys):
 @pytest.mark.parametrize(
     "driver, capability, subject, level, text",
     [
-        (13000, (9, 0), "CUDA build", "", "sm_80, sm_90; runtime 13.1, driver 13.0"),
+        (13000, (8, 0), "CUDA build", "", "sm_80, sm_100; runtime 13.1, driver 13.0"),
         (
             12080,
             (9, 0),
@@ -85,6 +85,10 @@ def test_ranks_that_cannot_meet_still_get_a_report(monkeypatch, capsys):
             "driver 12.8: the runtime needs a driver for CUDA 13",
         ),
         (13000, (7, 5), "GPU", "FAULT", "sm_75, 16.00 GiB: older than"),
+        (13000, (8, 6), "GPU", "", "sm_86"),
+        (13000, (12, 0), "GPU", "FAULT", "only PTX fits, which needs a driver for CUDA 13.1"),
+        (13010, (12, 0), "GPU", "", "through PTX"),
+        (13010, (9, 0), "GPU", "FAULT", "no code for it; rebuild with FP8COMM_CUDA_ARCHS=90"),
         (None, (9, 0), "CUDA build", "WARNING", "slow reference"),
     ],
 )
@@ -92,7 +96,9 @@ def test_the_build_is_compared_with_driver_and_gpu(
     monkeypatch, driver, capability, subject, level, text
 ):
     build = types.SimpleNamespace(
-        runtime_version=lambda: 13010, driver_version=lambda: driver, architectures=lambda: [80, 90]
+        runtime_version=lambda: 13010,
+        driver_version=lambda: driver,
+        architectures=lambda: [80, 100],
     )
     gpu = types.SimpleNamespace(
         name="X", major=capability[0], minor=capability[1], total_memory=16 << 30

@@ -207,6 +207,13 @@ def test_a_bad_file_is_named_with_the_cause(text, cause, read):
         read(text)
 
 
+@pytest.mark.parametrize("text", ["defaults: [base]\ntrainer: {devices: 8}", "model: {layers: 2}"])
+def test_a_file_without_layers_gets_no_spelling_hint(text, read):
+    with pytest.raises(ValueError, match=r"there is no layer .* is this the right file") as raised:
+        read(text)
+    assert "did you mean" not in str(raised.value)
+
+
 def test_a_mapping_that_contains_itself_is_refused():
     loop = {}
     loop["model"] = loop
