@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <array>
 
 #include "codec/launch.h"
@@ -25,14 +26,25 @@ T* at(uintptr_t address) {
 // Its Python twin has checked it.
 Table make_table(const Codec& codec, const std::vector<std::array<int64_t, 9>>& segments,
                  const std::vector<std::array<int64_t, 2>>& peers,
-                 const std::vector<int64_t>& addends) {
+                 const std::vector<int64_t>& addends,
+                 const std::vector<std::array<int64_t, 3>>& homes, int64_t peer_stride,
+                 int first_peer, int max_sms) {
   check_is_implemented(codec);
-  Table table{codec, {}, {}, addends};
+  Table table{codec, {}, {}, addends, {}, peer_stride, first_peer, max_sms};
   for (const auto& s : segments) {
     table.segments.push_back({s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7], s[8]});
   }
   for (const auto& p : peers) table.peers.push_back({p[0], p[1]});
+  for (const auto& h : homes) table.homes.push_back({h[0], h[1], h[2]});
   return table;
+}
+
+void set_peer_bases(Operands& operands, const std::vector<int64_t>& bases) {
+  // From the lowest, so that no packed offset turns into kOwn.
+  const int64_t lowest = *std::min_element(bases.begin(), bases.end());
+  operands.data = operands.scales = operands.amax = at(lowest);
+  operands.peer_shifts = bases;
+  for (int64_t& shift : operands.peer_shifts) shift -= lowest;
 }
 
 void bind_enums(py::module_& module) {
@@ -62,8 +74,10 @@ void bind_enums(py::module_& module) {
 void bind_operands(py::module_& module) {
   py::class_<Operands>(module, "Operands")
       .def(py::init([](uintptr_t tensor, uintptr_t data, uintptr_t scales, uintptr_t amax) {
-        return Operands{at(tensor), at(data), at(scales), at(amax)};
+        return Operands{{at(tensor), at(data), at(scales), at(amax)}, {}, {}};
       }))
+      .def_readwrite("tensors", &Operands::tensors)
+      .def("set_peer_bases", &set_peer_bases)
       .def("set_scale",
            [](Operands& self, uintptr_t scale, uintptr_t seen_amax) {
              self.scale = at<float>(scale);
@@ -96,7 +110,9 @@ PYBIND11_MODULE(_C, module) {
       .def(py::init<Element, Rule, int, int, bool, bool, bool, DType, DType>(), "element"_a,
            "rule"_a, "block_rows"_a, "block_cols"_a, "pow2"_a, "floor_scale"_a, "zero_nonfinite"_a,
            "dtype"_a, "wire_dtype"_a);
-  py::class_<Table>(module, "Table").def(py::init(&make_table));
+  py::class_<Table>(module, "Table")
+      .def(py::init(&make_table), "codec"_a, "segments"_a, "peers"_a, "addends"_a,
+           "homes"_a = py::tuple(), "peer_stride"_a = 1, "first_peer"_a = 0, "max_sms"_a = 0);
 
   bind_cpu(module.def_submodule("cpu"));
 #ifdef FP8COMM_WITH_CUDA

@@ -48,13 +48,19 @@ class Table:
         segments: Sequence[Sequence[int]],
         peers: Sequence[Sequence[int]],
         addends: Sequence[int],
+        homes: Sequence[Sequence[int]] = (),
+        peer_stride: int = 1,
+        first_peer: int = 0,
+        max_sms: int = 0,
         /,
     ) -> None: ...
 
 class Operands:
     """Addresses, of which 0 is none."""
 
+    tensors: list[int]
     def __init__(self, tensor: int, data: int, scales: int, amax: int, /) -> None: ...
+    def set_peer_bases(self, bases: Sequence[int], /) -> None: ...
     def set_scale(self, scale: int, seen_amax: int, /) -> None: ...
     def set_key(self, key: int, /) -> None: ...
     def set_feedback(self, residual: int, dtype: DType, gain: int, overflowed: int, /) -> None: ...

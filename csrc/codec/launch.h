@@ -2,6 +2,7 @@
 // documents the fields; fp8comm/kernels/reference.py defines what each kernel does with them.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <vector>
 
@@ -45,15 +46,25 @@ struct Peer {
   int64_t packed_offset;
 };
 
-// None of the three lists is empty.
+struct Home {
+  int64_t tensor;
+  int64_t offset;
+  int64_t peer_stride;
+};
+
+// None of the first three lists is empty.
 struct Table {
   Codec codec;
   std::vector<Segment> segments;
   std::vector<Peer> peers;
   std::vector<int64_t> addends;
+  std::vector<Home> homes;  // One for each segment, or none.
+  int64_t peer_stride = 1;
+  int first_peer = 0;
+  int max_sms = 0;
 };
 
-struct Operands {
+struct Buffers {
   uint8_t* tensor = nullptr;  // Written by unpack, read by the others.
   uint8_t* data = nullptr;
   uint8_t* scales = nullptr;
@@ -73,6 +84,21 @@ struct Operands {
   DType sum_dtype = DType::kFloat32;
   float factor = 1.0f;
   float divisor = 1.0f;
+};
+
+struct Operands : Buffers {
+  // In place of `tensor`, for a table with homes.
+  std::vector<int64_t> tensors;
+  // If each peer has a message of its own, how far each lies above `data`, `scales` and `amax`.
+  std::vector<int64_t> peer_shifts;
+
+  // The table's peers, as they lie in these buffers.
+  std::vector<Peer> locate(std::vector<Peer> peers) const {
+    for (size_t i = 0; i < peer_shifts.size(); ++i) {
+      if (peers[i].packed_offset != kOwn) peers[i].packed_offset += peer_shifts[i];
+    }
+    return peers;
+  }
 };
 
 }  // namespace fp8comm

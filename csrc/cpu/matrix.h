@@ -59,6 +59,7 @@ class Matrix {
   }
 
   Segment segment;  // With each run joined into one row, where that moves no block.
+  const Home* home = nullptr;
 
   int shift() const { return shift_; }
   Region whole() const { return {0, 0, segment.rows, segment.cols}; }

@@ -77,11 +77,12 @@ Values Worker::load_source(const Matrix& matrix, const Peer& peer, const Patch& 
 
 void Worker::stage_plain(const Matrix& matrix, const Peer& peer, const Patch& patch, float* out) {
   if (patch.is_padded()) std::fill_n(out, patch.size, 0.0f);
+  const uint8_t* first = plain(matrix, peer, table_.addends[0]);
   matrix.for_each_row(patch, [&](int64_t offset, int position) {
-    const uint8_t* row = operands_.tensor + offset + peer.tensor_offset;
-    loops_.widen({row + table_.addends[0], codec_.dtype}, patch.cols, out + position);
+    loops_.widen({first + offset, codec_.dtype}, patch.cols, out + position);
     for (size_t i = 1; i < table_.addends.size(); ++i) {
-      loops_.accumulate({row + table_.addends[i], codec_.dtype}, patch.cols, 1.0f, out + position);
+      const Values term = {plain(matrix, peer, table_.addends[i]) + offset, codec_.dtype};
+      loops_.accumulate(term, patch.cols, 1.0f, out + position);
     }
   });
 }
@@ -98,7 +99,7 @@ void Worker::pack_exact(const Matrix& matrix, const Peer& peer, const Patch& pat
   const bool as_is = table_.addends.size() == 1 && codec_.dtype == codec_.wire_dtype &&
                      (!codec_.zero_nonfinite || codec_.dtype == DType::kBytes);
   if (as_is) {
-    const uint8_t* tensor = operands_.tensor + peer.tensor_offset + table_.addends[0];
+    const uint8_t* tensor = plain(matrix, peer, table_.addends[0]);
     const int size = item_size(codec_.dtype);
     matrix.for_each_row(patch, [&](int64_t offset, int position) {
       memmove(wire + position * size, tensor + offset, patch.cols * size);

@@ -41,7 +41,8 @@ std::vector<Job> plan_jobs(Kernel kernel, const Table& table, const std::vector<
                            int64_t job_size) {
   std::vector<Job> jobs;
   const size_t num_peers = kernel == Kernel::kReduce ? 1 : table.peers.size();
-  for (size_t peer = 0; peer < num_peers; ++peer) {
+  for (size_t turn = 0; turn < num_peers; ++turn) {
+    const size_t peer = (table.first_peer + turn) % num_peers;
     for (const Matrix& matrix : matrices) {
       const Tiling regions =
           kernel == Kernel::kPack ? matrix.block_groups() : matrix.patches(matrix.whole());
@@ -106,10 +107,18 @@ int64_t count_elements(const Table& table) {
 
 void run(const Loops& loops, Kernel kernel, const Table& table, const Operands& operands,
          int max_threads) {
+  if (!operands.peer_shifts.empty()) {
+    Table located = table;
+    located.peers = operands.locate(table.peers);
+    Operands unshifted = operands;
+    unshifted.peer_shifts.clear();
+    return run(loops, kernel, located, unshifted, max_threads);
+  }
   std::vector<Matrix> matrices;
   matrices.reserve(table.segments.size());
   for (const Segment& segment : table.segments) {
     matrices.emplace_back(table.codec, segment, kernel != Kernel::kAmax);
+    if (!table.homes.empty()) matrices.back().home = &table.homes[matrices.size() - 1];
   }
   const int64_t elements = count_elements(table);
   const int threads = std::clamp<int64_t>(elements / kThreadSize, 1, std::max(max_threads, 1));

@@ -10,7 +10,7 @@ void Worker::unpack(const Matrix& matrix, const Peer& peer, const Region& region
   if (codec_.rule == Rule::kNone) return unpack_exact(matrix, peer, patch);
   const uint8_t* codes = load_codes(matrix, peer, patch);
   const Factors dec = load_factors(matrix, peer, patch, 0);
-  uint8_t* tensor = operands_.tensor + peer.tensor_offset;
+  uint8_t* tensor = plain(matrix, peer);
   if (matrix.is_dense(patch)) {
     uint8_t* out = tensor + matrix.tensor_offset(patch);
     return loops_.decode(codec_.element, codes, patch.size, dec, codec_.dtype, out);
@@ -73,7 +73,7 @@ Term Worker::load_term(const Matrix& matrix, const Peer& peer, const Patch& patc
 
 void Worker::unpack_exact(const Matrix& matrix, const Peer& peer, const Patch& patch) {
   const uint8_t* wire = wire_at(matrix, peer, patch);
-  uint8_t* tensor = operands_.tensor + peer.tensor_offset;
+  uint8_t* tensor = plain(matrix, peer);
   if (codec_.dtype == codec_.wire_dtype) {
     const int size = item_size(codec_.dtype);
     matrix.for_each_row(patch, [&](int64_t offset, int position) {

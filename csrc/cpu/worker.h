@@ -37,10 +37,19 @@ class Worker {
   void unpack_exact(const Matrix& matrix, const Peer& peer, const Patch& patch);
   Term load_term(const Matrix& matrix, const Peer& peer, const Patch& patch, int slot);
 
+  // What the matrix's tensor offsets count from, for a peer and an addend.
+  uint8_t* plain(const Matrix& matrix, const Peer& peer, int64_t addend = 0) const {
+    const int64_t shift = peer.tensor_offset + addend;
+    if (matrix.home == nullptr) return operands_.tensor + shift;
+    const auto [tensor, offset, peer_stride] = *matrix.home;
+    const int64_t first = offset + shift / table_.peer_stride * peer_stride;
+    return reinterpret_cast<uint8_t*>(operands_.tensors[tensor] + first -
+                                      matrix.segment.tensor_offset);
+  }
+
   // For a dense patch and a single addend.
   Values plain_at(const Matrix& matrix, const Peer& peer, const Patch& patch) const {
-    const int64_t offset = matrix.tensor_offset(patch) + peer.tensor_offset + table_.addends[0];
-    return {operands_.tensor + offset, codec_.dtype};
+    return {plain(matrix, peer, table_.addends[0]) + matrix.tensor_offset(patch), codec_.dtype};
   }
 
   uint8_t* codes_at(const Matrix& matrix, const Peer& peer, const Patch& patch) const {

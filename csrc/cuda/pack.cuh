@@ -79,7 +79,7 @@ template <Element kElement, bool kExtras>
 __global__ void __launch_bounds__(kLanes << kLogMaxWarps, kExtras ? 1 : 2)
     pack_kernel(const __grid_constant__ Launch launch) {
   const Codec& codec = launch.codec;
-  const Operands& operands = launch.operands;
+  const Buffers& operands = launch.operands;
   if (peer_index() >= launch.num_peers) return;
   const Peer peer = launch.peer(peer_index());
   const Work work(launch);

@@ -19,7 +19,7 @@ struct Stages {
 struct Launch {
   Codec codec;
   BlockShape block;
-  Operands operands;
+  Buffers operands;
   Stages stages;
   int log_warps;      // Per thread block. A larger group finds its amax in a launch of its own.
   bool shares_amax;   // Whether any group's warps meet in shared memory.

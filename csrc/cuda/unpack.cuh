@@ -107,7 +107,7 @@ FP8COMM_DEVICE void accumulate(Values (&sums)[kSteps], int steps, Read read) {
 
 // Takes over the warp's whole share of shared memory: float32 sums first, rounded ones after them.
 FP8COMM_DEVICE void flush_sums(const Work& work, const Values (&sums)[kSteps]) {
-  const Operands& operands = work.patch.launch.operands;
+  const Buffers& operands = work.patch.launch.operands;
   const Staged exact = {work.values, DType::kFloat32};
   const int rounded_at = operands.sum_dtype == DType::kFloat32 ? 0 : kPatchElements * sizeof(float);
   const Staged rounded = {work.values + rounded_at, operands.sum_dtype};
