@@ -17,7 +17,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError, OptionError, PlatformError
 
-CUDA_ARCHS = ("80", "89", "90", "100")
+CUDA_ARCHS = ("80", "89", "90", "100", "120")
 
 # Every backend gives the same bytes, so nothing may fuse or reorder float operations. Assuming that
 # they do not trap changes no value, and lets the compiler vectorise loops with conditions.

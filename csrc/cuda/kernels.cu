@@ -27,6 +27,13 @@ void check(cudaError_t error, const char* action) {
   throw std::runtime_error(message);
 }
 
+// cudaSetDevice binds the primary context even on the current device, and so displaces a green one.
+void select_device(int device) {
+  int current = 0;
+  check(cudaGetDevice(&current), "read the current device");
+  if (current != device) check(cudaSetDevice(device), "select the tensor's device");
+}
+
 const void* entry(KernelFunction function) { return reinterpret_cast<const void*>(function); }
 
 struct Kernels {
@@ -50,7 +57,7 @@ Kernels kernels_of(Element element) {
 
 int patch_bytes(DType dtype) { return kPatchElements * item_size(dtype); }
 
-Stages plan_stages(Kernel kernel, const Layout& layout, const Operands& operands) {
+Stages plan_stages(Kernel kernel, const Layout& layout, const Buffers& operands) {
   const Codec& codec = layout.codec;
   const int codes = codec.element == Element::kExact  ? patch_bytes(codec.wire_dtype)
                     : codec.element == Element::kE2M1 ? kPatchElements / 2
@@ -90,7 +97,7 @@ class Launcher {
   Launcher(const Layout& layout, const uint8_t* image, const Operands& operands, int device,
            void* stream)
       : layout_(layout), stream_(static_cast<cudaStream_t>(stream)) {
-    check(cudaSetDevice(device), "select the tensor's device");
+    select_device(device);
     check(cudaDeviceGetAttribute(&most_shared_, cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
           "read the size of shared memory");
     launch_.codec = layout.codec;
@@ -199,7 +206,7 @@ void run(Kernel kernel, const Layout& layout, const uint8_t* image, const Operan
 }
 
 void load(const Layout& layout, int device) {
-  check(cudaSetDevice(device), "select the tensor's device");
+  select_device(device);
   const Kernels kernels = kernels_of(layout.codec.element);
   const KernelFunction functions[] = {kernels.pack,
                                       kernels.pack_with_extras,

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -46,9 +47,10 @@ class _Image:
     """A table's lists in device memory, uploaded without blocking the host."""
 
     def __init__(self, lists: bytearray, stream: torch.cuda.Stream) -> None:
-        # torch keeps pinned memory from reuse until the copies that read it are done.
-        pinned = torch.frombuffer(lists, dtype=torch.uint8).pin_memory()
-        self._memory = pinned.to(stream.device, non_blocking=True)
+        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+            # torch keeps pinned memory from reuse until the copies that read it are done.
+            pinned = torch.frombuffer(lists, dtype=torch.uint8).pin_memory()
+            self._memory = pinned.to(stream.device, non_blocking=True)
         self._uploaded = stream.record_event()
         self._ready_streams = {stream.cuda_stream}
 
@@ -83,6 +85,10 @@ def _image(table: Table, layout: "_C.cuda.Layout", stream: torch.cuda.Stream) ->
                 f"{len(table.peers)} peers is first used during CUDA graph capture, which cannot "
                 "upload it; make the same call once before capturing"
             )
+        # torch.compile's "reduce-overhead" warms up with all that this thread allocates going to
+        # the graph's pool, and refuses what stays there.
+        with ThreadPoolExecutor(1) as other_thread:
+            image = other_thread.submit(_Image, layout.image(), stream).result()
         # If two threads get here, both must use the copy that is kept.
-        table.prepared.setdefault(key, _Image(layout.image(), stream))
+        table.prepared.setdefault(key, image)
     return table.prepared[key]

@@ -75,5 +75,12 @@ def test_nothing_spills_on_any_architecture():
     assert [short_name(symbol) for symbol, *sizes in usage if sizes != ["0", "0"]] == []
 
 
+def test_a_default_build_has_machine_code_from_ampere_to_consumer_blackwell():
+    listed = cuobjdump("--list-elf")
+    if os.environ.get("FP8COMM_CUDA_ARCHS"):
+        pytest.skip("this build is for chosen GPUs")
+    assert set(re.findall(r"sm_(\d+)", listed)) == {"80", "89", "90", "100", "120"}
+
+
 def test_later_gpus_get_ptx():
     assert f"sm_{max(_C.cuda.architectures())}.ptx" in cuobjdump("--list-ptx")

@@ -1,5 +1,7 @@
 """What only a real GPU can show: streams, graphs and other devices."""
 
+import ctypes
+
 import pytest
 import torch
 
@@ -93,6 +95,41 @@ def test_a_launch_queues_on_the_current_stream_and_does_not_wait(gpu):
     assert not stream.query()
     stream.synchronize()
     assert torch.equal(out.cpu(), expected)
+
+
+def current_context():
+    context = ctypes.c_void_p()
+    assert ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context)) == 0
+    return context.value
+
+
+def test_a_green_context_stays_current(gpu):
+    x = values(0).to(gpu)
+    primary = current_context()
+    green = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=gpu.index)
+    green.set_context()
+    try:
+        entered = current_context()
+        result = round_trip(x, "nvfp4")
+        assert current_context() == entered != primary
+    finally:
+        green.pop_context()
+    assert torch.equal(result.cpu(), round_trip(values(0), "nvfp4"))
+
+
+def test_a_table_first_used_under_reduce_overhead_stays_out_of_the_graphs_pool(gpu):
+    table = dense_table("mxfp8", [(3, 64), (5, 32)])
+
+    @torch.library.custom_op("fp8comm_test::message_of", mutates_args=())
+    def message_of(x: torch.Tensor) -> torch.Tensor:
+        message = x.new_zeros(table.extents.message, dtype=torch.uint8)
+        quantize(table, x, message)
+        return message
+
+    message_of.register_fake(lambda x: x.new_empty(table.extents.message, dtype=torch.uint8))
+    compiled = torch.compile(lambda x: message_of(x), mode="reduce-overhead", fullgraph=True)
+    for seed in range(4):  # A warm-up, a capture, then replays.
+        assert torch.equal(compiled(values(seed).to(gpu)).cpu(), message_of(values(seed)))
 
 
 if torch.cuda.device_count() > 1:

@@ -1,6 +1,7 @@
 """fp8comm/kernels/cuda.py and the C++ launcher: streams, devices, captures and errors."""
 
 import gc
+import threading
 import weakref
 
 import pytest
@@ -17,9 +18,23 @@ def needing_an_upload():
 
 
 def test_a_launch_takes_the_current_device_and_stream(gpu, fake_cuda):
-    fake_cuda.stream = Stream(0x7F0012345678, index=3)
+    fake_cuda.current = Stream(0x7F0012345678, index=3)
     check(case_of("pack", dense_table("mxfp8", [(1, 32)])), CPU)
     assert (gpu.device, gpu.stream) == (3, 0x7F0012345678)
+
+
+def test_a_green_context_stays_current(gpu):
+    gpu.green_context = 1
+    case = needing_an_upload()
+    kernels.prepare(case.table, CPU)
+    check(case, CPU)
+    assert (gpu.launches, gpu.green_context) == (1, 1)
+
+
+def test_a_table_is_not_uploaded_by_the_thread_whose_memory_may_be_a_graphs(fake_cuda):
+    check(needing_an_upload(), CPU)
+    (uploader,) = fake_cuda.allocating_threads
+    assert uploader is not threading.current_thread()
 
 
 @pytest.mark.parametrize("kernel", ["pack", "unpack", "reduce"])
@@ -44,7 +59,7 @@ def test_the_failure_of_any_runtime_call_is_raised(gpu, kernel, name, cols):
 
 def test_another_stream_waits_for_the_upload_and_keeps_it_alive(fake_cuda):
     case, first, second = needing_an_upload(), Stream(1), Stream(2)
-    for fake_cuda.stream in (first, second, first, second):
+    for fake_cuda.current in (first, second, first, second):
         check(case, CPU)
     assert (first.awaited, first.kept) == ([], [])
     assert (second.awaited, len(second.kept)) == ([first], 1)
@@ -52,7 +67,7 @@ def test_another_stream_waits_for_the_upload_and_keeps_it_alive(fake_cuda):
 
 def test_each_device_gets_its_own_upload(fake_cuda):
     case, other = needing_an_upload(), Stream(2, index=1)
-    for fake_cuda.stream in (Stream(1), other):
+    for fake_cuda.current in (Stream(1), other):
         check(case, CPU)
     assert other.awaited == []
 
@@ -73,9 +88,9 @@ def test_a_capture_needs_no_warm_up_for_one_segment(fake_cuda):
 def test_an_upload_outlives_its_table_only_if_a_graph_has_it(fake_cuda, captured):
     case = needing_an_upload()
     kernels.prepare(case.table, CPU)
-    fake_cuda.stream, fake_cuda.capturing = Stream(2), captured
+    fake_cuda.current, fake_cuda.capturing = Stream(2), captured
     check(case, CPU)
-    assert len(fake_cuda.stream.awaited) == (not captured)
+    assert len(fake_cuda.current.awaited) == (not captured)
     (image,) = (weakref.ref(x) for x in case.table.prepared.values() if type(x) is cuda._Image)
     del case
     gc.collect()

@@ -5,6 +5,7 @@ import ctypes
 import importlib.util
 import os
 import sys
+import threading
 import types
 
 import pytest
@@ -22,7 +23,8 @@ class State(ctypes.Structure):
         (name, ctypes.c_int64)
         for name in (
             *("capability", "backwards", "last_blocks", "failing_call", "planted_bug"),
-            *("watched", "watched_size", "reads", "calls", "launches", "device", "stream"),
+            *("watched", "watched_size", "reads", "calls", "launches"),
+            *("device", "green_context", "stream"),
         )
     )
 
@@ -43,13 +45,16 @@ class FakeCuda:
     """What fp8comm/kernels/cuda.py uses of `torch.cuda`."""
 
     def __init__(self):
-        self.stream, self.capturing = Stream(0), False
+        self.current, self.capturing = Stream(0), False
+        self.allocating_threads = []
 
     def device(self, device):
         return contextlib.nullcontext()
 
+    stream = device
+
     def current_stream(self):
-        return self.stream
+        return self.current
 
     def is_current_stream_capturing(self):
         return self.capturing
@@ -104,8 +109,13 @@ def _install():
     native.prepare = lambda table, device: cuda.prepare(table, native._compiled(table), device)
     for name in ("amax", "pack", "unpack", "reduce"):
         setattr(native, name, _with_tight_bounds(getattr(native, name)))
-    cuda.torch = types.SimpleNamespace(frombuffer=torch.frombuffer, uint8=torch.uint8)
-    torch.Tensor.pin_memory = torch.Tensor.clone
+    cuda.torch = types.SimpleNamespace(**vars(torch))
+
+    def pin_memory(tensor):
+        cuda.torch.cuda.allocating_threads.append(threading.current_thread())
+        return tensor.clone()
+
+    torch.Tensor.pin_memory = pin_memory
     torch.Tensor.record_stream = lambda tensor, stream: stream.kept.append(tensor.data_ptr())
     return cuda.torch
 

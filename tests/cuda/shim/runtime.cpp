@@ -39,7 +39,13 @@ cudaError_t cudaDriverGetVersion(int* version) {
   return answer();
 }
 
+cudaError_t cudaGetDevice(int* device) {
+  *device = shim_state.device;
+  return answer();
+}
+
 cudaError_t cudaSetDevice(int device) {
+  shim_state.green_context = 0;
   shim_state.device = device;
   return answer();
 }

@@ -20,7 +20,8 @@ struct ShimState {
 
   int64_t calls = 0;
   int64_t launches = 0;
-  int64_t device = -1;
+  int64_t device = 0;
+  int64_t green_context = 0;  // Whether one is current, in place of the device's primary context.
   void* stream = nullptr;
 };
 
