@@ -198,9 +198,10 @@ def get_format(name: FormatLike, **options: Any) -> Format:
 def check_is_implemented(fmt: Format) -> None:
     """Raise unless the kernels know this element, with this scale rule and block shape."""
     rows, cols = block = fmt.block_rows, fmt.block_cols
-    fits = fmt.is_exact or (rows in (1, 2, 4, 8, 16, 32, 64, 128) and cols in (16, 32, 64, 128))
-    if fmt.rule == "float":
-        fits = fits or block == (1, WHOLE) or (block == (WHOLE, WHOLE) and fmt.is_fp8)
+    has_sides = rows in (1, 2, 4, 8, 16, 32, 64, 128) and cols in (16, 32, 64, 128)
+    fits = fmt.is_exact or (has_sides and rows * cols <= 2048)  # What one GPU warp holds.
+    if fmt.rule == "float" and fmt.is_fp8:
+        fits = has_sides or block in ((1, WHOLE), (WHOLE, WHOLE))
     if not fits or fmt.rule not in RULES_OF_ELEMENT.get(fmt.element, ()):
         raise ValueError(
             f"no kernel takes element {fmt.element!r} with rule {fmt.rule!r} in blocks of "

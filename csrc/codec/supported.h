@@ -13,16 +13,17 @@ inline bool is_implemented(const Codec& codec) {
   const auto is_power_of_two = [](int value, int least) {
     return value >= least && value <= 128 && (value & (value - 1)) == 0;
   };
-  const bool blocks = is_power_of_two(rows, 1) && is_power_of_two(cols, 16);
+  const bool any_blocks = is_power_of_two(rows, 1) && is_power_of_two(cols, 16);
+  const bool blocks = any_blocks && rows * cols <= 2048;  // What one GPU warp holds.
   const bool by_row = rows == 1 && cols == kWhole;
   const bool by_tensor = rows == kWhole && cols == kWhole;
   switch (codec.element) {
     case Element::kE4M3:
     case Element::kE5M2:
-      if (codec.rule == Rule::kFloat) return blocks || by_row || by_tensor;
+      if (codec.rule == Rule::kFloat) return any_blocks || by_row || by_tensor;
       return codec.rule == Rule::kMx && blocks;
     case Element::kInt8:
-      return codec.rule == Rule::kFloat && (blocks || by_row);
+      return codec.rule == Rule::kFloat && blocks;
     case Element::kE2M1:
       return (codec.rule == Rule::kMx || codec.rule == Rule::kNv) && blocks;
     case Element::kExact:

@@ -9,7 +9,7 @@ namespace fp8comm::cuda {
 namespace {
 
 constexpr int64_t kMaxPatches = int64_t{1} << 31;
-constexpr int kLogTileWidth = 3;  // Both kinds of tile are cut into patches of 16 x 128 elements.
+constexpr int kLogTileWidth = 3;  // In chunks: the widest fixed block.
 
 int64_t ceil_div(int64_t numerator, int64_t denominator) {
   return (numerator + denominator - 1) / denominator;
@@ -27,9 +27,10 @@ int ceil_log2(int64_t value) {
 
 BlockShape block_shape(const Codec& codec) {
   if (codec.block_rows == kWhole || codec.rule == Rule::kNone) return {kLogWhole, kLogWhole, 0};
+  if (codec.block_cols == kWhole) return {0, kLogWhole, 0};
   const int log_rows = ceil_log2(codec.block_rows);
-  return {log_rows, codec.block_cols == kWhole ? kLogWhole : ceil_log2(codec.block_cols / kChunk),
-          std::max(log_rows - (kLogSlots - kLogTileWidth), 0)};
+  const int log_chunks = ceil_log2(codec.block_cols / kChunk);
+  return {log_rows, log_chunks, std::max(log_rows + log_chunks - kLogSlots, 0)};
 }
 
 // Rows can be laid end to end if that moves no block boundary.
@@ -86,7 +87,8 @@ int64_t cut(const Codec& codec, const BlockShape& block, Tiling& tiling) {
   const int64_t chunks = ceil_div(tiling.cols, kChunk);
   const bool row_blocks = codec.block_rows == 1 && codec.block_cols == kWhole;
   if (codec.block_rows > 1) {
-    tiling.log_width = kLogTileWidth;
+    // As high as a tile, if that leaves it as wide as one.
+    tiling.log_width = std::clamp(kLogSlots - block.log_rows, block.log_chunks, kLogTileWidth);
     tiling.log_group = block.log_stack;
   } else if (row_blocks) {
     tiling.log_width = std::min(ceil_log2(chunks), kLogSlots);
@@ -102,9 +104,9 @@ int64_t cut(const Codec& codec, const BlockShape& block, Tiling& tiling) {
 
 BlockSlots block_slots(const BlockShape& block, int log_patch_width) {
   const int log_width = std::min(block.log_chunks, log_patch_width);
-  const int width = 1 << log_width, row_bits = (1 << log_patch_width) - 1;
-  if (block.log_rows > 0) return {kSteps, (kLanes - 1) & ~row_bits, log_width, row_bits};
-  return {std::max(width / kLanes, 1), std::min(width, kLanes) - 1, log_width, kSlots - 1};
+  const int log_height = std::min(block.log_rows, kLogSlots - log_patch_width);
+  const int slot_bits = ((1 << log_width) - 1) | ((1 << log_height) - 1) << log_patch_width;
+  return {slot_bits / kLanes + 1, slot_bits % kLanes, log_width, log_height};
 }
 
 template <typename T>

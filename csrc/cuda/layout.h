@@ -30,9 +30,9 @@ constexpr int kMaxInline = 16;
 // Which slots of a patch share a scale: some adjacent steps of some lanes.
 struct BlockSlots {
   int32_t steps;
-  int32_t lane_bits;  // The lanes' numbers differ only in these adjacent bits.
+  int32_t lane_bits;  // The lanes' numbers differ only in these bits.
   int32_t log_width;  // In chunks.
-  int32_t slot_bits;  // Of these, those from `log_width` up number a slot's scale.
+  int32_t log_height;
 };
 
 // A segment, reshaped into the longest rows that its blocks allow, and its patches.

@@ -83,6 +83,9 @@ struct Patch {
     steps = rows == 0 || cols == 0 ? 0 : (slots + kLanes - 1) / kLanes;
   }
 
+  FP8COMM_DEVICE int row_of(int slot) const { return slot >> tiling.log_width; }
+  FP8COMM_DEVICE int chunk_of(int slot) const { return slot & ((1 << tiling.log_width) - 1); }
+
   // The plain tensor, with the byte offset of a peer or an addend.
   FP8COMM_DEVICE Rect plain(int64_t shift) const {
     const int log_bytes = log_size(launch.codec.dtype);
@@ -137,7 +140,7 @@ struct Patch {
     const int64_t offset = tiling.scale_offset + shift +
                            (row >> launch.block.log_rows) * tiling.scale_stride +
                            (col >> kLogChunk >> launch.block.log_chunks << log_bytes);
-    const int down = launch.block.log_rows == 0 ? rows : 1;
+    const int down = ((rows - 1) >> tiling.block.log_height) + 1;
     const int width = (((cols - 1) >> kLogChunk >> tiling.block.log_width) + 1) << log_bytes;
     const int log_pitch = tiling.log_width - tiling.block.log_width + log_bytes;
     return {launch.operands.scales + offset,
@@ -151,7 +154,9 @@ struct Patch {
 
   // Which of those scales is a slot's.
   FP8COMM_DEVICE int scale_index(int slot) const {
-    return (slot & tiling.block.slot_bits) >> tiling.block.log_width;
+    const BlockSlots& block = tiling.block;
+    return (row_of(slot) >> block.log_height << (tiling.log_width - block.log_width)) +
+           (chunk_of(slot) >> block.log_width);
   }
 
   FP8COMM_DEVICE float* tensor_amax(int64_t shift) const {

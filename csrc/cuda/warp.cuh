@@ -19,11 +19,11 @@ FP8COMM_DEVICE int warp() { return __shfl_sync(kAllLanes, threadIdx.x / kLanes, 
 
 FP8COMM_DEVICE int slot_at(int step) { return step * kLanes + lane(); }
 
-// The maximum over the lanes whose numbers differ only in `bits`, which are adjacent.
+// The maximum over the lanes whose numbers differ only in `bits`.
 FP8COMM_DEVICE float max_over_lanes(float value, int bits) {
 #pragma unroll 1
-  for (int bit = bits & -bits; bit & bits; bit *= 2) {
-    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, bit));
+  for (; bits != 0; bits &= bits - 1) {
+    value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, bits & -bits));
   }
   return value;
 }

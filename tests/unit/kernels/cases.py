@@ -35,8 +35,10 @@ def variants(name: str) -> list[Format]:
 
 
 ALL_FORMATS = [fmt for name in FORMAT_NAMES for fmt in variants(name)]
+_SIDES = list(itertools.product((1, 2, 4, 8, 16, 32, 64, 128), (16, 32, 64, 128)))
 BLOCKS = {
-    "fixed": list(itertools.product((1, 2, 4, 8, 16, 32, 64, 128), (16, 32, 64, 128))),
+    "fixed": [block for block in _SIDES if math.prod(block) <= 2048],
+    "large": [block for block in _SIDES if math.prod(block) > 2048],
     "row": [(1, WHOLE)],
     "tensor": [(WHOLE, WHOLE)],
 }

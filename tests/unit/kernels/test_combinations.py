@@ -26,7 +26,7 @@ def native_table(fmt):
 
 @pytest.mark.parametrize("step", [5, pytest.param(1, marks=pytest.mark.slow)])
 def test_the_documented_combinations_match_the_reference(device, step):
-    assert len(DOCUMENTED) == 7 * 32 + 5
+    assert len(DOCUMENTED) == 7 * 26 + 2 * (6 + 2)
     check_combinations(DOCUMENTED[::step], device)
 
 
