@@ -1,5 +1,6 @@
 """Every private torch name that the collectives and adapters rely on."""
 
+import copy
 import functools
 import importlib
 import inspect
@@ -91,11 +92,19 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def waited(tensor: torch.Tensor) -> torch.Tensor:
-    """The plain tensor, if this one stands for the result of a DTensor's collective."""
-    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+def hooks_of_style(style: Any, mesh: Any) -> list[Any]:
+    """The forward pre-hook, and any forward hook, of the torch style that `style` is or extends."""
+    kind: Any = next(each for each in type(style).__mro__ if each.__module__.startswith("torch."))
+    style = copy.copy(style)
+    style.src_data_rank, style.with_kwargs = None, True
+    # On the real module, torch would replace the parameters that an optimizer holds.
+    stand_in = kind._apply(style, torch.nn.Linear(1, 1, device="meta"), mesh)
+    return [*stand_in._forward_pre_hooks.values(), *stand_in._forward_hooks.values()]
 
-    return tensor.trigger_wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+def replace_pre_hook(module: torch.nn.Module, handle_id: int, hook: Any) -> None:
+    """It keeps its place among the module's other hooks."""
+    module._forward_pre_hooks[handle_id] = hook
 
 
 # For FSDP2 and DDP.

@@ -1,203 +1,233 @@
-"""Tensor-parallel linear layers on local tensors, as autograd functions.
+"""Tensor-parallel linear layers, as differentiable functions of DTensor parameters.
 
-Weights are as `nn.Linear` keeps them: output features × input features.
+Dynamo does not look into the public ones. AOT autograd runs them as eager code does, down to the
+custom ops. So they take only what a graph can hold: a layout is a dim, or None for `Replicate`.
 """
 
-import contextlib
-import functools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.compiler import allow_in_graph
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.nn.functional import linear
 
-from fp8comm import storage
-from fp8comm._torch_private import waited
-from fp8comm.collectives.counting import profiled
-from fp8comm.overlap import scatter
-from fp8comm.overlap.config import Route, Routes
-from fp8comm.overlap.flight import Channel, Flight, flying
-from fp8comm.overlap.gather import Gathering
-from fp8comm.overlap.matmul import multiply_arrivals
-from fp8comm.overlap.pieces import Product, Split, matrix
-from fp8comm.storage import QuantizedTensorStorage
+from fp8comm import _torch_private
+from fp8comm.overlap.pieces import Split, matrix
+from fp8comm.parallel.tp import ops
+from fp8comm.parallel.tp.communication import Reference
 
-Maybe = torch.Tensor | None
-
-
-class Exchange(NamedTuple):
-    """How one call of a layer communicates, forward and backward."""
-
-    channel: Channel
-    routes: Routes
-    split: Split | None
-    """How the layer's sharded side is split; None where that side is replicated."""
-
-    @contextlib.contextmanager
-    def flying(self, name: str, device: torch.device) -> Iterator[Flight]:
-        with profiled(name), flying(self.channel, device) as flight:
-            yield flight
-
-    def reduce(self, flight: Flight, product: Product, route: Route) -> torch.Tensor:
-        if self.split is None:
-            return scatter.all_reduce(flight, product, route)
-        return scatter.reduce_scatter(flight, product, self.split, route)
+Parameters = tuple[DTensor, DTensor | None]
+Layouts = tuple[int | None, int | None, bool]
+"""That of the input, unless it is a DTensor; that of the output; and `use_local_output`."""
+_SHARED = "_fp8comm_shared"
+"""On a block's input: its products by `_conditions`, and whether its gradient may be partial."""
 
 
-class ColumnLinear(torch.autograd.Function):
-    """Gathers `x` once and multiplies it by any number of weights, each followed by its bias.
+@allow_in_graph
+def columnwise(module: Reference, x: Tensor, parameters: Parameters, layouts: Layouts) -> Tensor:
+    mesh, (products, is_gathered) = parameters[0].device_mesh, getattr(x, _SHARED, (None, False))
+    y = products.pop(_conditions(x, parameters), None) if products else None
+    if y is None and is_gathered and isinstance(x, DTensor):
+        y = linear(x.to_local(grad_placements=[Partial()]), *_operands(parameters))
+    elif y is None:
+        y, _ = _multiply(module, mesh, x, layouts[0], [parameters])
+    last, shape, dim = y.dim() - 1, (*y.shape[:-1], parameters[0].shape[0]), _checked(layouts[1], y)
+    if dim is None:
+        y = _Features.apply(module[1], mesh, y, shape)
+    elif dim != last:
+        y = _wrap(y, mesh, last, shape).redistribute(placements=[Shard(dim)]).to_local()
+    return y if layouts[2] else _wrap(y, mesh, dim, shape)
 
-    Returns the products, then the gathered `x` (None if it came replicated). The gradient of that
-    is taken as a partial one, which the ranks still have to sum.
+
+@allow_in_graph
+def rowwise(module: Reference, x: Tensor, parameters: Parameters, layouts: Layouts) -> Tensor:
+    mesh, last = parameters[0].device_mesh, x.dim() - 1
+    if not isinstance(x, DTensor) and (dim := _checked(layouts[0], x)) not in (None, last):
+        x = DTensor.from_local(x, mesh, [Shard(dim or 0)])
+    if isinstance(x, DTensor) and not x.placements[0].is_replicate():
+        x = x.redistribute(placements=[Shard(last)])
+    x, dim, _ = _unwrap(x, mesh, layouts[0])
+    x = _Features.apply(module[0], mesh, x, None) if dim is None else x
+    shape, dim = (*x.shape[:-1], parameters[0].shape[0]), _checked(layouts[1], x)
+    y = _Row.apply((module[0], mesh, dim, shape), _autocast(x), *_operands(parameters))
+    return y if layouts[2] else _wrap(y, mesh, dim, shape)
+
+
+@allow_in_graph
+def share(module: Reference, x: DTensor, projections: list[Parameters], as_local: bool) -> Tensor:
+    """`x`, replicated. It carries its products with `projections`, which `columnwise` finds."""
+    records = torch.is_grad_enabled()
+    # Outside inference mode a tensor has a version, which shows if the block writes to it.
+    with torch.inference_mode(False), torch.set_grad_enabled(records):
+        *products, whole = _multiply(module, x.device_mesh, x, None, projections)
+        if not (is_gathered := isinstance(whole, DTensor)):
+            whole = whole.clone() if whole.is_inference() else whole
+            whole = _wrap(whole, x.device_mesh, None, x.shape)
+        shared = whole.to_local() if as_local else whole
+    conditions = (_conditions(shared, each) for each in projections)
+    setattr(shared, _SHARED, (dict(zip(conditions, products, strict=True)), is_gathered))
+    return shared
+
+
+def _conditions(x: Tensor, parameters: Parameters) -> tuple[object, ...]:
+    """All that a product depends on, and that a block's own code could change."""
+    state = (_torch_private.version(x), torch.is_grad_enabled(), _autocast_dtype(x))
+    return (*state, *map(id, parameters))
+
+
+def _multiply(
+    module: Reference, mesh: DeviceMesh, x: Tensor, dim: int | None, projections: list[Parameters]
+) -> Sequence[Any]:
+    """Each projection of `x`; then all of `x`, as a DTensor if it had to be gathered."""
+    x, dim, shape = _unwrap(x, mesh, dim)
+    cast = _autocast(x) if projections else x
+    if dim is None and not (projections and x.requires_grad and torch.is_grad_enabled()):
+        return [*(linear(cast, *_operands(each)) for each in projections), x]
+    flat = (each[index] for index in (0, 1) for each in projections)
+    *products, whole = _Column.apply((module, mesh, dim, shape, x.dtype), cast, *flat)
+    return [*products, x if whole is None else whole]
+
+
+class _Column(torch.autograd.Function):
+    """Multiplies `x` by any number of weights, which their biases follow.
+
+    It returns the gathered `x` as a DTensor itself: `from_local` would all-reduce a partial
+    gradient, which would then be summed again. It takes DTensor parameters because in torch 2.11
+    `to_local` would give an unused projection a gradient of zeros.
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, exchange: Exchange, x: torch.Tensor, *parameters: Any
-    ) -> tuple[Maybe, ...]:
-        x, weights = waited(x), parameters[::2]
-        linears = [(w.t(), bias) for w, bias in zip(weights, parameters[1::2], strict=True)]
-        ctx.exchange, ctx.rebuild = exchange, None
-        ctx.set_materialize_grads(False)
-        keeps_input = any(ctx.needs_input_grad[2::2])
-        kept: Sequence[Maybe] = (x if keeps_input else None, None, None)
-        if exchange.split is None:
-            outs, gathered = [Product([(x, w)], bias).compute() for w, bias in linears], None
+    def forward(ctx: Any, how: Any, x: Tensor, *parameters: Any) -> tuple[Tensor | None, ...]:
+        ((key, _, saved_as, kind), mesh, dim, shape, dtype), count = how, len(parameters) // 2
+        weights, biases = _operands(parameters[:count]), _operands(parameters[count:])
+        keeps_input, whole, parts = any(ctx.needs_input_grad[2 : 2 + count]), None, []
+        key = ops.agree(key, x, weights, dim, shape, "whole" if dim is None else kind)
+        if dim is None:
+            # A view that is made in here could not be changed in place.
+            outs = [linear(x, *each).detach() for each in zip(weights, biases, strict=True)]
         else:
-            with exchange.flying("column_forward", x.device) as flight:
-                gathering = Gathering(flight, x, exchange.split, exchange.routes.forward)
-                outs, gathered = multiply_arrivals(gathering, linears), gathering.values
-                if keeps_input and (shard := _shard_to_save(exchange, gathering, x)):
-                    header = (shard.format, shard.shape, shard._dtype)
-                    ctx.rebuild = functools.partial(storage.build_storage, *header)
-                    kept = (shard.data, shard.scale_inv, shard.amax)
-        ctx.save_for_backward(*kept, *weights)
-        return (*outs, gathered)
+            outs = ops.column_forward(key, x, shape, weights, biases, saved_as * keeps_input)
+            whole, *parts = outs[count:]
+            whole = _wrap(whole.to(dtype), mesh, None, whole.shape)
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*weights, *(parts or [x] * keeps_input))
+        ctx.how = key, mesh, x.shape, x.dtype, [getattr(each, "shape", ()) for each in parameters]
+        return (*outs[:count], whole)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *incoming: Maybe) -> tuple[Maybe, ...]:
-        exchange: Exchange = ctx.exchange
-        x, scales, amax, *weights = ctx.saved_tensors
-        *grads, gathered_grad = (each if each is None else waited(each) for each in incoming)
-        terms = [(grad, w) for grad, w in zip(grads, weights, strict=True) if grad is not None]
-        example = terms[0][0] if terms else gathered_grad
-        if example is None:
+    def backward(ctx: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
+        if all(each is None for each in incoming):
             return (None,) * len(ctx.needs_input_grad)
-
-        x_grad = gathering = None
-        with exchange.flying("column_backward", example.device) as flight:
-            if x is not None and exchange.split is not None:
-                shard = ctx.rebuild(x, scales, amax) if ctx.rebuild else x
-                gathering = Gathering(flight, shard, exchange.split, exchange.routes.wgrad)
-            # The dgrad matmul runs beside that gather, and the wgrad matmuls beside this sum.
-            if ctx.needs_input_grad[1]:
-                product = Product(terms, gathered_grad)
-                x_grad = exchange.reduce(flight, product, exchange.routes.backward)
-            whole = gathering.wait() if gathering else x
-            parameter_grads = []
-            for index, grad in enumerate(grads):
-                needs = ctx.needs_input_grad[2 + 2 * index :]
-                parameter_grads.append(_weight_grad(grad, whole) if needs[0] else None)
-                parameter_grads.append(_bias_grad(grad) if needs[1] else None)
-        return (None, x_grad, *parameter_grads)
+        key, mesh, shape, dtype, shapes = ctx.how
+        (*grads, whole), tensors = incoming, list(ctx.saved_tensors)
+        is_summed = whole is not None and whole.placements != (Partial(),)
+        if whole is not None:
+            whole = (whole.full_tensor() if is_summed else whole.to_local()).to(dtype)
+        count, pairs = len(grads), zip(ctx.needs_input_grad[2:], grads * 2, strict=True)
+        needs = [ctx.needs_input_grad[1], *(need and grad is not None for need, grad in pairs)]
+        weights, saved, asked = tensors[:count], tensors[count:], needs[: count + 1]
+        outs = ops.column_backward(key, [*grads, whole], shape, weights, saved, is_summed, asked)
+        outs += [_bias_grad(g) for g, need in zip(grads, needs[count + 1 :], strict=True) if need]
+        x_grad, *rest = (outs.pop(0) if need else None for need in needs)
+        pairs = zip(rest, shapes, strict=True)
+        return None, x_grad, *(g if g is None else _wrap(g, mesh, 0, size) for g, size in pairs)
 
 
-class RowLinear(torch.autograd.Function):
+class _Row(torch.autograd.Function):
     """Sums `x @ weight.t()` over the ranks, and adds the bias to the sum."""
 
     @staticmethod
-    def forward(
-        ctx: Any, exchange: Exchange, x: torch.Tensor, weight: torch.Tensor, bias: Maybe
-    ) -> torch.Tensor:
-        x = waited(x)
-        with exchange.flying("row_forward", x.device) as flight:
-            out = exchange.reduce(flight, Product([(x, weight.t())]), exchange.routes.forward)
-        ctx.exchange = exchange
+    def forward(ctx: Any, how: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        key, mesh, dim, shape = how
+        key = ops.agree(key, x, [weight], dim, shape, "whole")
+        own = shape if dim is None else _own(torch.empty(shape, device="meta"), mesh, dim).shape
+        y = ops.row_forward(key, x, own, weight)
+        ctx.how = key, dim, shape
         ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, weight)
-        if bias is not None and exchange.split and exchange.split.dim == out.dim() - 1:
-            bias = exchange.split._replace(dim=0).region(exchange.channel.comm.rank).of(bias)
-        return out if bias is None else out.add_(bias)
+        return y if bias is None else y.add_(_own(bias, mesh, 0) if dim == x.dim() - 1 else bias)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Maybe, ...]:
-        exchange: Exchange = ctx.exchange
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (key, dim, shape), (x, weight) = ctx.how, ctx.saved_tensors
         _, needs_input, needs_weight, needs_bias = ctx.needs_input_grad
-        (x, weight), grad, split = ctx.saved_tensors, waited(grad), exchange.split
-        if split is None:
-            x_grads = [Product([(grad, weight)]).compute()] if needs_input else []
+        weights = [weight] * needs_input
+        if dim is None:
+            outs = [grad @ each for each in weights]
         else:
-            _, dgrad, wgrad = exchange.routes
-            with exchange.flying("row_backward", grad.device) as flight:
-                first = second = Gathering(flight, grad, split, dgrad if needs_input else wgrad)
-                if needs_input and (needs_weight or needs_bias) and wgrad.format != dgrad.format:
-                    second = Gathering(flight, grad, split, wgrad)
-                x_grads = multiply_arrivals(first, [(weight, None)] * needs_input)
-                grad = second.wait()
-        return (
-            None,
-            x_grads[0] if needs_input else None,
-            _weight_grad(grad, x) if needs_weight else None,
-            _bias_grad(grad) if needs_bias else None,
-        )
+            *outs, grad = ops.row_backward(key, grad, shape, weights, needs_weight or needs_bias)
+        weight_grad = ops.weight_grad(grad, x) if needs_weight else None
+        return None, *(outs or [None]), weight_grad, _bias_grad(grad) if needs_bias else None
 
 
-class Join(torch.autograd.Function):
-    """From shards to a replicated tensor, whose gradient is replicated too."""
+class _Features(torch.autograd.Function):
+    """Joins the ranks' features into a replicated tensor of `shape`; without one, the reverse."""
 
     @staticmethod
-    def forward(ctx: Any, exchange: Exchange, x: torch.Tensor) -> torch.Tensor:
-        ctx.exchange = exchange
-        return _gathered(exchange, waited(x), exchange.routes.forward)
+    def forward(ctx: Any, key: Tensor, mesh: DeviceMesh, x: Tensor, shape: Any) -> Tensor:
+        key = ops.agree(key, x, [], x.dim() - 1, shape or x.shape, "whole")
+        ctx.how = key, mesh, None if shape else x.shape
+        if shape:
+            return ops.column_forward(key, x, shape, [], [], "")[0]
+        return _own(x, mesh, x.dim() - 1).clone(memory_format=torch.contiguous_format)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Maybe, ...]:
-        return None, _own_shard(ctx.exchange, waited(grad))
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        key, mesh, shape = ctx.how
+        if shape:
+            return None, None, ops.row_backward(key, grad, shape, [], False)[0], None
+        return None, None, _own(grad, mesh, grad.dim() - 1).contiguous(), None
 
 
-class Cut(torch.autograd.Function):
-    """From a replicated tensor to this rank's shard."""
-
-    @staticmethod
-    def forward(ctx: Any, exchange: Exchange, x: torch.Tensor) -> torch.Tensor:
-        ctx.exchange = exchange
-        return _own_shard(exchange, waited(x))
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Maybe, ...]:
-        return None, _gathered(ctx.exchange, waited(grad), ctx.exchange.routes.backward)
+def _operands(parameters: Sequence[DTensor | None]) -> list[Any]:
+    return [each if each is None else _autocast(each.to_local()) for each in parameters]
 
 
-def _shard_to_save(
-    exchange: Exchange, gathering: Gathering, x: torch.Tensor
-) -> QuantizedTensorStorage | None:
-    """None where `x` itself serves."""
-    fmt = exchange.routes.wgrad.format
-    if fmt is None or fmt.is_exact:
-        return None
-    if fmt == exchange.routes.forward.format:
-        return gathering.shard(exchange.channel.comm.rank).clone()  # The buffer will be reused.
-    return storage.quantize(x, fmt)
+def _bias_grad(grad: Tensor) -> Tensor:
+    return matrix(grad).sum(0, dtype=grad.dtype)
 
 
-def _weight_grad(grad: Maybe, x: torch.Tensor) -> Maybe:
-    return None if grad is None else Product([(matrix(grad).t(), matrix(x))]).compute()
+def _unwrap(x: Tensor, mesh: DeviceMesh, dim: int | None) -> tuple[Tensor, int | None, list[int]]:
+    """The local tensor, the dim along which it is sharded, and the shape that it claims in all."""
+    shape = list(x.shape)
+    if isinstance(x, DTensor):
+        (layout,) = x.placements
+        if type(layout) is Shard:
+            return x.to_local(), _checked(layout.dim, x), shape
+        return (x.to_local() if layout.is_replicate() else x.full_tensor()), None, shape
+    if (dim := _checked(dim, x)) is not None:
+        shape[dim] *= mesh.size()
+    return x, dim, shape
 
 
-def _bias_grad(grad: Maybe) -> Maybe:
-    return None if grad is None else matrix(grad).sum(0, dtype=grad.dtype)
+def _wrap(local: Tensor, mesh: DeviceMesh, dim: int | None, shape: Sequence[int]) -> DTensor:
+    """`from_local` alone would take the shards to be even."""
+    whole, layout = torch.empty(shape, device="meta"), Replicate() if dim is None else Shard(dim)
+    return DTensor.from_local(local, mesh, [layout], shape=whole.shape, stride=whole.stride())
 
 
-def _gathered(exchange: Exchange, x: torch.Tensor, route: Route) -> torch.Tensor:
-    assert exchange.split is not None
-    with exchange.flying("gather", x.device) as flight:
-        return Gathering(flight, x, exchange.split, route).wait()
+def _own(x: Tensor, mesh: DeviceMesh, dim: int) -> Tensor:
+    return Split.like_shard(x.shape, dim, mesh.size()).region(mesh.get_local_rank()).of(x)
 
 
-def _own_shard(exchange: Exchange, whole: torch.Tensor) -> torch.Tensor:
-    assert exchange.split is not None
-    shard = exchange.split.region(exchange.channel.comm.rank).of(whole)
-    return shard.clone(memory_format=torch.contiguous_format)
+def _checked(dim: int | None, x: Tensor) -> int | None:
+    if dim is not None and not -x.dim() <= dim < x.dim():
+        raise ValueError(f"the layout {Shard(dim)!r} does not fit a tensor of {x.dim()} dimensions")
+    return dim and dim % x.dim()
+
+
+def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+    kind = x.device.type
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None
+
+
+def _autocast(x: Tensor) -> Tensor:
+    """What autocast would do to an operand of `F.linear`."""
+    return x.to(_autocast_dtype(x) or x.dtype)

@@ -4,48 +4,11 @@ import statistics
 
 import pytest
 import torch
-import transformers
-from torch.distributed.tensor import Replicate, Shard, parallel
 
 import fp8comm
 from tests.distributed.parallel.tp import models
 from tests.distributed.parallel.tp.emulation import Emulation
-
-
-def llama(device):
-    config = transformers.LlamaConfig(
-        vocab_size=50,
-        hidden_size=64,
-        intermediate_size=88,
-        num_hidden_layers=1,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-    )
-    torch.manual_seed(0)
-    return transformers.LlamaForCausalLM(config).to(device)
-
-
-def llama_plan(config, sequence_parallel):
-    plan = {f"model.{path}": style for path, style in config.base_model_tp_plan.items()}
-    plan["lm_head"] = "colwise_gather_output"
-    if not sequence_parallel:
-        return plan
-    sharded = {"output_layouts": Shard(1), "use_local_output": False}
-    return plan | {
-        "model.embed_tokens": parallel.RowwiseParallel(input_layouts=Replicate(), **sharded),
-        "model.norm": parallel.SequenceParallel(),
-        "model.layers.*.*_layernorm": parallel.SequenceParallel(),
-        "model.layers.*.self_attn": parallel.PrepareModuleInput(
-            input_kwarg_layouts={"hidden_states": Shard(1)},
-            desired_input_kwarg_layouts={"hidden_states": Replicate()},
-        ),
-        "model.layers.*.mlp": parallel.PrepareModuleInput(
-            input_layouts=Shard(1), desired_input_layouts=Replicate()
-        ),
-        "model.layers.*.self_attn.o_proj": parallel.RowwiseParallel(**sharded),
-        "model.layers.*.mlp.down_proj": parallel.RowwiseParallel(**sharded),
-        "lm_head": parallel.ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate()),
-    }
+from tests.distributed.parallel.tp.hugging_face import backward, build, llama_plan
 
 
 def emulated(model, emulation):
@@ -59,18 +22,9 @@ def emulated(model, emulation):
     return model
 
 
-def backward(model, index):
-    text = (torch.arange(2 * (15 + index), device=model.device).view(2, -1) * 7) % 23
-    model.zero_grad()
-    loss = model(text, labels=text, use_cache=False).loss
-    loss.backward()
-    found = {"loss": loss} | {name: p.grad for name, p in model.named_parameters()}
-    return {name: models.whole(each) for name, each in found.items()}
-
-
 def train(fmt, sequence_parallel, world, device, *others):
     """Yields each step's loss and gradients, then those of `others` at the same weights."""
-    model = llama(device)
+    model = build(device)
     plan = llama_plan(model.config, sequence_parallel)
     hooks = fp8comm.register_tp(model, world, plan, activations=fmt, grads=fmt, overlap={})
     assert hooks.layers["model.layers.0.self_attn.o_proj"] == "proj"
@@ -92,7 +46,7 @@ def train(fmt, sequence_parallel, world, device, *others):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_a_llama_with_exact_trains_as_one_process(sequence_parallel, world, device):
-    for found, truth in train("exact", sequence_parallel, world, device, llama(device)):
+    for found, truth in train("exact", sequence_parallel, world, device, build(device)):
         models.assert_close(found, truth, 1e-5)
 
 
@@ -100,8 +54,8 @@ def test_a_llama_with_exact_trains_as_one_process(sequence_parallel, world, devi
 @pytest.mark.parametrize("sequence_parallel", [False, True])
 def test_a_quantized_llama_trains_as_its_emulation(sequence_parallel, world, device):
     """The format's error is no bound: the loss's curvature magnifies it as the model learns."""
-    emulation = emulated(llama("cpu"), Emulation("mxfp8", world.size(), sequence_parallel))
-    steps = train("mxfp8", sequence_parallel, world, device, llama(device), emulation)
+    emulation = emulated(build("cpu"), Emulation("mxfp8", world.size(), sequence_parallel))
+    steps = train("mxfp8", sequence_parallel, world, device, build(device), emulation)
     unexplained = []
     for found, truth, expected in steps:
         unexplained.append(max(models.errors(found, expected).values()))

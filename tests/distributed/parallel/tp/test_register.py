@@ -1,6 +1,8 @@
 """`register_tp` and its handle."""
 
+import cProfile
 import os
+import pstats
 from pathlib import Path
 
 import pytest
@@ -60,6 +62,22 @@ def test_suspended_or_removed_hooks_send_exactly_and_can_return(world, device):
     fp8comm.register_tp(model, world, plan, overlap={})
     torch.testing.assert_close(step(model, world, 13, Shard(1)), quantized, rtol=0, atol=0)
     assert list(map(id, model.parameters())) == parameters
+
+
+@pytest.mark.parametrize("layout", [Shard(1), None], ids=str)
+def test_after_remove_only_torchs_code_runs(layout, world, device):
+    plan = models.sequence_plan if layout else models.plain_plan
+    model, stock = models.build(device), models.build(device)
+    parallel.parallelize_module(stock, world, plan())
+    hooks = fp8comm.register_tp(model, world, plan())
+    step(model, world, 12, layout)
+    hooks.remove()
+    with cProfile.Profile() as profile:
+        actual = step(model, world, 12, layout)
+    files = {Path(file) for file, _, _ in pstats.Stats(profile).stats}
+    assert Path(parallel.style.__file__) in files
+    assert not [each for each in files if each.is_relative_to(Path(fp8comm.__file__).parent)]
+    torch.testing.assert_close(actual, step(stock, world, 12, layout), rtol=0, atol=0)
 
 
 def test_logits_stay_exact_unless_the_plan_has_our_style(world, device):

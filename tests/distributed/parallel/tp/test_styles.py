@@ -170,7 +170,7 @@ def test_only_the_quantized_shard_is_saved_and_gathered_again(saved_as, world, d
     xs, saved = oracle.everyone(size, (16, 64), torch.float32), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         y = module(xs[rank].to(device))
-    held = sum(each.untyped_storage().nbytes() for each in saved[:-1])  # The last is the weight.
+    held = sum(each.untyped_storage().nbytes() for each in saved[1:])  # The first is the weight.
     assert held == fp8comm.quantize(xs[rank], saved_as or "mxfp8").nbytes
 
     grad = oracle.values(rank, y.shape, torch.float32)

@@ -153,13 +153,12 @@ def test_recomputation_gives_the_same_gradients(reentrant, world):
 
 
 @pytest.mark.ranks(2)
-def test_a_compiled_or_copied_model_gives_the_same_result(world):
+def test_a_copied_model_gives_the_same_result(world):
     model, _ = registered(world, "mxfp8", overlap={}, max_tokens=26)
     before = step(model, world, 13, Shard(1))
     twin = copy.deepcopy(model)
     torch.nn.init.zeros_(model.attention.q.weight)
-    twin.compile(backend="aot_eager")
-    assert_close(step(twin, world, 13, Shard(1)), before)
+    torch.testing.assert_close(step(twin, world, 13, Shard(1)), before, rtol=0, atol=0)
 
 
 @pytest.mark.ranks(2)

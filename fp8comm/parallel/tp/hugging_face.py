@@ -1,0 +1,111 @@
+"""The style names in the plans of Hugging Face models, as torch's styles."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, parallel
+
+from fp8comm import _text
+from fp8comm.overlap.entries import check_spelling
+
+_GATHERS = parallel.ColwiseParallel(output_layouts=Replicate())
+_SPLITS = parallel.RowwiseParallel(input_layouts=Replicate())
+# For a norm over this rank's heads. With any leading dim called sharded, its gradient is Partial.
+_BY_HEAD = parallel.SequenceParallel(sequence_dim=0, use_local_output=True)
+_STYLES = {
+    "colwise": parallel.ColwiseParallel(),
+    "rowwise": parallel.RowwiseParallel(),
+    **dict.fromkeys(("colwise_gather_output", "colwise_rep", "embedding_colwise"), _GATHERS),
+    **dict.fromkeys(("rowwise_split_input", "rowwise_rep", "embedding_rowwise"), _SPLITS),
+    "sequence_parallel": parallel.SequenceParallel(use_local_output=True),
+    "replicated_with_grad_allreduce": _BY_HEAD,
+}
+_UNSUPPORTED = {
+    r"moe|^ep_|grouped_gemm": "is for a mixture of experts",
+    r"^local|^(gather|all_reduce)$": "is for a block that sums its own partial results",
+    r"packed": "shards each part of a fused weight by itself",
+    r"^unit_": "gives several ranks the same heads",
+}
+
+
+class FunctionStyle(parallel.ParallelStyle):
+    """Calls `function(argument, module, mesh, src_data_rank)` on the modules that it matches."""
+
+    def __init__(self, function: Callable[..., object], argument: object) -> None:
+        self._function, self._argument = function, argument
+
+    def _apply(self, module: nn.Module, device_mesh: Any) -> nn.Module:
+        self._function(self._argument, module, device_mesh, self.src_data_rank)
+        return module
+
+
+def resolve(plan: Mapping[str, Any], model: Any) -> Iterator[tuple[str, parallel.ParallelStyle]]:
+    """The plan's entries, with a style in place of each name."""
+    parameters, parents = dict(model.named_parameters()), {p: p.rpartition(".")[0] for p in plan}
+    bare = [p for p in plan if plan.get(parents[p]) == "local_params" and plan[p] == "colwise"]
+    bare = [path for path in bare if fnmatch.filter(parameters, path)]
+    for path, given in plan.items():
+        if isinstance(given, parallel.ParallelStyle):
+            yield path, given
+        elif not isinstance(given, str):
+            raise TypeError(f"a plan holds ParallelStyle objects or their names, not {given!r:.80}")
+        elif given == "local_params":
+            names = [each.rpartition(".")[2] for each in bare if parents[each] == path]
+            yield path, FunctionStyle(_shard_bare_parameters, names)
+        elif given == "mla_kv_a_proj":
+            yield path, FunctionStyle(_sum_rotary_gradient, model.config.qk_rope_head_dim)
+        elif given != "replicate" and path not in bare:
+            for purpose in (text for each, text in _UNSUPPORTED.items() if re.search(each, given)):
+                raise ValueError(
+                    f"Hugging Face's style {given!r} {purpose}, which register_tp does not support;"
+                    " leave that whole block out of the plan, or give it a ParallelStyle"
+                )
+            check_spelling("style", given, _STYLES)
+            yield path, _STYLES[given]
+
+
+def restore_ties(model: nn.Module, before: Mapping[str, nn.Parameter], plan: Any) -> None:
+    """torch's styles untie the parameters that they shard, and some of them unfreeze theirs."""
+    # A plan without Hugging Face's embeddings does what `parallelize_module` does, with a warning.
+    ties = any(str(each).startswith("embedding_") for each in plan.values())
+    owners: dict[nn.Parameter, tuple[str, Any]] = {}
+    for name, new in list(model.named_parameters(remove_duplicate=False)):
+        old, (path, _, attribute) = before.get(name, new), name.rpartition(".")
+        first_name, first = owners.setdefault(old, (name, new.requires_grad_(old.requires_grad)))
+        if ties and getattr(first, "placements", None) == getattr(new, "placements", None):
+            model.get_submodule(path).register_parameter(attribute, first)
+        elif new is not first:
+            _text.warn(
+                f"the plan unties {name} from {first_name}; to keep them one parameter, shard "
+                "both along dim 0, and give the embedding the style 'embedding_rowwise'"
+            )
+
+
+def _sum_rotary_gradient(features: int, module: nn.Module, mesh: Any, _: object) -> None:
+    """In latent attention, this output's last features go straight to each rank's own heads."""
+
+    @module.register_forward_hook
+    def hook(module: nn.Module, args: Any, y: torch.Tensor) -> torch.Tensor:
+        key = DTensor.from_local(y[..., -features:], mesh).to_local(grad_placements=[Partial()])
+        return torch.cat([y[..., :-features], key], -1)
+
+
+def _shard_bare_parameters(names: list[str], module: Any, mesh: Any, src_rank: int | None) -> None:
+    """Such as attention sinks. During its `forward`, the module sees this rank's part of them."""
+    for name in names:
+        shard = distribute_tensor(getattr(module, name), mesh, [Shard(0)], src_data_rank=src_rank)
+        module.register_parameter(name, nn.Parameter(shard))
+
+    def show_parts(module: nn.Module, args: Any) -> None:
+        vars(module).update({name: getattr(module, name).to_local() for name in names})
+
+    def hide_parts(module: nn.Module, args: Any, y: Any) -> None:
+        for name in names:
+            vars(module).pop(name, None)
+
+    module.register_forward_pre_hook(show_parts)
+    module.register_forward_hook(hide_parts, always_call=True)

@@ -1,0 +1,153 @@
+"""The custom ops: each is a collective with the matmuls that it overlaps, on local tensors.
+
+`agree` takes a module's key, and the others take the key that it returns. Weights are as
+`nn.Linear` keeps them: output × input features. `shape` tells the compiler what to expect. An op
+can return no None, so a list of results holds only those that were asked for.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8comm import storage
+from fp8comm.formats import get_format
+from fp8comm.overlap import scatter
+from fp8comm.overlap.config import Route
+from fp8comm.overlap.flight import Flight
+from fp8comm.overlap.gather import Gathering
+from fp8comm.overlap.matmul import multiply_arrivals
+from fp8comm.overlap.pieces import Product, Split, matrix
+from fp8comm.parallel.tp.communication import ModuleCall
+
+Shape = Sequence[int]
+Tensors = list[Tensor]
+
+
+def _op(function: Callable[..., Any]) -> Any:
+    # The replay of a CUDA graph would skip the agreement and the counters.
+    name, tags = f"fp8comm::tp_{function.__name__}", (torch.Tag.cudagraph_unsafe,)
+    return torch.library.custom_op(name, function, mutates_args=(), tags=tags)
+
+
+@_op
+def agree(
+    key: Tensor, x: Tensor, weights: Tensors, dim: int | None, shape: Shape, kind: str
+) -> Tensor:
+    return ModuleCall(key).agree(x, weights, dim, shape, kind)
+
+
+@_op
+def column_forward(
+    key: Tensor, x: Tensor, shape: Shape, weights: Tensors, biases: list[Tensor | None], fmt: str
+) -> Tensors:
+    """Gather `x`. Returns its products, then itself, then the parts of this shard in `fmt`."""
+    call = ModuleCall(key)
+    forward, _, wgrad = call.routes
+    with call.overlapping("column_forward", x.device) as jobs:
+        gathering = Gathering(jobs, x, call.split, forward)
+        linears = [(weight.t(), bias) for weight, bias in zip(weights, biases, strict=True)]
+        outs = [*multiply_arrivals(gathering, linears), gathering.values]
+        if fmt and wgrad.format:
+            if wgrad.format == forward.format:
+                shard = gathering.shard(call.comm.rank).clone()  # The buffer will be reused.
+            else:
+                shard = storage.quantize(x, wgrad.format)
+            outs += [each for each in (shard.data, shard.scale_inv, shard.amax) if each is not None]
+    return outs
+
+
+@_op
+def column_backward(
+    key: Tensor,
+    grads: list[Tensor | None],
+    shape: Shape,
+    weights: Tensors,
+    saved: Tensors,
+    is_summed: bool,
+    needs: Sequence[bool],
+) -> Tensors:
+    """The gradients of the input, which has `shape`, and of each weight, as far as `needs` says.
+
+    `grads` are those of the products, then of the gathered input: this rank's term of it, or the
+    sum if `is_summed`. `saved` is the input or its parts, if a weight needs it.
+    """
+    call, (*grads, addend), example = ModuleCall(key), grads, _first(grads)
+    if addend is not None and is_summed:
+        # Every rank has the whole gradient, so each adds in only its own tokens.
+        own, summed, addend = call.split.region(call.comm.rank), addend, torch.zeros_like(addend)
+        own.of(addend).copy_(own.of(summed))
+    _, backward, wgrad = call.routes
+    x: Any = saved[0] if saved else None
+    if len(saved) > 1 and wgrad.format:
+        amax = saved[2] if wgrad.format.stores_amax else None
+        x = storage.build_storage(wgrad.format, shape, example.dtype, x, saved[1], amax)
+    with call.overlapping("column_backward", example.device) as jobs:
+        gathering = saved and call.split and Gathering(jobs, x, call.split, wgrad)
+        # The dgrad matmul runs beside that gather, and the wgrad matmuls beside this sum.
+        terms = [(grad, w) for grad, w in zip(grads, weights, strict=True) if grad is not None]
+        outs = [_reduce(jobs, Product(terms, addend), call.split, backward)] if needs[0] else []
+        x = gathering.wait() if gathering else x
+        return outs + [weight_grad(g, x) for g, need in zip(grads, needs[1:], strict=True) if need]
+
+
+@_op
+def row_forward(key: Tensor, x: Tensor, shape: Shape, weight: Tensor) -> Tensor:
+    """Sum `x @ weight.t()` over the ranks, and keep this rank's part."""
+    call = ModuleCall(key)
+    with call.overlapping("row_forward", x.device) as jobs:
+        return _reduce(jobs, Product([(x, weight.t())]), call.split, call.routes.forward)
+
+
+@_op
+def row_backward(
+    key: Tensor, grad: Tensor, shape: Shape, weights: Tensors, is_wgrad: bool
+) -> Tensors:
+    """Gather `grad`. Returns its products, then itself: as for a weight gradient if `is_wgrad`."""
+    call = ModuleCall(key)
+    dgrad, last = call.routes.backward, call.routes.wgrad if is_wgrad else call.routes.backward
+    with call.overlapping("row_backward", grad.device) as jobs:
+        first = second = Gathering(jobs, grad, call.split, dgrad if weights else last)
+        if weights and last.format != dgrad.format:
+            second = Gathering(jobs, grad, call.split, last)
+        return [*multiply_arrivals(first, [(each, None) for each in weights]), second.wait()]
+
+
+agree.register_fake(lambda key, *_: torch.empty_like(key))
+row_forward.register_fake(lambda key, x, shape, weight: x.new_empty(shape))
+
+
+@row_backward.register_fake
+def _(key: Tensor, grad: Tensor, shape: Shape, weights: Tensors, is_wgrad: bool) -> Tensors:
+    return [grad.new_empty((*shape[:-1], n)) for n in (*(w.shape[1] for w in weights), shape[-1])]
+
+
+@column_forward.register_fake
+def _(key: Tensor, x: Tensor, shape: Shape, weights: Tensors, biases: Any, name: str) -> Tensors:
+    outs = [x.new_empty((*shape[:-1], n)) for n in (*(w.shape[0] for w in weights), shape[-1])]
+    if fmt := name and get_format(name):
+        outs.append(x.new_empty(fmt.data_shape(x.shape, x.dtype), dtype=torch.uint8))
+        outs.append(x.new_empty(fmt.scale_shape(x.shape), dtype=fmt.scale_dtype))
+        outs += [x.new_empty(1, dtype=torch.float32)] if fmt.stores_amax else []
+    return outs
+
+
+@column_backward.register_fake
+def _(key: Tensor, grads: Any, shape: Shape, weights: Tensors, *rest: Any) -> Tensors:
+    pairs = zip([shape, *(each.shape for each in weights)], rest[-1], strict=True)
+    return [_first(grads).new_empty(size) for size, need in pairs if need]
+
+
+def weight_grad(grad: Any, x: Tensor) -> Tensor:
+    return matrix(grad).t() @ matrix(x)
+
+
+def _reduce(jobs: Flight, product: Product, split: Split | None, route: Route) -> Tensor:
+    if split is None:
+        return scatter.all_reduce(jobs, product, route)
+    return scatter.reduce_scatter(jobs, product, split, route)
+
+
+def _first(tensors: Sequence[Tensor | None]) -> Tensor:
+    return next(each for each in tensors if each is not None)
