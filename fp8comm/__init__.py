@@ -8,27 +8,30 @@ from fp8comm._version import __version__
 from fp8comm.collectives import (
     AllGatherPlan,
     AllReducePlan,
-    Counters,
-    ErrorFeedback,
     GatheredStorage,
-    Handle,
-    MismatchError,
     ReduceScatterPlan,
     all_gather,
     all_reduce,
     all_to_all,
     broadcast,
-    count,
-    counters,
-    detect_topology,
     recv,
     reduce_scatter,
     send,
+    send_recv,
 )
 from fp8comm.formats import Format, get_format
 from fp8comm.kernels import use_backend
 from fp8comm.overlap import OverlapConfig, Userbuffers, all_gather_matmul, matmul_reduce_scatter
 from fp8comm.parallel import Hooks, register_ddp, register_fsdp
+from fp8comm.runtime import (
+    Counters,
+    ErrorFeedback,
+    Handle,
+    MismatchError,
+    count,
+    counters,
+    detect_topology,
+)
 from fp8comm.serialization import deserialize, serialize
 from fp8comm.storage import (
     DelayedScaling,
@@ -107,6 +110,7 @@ __all__ = [
     "register_fsdp",
     "register_tp",
     "send",
+    "send_recv",
     "serialize",
     "to_torchao",
     "use_backend",

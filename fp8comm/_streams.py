@@ -53,6 +53,10 @@ class Mark:
             torch.cuda.current_stream(self._device).wait_event(self._event)
             self.joined = True
 
+    def entered(self) -> contextlib.AbstractContextManager[Any]:
+        """Make its stream current."""
+        return torch.cuda.stream(self._stream)
+
     def is_reached(self) -> bool:
         return self._event.query()
 

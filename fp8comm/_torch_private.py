@@ -1,10 +1,11 @@
 """Every private torch name that the collectives and adapters rely on."""
 
+import contextlib
 import copy
 import functools
 import importlib
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +18,53 @@ def profiler_is_on() -> bool:
 
 def group_by_name(name: str) -> dist.ProcessGroup:
     return dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def group_members(group: dist.ProcessGroup) -> tuple[list[int], dict[str, str]]:
+    """Its global ranks, and its backend for each type of device.
+
+    A group that was built by hand is a world of its own.
+    """
+    if group in dist.distributed_c10d._world.pg_map:
+        pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
+        return dist.get_process_group_ranks(group), dict(pairs)
+    backends = {each.type: _backend(group, each.type).name() for each in group._device_types}
+    return list(range(group.size())), backends
+
+
+def group_name(group: dist.ProcessGroup) -> str:
+    """The name by which a custom op finds it. One that was built by hand is given a name."""
+    if not torch.compiler.is_compiling() and group not in dist.distributed_c10d._world.pg_map:
+        name = group.group_name or f"fp8comm-{id(group)}"
+        try:
+            group_by_name(name)
+        except RuntimeError:
+            group._set_group_name(name)  # type: ignore[arg-type]
+            torch._C._distributed_c10d._register_process_group(name, group)  # type: ignore[arg-type]
+    return group.group_name
+
+
+def compares_calls(group: dist.ProcessGroup) -> bool:
+    """Whether TORCH_DISTRIBUTED_DEBUG=DETAIL has wrapped its CPU backend."""
+    return hasattr(group._get_backend(torch.device("cpu")), "wrapped_pg")
+
+
+def gloo_timeout(group: dist.ProcessGroup) -> float:
+    return _backend(group, "cpu").options._timeout.total_seconds()
+
+
+def _backend(group: dist.ProcessGroup, device_type: str) -> Any:
+    backend = group._get_backend(torch.device(device_type))
+    return getattr(backend, "wrapped_pg", backend)
+
+
+def p2p_op(
+    op: Callable[..., Any], tensor: torch.Tensor, group: dist.ProcessGroup, peer: int, tag: int
+) -> dist.P2POp:
+    """`peer` is a group rank. The constructor needs a global one, which not all groups have."""
+    made = object.__new__(dist.P2POp)
+    vars(made).update(op=op, tensor=tensor, group=group, peer=peer, group_peer=peer, tag=tag)
+    return made
 
 
 def init_fake_process_group(rank: int, world_size: int) -> None:
@@ -66,6 +114,14 @@ def is_shape_only(tensor: torch.Tensor) -> bool:
     if not isinstance(tensor, FakeTensor) and mode(keys.FAKE) is None:
         return False
     return mode(keys.PROXY) is None and not torch.compiler.is_compiling()
+
+
+def real_tensors() -> contextlib.AbstractContextManager[Any]:
+    """Turns `FakeTensorMode` off."""
+    return torch._subclasses.fake_tensor.unset_fake_temporarily()
+
+
+increment_version = torch._C._increment_version
 
 
 def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -147,6 +203,7 @@ class FSDPUnit:
 
     def __init__(self, module: Any, group: Any, is_only_mesh: bool) -> None:
         self.module, self.is_only_mesh, self._group = module, is_only_mesh, group
+        self.device: torch.device = group.device
         mesh = group.mesh_info
         self.shard_group: dist.ProcessGroup | None = getattr(mesh, "shard_process_group", None)
         self.groups = [mesh.mesh.get_group(dim) for dim in reversed(range(mesh.mesh.ndim))]
@@ -156,7 +213,6 @@ class FSDPUnit:
         """Look at all the rest, so that a torch that has changed fails now and not in a step."""
         raws = self._group.fsdp_params
         self.parameters = [FSDPParameter(raw) for raw in raws]
-        self.device: torch.device = self._group.device
         self.gather, self.scatter = self._group._all_gather_comm, self._group._reduce_scatter_comm
         self._positions = {id(raw): position for position, raw in enumerate(raws)}
         _ = self.is_resharded, self.is_idle
@@ -243,8 +299,26 @@ def _fsdp_groups() -> Any:
 
 def ddp_hook_states(ddp: Any) -> list[object]:
     """The state of each communication hook that a `DistributedDataParallel` has."""
-    return [state for _, state in ddp._comm_hooks]
+    return [state for _, state in getattr(ddp, "_comm_hooks", ())]
 
 
 def ddp_reduces_in_python(ddp: Any) -> bool:
     return bool(ddp._use_python_reducer)
+
+
+def ddp_parameters(ddp: Any) -> tuple[set[torch.Tensor], set[torch.Tensor]]:
+    """The parameters in its buckets, and those whose gradients it reduces later, by itself."""
+    build = getattr(ddp, "_build_params_for_reducer", None) or ddp._build_parameters_for_reducer
+    return set(build()[0]), set(ddp._delay_all_reduce_params)
+
+
+def ddp_under_replicate(module: torch.nn.Module) -> Any:
+    """The `DistributedDataParallel` that the composable `replicate` keeps for it, or None."""
+    from torch.distributed._composable.replicate import DDP, replicate
+
+    if not isinstance(module, DDP):
+        return None
+    state = replicate.state(module)  # type: ignore[attr-defined]
+    if not state.has_initialized:
+        state.lazy_init()  # Otherwise its first forward pass would.
+    return state._ddp

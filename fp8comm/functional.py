@@ -12,10 +12,9 @@ import torch
 import torch.distributed as dist
 
 from fp8comm import _torch_private, collectives
-from fp8comm.collectives.communicator import process_group
-from fp8comm.collectives.gather import gather_shards
-from fp8comm.collectives.summing import Op, parse_op
+from fp8comm.collectives import Op, gather_shards, parse_op
 from fp8comm.formats import Format, FormatLike, check_dtype, get_format
+from fp8comm.runtime import process_group
 
 __all__ = ["all_gather", "reduce_scatter"]
 
@@ -36,7 +35,8 @@ def all_gather(
     group, dim = process_group(group), _checked_dim(x, dim)
     if length is None:
         length = x.shape[dim] * group.size()
-    return _all_gather(x, _spell(fmt), _spell(grads or fmt), dim, length, group.group_name)
+    name = _torch_private.group_name(group)
+    return _all_gather(x, _spell(fmt), _spell(grads or fmt), dim, length, name)
 
 
 def reduce_scatter(
@@ -54,7 +54,8 @@ def reduce_scatter(
         op, _ = parse_op(op, group.size())
     if op not in ("sum", "avg"):
         raise ValueError(f"op must be 'sum' or 'avg', but is {op}; multiply x by the factor")
-    return _kept(_reduce_scatter(x, _spell(fmt), _spell(grads or fmt), op, dim, group.group_name))
+    name = _torch_private.group_name(group)
+    return _kept(_reduce_scatter(x, _spell(fmt), _spell(grads or fmt), op, dim, name))
 
 
 @torch.library.custom_op("fp8comm::all_gather_op", mutates_args=())

@@ -3,14 +3,8 @@
 import torch
 from helpers import pages
 
-from fp8comm import get_format
-from fp8comm.collectives import deliver
-from fp8comm.collectives.communicator import Seat
-from fp8comm.collectives.counting import Traffic
-from fp8comm.collectives.gather import whole_tensors
-from fp8comm.collectives.message import Placed, by_peer, slices
-from fp8comm.collectives.reduction import Reduction
-from fp8comm.collectives.topology import consecutive
+from fp8comm import exchange, get_format
+from fp8comm.exchange import Network, Slot, Sums, Traffic, by_peer, consecutive, slices
 from fp8comm.wire import Descriptor
 
 WORLD_SIZES = (8, 16, 32, 64, 128, 256, 512, 1024)
@@ -24,14 +18,14 @@ def piece(size: int, fmt: str) -> Descriptor:
 
 def reduce_scatter(size: int, fmt: str, per_node: int = PER_NODE) -> Traffic:
     messages = by_peer([slices([piece(size, fmt)] * size, 0, 0, DTYPE)])
-    seat = Seat(0, consecutive(size, per_node), direct=False)
-    return Reduction(seat, messages, [DTYPE], DTYPE).traffic
+    network = Network(0, consecutive(size, per_node))
+    return exchange.reduce_scatter(network, messages, Sums((DTYPE,)), DTYPE).traffic
 
 
-def all_gather(size: int, fmt: str, direct: bool) -> Traffic:
-    message = whole_tensors([piece(size, fmt)])
-    seat = Seat(0, consecutive(size, PER_NODE), direct)
-    return deliver.all_gather(seat, [message] * size, Placed(message)).traffic
+def all_gather(size: int, fmt: str, has_collectives: bool) -> Traffic:
+    message = exchange.whole_tensors([piece(size, fmt)])
+    network = Network(0, consecutive(size, PER_NODE), has_collectives=has_collectives)
+    return exchange.all_gather(network, message, [Slot(message)] * size).traffic
 
 
 def mib(nbytes: float) -> str:
@@ -59,7 +53,7 @@ def reduce_scatter_row(size: int) -> dict[str, object]:
 
 def all_gather_row(size: int) -> dict[str, object]:
     traffic = {
-        f"`{fmt}`, {backend}": all_gather(size, fmt, direct=backend == "gloo")
+        f"`{fmt}`, {backend}": all_gather(size, fmt, has_collectives=backend == "NCCL")
         for backend in ("NCCL", "gloo")
         for fmt in ("mxfp8", "nvfp4")
     }

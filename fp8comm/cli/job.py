@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from fp8comm import _text
-from fp8comm.collectives import detect_topology
+from fp8comm.runtime import detect_topology
 
 T = TypeVar("T")
 

@@ -1,38 +1,19 @@
-"""Quantized collectives on torch.distributed.
+"""The public calls and plans. Each checks its arguments, agrees, gets an exchange and runs it."""
 
-From the bottom up: `message` says what travels, `codec` packs it and `transport` moves it;
-`deliver`, `reduction` and `round_trip` join those into one rank's side of an exchange; `agreement`
-and `lanes` say whether and when it runs; `gather`, `scatter`, `allreduce` and `one_sender` are the
-functions that users call.
-"""
+import sys
 
-from fp8comm.collectives.agreement import MismatchError, detect_topology
-from fp8comm.collectives.allreduce import AllReducePlan, all_reduce
-from fp8comm.collectives.counting import Counters, count, counters
-from fp8comm.collectives.feedback import ErrorFeedback
-from fp8comm.collectives.gather import AllGatherPlan, all_gather, all_to_all
+from fp8comm import exchange, runtime
+from fp8comm.collectives.all_gather import AllGatherPlan, all_gather, gather_shards
+from fp8comm.collectives.all_reduce import AllReducePlan, all_reduce
+from fp8comm.collectives.all_to_all import all_to_all
+from fp8comm.collectives.arguments import Value, describe
+from fp8comm.collectives.broadcast import broadcast
 from fp8comm.collectives.gathered import GatheredStorage
-from fp8comm.collectives.lanes import Handle
-from fp8comm.collectives.one_sender import broadcast, recv, send
-from fp8comm.collectives.scatter import ReduceScatterPlan, reduce_scatter
+from fp8comm.collectives.options import Op
+from fp8comm.collectives.point_to_point import recv, send, send_recv
+from fp8comm.collectives.reduce_scatter import ReduceScatterPlan, reduce_scatter
+from fp8comm.collectives.reductions import parse_op
 
-__all__ = [
-    "AllGatherPlan",
-    "AllReducePlan",
-    "Counters",
-    "ErrorFeedback",
-    "GatheredStorage",
-    "Handle",
-    "MismatchError",
-    "ReduceScatterPlan",
-    "all_gather",
-    "all_reduce",
-    "all_to_all",
-    "broadcast",
-    "count",
-    "counters",
-    "detect_topology",
-    "recv",
-    "reduce_scatter",
-    "send",
-]
+# Where pickles of version 1 look for `ErrorFeedback`, `Counters` and `Topology`.
+sys.modules[f"{__name__}.feedback"] = sys.modules[f"{__name__}.counting"] = runtime
+sys.modules[f"{__name__}.topology"] = exchange

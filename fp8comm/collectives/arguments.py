@@ -2,23 +2,22 @@
 
 import itertools
 import operator
-from collections.abc import Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 
-from fp8comm import _text, storage
-from fp8comm.collectives.agreement import Call
-from fp8comm.collectives.codec import Source
-from fp8comm.collectives.communicator import Communicator
+from fp8comm import _text, _torch_private, storage
+from fp8comm.exchange import Input
 from fp8comm.formats import FormatLike, get_format
-from fp8comm.storage import QuantizedTensorStorage
+from fp8comm.runtime import Call, Communicator
+from fp8comm.storage import QuantizedTensorStorage, Recipe
 from fp8comm.wire import Descriptor
 
-T = TypeVar("T")
 MAX_TENSORS = 16384
 
-Input = torch.Tensor | QuantizedTensorStorage
+Value = torch.Tensor | QuantizedTensorStorage
+Values = list[Any] | tuple[Value, ...]
 Formats = FormatLike | Sequence[FormatLike | None] | None
 Outs = torch.Tensor | Sequence[torch.Tensor] | None
 
@@ -26,16 +25,18 @@ Outs = torch.Tensor | Sequence[torch.Tensor] | None
 class Arguments:
     """`x`, `fmt` and `out`, each as a list with one entry for each tensor."""
 
+    _is_in_place = False
+
     def __init__(self, comm: Communicator, x: object, fmt: Formats, out: Outs = None) -> None:
         items = x if isinstance(x, list | tuple) else [x]
-        self.given, self.is_list = x, items is x
+        self.comm, self.is_list = comm, items is x
         if not 0 < len(items) <= MAX_TENSORS:
             raise ValueError(f"a list must hold 1 to {MAX_TENSORS} tensors, but has {len(items)}")
         self._count = len(items)
-        self.values: list[Input] = []
+        self.values: list[Value] = []
         descriptors = []
         for index, (item, each) in enumerate(zip(items, self.each(fmt, "fmt"), strict=True)):
-            value, descriptor = _describe(item, each, f"x[{index}]" if self.is_list else "x")
+            value, descriptor = describe(item, each, f"x[{index}]" if self.is_list else "x")
             self.values.append(value)
             descriptors.append(descriptor)
         self.descriptors = tuple(descriptors)
@@ -48,6 +49,13 @@ class Arguments:
                 raise ValueError(f"one call takes one device, not {self.device} and {value.device}")
         comm.check_device(self.device)
         self.outs = [] if out is None else self._check_outs(out)
+        if torch.is_grad_enabled() and any(getattr(item, "grad_fn", None) for item in items):
+            comm.warn_once(
+                "cut graph",
+                "this collective got the result of a computation that requires grad, but records "
+                "no gradient, so the weights before it will not train; use fp8comm.functional, "
+                "or pass x.detach() if that is meant",
+            )
 
     def each(self, option: Any, name: str) -> Sequence[Any]:
         """An option that is given once, or once for each tensor."""
@@ -74,21 +82,32 @@ class Arguments:
             each if each.shape else each._replace(shape=(1,)) for each in self.descriptors
         )
 
-    def call(self, operation: str, **settings: str | int | float | None) -> Call:
-        shared = (("device type", self.device.type), *settings.items())
-        out_shapes = tuple(tuple(out.shape) for out in self.outs)
+    def write_in_place(self) -> None:
+        if self.stored:
+            raise TypeError(
+                "all_reduce works in place, so it needs plain tensors; dequantize first"
+            )
+        self.outs = [value for value in self.values if isinstance(value, torch.Tensor)]
+        self._is_in_place = True
+        for each in self.outs:
+            storage.check_out(each, each.shape, self.device)
+
+    def call(self, operation: str, dims: Sequence[int] = (), **settings: Any) -> Call:
+        along = [("dim", spelled(dims))] if dims else []
+        shared = (("device type", self.device.type), *along, *settings.items())
+        out_shapes = () if self._is_in_place else tuple(tuple(out.shape) for out in self.outs)
         return Call(operation, shared, self.descriptors, self.stored, out_shapes)
 
-    def sources(self) -> list[Source]:
+    def inputs(self) -> list[Input]:
         """For an exchange that sends each tensor whole."""
         return [
             storage.dense(value) if isinstance(value, torch.Tensor) else [value]
             for value in self.values
         ]
 
-    def split_sources(
+    def split_inputs(
         self, dims: Sequence[int], lengths: Sequence[Sequence[int]], keep_packed: bool = True
-    ) -> list[Source]:
+    ) -> list[Input]:
         """For an exchange that sends a part of each tensor to each rank."""
         return [
             storage.dense(value)
@@ -97,8 +116,16 @@ class Arguments:
             for value, dim, parts in zip(self.values, dims, lengths, strict=True)
         ]
 
-    def wrap(self, results: list[T]) -> T | list[T]:
-        return results if self.is_list else results[0]
+    def checked(self, recipe: Recipe) -> Recipe:
+        if recipe.scale is None and recipe.rounding is None:
+            return recipe
+        if self.stored:
+            raise ValueError("scale and rounding apply to plain tensors; x is already quantized")
+        if recipe.scale is not None and self.is_list:
+            raise ValueError("one scale cannot serve a list; quantize each tensor with its own")
+        for descriptor in self.descriptors:
+            recipe.check(descriptor.format, self.device)
+        return recipe
 
     def _check_outs(self, out: torch.Tensor | Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if self.is_list and not isinstance(out, list | tuple):
@@ -110,47 +137,46 @@ class Arguments:
         return outs
 
 
-class Destinations:
-    """Contiguous tensors for kernels to write, standing in for any `outs` that cannot take it."""
-
-    def __init__(self, outs: Sequence[torch.Tensor], copy_all: bool = False) -> None:
-        self._outs = outs
-        self.tensors = [
-            out if storage.is_dense(out) and not copy_all else out.new_empty(out.shape)
-            for out in outs
-        ]
-
-    def load(self) -> None:
-        """For work in place: start the stand-ins with the values of their `outs`."""
-        for out, written in zip(self._outs, self.tensors, strict=True):
-            if out is not written:
-                written.copy_(out)
-
-    def commit(self) -> None:
-        for out, written in zip(self._outs, self.tensors, strict=True):
-            if out is written:
-                torch.autograd.graph.increment_version(out)
-            else:
-                out.detach().copy_(written)
+def one_tensor(comm: Communicator, x: object, fmt: FormatLike | None, operation: str) -> Arguments:
+    if isinstance(x, list | tuple):
+        raise TypeError(f"{operation} takes one tensor, but got a {type(x).__name__}")
+    return Arguments(comm, x, fmt)
 
 
-def overlap(sources: Sequence[Source], outs: Sequence[torch.Tensor]) -> bool:
-    """Whether a contiguous `out` shares memory with a source tensor."""
-    spans = [
-        (tensor.data_ptr(), tensor.nbytes, side)
-        for side, tensors in enumerate((sources, outs))
-        for tensor in tensors
-        if isinstance(tensor, torch.Tensor) and tensor.nbytes and tensor.is_contiguous()
-    ]
+def spelled(dims: Sequence[int]) -> int | str:
+    """As a setting to compare: the one dim, or all of them."""
+    return dims[0] if len(set(dims)) == 1 else str(list(dims))
+
+
+def share_memory(inputs: Sequence[Input], outs: Sequence[torch.Tensor]) -> bool:
+    """Whether a contiguous `out` overlaps an input."""
+    spans = []
+    for side, tensors in enumerate((inputs, outs)):
+        for each in tensors:
+            if isinstance(each, torch.Tensor) and type(each) is not _torch_private.FakeTensor:
+                spans.append((each.data_ptr(), each.nbytes * each.is_contiguous(), side))
     reach = [0, 0]
     for start, nbytes, side in sorted(spans):
-        if start < reach[1 - side]:
+        if nbytes and start < reach[1 - side]:
             return True
         reach[side] = max(reach[side], start + nbytes)
     return False
 
 
-def _describe(x: object, fmt: FormatLike | None, what: str) -> tuple[Input, Descriptor]:
+def warn_if_no_smaller(comm: Communicator, pieces: Iterable[Descriptor]) -> None:
+    """Call it once the exchange is under way: a warning may be raised as an error."""
+    for each in pieces if comm.size > 1 else ():
+        if not each.format.is_exact and 0 < each.plain_bytes <= each.sections.nbytes:
+            comm.warn_once(
+                "no smaller",
+                f"{each.format} does not shrink a piece of shape {each.shape}: "
+                f"{_text.size(each.plain_bytes)} of {each.dtype} become "
+                f"{_text.size(each.sections.nbytes)}. Blocks run along the last dimension; "
+                "reshape the tensor, or send it as 'exact'",
+            )
+
+
+def describe(x: object, fmt: FormatLike | None, what: str) -> tuple[Value, Descriptor]:
     packed = storage.as_storage(x)
     if packed is not None:
         if fmt is not None and get_format(fmt) != packed.format:
@@ -169,7 +195,7 @@ def _describe(x: object, fmt: FormatLike | None, what: str) -> tuple[Input, Desc
 
 def _split_storage(
     packed: QuantizedTensorStorage, dim: int, lengths: Sequence[int], keep_packed: bool
-) -> Source:
+) -> Input:
     if packed.format.is_exact:
         return packed.dequantize()
     if keep_packed:

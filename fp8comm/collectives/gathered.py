@@ -1,70 +1,74 @@
 """The result of a gather: every rank's storage, as views of one receive buffer."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import torch
 
-from fp8comm import kernels, storage
-from fp8comm.collectives.arguments import Destinations
-from fp8comm.collectives.codec import Unpacker
-from fp8comm.collectives.deliver import Delivery
-from fp8comm.collectives.message import Message, Placed, by_peer, slices
-from fp8comm.collectives.operation import promoted
+from fp8comm import _torch_private, kernels, storage
+from fp8comm.exchange import Exchange, Run, Slot, by_peer, slices
 from fp8comm.formats import Format, check_dtype
 from fp8comm.storage import QuantizedTensorStorage
 from fp8comm.wire import Descriptor
 
 
-class Assembly:
-    """How delivered shards join into tensors. `shards[i][r]` is rank r's shard of tensor i."""
+class Layout:
+    """How arriving shards join into tensors. `shards[i][r]` is rank r's shard of tensor i.
 
-    def __init__(self, shards: Sequence[Sequence[Descriptor]], dims: Sequence[int]) -> None:
-        self.shards, self.dims = shards, dims
+    `build` makes the exchange, given where each rank's message belongs in the outputs.
+    """
+
+    def __init__(
+        self,
+        shards: Sequence[Sequence[Descriptor]],
+        dims: Sequence[int],
+        build: Callable[[Sequence[Slot]], Exchange],
+    ) -> None:
+        self.shards, self.dims, self._build = shards, dims, build
         self.dtypes = tuple(map(promoted, shards))
         self.shapes = [
             each[0].with_length(dim, sum(shard.shape[dim] for shard in each)).shape
             for each, dim in zip(shards, dims, strict=True)
         ]
-        self._placed = {self.dtypes: self._place(self.dtypes)}
-        self._unpackers: dict[tuple[Delivery, tuple[torch.dtype, ...]], Unpacker] = {}
+        self.incoming = self._place(self.dtypes)
+        self.exchange = build(self.incoming)
+        self.footprint = self.exchange.footprint
+        self._by_dtypes: dict[Hashable, Exchange] = {self.dtypes: self.exchange}
 
-    @property
-    def messages(self) -> list[Message]:
-        return [placed.message for placed in self._placed[self.dtypes]]
+    def decoding_to(self, dtypes: torch.dtype | tuple[torch.dtype, ...]) -> Exchange:
+        """The same exchange, for outputs of one other dtype, or of one for each."""
+        if dtypes not in self._by_dtypes:
+            each = dtypes if isinstance(dtypes, tuple) else [dtypes] * len(self.dims)
+            self._by_dtypes[dtypes] = self._build(self._place(each))
+        return self._by_dtypes[dtypes]
 
-    def unpacker(self, delivery: Delivery, dtypes: tuple[torch.dtype, ...]) -> Unpacker:
-        if (delivery, dtypes) not in self._unpackers:
-            placed = self._placed.get(dtypes) or self._place(dtypes)
-            self._unpackers[delivery, dtypes] = delivery.unpacker(placed)
-        return self._unpackers[delivery, dtypes]
-
-    def _place(self, dtypes: Sequence[torch.dtype]) -> list[Placed]:
+    def _place(self, dtypes: Sequence[torch.dtype]) -> list[Slot]:
         tensors = enumerate(zip(self.shards, self.dims, dtypes, strict=True))
         return by_peer([slices(each, dim, index, dtype) for index, (each, dim, dtype) in tensors])
+
+
+def promoted(descriptors: Iterable[Descriptor]) -> torch.dtype:
+    return functools.reduce(torch.promote_types, {each.dtype for each in descriptors})
 
 
 class GatheredStorage:
     """The shards of all ranks, still quantized, to be joined along `dim`."""
 
-    def __init__(
-        self, assembly: Assembly, delivery: Delivery, buffer: torch.Tensor, index: int
-    ) -> None:
-        self._assembly, self._delivery = assembly, delivery
-        self._buffer, self._index = buffer, index
+    def __init__(self, layout: Layout, buffer: torch.Tensor, index: int) -> None:
+        self._layout, self._buffer, self._index = layout, buffer, index
 
     @functools.cached_property
     def shards(self) -> tuple[QuantizedTensorStorage, ...]:
         """Each group rank's storage, rebuilt from the descriptor that it sent."""
-        index = self._index
+        index, layout = self._index, self._layout
         return tuple(
             message.pieces[index].descriptor.view(self._buffer, offset + message.offsets[index])
-            for message, offset in zip(self._assembly.messages, self._delivery.offsets, strict=True)
+            for (message, *_), offset in zip(layout.incoming, layout.exchange.offsets, strict=True)
         )
 
     @property
     def _dtype(self) -> torch.dtype:
-        return self._assembly.dtypes[self._index]
+        return self._layout.dtypes[self._index]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -73,15 +77,15 @@ class GatheredStorage:
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size(self._assembly.shapes[self._index])
+        return torch.Size(self._layout.shapes[self._index])
 
     @property
     def dim(self) -> int:
-        return self._assembly.dims[self._index]
+        return self._layout.dims[self._index]
 
     @property
     def format(self) -> Format:
-        return self._assembly.shards[self._index][0].format
+        return self._layout.shards[self._index][0].format
 
     @property
     def device(self) -> torch.device:
@@ -94,7 +98,12 @@ class GatheredStorage:
     def dequantize(
         self, dtype: torch.dtype | None = None, out: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """The concatenated shards, in `_dtype` unless `dtype` or `out` says otherwise."""
+        """Decode the concatenated shards.
+
+        Args:
+            dtype: Of the result; by default `_dtype`, or that of `out`.
+            out: A tensor of the whole shape to write to, in any strides.
+        """
         if out is None:
             check_dtype(dtype or self._dtype, "dtype")
             out = kernels.empty(self.shape, dtype or self._dtype, self.device)
@@ -102,13 +111,18 @@ class GatheredStorage:
             storage.check_out(out, self.shape, self.device)
             if dtype not in (None, out.dtype):
                 raise ValueError(f"dtype is {dtype}, but out is {out.dtype}")
-        dtypes = self._assembly.dtypes
-        if out.dtype != self._dtype:
-            dtypes = (out.dtype,) * len(dtypes)
-        destinations = Destinations([out])
-        unpacker = self._assembly.unpacker(self._delivery, dtypes)
-        unpacker.unpack_all(self._buffer, {self._index: destinations.tensors[0]})
-        destinations.commit()
+        if _torch_private.is_shape_only(out):
+            return out
+        layout, is_usual = self._layout, out.dtype == self._dtype
+        exchange = layout.exchange if is_usual else layout.decoding_to(out.dtype)
+        written = out if storage.is_dense(out) else out.new_empty(out.shape)
+        run = Run(kernels.backend(out), None, (), self._buffer, ())
+        run.outputs = {self._index: written}
+        exchange.check((), run.outputs, self._buffer, self.device)
+        exchange.finish(run, only=self._index)
+        if written is not out:
+            out.detach().copy_(written)
+        _torch_private.increment_version([out])
         return out
 
     def merge(self) -> QuantizedTensorStorage:
@@ -119,7 +133,7 @@ class GatheredStorage:
         raise TypeError("a GatheredStorage views a receive buffer; save its .shards or .merge()")
 
     def __repr__(self) -> str:
-        count = len(self._delivery.offsets)
+        count = len(self._layout.incoming)
         return (
             f"GatheredStorage({self.format}, shape={tuple(self.shape)}, dim={self.dim}, "
             f"shards={count}, dtype={self._dtype}, device={self.device})"

@@ -10,6 +10,7 @@ from types import ModuleType
 import torch
 
 from fp8comm.kernels import checks, native, reference
+from fp8comm.kernels.checks import check_buffer
 from fp8comm.kernels.memory import empty
 from fp8comm.kernels.reference import squared_error
 from fp8comm.kernels.table import NO_OPTIONS, OWN, Packed, PackOptions, Peer, Segment, Table
@@ -23,6 +24,8 @@ __all__ = [
     "Segment",
     "Table",
     "amax",
+    "backend",
+    "check_buffer",
     "empty",
     "pack",
     "prepare",
@@ -56,7 +59,7 @@ def amax(table: Table, x: torch.Tensor, packed: Packed, options: PackOptions = N
     device = x.device
     checks.check_plain(table, x, device, options)
     checks.check_buffer("amax", packed.amax, table.extents.amax, device)
-    _backend(x).amax(table, x, packed, options)
+    backend(x).amax(table, x, packed, options)
 
 
 def pack(table: Table, x: torch.Tensor, packed: Packed, options: PackOptions = NO_OPTIONS) -> None:
@@ -64,7 +67,7 @@ def pack(table: Table, x: torch.Tensor, packed: Packed, options: PackOptions = N
     device = x.device
     checks.check_plain(table, x, device, options)
     checks.check_packed(table, packed, device, reads_amax=options.scale is None)
-    _backend(x).pack(table, x, packed, options)
+    backend(x).pack(table, x, packed, options)
 
 
 def unpack(table: Table, packed: Packed, out: torch.Tensor) -> None:
@@ -72,7 +75,7 @@ def unpack(table: Table, packed: Packed, out: torch.Tensor) -> None:
     device = out.device
     checks.check_plain(table, out, device, NO_OPTIONS)
     checks.check_packed(table, packed, device, reads_amax=table.format.stores_amax)
-    _backend(out).unpack(table, packed, out)
+    backend(out).unpack(table, packed, out)
 
 
 def reduce(
@@ -88,7 +91,7 @@ def reduce(
     checks.check_buffer("input", own, table.extents.own, device)
     checks.check_buffer("output", out, table.sum_extent(out.itemsize), device)
     checks.check_packed(table, packed, device, reads_amax=table.format.stores_amax)
-    _backend(out).reduce(table, packed, own, out, factor, divisor)
+    backend(out).reduce(table, packed, own, out, factor, divisor)
 
 
 def prepare(table: Table, device: torch.device) -> None:
@@ -96,7 +99,8 @@ def prepare(table: Table, device: torch.device) -> None:
     native.prepare(table, device)
 
 
-def _backend(tensor: torch.Tensor) -> ModuleType:
+def backend(tensor: torch.Tensor) -> ModuleType:
+    """The four kernels without their checks, for a caller that has made those itself."""
     if _selected == "native" and (tensor.is_cpu or native.runs_on(tensor.device)):
         return native
     return reference

@@ -19,15 +19,15 @@ def runs_on(device: torch.device) -> bool:
 
 
 def amax(table: Table, x: torch.Tensor, packed: Packed, options: PackOptions) -> None:
-    _run(_C.Kernel.amax, table, _pack_operands(x, packed, options), x)
+    _run(_C.Kernel.amax, table, x, packed, options)
 
 
 def pack(table: Table, x: torch.Tensor, packed: Packed, options: PackOptions) -> None:
-    _run(_C.Kernel.pack, table, _pack_operands(x, packed, options), x)
+    _run(_C.Kernel.pack, table, x, packed, options)
 
 
 def unpack(table: Table, packed: Packed, out: torch.Tensor) -> None:
-    _run(_C.Kernel.unpack, table, _operands(out, packed), out)
+    _run(_C.Kernel.unpack, table, out, packed)
 
 
 def reduce(
@@ -38,9 +38,8 @@ def reduce(
     factor: float,
     divisor: float,
 ) -> None:
-    operands = _operands(own, packed)
-    operands.set_sum(out.data_ptr(), _DTYPES[out.dtype], factor, divisor)
-    _run(_C.Kernel.reduce, table, operands, out)
+    sums = (out.data_ptr(), _DTYPES[out.dtype], factor, divisor)
+    _run(_C.Kernel.reduce, table, own, packed, NO_OPTIONS, sums)
 
 
 def prepare(table: Table, device: torch.device) -> None:
@@ -49,11 +48,31 @@ def prepare(table: Table, device: torch.device) -> None:
         cuda.prepare(table, _compiled(table), device)
 
 
-def _run(kernel: _C.Kernel, table: Table, operands: _C.Operands, tensor: torch.Tensor) -> None:
-    if tensor.is_cpu:
-        _C.cpu.run(kernel, _compiled(table), operands, torch.get_num_threads())
+def _run(
+    kernel: _C.Kernel,
+    table: Table,
+    tensor: torch.Tensor,
+    packed: Packed,
+    options: PackOptions = NO_OPTIONS,
+    sums: tuple[int, _C.DType, float, float] | None = None,
+) -> None:
+    # The usual launch calls no other Python function, which a small message would notice.
+    data, scales, amax = packed
+    operands = _C.Operands(
+        tensor.data_ptr(),
+        data.data_ptr(),
+        0 if scales is None else scales.data_ptr(),
+        0 if amax is None else amax.data_ptr(),
+    )
+    if options is not NO_OPTIONS:
+        _set_options(operands, options)
+    if sums:
+        operands.set_sum(*sums)
+    compiled = table.prepared.get("native") or _compiled(table)
+    if data.is_cpu:
+        _C.cpu.run(kernel, compiled, operands, torch.get_num_threads())
     else:
-        cuda.run(kernel, table, _compiled(table), operands, tensor.device)
+        cuda.run(kernel, table, compiled, operands, data.device)
 
 
 def _compiled(table: Table) -> _C.Table:
@@ -74,15 +93,7 @@ def _compiled(table: Table) -> _C.Table:
     return table.prepared["native"]
 
 
-def _operands(tensor: torch.Tensor, packed: Packed) -> _C.Operands:
-    data, scales, amax = packed
-    return _C.Operands(tensor.data_ptr(), data.data_ptr(), _address(scales), _address(amax))
-
-
-def _pack_operands(x: torch.Tensor, packed: Packed, options: PackOptions) -> _C.Operands:
-    operands = _operands(x, packed)
-    if options is NO_OPTIONS:
-        return operands
+def _set_options(operands: _C.Operands, options: PackOptions) -> None:
     if options.scale is not None:
         operands.set_scale(options.scale.data_ptr(), _address(options.seen_amax))
     if options.key is not None:
@@ -94,7 +105,6 @@ def _pack_operands(x: torch.Tensor, packed: Packed, options: PackOptions) -> _C.
             _address(options.gain),
             _address(options.overflowed),
         )
-    return operands
 
 
 def _address(tensor: torch.Tensor | None) -> int:

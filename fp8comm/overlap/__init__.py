@@ -1,12 +1,28 @@
 """Collectives that run while a matmul does, and the configuration that says how.
 
-`config` turns a userbuffers file into a `Route` for each collective. `flight` runs exchanges in
-the background, in `buffers`; `gather` and `scatter` interleave them with matmuls. `matmul` offers
+`config` turns a userbuffers file into a `Route` for each collective. `jobs` runs exchanges in the
+background, in `buffers`; `gather` and `scatter` interleave them with matmuls. `matmul` offers
 those to users.
 """
 
 from fp8comm.overlap.buffers import Userbuffers
-from fp8comm.overlap.config import OverlapConfig
-from fp8comm.overlap.matmul import all_gather_matmul, matmul_reduce_scatter
-
-__all__ = ["OverlapConfig", "Userbuffers", "all_gather_matmul", "matmul_reduce_scatter"]
+from fp8comm.overlap.config import OverlapConfig, Route, Routes
+from fp8comm.overlap.entries import (
+    BULK,
+    COLUMN_LAYERS,
+    MAX_SPLITS,
+    PIPELINE,
+    RING,
+    ROW_LAYERS,
+    check_spelling,
+)
+from fp8comm.overlap.gather import Gathering, all_gather
+from fp8comm.overlap.jobs import Channel, Jobs, overlapping, settle
+from fp8comm.overlap.matmul import (
+    all_gather_matmul,
+    check_tokens,
+    matmul_reduce_scatter,
+    multiply_arrivals,
+)
+from fp8comm.overlap.pieces import Product, Region, Split, matrix
+from fp8comm.overlap.scatter import all_reduce, reduce_scatter

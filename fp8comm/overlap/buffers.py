@@ -3,12 +3,13 @@
 import collections
 import contextlib
 import threading
+import weakref
 from collections.abc import Iterator
 
 import torch
 
 from fp8comm import _text
-from fp8comm._streams import StreamGuard, is_capturing
+from fp8comm._streams import StreamGuard, has_streams, is_capturing
 from fp8comm.formats import ceil_div
 
 
@@ -105,3 +106,18 @@ class Userbuffers:
                 "call takes temporary memory; even out the shards, or raise max_tokens"
             )
         return torch.empty(nbytes, dtype=torch.uint8, device=device)
+
+
+_spares = weakref.WeakKeyDictionary[object, Userbuffers]()
+
+
+def spare_buffers(owner: object, device: torch.device) -> Userbuffers | None:
+    """For rings on a GPU that were given none.
+
+    NCCL's sends keep a buffer from reuse until they are done, so fresh ones would pile up while
+    the host runs ahead. A captured graph has its own pool.
+    """
+    if not has_streams(device) or is_capturing(device):
+        return None
+    spare = _spares.get(owner) or _spares.setdefault(owner, Userbuffers(1))
+    return None if spare._in_use.locked() else spare

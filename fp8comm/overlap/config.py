@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fp8comm import _text
-from fp8comm.collectives.counting import Counters
 from fp8comm.formats import Format, FormatLike, get_format
 from fp8comm.overlap import entries, loading
 from fp8comm.overlap.entries import BULK, COLUMN_LAYERS, GATHER, METHODS, PIPELINE, RING, Entry
+from fp8comm.runtime import Counters
+from fp8comm.storage import StochasticRounding
 
 SECTIONS = ("ub_tp_comm_overlap_cfg", "tp_comm_overlap_cfg")
 Path = tuple[object, ...]
@@ -23,6 +24,7 @@ class Route(NamedTuple):
     """None for no overlap."""
     num_splits: int | None = None
     counters: tuple[Counters, ...] = ()
+    rounding: StochasticRounding | None = None
 
     def __str__(self) -> str:
         splits = self.num_splits and f"in {self.num_splits}"

@@ -9,23 +9,22 @@ import torch
 import torch.distributed as dist
 
 from fp8comm import storage
-from fp8comm.collectives.agreement import Call, Refusing
-from fp8comm.collectives.arguments import Arguments, Input
-from fp8comm.collectives.communicator import communicator
-from fp8comm.collectives.counting import profiled
+from fp8comm.collectives import Value, describe
+from fp8comm.exchange import profiled
 from fp8comm.formats import FormatLike, get_format
 from fp8comm.overlap import entries, scatter
 from fp8comm.overlap.buffers import Userbuffers
 from fp8comm.overlap.config import Route
 from fp8comm.overlap.entries import BULK, PIPELINE, RING
-from fp8comm.overlap.flight import Channel, flying, settle
-from fp8comm.overlap.gather import Gathering
+from fp8comm.overlap.gather import Gathering, all_gather
+from fp8comm.overlap.jobs import Channel, overlapping, settle
 from fp8comm.overlap.pieces import Product, Split
+from fp8comm.runtime import Agreeing, Call, communicator
 from fp8comm.wire import Descriptor
 
 
 def all_gather_matmul(
-    x: Input,
+    x: Value,
     weight: torch.Tensor | Sequence[torch.Tensor],
     fmt: FormatLike | None = None,
     *,
@@ -44,27 +43,31 @@ def all_gather_matmul(
     with every rank's storage, which views `buffers` until their next call.
     """
     comm = communicator(group)
-    with Refusing(comm, "all_gather_matmul", agree):
-        args = Arguments(comm, x, fmt)
-        if args.is_list:
+    with Agreeing(comm, "all_gather_matmul", agree):
+        if isinstance(x, list | tuple):
             raise TypeError("all_gather_matmul takes one x; it is the weights that may be a list")
+        source, shard = describe(x, fmt, "x")
+        comm.check_device(source.device)
         weights: Sequence[Any] = weight if isinstance(weight, list | tuple) else [weight]
-        (source,), (shard,) = args.values, args.descriptors
         _check_operands(x, weights)
         dim = _token_dim(dim, shard.shape)
         if method == PIPELINE:
             raise ValueError(f"pipeline splits a reduce-scatter; a gather takes {RING} or {BULK}")
         entries.check_spelling("method", method, (RING, BULK))
-        call = args.call("all_gather_matmul", dim=dim, method=method, **_sizing(buffers, beside))
+        settings: dict[str, Any] = {"device type": source.device.type, "dim": dim, "method": method}
+        settings |= _sizing(buffers, beside)
+        stored = () if isinstance(source, torch.Tensor) else (0,)
+        call = Call("all_gather_matmul", tuple(settings.items()), (shard,), stored)
     topology, lengths = settle(comm, call, dim, agree)
     split = Split(dim, lengths)
     tokens = split.whole_shape(shard.shape)[:-1]
     check_tokens(buffers, tokens)
 
-    with profiled(call.operation), flying(Channel(comm, topology, buffers), args.device) as flight:
-        gathering = Gathering(flight, source, split, Route(shard.format, method))
-        if beside:
-            beside()
+    channel = Channel(comm, topology, buffers)
+    with profiled(call.operation), overlapping(channel, source.device) as jobs:
+        jobs.keeps_buffers = return_shards
+        gathering = all_gather(jobs, source, split, Route(shard.format, method))
+        jobs.beside(beside)
         outs = multiply_arrivals(gathering, [(each, None) for each in weights])
     result = outs if weights is weight else outs[0]
     return (result, tuple(map(gathering.shard, range(comm.size)))) if return_shards else result
@@ -90,7 +93,7 @@ def matmul_reduce_scatter(
     during the transfer.
     """
     comm = communicator(group)
-    with Refusing(comm, "matmul_reduce_scatter", agree):
+    with Agreeing(comm, "matmul_reduce_scatter", agree):
         storage.check_input(x, "x")
         comm.check_device(x.device)
         _check_operands(x, [weight])
@@ -109,11 +112,10 @@ def matmul_reduce_scatter(
     topology, _ = settle(comm, call, None, agree)
     check_tokens(buffers, x.shape[:-1])
 
-    with profiled(call.operation), flying(Channel(comm, topology, buffers), x.device) as flight:
+    with profiled(call.operation), overlapping(Channel(comm, topology, buffers), x.device) as jobs:
         split = Split.like_shard(product.shape, dim, comm.size)
-        out = scatter.reduce_scatter(flight, product, split, route)
-        if beside:
-            beside()
+        out = scatter.reduce_scatter(jobs, product, split, route)
+        jobs.beside(beside)
     return out
 
 
@@ -123,7 +125,7 @@ def multiply_arrivals(
     """`values @ weight + bias` for each pair, part by part as the values arrive."""
     products = [Product([(gathering.values, weight)], bias) for weight, bias in linears]
     outs = [product.new_empty(product.shape) for product in products]
-    for region in gathering.arrivals():
+    while region := gathering.advance():
         for product, out in zip(products, outs, strict=True):
             product.select(region.of).compute(region.of(out))
     return outs

@@ -1,12 +1,13 @@
 """How tensors are split over ranks and into chunks, and matmuls on those parts."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from fp8comm.collectives.message import Message, Piece, shard_lengths
+from fp8comm.exchange import shard_lengths, whole_tensors
 from fp8comm.formats import Format, as_matrix
 from fp8comm.wire import Descriptor
 
@@ -107,15 +108,10 @@ def matrix(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.reshape(as_matrix(tensor.shape))
 
 
-def alone(shard: Descriptor) -> Message:
-    """The message of a shard that is a contiguous tensor of its own."""
-    return Message([Piece(shard, 0, shard.dtype)])
-
-
-def chunk_regions(message: Message, pipelined: bool) -> list[Region]:
-    """The tokens that each chunk of a one-piece message completes."""
-    shape = message.pieces[0].descriptor.shape
-    chunks = message.chunks(pipelined)
+@functools.lru_cache(maxsize=1024)
+def chunk_regions(shard: Descriptor, chunk_bytes: int) -> list[Region]:
+    """The tokens that each chunk of a shard's message completes."""
+    shape, chunks = shard.shape, whole_tensors([shard]).chunks(chunk_bytes)
     if len(chunks) < 2:
         return [Region()] * len(chunks)
     dim = next((dim for dim, size in enumerate(shape[:-1]) if size > 1), 0)

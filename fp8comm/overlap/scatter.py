@@ -1,157 +1,133 @@
 """Sums of a matmul over the ranks, sent while the rest of it is still being computed.
 
-Both functions return with the matmul enqueued. Their result is ready when the flight ends.
+Both functions return with the matmul enqueued. Their result is ready when `overlapping` ends.
 """
 
 import functools
-import itertools
+import math
 from collections.abc import Sequence
 
 import torch
 
-from fp8comm.collectives import counting, deliver, transport
-from fp8comm.collectives.arguments import Destinations
-from fp8comm.collectives.codec import Packer, Reducer, Slot, lay_out
-from fp8comm.collectives.communicator import Seat
-from fp8comm.collectives.counting import Traffic
-from fp8comm.collectives.message import Placed, by_peer, shard_lengths, slices
-from fp8comm.collectives.reduction import Reduction, Scaling
-from fp8comm.kernels import NO_OPTIONS, OWN
+from fp8comm import exchange, runtime
+from fp8comm.exchange import (
+    Exchange,
+    Move,
+    Network,
+    Pause,
+    Sums,
+    Traffic,
+    by_peer,
+    shard_lengths,
+    slices,
+    take,
+)
 from fp8comm.overlap import stock
 from fp8comm.overlap.config import Route
 from fp8comm.overlap.entries import BULK, RING
-from fp8comm.overlap.flight import Flight, Steps
-from fp8comm.overlap.gather import Gathering
-from fp8comm.overlap.pieces import Product, Region, Shards, Split, alone, chunk_regions, matrix
+from fp8comm.overlap.gather import all_gather
+from fp8comm.overlap.jobs import Jobs
+from fp8comm.overlap.pieces import Product, Region, Shards, Split, chunk_regions, matrix
+from fp8comm.runtime import Job
+from fp8comm.storage import Recipe
+from fp8comm.wire import Descriptor
 
 
-def reduce_scatter(flight: Flight, product: Product, split: Split, route: Route) -> torch.Tensor:
-    out = product.new_empty(split.shard_shape(product.shape, flight.comm.rank))
+def reduce_scatter(jobs: Jobs, product: Product, split: Split, route: Route) -> torch.Tensor:
+    out = product.new_empty(split.shard_shape(product.shape, jobs.comm.rank))
     if route.format is None:
-        stock.reduce_scatter(flight, product.compute(), split, out)
-        return out
-    if route.method == RING:
-        shards = split.shards(route.format, product.shape, product.dtype)
-        ring = flight.lay_out(_Ring, shards, split.dim)
-        ring.start(flight, flight.buffer(_Ring, shards[0], ring.nbytes), product, out)
-        traffic = ring.traffic
+        stock.reduce_scatter(jobs.comm.group, product.compute(), split, out)
     else:
-        traffic = _pipeline(flight, product, split, route, out)
-    counting.record(traffic, *route.counters)
+        method = _ring if route.method == RING else _pipeline
+        runtime.record(method(jobs, product, split, route, out), route.counters)
     return out
 
 
-def all_reduce(flight: Flight, product: Product, route: Route) -> torch.Tensor:
+def all_reduce(jobs: Jobs, product: Product, route: Route) -> torch.Tensor:
     """Reduce-scatter whole tokens, so that no block spans two, and gather the quantized sums."""
     if route.format is None:
-        return stock.all_reduce(flight, product.compute())
+        torch.distributed.all_reduce(total := product.compute(), group=jobs.comm.group)
+        return total
     out, flat = product.new_empty(product.shape), product.select(matrix)
-    split = Split.like_shard(flat.shape, 0, flight.comm.size)
-    sums = reduce_scatter(flight, flat, split, route)
+    split = Split.like_shard(flat.shape, 0, jobs.comm.size)
+    sums = reduce_scatter(jobs, flat, split, route)
     # A bulk gather reads its input inside its job, which follows those that write the sums.
-    Gathering(flight, sums, split, route._replace(method=route.method and BULK), matrix(out))
+    all_gather(jobs, sums, split, route._replace(method=route.method and BULK), matrix(out))
     return out
 
 
 def _pipeline(
-    flight: Flight, product: Product, split: Split, route: Route, out: torch.Tensor
+    jobs: Jobs, product: Product, split: Split, route: Route, out: torch.Tensor
 ) -> Traffic:
     """Each round multiplies and reduces a part of every rank's piece. `bulk` is one round."""
     assert route.format is not None
-    dim, rank = split.dim, flight.comm.rank
+    dim, recipe = split.dim, Recipe(None, route.rounding)
     count = max(1, min(route.num_splits or 1, max(split.lengths)))
     parts = [Split(dim, tuple(shard_lengths(length, count))) for length in split.lengths]
     rounds = [
         Split(dim, lengths).shards(route.format, product.shape, product.dtype)
         for lengths in zip(*(part.lengths for part in parts), strict=True)
     ]
-    reductions = [flight.lay_out(_reduction, shards, dim) for shards in rounds]
+    scatters = [jobs.exchange(_bulk, shards, dim) for shards in rounds]
     # Jobs run one at a time, so all rounds can use the same bytes.
-    buffer = flight.buffer(_reduction, rounds[0][0], max(each.nbytes for each in reductions))
-
-    def job(reduction: Reduction, partial: torch.Tensor, sums: Destinations) -> None:
-        reduction.run(flight.link, buffer, [partial], [NO_OPTIONS], sums.tensors, Scaling())
-        sums.commit()
-
-    for index, reduction in enumerate(reductions):
+    buffer = jobs.buffer(_bulk, rounds[0][0], max(each.nbytes for each in scatters), False)
+    for index, scatter in enumerate(scatters):
         regions = [split.region(peer).then(part.region(index)) for peer, part in enumerate(parts)]
         tokens = functools.partial(_joined, regions, dim)
         partial = (product if count == 1 else product.select(tokens)).compute()
-        sums = Destinations([parts[rank].region(index).of(out)])
-        flight.submit(functools.partial(job, reduction, partial, sums), route.method is not None)
-    return functools.reduce(Traffic.plus, (each.traffic for each in reductions))
+        sums = parts[jobs.comm.rank].region(index).of(out)
+        job = Job(jobs.queue, scatter, [partial], [sums], buffer, recipe)
+        jobs.submit(job, route.method is not None and not job.is_shape_only)
+    return functools.reduce(Traffic.plus, (each.traffic for each in scatters))
+
+
+def _ring(jobs: Jobs, product: Product, split: Split, route: Route, out: torch.Tensor) -> Traffic:
+    """Multiply each rank's piece just before it is packed. This rank's own comes last."""
+    assert route.format is not None
+    rank, shards = jobs.comm.rank, split.shards(route.format, product.shape, product.dtype)
+    ring = jobs.exchange(_ring_exchange, shards, split.dim)
+    buffer = jobs.buffer(_ring_exchange, shards[0], ring.nbytes, True)
+    # Each piece is packed before the next is computed, so all can use the same memory.
+    sizes = [math.prod(shard.shape) for shard in shards]
+    memory = product.new_empty([max(sizes)])
+    pieces = [memory[:size].view(shard.shape) for size, shard in zip(sizes, shards, strict=True)]
+    job = Job(
+        jobs.queue, ring, pieces[rank:] + pieces[:rank], [out], buffer, Recipe(None, route.rounding)
+    )
+    if job.is_shape_only:
+        return ring.traffic
+    run, steps = job.begin(buffer), iter(ring.steps)
+    for step in steps:
+        if isinstance(step, Move):
+            jobs.move(step, run)
+        elif not isinstance(step, Pause):
+            take([step], run)
+        else:
+            chunk_bytes = 0 if step.rank == rank else jobs.network.chunk_bytes
+            for region in _needed(shards[step.rank], chunk_bytes)[step.chunk : step.chunk + 1]:
+                tokens = split.region(step.rank).then(region)
+                product.select(tokens.of).compute(region.of(pieces[step.rank]))
+            if step.rank == rank:
+                break
+    jobs.submit(functools.partial(take, list(steps), run))
+    return ring.traffic
+
+
+def _needed(piece: Descriptor, chunk_bytes: int) -> Sequence[Region]:
+    """The tokens to multiply before each chunk of a piece can be packed."""
+    is_whole = piece.format.needs_amax or max(piece.shape[:-1]) == 1
+    return [Region()] if is_whole else chunk_regions(piece, chunk_bytes)
 
 
 def _joined(regions: Sequence[Region], dim: int, tensor: torch.Tensor) -> torch.Tensor:
     return torch.cat([region.of(tensor) for region in regions], dim)
 
 
-def _reduction(seat: Seat, shards: Shards, dim: int) -> Reduction:
+def _bulk(network: Network, shards: Shards, dim: int) -> Exchange:
     dtype = shards[0].dtype
-    return Reduction(seat, by_peer([slices(shards, dim, 0, dtype)]), [dtype], dtype)
+    messages = by_peer([slices(shards, dim, 0, dtype)])
+    return exchange.reduce_scatter(network, messages, Sums((dtype,)), dtype)
 
 
-class _Ring:
-    """In step s a rank computes the piece of the rank s places after it, and sends it there.
-
-    No partial sum travels, so nothing is quantized twice. Its own piece comes last.
-    """
-
-    def __init__(self, seat: Seat, shards: Shards, dim: int) -> None:
-        rank, nodes, direct = seat
-        targets = [(rank + step) % nodes.size for step in range(1, nodes.size)]
-        sources = targets[::-1]
-        own = Placed(alone(shards[rank]))
-        sent, end = lay_out((Placed(alone(shards[target])) for target in targets), 0)
-        received, self.nbytes = lay_out((own for _ in sources), end)
-        self._hops = [
-            transport.ring_hop(transport.spans([send], direct), transport.spans([receive], direct))
-            for send, receive in zip(
-                zip(targets, sent, strict=True), zip(sources, received, strict=True), strict=True
-            )
-        ]
-
-        split = Split(dim, tuple(shard.shape[dim] for shard in shards))
-        self._own = split.region(rank)
-        self._outgoing = [
-            (split.region(target), Packer([slot], direct), _work_for_chunks(slot, direct))
-            for target, slot in zip(targets, sent, strict=True)
-        ]
-        offsets = {source: slot.offset for source, slot in zip(sources, received, strict=True)}
-        in_rank_order = [offsets.get(peer, OWN) for peer in range(nodes.size)]
-        self._reducer = Reducer(Slot(*own, 0), in_rank_order, [shards[0].dtype], direct)
-
-        plain = sum(shards[target].plain_bytes for target in targets)
-        ring_share = (len(nodes.nodes) > 1) * plain // len(nodes.neighbours(rank))
-        self.traffic = deliver.measure(seat, *self._hops).plus(Traffic(0, plain, 0, ring_share))
-
-    def start(
-        self, flight: Flight, buffer: torch.Tensor, product: Product, out: torch.Tensor
-    ) -> None:
-        steps = Steps(flight, buffer, self._hops)
-        for step, (tokens, packer, regions) in enumerate(self._outgoing):
-            piece = product.select(tokens.of)
-            partial = piece.new_empty(piece.shape)
-            for chunk, region in enumerate(regions):
-                if region is not None:
-                    piece.select(region.of).compute(region.of(partial))
-                if chunk == 0:
-                    packer.begin([partial], buffer, [NO_OPTIONS])
-                packer.pack(chunk, [partial], buffer, [NO_OPTIONS])
-                steps.send(step, chunk)
-
-        own = product.select(self._own.of).compute()
-        for chunk in range(len(self._reducer.chunks)):
-            for step in range(len(self._hops)):
-                steps.receive(step, chunk)
-            flight.start(functools.partial(self._reducer.reduce, chunk, buffer, [own], [out], 1, 1))
-        steps.finish()
-
-
-def _work_for_chunks(slot: Slot, pipelined: bool) -> Sequence[Region | None]:
-    """The tokens to multiply before each chunk of a piece can be packed."""
-    regions = chunk_regions(slot.message, pipelined)
-    fmt, shape, _ = slot.message.pieces[0].descriptor
-    if not regions or fmt.needs_amax or max(shape[:-1]) == 1:
-        return [Region(), *itertools.repeat(None, len(regions) - 1)]
-    return regions
+def _ring_exchange(network: Network, shards: Shards, dim: int) -> Exchange:
+    return exchange.ring_scatter(network, shards)

@@ -3,31 +3,27 @@
 import torch
 import torch.distributed as dist
 
-from fp8comm.overlap.flight import Flight
 from fp8comm.overlap.pieces import Split
 
 
-def all_gather(flight: Flight, x: torch.Tensor, split: Split, out: torch.Tensor) -> None:
+def all_gather(group: dist.ProcessGroup, x: torch.Tensor, split: Split, out: torch.Tensor) -> None:
     mine = _padded(x, split)
     shards = [torch.empty_like(mine) for _ in split.lengths]
     if mine.numel():
-        dist.all_gather(shards, mine, group=flight.comm.group)
+        dist.all_gather(shards, mine, group=group)
     trimmed = [each.narrow(split.dim, 0, n) for each, n in zip(shards, split.lengths, strict=True)]
     torch.cat(trimmed, split.dim, out=out)
 
 
-def reduce_scatter(flight: Flight, x: torch.Tensor, split: Split, out: torch.Tensor) -> None:
+def reduce_scatter(
+    group: dist.ProcessGroup, x: torch.Tensor, split: Split, out: torch.Tensor
+) -> None:
     pieces = [_padded(piece, split) for piece in x.split(list(split.lengths), split.dim)]
     mine = out if out.shape == pieces[0].shape else torch.empty_like(pieces[0])
     if mine.numel():
-        dist.reduce_scatter(mine, pieces, group=flight.comm.group)
+        dist.reduce_scatter(mine, pieces, group=group)
     if mine is not out:
         out.copy_(mine.narrow(split.dim, 0, out.shape[split.dim]))
-
-
-def all_reduce(flight: Flight, x: torch.Tensor) -> torch.Tensor:
-    dist.all_reduce(x, group=flight.comm.group)
-    return x
 
 
 def _padded(shard: torch.Tensor, split: Split) -> torch.Tensor:

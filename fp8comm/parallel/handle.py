@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from fp8comm import _text
-from fp8comm.collectives.counting import Counters
 from fp8comm.formats import Format
+from fp8comm.runtime import Counters
 
 _STATE_VERSION = 1
 
@@ -35,7 +35,11 @@ class Hooks:
 
     _subject = "parameter"
 
-    def __init__(self) -> None:
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+        # A group that was built by hand may be all the world that there is.
+        world = dist.group.WORLD or group
+        rank, self._world_size = (world.rank(), world.size()) if world else (0, 1)
+        self._key = f"rank_{rank}_of_{self._world_size}"
         self.counters = Counters()
         self._suspensions = 0  # Not thread-local: CUDA's backward runs on another thread.
         self._removed = False
@@ -74,19 +78,23 @@ class Hooks:
 
         The key names the rank, since a distributed checkpoint keeps one copy of each name.
         """
-        return {_rank_key(): {"version": _STATE_VERSION, **self._state()}}
+        return {self._key: {"version": _STATE_VERSION, **self._state()}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take this rank's entry of `state`. After an error nothing has changed."""
-        key = _rank_key()
         if not isinstance(state, Mapping):
             raise TypeError(f"the state of hooks is a dict, but got {type(state).__name__}")
-        mine = state.get(key)
+        mine = state.get(self._key)
         if not isinstance(mine, Mapping):
-            raise ValueError(
-                f"the state has no entry {key!r}, only {list(state)[:4]}. It belongs to one rank "
-                "of one world size; at another world size, do not load it"
+            is_same_world = any(str(key).endswith(f"_of_{self._world_size}") for key in state)
+            cause = (
+                "Each rank has a state of its own, and this is another's: every rank must save "
+                "and load its own, or all must use a distributed checkpoint"
+                if is_same_world
+                else "It belongs to one rank of one world size; at another, do not load it"
             )
+            listed = list(state)[:4]
+            raise ValueError(f"the state has no entry {self._key!r}, only {listed}. {cause}")
         if mine.get("version") != _STATE_VERSION:
             raise ValueError(
                 f"this release reads hook states of version {_STATE_VERSION}, "
@@ -113,10 +121,6 @@ class Hooks:
     def _load(self, state: Mapping[str, Any]) -> None:
         if state:
             raise ValueError(f"these hooks keep no state, but were given {', '.join(state)}")
-
-
-def _rank_key() -> str:
-    return f"rank_{dist.get_rank()}_of_{dist.get_world_size()}"
 
 
 def _table(subject: str, rows: Sequence[Row]) -> str:

@@ -5,10 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from torch import nn
 
-from fp8comm.collectives import agreement
-from fp8comm.collectives.agreement import Call, MismatchError
-from fp8comm.collectives.communicator import Communicator
-from fp8comm.collectives.topology import Topology
+from fp8comm.exchange import Topology, consecutive
+from fp8comm.runtime import Call, Communicator, MismatchError, compare, frames
 
 Settings = Mapping[str, str | int | float | None]
 
@@ -34,18 +32,20 @@ def agree(
 ) -> list[Topology]:
     """Raise `MismatchError` unless each group's ranks have equal `settings` and `details`.
 
-    `details` has one entry for each group, and may be long. Returns each group's topology.
+    `details` has one entry for each group, and may be long. Returns each group's topology,
+    which the setting `ranks_per_node` overrides.
     """
     topologies = []
     for index, (comm, detail) in enumerate(zip(comms, details, strict=True)):
         try:
-            agreed = agreement.exchange(comm, Call(operation, tuple(settings.items())))
+            agreed = compare(comm, Call(operation, tuple(settings.items())))
             _compare(operation, comm, detail)
         except MismatchError as mismatch:
             # The ranks of a mesh's other rows hear of it through its next dimension.
             _tell(operation, comms[index + 1 :], mismatch)
             raise
-        topologies.append(agreed.topology)
+        per_node = settings.get("ranks_per_node")
+        topologies.append(consecutive(comm.size, per_node) if per_node else agreed.topology)
     return topologies
 
 
@@ -58,7 +58,7 @@ def _tell(operation: str, comms: Sequence[Communicator], error: Exception) -> Mi
     verdict = None
     for comm in comms:
         try:
-            agreement.exchange(comm, agreement.refusal(operation, error))
+            compare(comm, frames.refusal(operation, error))
         except MismatchError as mismatch:
             verdict = verdict or mismatch
     return verdict
@@ -69,7 +69,7 @@ def _compare(operation: str, comm: Communicator, detail: Settings) -> None:
     listed = tuple(detail.items())
     digest = hashlib.sha256(repr(listed).encode()).hexdigest()[:16]
     try:
-        agreement.exchange(comm, Call(operation, (("order of parameters (as a hash)", digest),)))
+        compare(comm, Call(operation, (("order of parameters (as a hash)", digest),)))
     except MismatchError:
-        agreement.exchange(comm, Call(operation, listed))
+        compare(comm, Call(operation, listed))
         raise

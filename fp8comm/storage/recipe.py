@@ -59,9 +59,15 @@ class Recipe:
             return _PLAIN_STEP
         return self._step(x, fmt)
 
+    def rounded(self, fmt: Format, x: torch.Tensor) -> kernels.PackOptions:
+        """The rounding's part of a step alone, which needs no context."""
+        if self.rounding is None or fmt.is_exact:
+            return kernels.NO_OPTIONS
+        return kernels.PackOptions(key=self.rounding._next_key(x.device))
+
     @contextlib.contextmanager
     def _step(self, x: torch.Tensor, fmt: Format) -> Iterator[kernels.PackOptions]:
-        key = None if self.rounding is None else self.rounding._next_key(x.device)
+        key = self.rounded(fmt, x).key
         if not isinstance(self.scale, DelayedScaling):
             yield kernels.PackOptions(scale=_static_tensor(self.scale, x.device), key=key)
         elif (scale := self.scale._next_scale(fmt, x.device)) is not None:

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from fp8comm._streams import StreamGuard
-from fp8comm.collectives.communicator import Communicator
-from fp8comm.collectives.lanes import StreamLane
+from fp8comm.runtime import Communicator
+from fp8comm.runtime.health import Health
+from fp8comm.runtime.queues import StreamQueue
 
 GPU = torch.device("cuda", 0)
 
@@ -88,7 +89,10 @@ def test_turns_are_ordered_within_a_capture_and_not_across_its_edge():
 
 
 def test_a_blocking_job_follows_one_in_flight():
-    lane, caller = StreamLane(GPU), torch.cuda.current_stream()
+    lane, caller = (
+        StreamQueue(types.SimpleNamespace(device=GPU), Health()),
+        torch.cuda.current_stream(),
+    )
     handle = lane.start(torch.cuda.current_stream)
     lane.run(lambda: None)
     lane.run(lambda: None)
@@ -98,7 +102,7 @@ def test_a_blocking_job_follows_one_in_flight():
 
 
 def test_a_handle_joins_within_its_own_capture_alone():
-    lane = StreamLane(GPU)
+    lane = StreamQueue(types.SimpleNamespace(device=GPU), Health())
     before = lane.start(lambda: None)
     with capture() as first:
         before.wait()
@@ -114,11 +118,10 @@ def test_a_handle_joins_within_its_own_capture_alone():
 
 @pytest.mark.parametrize(("bound", "index"), [(None, 0), (torch.device("cuda", 3), 3)])
 def test_received_data_goes_to_the_gpu_that_the_group_is_bound_to(bound, index):
-    comm = types.SimpleNamespace(group=types.SimpleNamespace(bound_device_id=bound))
+    comm = types.SimpleNamespace(_gpu=bound)
     assert Communicator.device_of_type(comm, "cuda") == torch.device("cuda", index)
 
 
-def test_gloo_refuses_to_send_a_cuda_tensor_point_to_point():
+def test_gloo_cannot_send_a_cuda_tensor_point_to_point():
     comm = types.SimpleNamespace(backends={"cpu": "gloo", "cuda": "gloo"})
-    with pytest.raises(ValueError, match="use NCCL"):
-        Communicator.check_point_to_point(comm, GPU)
+    assert not Communicator.has_pairs(comm, GPU)

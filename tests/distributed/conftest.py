@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from fp8comm.cli.job import claim_gpu
-from fp8comm.collectives.communicator import communicator
+from fp8comm.runtime import communicator
 
 DEFAULT_WORLD_SIZES = (1, 2, 3, 4)
 HANG_SECONDS = 300
@@ -142,5 +142,5 @@ def group(request, device):
     if request.param == "default":
         return dist.group.WORLD
     made = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")
-    communicator(made).cpu_is_direct = False
+    communicator(made).prefers_collectives = True
     return made

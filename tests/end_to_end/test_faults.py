@@ -41,14 +41,14 @@ def expect_failure(name, group):
 
 
 def die_between_two_chunks():
-    pack, packed = kernels.pack, []
+    pack, packed = kernels.native.pack, []
 
     def pack_or_die(*arguments):
         if len(packed) == 2:
             os.kill(os.getpid(), signal.SIGKILL)
         packed.append(pack(*arguments))
 
-    kernels.pack = pack_or_die
+    kernels.native.pack = pack_or_die
 
 
 def main(rank, store_path):

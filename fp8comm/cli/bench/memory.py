@@ -19,7 +19,7 @@ from fp8comm import _text
 from fp8comm.cli.bench import report, timing, workload
 from fp8comm.cli.bench.report import Column, Result
 from fp8comm.cli.bench.workload import Workload
-from fp8comm.collectives import count
+from fp8comm.runtime import count
 
 COLUMNS = (
     Column("collective", "collective"),

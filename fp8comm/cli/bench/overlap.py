@@ -13,7 +13,7 @@ from fp8comm.cli.bench import report, timing
 from fp8comm.cli.bench.report import Column
 from fp8comm.cli.job import Job
 from fp8comm.formats import DTYPES, FORMAT_NAMES
-from fp8comm.overlap.entries import BULK, MAX_SPLITS, PIPELINE, RING
+from fp8comm.overlap import BULK, MAX_SPLITS, PIPELINE, RING
 
 Calls = dict[str, Callable[[], object]]
 

@@ -14,7 +14,7 @@ from fp8comm.cli.bench import report, workload
 from fp8comm.cli.bench.report import Column, Result
 from fp8comm.cli.bench.workload import STOCK, Workload
 from fp8comm.cli.job import Job
-from fp8comm.collectives import count
+from fp8comm.runtime import count
 
 COLUMNS = (
     Column("collective", "collective"),

@@ -12,7 +12,7 @@ from fp8comm import _C, _text
 from fp8comm._version import __version__
 from fp8comm.cli.doctor.finding import FAULT, WARNING, Finding
 from fp8comm.cli.job import Job
-from fp8comm.collectives.topology import NODE, RANKS_PER_NODE
+from fp8comm.runtime import NODE, RANKS_PER_NODE
 
 
 def describe(gpus: Sequence[torch.device]) -> Iterator[Finding]:

@@ -17,18 +17,23 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import RowwiseParallel
 
-from fp8comm.collectives.agreement import Call, MismatchError, Refusing
-from fp8comm.collectives.communicator import communicator
-from fp8comm.collectives.counting import Counters, profiled
-from fp8comm.collectives.topology import Topology
+from fp8comm.exchange import Topology, profiled
 from fp8comm.formats import FormatLike, check_dtype, get_format
-from fp8comm.overlap import OverlapConfig, Userbuffers
-from fp8comm.overlap.config import Route, Routes
-from fp8comm.overlap.entries import BULK
-from fp8comm.overlap.flight import Channel, Flight, flying, settle
-from fp8comm.overlap.matmul import check_tokens
-from fp8comm.overlap.pieces import Split
+from fp8comm.overlap import (
+    BULK,
+    Channel,
+    Jobs,
+    OverlapConfig,
+    Route,
+    Routes,
+    Split,
+    Userbuffers,
+    check_tokens,
+    overlapping,
+    settle,
+)
 from fp8comm.parallel.handle import Hooks
+from fp8comm.runtime import Agreeing, Call, Counters, MismatchError, communicator
 from fp8comm.wire import Descriptor
 
 Overlap = OverlapConfig | Mapping[str, Any] | str | os.PathLike[str] | None
@@ -135,7 +140,7 @@ class ModuleCall:
         split = None if dim is None else Split.like_shard(shape, dim, self.comm.size)
         splits_features, agree = dim == len(shape) - 1, module.options.agree
         compares = is_first or (is_shard and agree)
-        with Refusing(self.comm, module.style, compares):
+        with Agreeing(self.comm, module.style, compares):
             self.comm.check_device(x.device)
             _check_operands(x, [] if is_shard and splits_features else weights)
             check_tokens(self._buffers, ())
@@ -161,9 +166,12 @@ class ModuleCall:
         return module.key(self._number, self._is_active, len(shape), split)
 
     @contextlib.contextmanager
-    def overlapping(self, name: str, device: torch.device) -> Iterator[Flight]:
+    def overlapping(self, name: str, device: torch.device) -> Iterator[Jobs]:
         topology = self.module.agreed[self.split.dim if self.split else None]
-        with profiled(name), flying(Channel(self.comm, topology, self._buffers), device) as jobs:
+        with (
+            profiled(name),
+            overlapping(Channel(self.comm, topology, self._buffers), device) as jobs,
+        ):
             yield jobs
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, parallel
 
 from fp8comm import _text
-from fp8comm.overlap.entries import check_spelling
+from fp8comm.overlap import check_spelling
 
 _GATHERS = parallel.ColwiseParallel(output_layouts=Replicate())
 _SPLITS = parallel.RowwiseParallel(input_layouts=Replicate())

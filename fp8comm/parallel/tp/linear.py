@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.nn.functional import linear
 
 from fp8comm import _torch_private
-from fp8comm.overlap.pieces import Split, matrix
+from fp8comm.overlap import Split, matrix
 from fp8comm.parallel.tp import ops
 from fp8comm.parallel.tp.communication import Reference
 

@@ -11,14 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8comm import storage
+from fp8comm import overlap, storage
 from fp8comm.formats import get_format
-from fp8comm.overlap import scatter
-from fp8comm.overlap.config import Route
-from fp8comm.overlap.flight import Flight
-from fp8comm.overlap.gather import Gathering
-from fp8comm.overlap.matmul import multiply_arrivals
-from fp8comm.overlap.pieces import Product, Split, matrix
+from fp8comm.overlap import Jobs, Product, Route, Split, matrix, multiply_arrivals
 from fp8comm.parallel.tp.communication import ModuleCall
 
 Shape = Sequence[int]
@@ -46,7 +41,7 @@ def column_forward(
     call = ModuleCall(key)
     forward, _, wgrad = call.routes
     with call.overlapping("column_forward", x.device) as jobs:
-        gathering = Gathering(jobs, x, call.split, forward)
+        gathering = overlap.all_gather(jobs, x, call.split, forward)
         linears = [(weight.t(), bias) for weight, bias in zip(weights, biases, strict=True)]
         outs = [*multiply_arrivals(gathering, linears), gathering.values]
         if fmt and wgrad.format:
@@ -84,7 +79,7 @@ def column_backward(
         amax = saved[2] if wgrad.format.stores_amax else None
         x = storage.build_storage(wgrad.format, shape, example.dtype, x, saved[1], amax)
     with call.overlapping("column_backward", example.device) as jobs:
-        gathering = saved and call.split and Gathering(jobs, x, call.split, wgrad)
+        gathering = saved and call.split and overlap.all_gather(jobs, x, call.split, wgrad)
         # The dgrad matmul runs beside that gather, and the wgrad matmuls beside this sum.
         terms = [(grad, w) for grad, w in zip(grads, weights, strict=True) if grad is not None]
         outs = [_reduce(jobs, Product(terms, addend), call.split, backward)] if needs[0] else []
@@ -108,9 +103,9 @@ def row_backward(
     call = ModuleCall(key)
     dgrad, last = call.routes.backward, call.routes.wgrad if is_wgrad else call.routes.backward
     with call.overlapping("row_backward", grad.device) as jobs:
-        first = second = Gathering(jobs, grad, call.split, dgrad if weights else last)
+        first = second = overlap.all_gather(jobs, grad, call.split, dgrad if weights else last)
         if weights and last.format != dgrad.format:
-            second = Gathering(jobs, grad, call.split, last)
+            second = overlap.all_gather(jobs, grad, call.split, last)
         return [*multiply_arrivals(first, [(each, None) for each in weights]), second.wait()]
 
 
@@ -143,10 +138,10 @@ def weight_grad(grad: Any, x: Tensor) -> Tensor:
     return matrix(grad).t() @ matrix(x)
 
 
-def _reduce(jobs: Flight, product: Product, split: Split | None, route: Route) -> Tensor:
+def _reduce(jobs: Jobs, product: Product, split: Split | None, route: Route) -> Tensor:
     if split is None:
-        return scatter.all_reduce(jobs, product, route)
-    return scatter.reduce_scatter(jobs, product, split, route)
+        return overlap.all_reduce(jobs, product, route)
+    return overlap.reduce_scatter(jobs, product, split, route)
 
 
 def _first(tensors: Sequence[Tensor | None]) -> Tensor:

@@ -11,7 +11,6 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import parallel
 
-from fp8comm.collectives.communicator import communicator
 from fp8comm.formats import FormatLike
 from fp8comm.overlap import Userbuffers
 from fp8comm.parallel import registration
@@ -19,6 +18,7 @@ from fp8comm.parallel.handle import Hooks, Row
 from fp8comm.parallel.selection import Names
 from fp8comm.parallel.tp import hugging_face, styles
 from fp8comm.parallel.tp.communication import Communication, Options, Overlap
+from fp8comm.runtime import communicator
 
 Style = parallel.ParallelStyle
 Plan = Style | Mapping[str, Style | str]

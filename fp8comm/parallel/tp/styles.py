@@ -9,8 +9,7 @@ from torch.distributed.tensor import DTensor, Replicate, parallel
 
 from fp8comm import _text
 from fp8comm.formats import FormatLike
-from fp8comm.overlap import Userbuffers
-from fp8comm.overlap.entries import COLUMN_LAYERS, ROW_LAYERS, check_spelling
+from fp8comm.overlap import COLUMN_LAYERS, ROW_LAYERS, Userbuffers, check_spelling
 from fp8comm.parallel.tp.communication import Communication, Options, Overlap
 from fp8comm.parallel.tp.modules import InputHook, ParallelLinear
 

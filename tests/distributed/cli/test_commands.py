@@ -4,8 +4,8 @@ import pytest
 
 from fp8comm.cli import main
 from fp8comm.cli.doctor import selftest
-from fp8comm.collectives.communicator import communicator
 from fp8comm.kernels import native
+from fp8comm.runtime import communicator
 
 pytestmark = pytest.mark.ranks(3)
 

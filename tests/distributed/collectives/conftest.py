@@ -2,7 +2,8 @@ import warnings
 
 import pytest
 
-from fp8comm.collectives import message
+from fp8comm.runtime import communicator
+from fp8comm.transport import GlooTransport
 
 
 @pytest.fixture(autouse=True)
@@ -11,6 +12,18 @@ def _tiny_shapes_are_meant():
 
 
 @pytest.fixture
-def small_chunks(monkeypatch):
-    """Pipeline small messages. Layouts are cached, so such a test needs shapes of its own."""
-    monkeypatch.setattr(message, "MIN_CHUNK_BYTES", 2048)
+def small_chunks(monkeypatch, device, size):
+    """Pipelines small messages. Call it to assert that one of them did go in several chunks."""
+    counts, post = [], GlooTransport.post
+
+    def counted(self, transfer, buffer):
+        counts.append(len(transfer.sends))
+        return post(self, transfer, buffer)
+
+    def assert_chunked():
+        if size > 1 and communicator(None).queue(device).transport.chunk_bytes:
+            assert max(counts) > 1
+
+    monkeypatch.setattr(GlooTransport, "chunk_bytes", 2048)
+    monkeypatch.setattr(GlooTransport, "post", counted)
+    return assert_chunked

@@ -92,7 +92,7 @@ def test_an_input_inside_out(async_op, rank, size, device, group, small_chunks):
 
 @every_format
 @pytest.mark.parametrize(
-    ("shape", "dim"), [((20001,), 0), ((301, 75), 0), ((261, 45), 1), ((9, 20, 130), 1)], ids=str
+    ("shape", "dim"), [((20001,), 0), ((301, 75), 0), ((261, 45), 1), ((17, 16, 130), 1)], ids=str
 )
 def test_pipelining_changes_no_bit(fmt, shape, dim, rank, size, device, small_chunks):
     inputs = [x.narrow(dim, r, shape[dim] - r) for r, x in enumerate(oracle.everyone(size, shape))]
@@ -102,6 +102,8 @@ def test_pipelining_changes_no_bit(fmt, shape, dim, rank, size, device, small_ch
     assert_same(out, expected)
     for shard, x in zip(g.shards, inputs, strict=True):
         assert_same_storage(shard, oracle.quantized(x, fmt))
+    if (fmt, len(shape)) != ("fp8_row", 1):  # One block cannot be cut.
+        small_chunks()
 
 
 @every_format

@@ -20,6 +20,8 @@ def test_pipelining_changes_no_bit(fmt, rank, size, device, small_chunks):
     inputs = oracle.everyone(size, (50003,))
     x = fp8comm.all_reduce(inputs[rank].to(device, copy=True), fmt, async_op=True).wait()
     assert_same(x, oracle.reduced(inputs, fmt))
+    if fmt != "fp8_row":  # Each flat piece is one block, which cannot be cut.
+        small_chunks()
 
 
 def test_each_rank_keeps_its_dtype(rank, size, device, group):

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 import fp8comm
-from fp8comm.collectives.communicator import communicator
+from fp8comm.runtime import communicator
 from tests.distributed import oracle
 from tests.distributed.oracle import assert_same
 

@@ -1,6 +1,7 @@
 """NCCL matches calls by their order alone, so its schedule is checked for that on gloo."""
 
 import gc
+import itertools
 import random
 import time
 
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import fp8comm
-from fp8comm.collectives.communicator import communicator
+from fp8comm.runtime import communicator
 from tests.distributed.oracle import assert_same
 
 
@@ -34,6 +35,7 @@ def issued(monkeypatch):
     spy(gather, lambda out, x: to_all(x.nbytes))
     spy("broadcast", lambda x: to_all(x.nbytes))
     spy("all_to_all_single", lambda out, x, receives, sends: (receives, sends))
+    spy("batch_isend_irecv", lambda ops: [(o.op.__name__, o.peer, o.tensor.nbytes) for o in ops])
     return log
 
 
@@ -41,7 +43,7 @@ def issued(monkeypatch):
 @pytest.mark.parametrize("ranks_per_node", [None, 2])
 def test_all_ranks_issue_one_sequence_and_wait_issues_nothing(ranks_per_node, issued, rank, size):
     group = dist.new_group(backend="gloo")
-    communicator(group).cpu_is_direct = False
+    communicator(group).prefers_collectives = True
     options = {"group": group, "async_op": True}
     nodes = {"ranks_per_node": ranks_per_node, **options}
     handles = [
@@ -61,9 +63,18 @@ def test_all_ranks_issue_one_sequence_and_wait_issues_nothing(ranks_per_node, is
     logs = [None] * size
     dist.all_gather_object(logs, before_waiting)
     assert len(before_waiting) > 2 * len(handles)
-    for names, receives, sends in (zip(*step, strict=True) for step in zip(*logs, strict=True)):
+    collectives = [[call for call in log if call[0] != "batch_isend_irecv"] for log in logs]
+    for step in zip(*collectives, strict=True):
+        names, receives, sends = zip(*step, strict=True)
         assert len(set(names)) == 1
         assert list(map(tuple, receives)) == list(zip(*sends, strict=True))
+
+    def sizes(rank, kind, peer):
+        ops = (op for name, *batch in logs[rank] if name == "batch_isend_irecv" for op in batch)
+        return [nbytes for *way, nbytes in ops if way == [kind, peer]]
+
+    for sender, receiver in itertools.permutations(range(size), 2):
+        assert sizes(sender, "isend", receiver) == sizes(receiver, "irecv", sender)
 
 
 def mixed_call(step, choices, rank, size):

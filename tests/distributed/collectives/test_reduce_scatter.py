@@ -94,12 +94,14 @@ def test_an_out_inside_the_input(shift, rank, size, device, group, small_chunks)
 
 @every_format
 @pytest.mark.parametrize(
-    ("shape", "dim"), [((40001,), 0), ((601, 75), 0), ((261, 95), 1), ((9, 21, 130), 1)], ids=str
+    ("shape", "dim"), [((40001,), 0), ((601, 75), 0), ((261, 95), 1), ((65, 23, 70), 1)], ids=str
 )
 def test_pipelining_changes_no_bit(fmt, shape, dim, rank, size, device, small_chunks):
     inputs = oracle.everyone(size, shape)
     y = fp8comm.reduce_scatter(inputs[rank].to(device), fmt, dim=dim)
     assert_same(y, oracle.scattered(inputs, fmt, rank, dim))
+    if (fmt, len(shape)) != ("fp8_row", 1):  # One block cannot be cut.
+        small_chunks()
 
 
 @every_format

@@ -3,7 +3,7 @@ import torch
 import torch.distributed as dist
 
 import fp8comm
-from fp8comm.collectives.communicator import communicator
+from fp8comm.runtime import communicator
 from tests.distributed import oracle
 from tests.distributed.oracle import DTYPES, FORMATS, assert_same, assert_same_storage
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import fp8comm
-from fp8comm.collectives.communicator import communicator
+from fp8comm.runtime import communicator
 from tests.distributed import oracle
 
 METHODS = [("ring_exchange", "ring_exchange"), ("bulk", "pipeline"), ("bulk", "bulk")]
@@ -53,7 +53,7 @@ def test_a_lopsided_call_that_does_not_fit_warns_and_is_right(group, device, ran
         y = fp8comm.all_gather_matmul(x, eye, "mxfp8", method="bulk", buffers=buffers, group=group)
     oracle.assert_same(y, oracle.gathered(xs, "mxfp8"))
     warned = any("temporary memory" in str(each.message) for each in caught)
-    assert warned != communicator(group).is_direct(device)
+    assert warned == communicator(group).queue(device).transport.has_collectives
 
 
 @pytest.mark.ranks(2)

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 import fp8comm
-from fp8comm.collectives import message
-from fp8comm.collectives.communicator import communicator
+from fp8comm.runtime import communicator
+from fp8comm.transport import GlooTransport
 from tests.distributed import oracle
 from tests.distributed.oracle import FORMATS, assert_same
 
@@ -41,7 +41,7 @@ def operands(size, shape, cols):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(message, "MIN_CHUNK_BYTES", 1024)
+    monkeypatch.setattr(GlooTransport, "chunk_bytes", 1024)
 
 
 @pytest.mark.parametrize("method", GATHERS)
@@ -142,7 +142,7 @@ def test_other_work_runs_while_the_exchange_is_under_way(method, rank):
 @pytest.mark.ranks(3)
 def test_a_ring_step_is_one_batch_after_a_whole_group_collective(monkeypatch, device, rank):
     group = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")
-    communicator(group).cpu_is_direct = False
+    communicator(group).prefers_collectives = True
     calls = []
 
     def spy(name, describe):
@@ -226,7 +226,7 @@ def test_an_error_in_other_work_leaves_the_group_and_buffers_usable(group, devic
 @pytest.mark.ranks(4)
 def test_on_nccl_each_ring_step_is_launched_just_before_a_matmul(monkeypatch, device):
     group = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")
-    communicator(group).cpu_is_direct = False
+    communicator(group).prefers_collectives = True
     launches, step, mm = [], dist.batch_isend_irecv, torch.mm
     monkeypatch.setattr(dist, "batch_isend_irecv", lambda ops: launches.append("step") or step(ops))
     monkeypatch.setattr(torch, "mm", lambda *a, **k: launches.append("mm") or mm(*a, **k))

@@ -32,8 +32,8 @@ def test_fsdp_shapes_hold_and_tables_stay_short(ranks_per_node, rank, monkeypatc
     hooks = fp8comm.register_fsdp(
         model, grads="nvfp4", error_feedback=True, ranks_per_node=ranks_per_node
     )
-    tables, pack = [], kernels.pack
-    monkeypatch.setattr(kernels, "pack", lambda *args: (tables.append(args[0]), pack(*args)))
+    tables, pack = [], kernels.native.pack
+    monkeypatch.setattr(kernels.native, "pack", lambda *args: (tables.append(args[0]), pack(*args)))
     output = model(torch.ones(2, 256))
     output.sum().backward()
 

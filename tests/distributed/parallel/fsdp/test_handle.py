@@ -12,8 +12,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param_group
 
 import fp8comm
-from fp8comm import kernels
-from fp8comm.collectives import lanes
+from fp8comm.kernels import native
+from fp8comm.transport import CollectiveTransport, GlooTransport
 from tests.distributed.parallel.fsdp import models
 from tests.distributed.parallel.fsdp.models import Language
 
@@ -86,7 +86,7 @@ def test_a_unit_costs_the_same_calls_however_many_parameters(
         kernel(*args)
 
     for name in ("amax", "pack", "unpack", "reduce"):
-        monkeypatch.setattr(kernels, name, functools.partial(counted, getattr(kernels, name)))
+        monkeypatch.setattr(native, name, functools.partial(counted, getattr(native, name)))
     for count in (1, 20):
         shapes = {f"w{i}": (8 + i, 64) for i in range(count)} | {
             f"b{i}": (9,) for i in range(count)
@@ -106,14 +106,14 @@ def test_a_unit_costs_the_same_calls_however_many_parameters(
 
 def test_buffers_do_not_grow_with_depth(device, monkeypatch):
     asked = []
-    for lane in (lanes.ThreadLane, lanes.StreamLane):
+    for kind in (GlooTransport, CollectiveTransport):
 
-        def scratch(self, nbytes, device, stock=lane.scratch):
-            buffer = stock(self, nbytes, device)
+        def scratch(self, nbytes, stock=kind.scratch):
+            buffer = stock(self, nbytes)
             asked.append(nbytes)
             return buffer
 
-        monkeypatch.setattr(lane, "scratch", scratch)
+        monkeypatch.setattr(kind, "scratch", scratch)
     largest = []
     for depth in (1, 6):
         asked.clear()

@@ -148,9 +148,10 @@ def test_a_failure_in_the_background_surfaces_in_ddps_backward(device, monkeypat
     def fail(*args):
         raise OSError("the link is down")
 
-    model, _ = models.hooked("ddp", Language(), device)
-    monkeypatch.setattr(fp8comm.collectives.round_trip.RoundTrip, "run", fail)
-    with pytest.raises(RuntimeError, match="the link is down"):
+    model, _ = models.hooked("ddp", Language(), device, {"group": torch.distributed.new_group()})
+    monkeypatch.setattr(fp8comm.exchange.Exchange, "start", fail)
+    # On CUDA the hook itself raises.
+    with pytest.raises((RuntimeError, OSError), match="the link is down"):
         models.backward(model, device)
 
 

@@ -1,0 +1,222 @@
+"""`all_gather` and its plan."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, overload
+
+import torch
+import torch.distributed as dist
+from typing_extensions import Unpack
+
+from fp8comm import exchange, runtime
+from fp8comm.collectives.arguments import Arguments, Formats, Outs, Value, Values, share_memory
+from fp8comm.collectives.gathered import GatheredStorage, Layout
+from fp8comm.collectives.options import Async, Blocking, GatherOptions
+from fp8comm.collectives.plan import Collective, Plan
+from fp8comm.exchange import Input, Network, shard_lengths, whole_tensors
+from fp8comm.formats import FormatLike
+from fp8comm.runtime import Agreeing, Agreement, Handle, Job, communicator
+from fp8comm.storage import Recipe, Scale, StochasticRounding
+
+
+@overload
+def all_gather(
+    x: Value, fmt: Formats = ..., *, async_op: Blocking = ..., **options: Unpack[GatherOptions]
+) -> GatheredStorage: ...
+@overload
+def all_gather(
+    x: Values, fmt: Formats = ..., *, async_op: Blocking = ..., **options: Unpack[GatherOptions]
+) -> list[GatheredStorage]: ...
+@overload
+def all_gather(
+    x: Value, fmt: Formats = ..., *, async_op: Async, **options: Unpack[GatherOptions]
+) -> Handle[GatheredStorage]: ...
+@overload
+def all_gather(
+    x: Values, fmt: Formats = ..., *, async_op: Async, **options: Unpack[GatherOptions]
+) -> Handle[list[GatheredStorage]]: ...
+@overload
+def all_gather(
+    x: Value | Values, fmt: Formats = ..., *, async_op: bool, **options: Unpack[GatherOptions]
+) -> GatheredStorage | list[GatheredStorage] | Handle[Any]: ...
+def all_gather(
+    x: Value | Values,
+    fmt: Formats = None,
+    *,
+    dim: int | Sequence[int] = 0,
+    out: Outs = None,
+    shared_scale: bool = False,
+    scale: Scale | None = None,
+    rounding: StochasticRounding | None = None,
+    ranks_per_node: int | None = None,
+    group: dist.ProcessGroup | None = None,
+    async_op: bool = False,
+    agree: bool = True,
+) -> GatheredStorage | list[GatheredStorage] | Handle[Any]:
+    """Quantize each rank's `x`, and give every rank all of them.
+
+    Args:
+        x: A float32, float16 or bfloat16 tensor, or a storage, which travels as it is, or a list
+            of those, which takes one exchange. Ranks may differ in dtype and length along `dim`.
+        fmt: The format on the wire, such as "mxfp8"; for a list, one or one for each tensor.
+        dim: Along which the shards join.
+        out: Also receives the decoded concatenation.
+        shared_scale: Quantize all shards with the largest amax, so that they can be merged.
+        scale: For `fp8`: a fixed scale, or a `DelayedScaling`.
+        rounding: A `StochasticRounding`; by default values round to nearest.
+        ranks_per_node: Overrides the division into nodes that the ranks find by themselves.
+        group: The process group; by default the world.
+        async_op: Return a `Handle`, whose `wait()` gives the result.
+        agree: False promises that all ranks make the same call, and skips their comparison.
+
+    Returns:
+        A `GatheredStorage`, or a list of them for a list.
+
+    Raises:
+        MismatchError: On every rank, if the calls do not fit together or one has a bad argument.
+    """
+    with Agreeing(comm := communicator(group), Gather.name, agree) as ranks:
+        args = Arguments(comm, x, fmt, out)
+        gather = _agree(ranks, args, dim, shared_scale, Recipe(scale, rounding), ranks_per_node)
+        result = gather.run(x, args.inputs(), args.outs, async_op)
+    gather.warn()
+    return result
+
+
+class AllGatherPlan(Plan):
+    """An `all_gather` of tensors like `x`, with that function's arguments. All ranks build it.
+
+    It agrees once and keeps its buffer, so a call sends only payload and never waits for the GPU.
+    The next call overwrites its result.
+    """
+
+    def __init__(
+        self,
+        x: Value | Values,
+        fmt: Formats = None,
+        *,
+        dim: int | Sequence[int] = 0,
+        shared_scale: bool = False,
+        scale: Scale | None = None,
+        rounding: StochasticRounding | None = None,
+        ranks_per_node: int | None = None,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        with Agreeing(comm := communicator(group), Gather.name) as ranks:
+            args, recipe = Arguments(comm, x, fmt), Recipe(scale, rounding)
+            super().__init__(_agree(ranks, args, dim, shared_scale, recipe, ranks_per_node), args)
+
+    @overload
+    def __call__(
+        self, x: Value, *, async_op: Blocking = ..., out: Outs = ...
+    ) -> GatheredStorage: ...
+    @overload
+    def __call__(
+        self, x: Values, *, async_op: Blocking = ..., out: Outs = ...
+    ) -> list[GatheredStorage]: ...
+    @overload
+    def __call__(
+        self, x: Value, *, async_op: Async, out: Outs = ...
+    ) -> Handle[GatheredStorage]: ...
+    @overload
+    def __call__(
+        self, x: Values, *, async_op: Async, out: Outs = ...
+    ) -> Handle[list[GatheredStorage]]: ...
+    @overload
+    def __call__(
+        self, x: Value | Values, *, async_op: bool, out: Outs = ...
+    ) -> GatheredStorage | list[GatheredStorage] | Handle[Any]: ...
+    def __call__(
+        self, x: Value | Values, *, out: Outs = None, async_op: bool = False
+    ) -> GatheredStorage | list[GatheredStorage] | Handle[Any]:
+        """Gather `x`, as `all_gather` does.
+
+        Raises:
+            ValueError: On this rank, with nothing sent, if `x` or `out` does not fit the plan.
+        """
+        return self._call(x, out, async_op)
+
+
+def gather_shards(
+    x: torch.Tensor, fmt: FormatLike, dim: int, out: torch.Tensor, group: dist.ProcessGroup
+) -> None:
+    """Fill `out` from the pieces into which `Shard` splits it. Their sizes need no agreement."""
+    comm = communicator(group)
+    args = Arguments(comm, x, fmt, out)
+    lengths = shard_lengths(out.shape[dim], comm.size)
+    if x.shape[dim] != lengths[comm.rank]:
+        raise ValueError(
+            f"a length of {out.shape[dim]} over {comm.size} ranks leaves this one "
+            f"{lengths[comm.rank]} along dim {dim}, but x has shape {tuple(x.shape)}"
+        )
+    gather = Gather(args, runtime.PLAIN, comm.assumed_topology())
+
+    def lay_out() -> Layout:
+        shards = [args.descriptors[0].with_length(dim, length) for length in lengths]
+        own = whole_tensors(args.descriptors)
+        return Layout([shards], [dim], functools.partial(exchange.all_gather, gather.network, own))
+
+    gather.accept(comm.cache.get((args.descriptors, dim, out.shape, gather.network), lay_out))
+    gather.run(x, args.inputs(), args.outs, async_op=False)
+    gather.warn()
+
+
+class Gather(Collective):
+    """Delivers shards as they were packed."""
+
+    name = "all_gather"
+
+    def adjust(self, args: Arguments) -> None:
+        args.scalars_as_vectors()
+
+    def accept(self, layout: Layout) -> None:
+        self._layout, self.exchange, self.out_shapes = layout, layout.exchange, layout.shapes
+
+    def run(
+        self, x: Any, inputs: Sequence[Input], outs: Sequence[torch.Tensor], async_op: bool
+    ) -> Any:
+        layout, buffer, chosen = self._layout, self.buffer, self.exchange
+        if buffer is None:
+            buffer = self.queue.transport.allocate(chosen.nbytes)
+        if outs and (self.is_list or outs[0].dtype is not layout.dtypes[0]):
+            chosen = layout.decoding_to(tuple(out.dtype for out in outs))
+        result: Any = GatheredStorage(layout, buffer, 0)
+        if self.is_list:
+            result = [GatheredStorage(layout, buffer, index) for index in range(len(inputs))]
+        in_place = bool(outs) and share_memory(inputs, outs)
+        job = Job(self.queue, chosen, inputs, outs, buffer, self.recipe, None, in_place, self.guard)
+        return job.submit(self.name, result, async_op, self.counters)
+
+
+def _agree(
+    ranks: Agreeing,
+    args: Arguments,
+    dim: int | Sequence[int],
+    shared_scale: bool,
+    recipe: Recipe,
+    ranks_per_node: int | None,
+) -> Gather:
+    args.scalars_as_vectors()
+    dims, recipe, shared_scale = args.dims(dim), args.checked(recipe), bool(shared_scale)
+    runtime.check_ranks_per_node(ranks_per_node)
+    if shared_scale and recipe.scale is not None:
+        raise ValueError("shared_scale computes the scale, so it cannot go with scale=")
+    if shared_scale and any(args.descriptors[index].format.needs_amax for index in args.stored):
+        raise ValueError("shared_scale cannot change a storage's scale; pass the plain tensor")
+    call = args.call(Gather.name, dims, shared_scale=shared_scale, ranks_per_node=ranks_per_node)
+    agreed = ranks.agree(call)
+    gather = Gather(args, recipe, agreed.topology, ranks_per_node)
+    key = (agreed, gather.network)
+    gather.accept(args.comm.cache.get(key, lambda: _lay_out(*key, dims, shared_scale)))
+    return gather
+
+
+def _lay_out(agreed: Agreement, network: Network, dims: Sequence[int], shares: bool) -> Layout:
+    mine = agreed.calls[network.rank]
+    own = whole_tensors(mine.tensors)
+    build = functools.partial(
+        exchange.all_gather, network, own, stored=mine.stored, shared_scale=shares
+    )
+    layout = Layout(agreed.matched(dims), dims, build)
+    agreed.check_out_shapes(lambda _: layout.shapes)
+    return layout

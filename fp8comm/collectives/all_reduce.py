@@ -1,0 +1,152 @@
+"""`all_reduce` and its plan."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeVar, overload
+
+import torch
+import torch.distributed as dist
+from typing_extensions import Unpack
+
+from fp8comm import exchange
+from fp8comm.collectives.arguments import Arguments, Formats
+from fp8comm.collectives.gathered import promoted
+from fp8comm.collectives.options import Async, Blocking, Op, SumOptions
+from fp8comm.collectives.plan import Plan
+from fp8comm.collectives.reductions import Reduction, local_dtype
+from fp8comm.exchange import Exchange, Input, Part, Sums
+from fp8comm.formats import ceil_div
+from fp8comm.runtime import Agreeing, Communicator, ErrorFeedback, Handle, Job, communicator
+from fp8comm.storage import Recipe, StochasticRounding
+
+Tensors = TypeVar("Tensors", bound=torch.Tensor | Sequence[torch.Tensor])
+
+
+@overload
+def all_reduce(
+    x: Tensors, fmt: Formats, *, async_op: Blocking = ..., **options: Unpack[SumOptions]
+) -> Tensors: ...
+@overload
+def all_reduce(
+    x: Tensors, fmt: Formats, *, async_op: Async, **options: Unpack[SumOptions]
+) -> Handle[Tensors]: ...
+@overload
+def all_reduce(
+    x: Tensors, fmt: Formats, *, async_op: bool, **options: Unpack[SumOptions]
+) -> Tensors | Handle[Tensors]: ...
+def all_reduce(
+    x: Tensors,
+    fmt: Formats,
+    *,
+    op: Op = "sum",
+    rounding: StochasticRounding | None = None,
+    error_feedback: ErrorFeedback | None = None,
+    ranks_per_node: int | None = None,
+    group: dist.ProcessGroup | None = None,
+    async_op: bool = False,
+    agree: bool = True,
+) -> Tensors | Handle[Tensors]:
+    """Sum `x` over the ranks in place, with the same bits on all of them.
+
+    It flattens, reduce-scatters and gathers the quantized sum, so values are quantized twice.
+
+    Args:
+        x: A float32, float16 or bfloat16 tensor, or a list of them, which takes one exchange.
+        fmt: The format on the wire, such as "mxfp8"; for a list, one or one for each tensor.
+        op, error_feedback: As for `reduce_scatter`.
+        rounding, ranks_per_node, group, async_op, agree: As for `all_gather`.
+
+    Returns:
+        `x`.
+
+    Raises:
+        MismatchError: On every rank, if the calls do not fit together or one has a bad argument.
+    """
+    with Agreeing(comm := communicator(group), _AllReduce.name, agree) as ranks:
+        args, recipe = _arguments(comm, x, fmt), Recipe(None, rounding)
+        reduce = _AllReduce(ranks, args, op, recipe, error_feedback, ranks_per_node)
+        result = reduce.run(x, args.inputs(), args.outs, async_op)
+    reduce.warn()
+    return result
+
+
+class AllReducePlan(Plan):
+    """An `all_reduce` of tensors like `x`, with that function's arguments. All ranks build it.
+
+    It agrees once and keeps its buffer, so a call sends only payload and never waits for the GPU.
+    """
+
+    def __init__(
+        self,
+        x: torch.Tensor | Sequence[torch.Tensor],
+        fmt: Formats,
+        *,
+        op: Op = "sum",
+        rounding: StochasticRounding | None = None,
+        error_feedback: ErrorFeedback | None = None,
+        ranks_per_node: int | None = None,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        with Agreeing(comm := communicator(group), _AllReduce.name) as ranks:
+            args, recipe = _arguments(comm, x, fmt), Recipe(None, rounding)
+            reduce = _AllReduce(ranks, args, op, recipe, error_feedback, ranks_per_node)
+            super().__init__(reduce, args)
+
+    @overload
+    def __call__(self, x: Tensors, *, async_op: Blocking = ...) -> Tensors: ...
+    @overload
+    def __call__(self, x: Tensors, *, async_op: Async) -> Handle[Tensors]: ...
+    @overload
+    def __call__(self, x: Tensors, *, async_op: bool) -> Tensors | Handle[Tensors]: ...
+    def __call__(self, x: Tensors, *, async_op: bool = False) -> Tensors | Handle[Tensors]:
+        """Sum `x` in place, as `all_reduce` does.
+
+        Raises:
+            ValueError: On this rank, with nothing sent, if `x` does not fit the plan.
+        """
+        return self._call(x, None, async_op)
+
+
+class _AllReduce(Reduction):
+    name, is_in_place = "all_reduce", True
+
+    def adjust(self, args: Arguments) -> None:
+        args.write_in_place()
+
+    def lay_out(self, args: Arguments) -> None:
+        self.out_shapes = [each.shape for each in args.descriptors]
+        self.pieces = (
+            each._replace(shape=(ceil_div(math.prod(each.shape), args.comm.size),))
+            for each in args.descriptors
+        )
+        self.exchange = self.comm.cache.get((self.agreed, self.network), self._build)
+
+    def run(
+        self, x: Any, inputs: Sequence[Input], outs: Sequence[torch.Tensor], async_op: bool
+    ) -> Any:
+        feedback = self.feedback_step()
+        job = Job(
+            self.queue,
+            self.exchange,
+            inputs,
+            outs,
+            self.buffer,
+            self.recipe,
+            feedback,
+            True,
+            self.guard,
+        )
+        return job.submit(self.name, x, async_op, self.counters)
+
+    def _build(self) -> Exchange:
+        mine = self.agreed.calls[self.comm.rank].tensors
+        sums = Sums(tuple(map(promoted, self.agreed.matched([None] * len(mine)))), self.scaling)
+        parts = [Part(each.format, i, 0, math.prod(each.shape)) for i, each in enumerate(mine)]
+        dtypes = [each.dtype for each in mine]
+        return exchange.all_reduce(self.network, parts, dtypes, sums, local_dtype(self.agreed))
+
+
+def _arguments(comm: Communicator, x: object, fmt: Formats) -> Arguments:
+    args = Arguments(comm, x, fmt)
+    args.write_in_place()
+    return args

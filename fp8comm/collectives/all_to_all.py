@@ -1,0 +1,109 @@
+"""`all_to_all`."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import overload
+
+import torch
+import torch.distributed as dist
+from typing_extensions import Unpack
+
+from fp8comm import exchange
+from fp8comm.collectives.all_gather import Gather
+from fp8comm.collectives.arguments import Arguments, Value
+from fp8comm.collectives.gathered import GatheredStorage, Layout
+from fp8comm.collectives.options import AllToAllOptions, Async, Blocking
+from fp8comm.exchange import Network, by_peer, shard_lengths, slices
+from fp8comm.formats import FormatLike
+from fp8comm.runtime import Agreeing, Agreement, Handle, communicator
+from fp8comm.storage import Recipe, StochasticRounding
+
+
+@overload
+def all_to_all(
+    x: Value,
+    fmt: FormatLike | None = ...,
+    *,
+    async_op: Blocking = ...,
+    **options: Unpack[AllToAllOptions],
+) -> GatheredStorage: ...
+@overload
+def all_to_all(
+    x: Value, fmt: FormatLike | None = ..., *, async_op: Async, **options: Unpack[AllToAllOptions]
+) -> Handle[GatheredStorage]: ...
+@overload
+def all_to_all(
+    x: Value, fmt: FormatLike | None = ..., *, async_op: bool, **options: Unpack[AllToAllOptions]
+) -> GatheredStorage | Handle[GatheredStorage]: ...
+def all_to_all(
+    x: Value,
+    fmt: FormatLike | None = None,
+    *,
+    splits: Sequence[int] | None = None,
+    dim: int = 0,
+    out: torch.Tensor | None = None,
+    rounding: StochasticRounding | None = None,
+    group: dist.ProcessGroup | None = None,
+    async_op: bool = False,
+    agree: bool = True,
+) -> GatheredStorage | Handle[GatheredStorage]:
+    """Cut `x` into one piece for each rank, and send each its piece, quantized.
+
+    Args:
+        x: A float32, float16 or bfloat16 tensor, or a storage.
+        fmt: The format on the wire, such as "mxfp8".
+        splits: The pieces' lengths; by default as `Shard` splits. Receivers need no sizes.
+        dim: Along which `x` is cut, and the arriving pieces join.
+        out: Also receives the decoded concatenation.
+        rounding, group, async_op, agree: As for `all_gather`.
+
+    Returns:
+        A `GatheredStorage` of the pieces that came to this rank.
+
+    Raises:
+        MismatchError: On every rank, if the calls do not fit together or one has a bad argument.
+    """
+    with Agreeing(comm := communicator(group), _AllToAll.name, agree) as ranks:
+        args = Arguments(comm, x, fmt, out)
+        if args.is_list:
+            raise TypeError("all_to_all takes one tensor; join the list and pass splits=")
+        (dim,), recipe = args.dims(dim), args.checked(Recipe(None, rounding))
+        lengths = _checked_splits(splits, args.descriptors[0].shape[dim], comm.size)
+        (source,) = args.split_inputs([dim], [lengths])
+        agreed = ranks.agree(args.call(_AllToAll.name, [dim])._replace(splits=lengths))
+        collective = _AllToAll(args, recipe, agreed.topology)
+        key = (agreed, collective.network, getattr(source, "dtype", None))
+        collective.accept(comm.cache.get(key, lambda: _lay_out(*key, dim)))
+        result = collective.run(x, [source], args.outs, async_op)
+    collective.warn()
+    return result
+
+
+class _AllToAll(Gather):
+    name = "all_to_all"
+
+
+def _checked_splits(splits: Sequence[int] | None, length: int, size: int) -> tuple[int, ...]:
+    if splits is None:
+        return tuple(shard_lengths(length, size))
+    lengths = tuple(map(operator.index, splits))
+    if len(lengths) != size or min(lengths) < 0 or sum(lengths) != length:
+        raise ValueError(
+            f"splits must be {size} lengths, one for each rank, that add up to {length}, "
+            f"but is {list(lengths)}"
+        )
+    return lengths
+
+
+def _lay_out(agreed: Agreement, network: Network, dtype: torch.dtype | None, dim: int) -> Layout:
+    """`dtype` is that of the input, or None if its pieces come quantized."""
+    (wholes,), splits, me = agreed.matched([dim]), [c.splits for c in agreed.calls], network.rank
+    agreed.check_out_shapes(
+        lambda rank: [wholes[me].with_length(dim, sum(each[rank] for each in splits)).shape]
+    )
+    incoming = [each.with_length(dim, cut[me]) for each, cut in zip(wholes, splits, strict=True)]
+    pieces = [wholes[me].with_length(dim, length) for length in splits[me]]
+    outgoing = by_peer([slices(pieces, dim, 0, dtype or wholes[me].dtype)])
+    build = functools.partial(exchange.all_to_all, network, outgoing, stored=() if dtype else [0])
+    return Layout([incoming], [dim], build)

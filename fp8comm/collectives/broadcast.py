@@ -1,0 +1,113 @@
+"""`broadcast`: receivers learn shape, format and dtype from the sender."""
+
+from typing import overload
+
+import torch
+import torch.distributed as dist
+from typing_extensions import Unpack
+
+from fp8comm import exchange, storage
+from fp8comm.collectives.arguments import Value, one_tensor, warn_if_no_smaller
+from fp8comm.collectives.options import Async, Blocking, SendOptions
+from fp8comm.exchange import Message, Piece, whole_tensors
+from fp8comm.formats import FormatLike, get_format
+from fp8comm.runtime import PLAIN, Agreeing, Call, Communicator, Handle, Job, communicator
+from fp8comm.storage import QuantizedTensorStorage, Recipe, StochasticRounding
+
+
+@overload
+def broadcast(
+    x: Value | None,
+    src: int,
+    fmt: FormatLike | None = ...,
+    *,
+    async_op: Blocking = ...,
+    **options: Unpack[SendOptions],
+) -> QuantizedTensorStorage: ...
+@overload
+def broadcast(
+    x: Value | None,
+    src: int,
+    fmt: FormatLike | None = ...,
+    *,
+    async_op: Async,
+    **options: Unpack[SendOptions],
+) -> Handle[QuantizedTensorStorage]: ...
+@overload
+def broadcast(
+    x: Value | None,
+    src: int,
+    fmt: FormatLike | None = ...,
+    *,
+    async_op: bool,
+    **options: Unpack[SendOptions],
+) -> QuantizedTensorStorage | Handle[QuantizedTensorStorage]: ...
+def broadcast(
+    x: Value | None,
+    src: int,
+    fmt: FormatLike | None = None,
+    *,
+    rounding: StochasticRounding | None = None,
+    group: dist.ProcessGroup | None = None,
+    async_op: bool = False,
+) -> QuantizedTensorStorage | Handle[QuantizedTensorStorage]:
+    """Give every rank the quantized `x` of one rank.
+
+    Args:
+        x: A tensor or a storage; receivers may pass None. A plain tensor, the sender's too, is
+            overwritten with the decoded values, so that all copies are equal.
+        src: The sender's global rank.
+        fmt: The format on the wire, such as "mxfp8"; receivers may pass None.
+        rounding, group, async_op: As for `all_gather`.
+
+    Returns:
+        The sender's storage.
+
+    Raises:
+        MismatchError: On every rank, if the calls do not fit together or one has a bad argument.
+    """
+    with Agreeing(comm := communicator(group), "broadcast") as ranks:
+        root = comm.group_rank(src, "src")
+        args = one_tensor(comm, x, fmt, "broadcast") if comm.rank == root else None
+        recipe = args.checked(Recipe(None, rounding)) if args else PLAIN
+        outs = [] if x is None or (args and args.stored) else [_writable(comm, x)]
+        device = args.device if args else outs[0].device if outs else None
+        is_trained = args and outs and isinstance(x, torch.Tensor) and x.requires_grad and x.is_leaf
+        if args and is_trained and not args.descriptors[0].format.is_exact:
+            comm.warn_once(
+                "overwritten parameter",
+                "broadcast overwrites the sender's trainable parameter with its quantized values, "
+                "which loses small updates; to keep it, send fp8comm.quantize(x.detach(), fmt)",
+            )
+        call = Call(
+            "broadcast",
+            (("src", src),),
+            args.descriptors if args else (),
+            out_shapes=tuple(tuple(each.shape) for each in outs),
+            device=device.type if device else None,
+            format=None if fmt is None else str(get_format(fmt)),
+        )
+        agreed = ranks.agree(call)
+        sender = agreed.calls[root]
+        (sent,) = sender.tensors
+        agreed.require_equal("format", (each.format or str(sent.format) for each in agreed.calls))
+        agreed.require_equal("device type", (each.device or sender.device for each in agreed.calls))
+        agreed.check_out_shapes(lambda _: [sent.shape])
+
+        queue = comm.queue(device or comm.device_of_type(sender.device))
+        arriving = Message([Piece(sent, 0, (outs[0] if outs else sent).dtype)])
+        network, stored = comm.network(queue, agreed.topology), args.stored if args else ()
+        moves = exchange.broadcast(network, root, whole_tensors([sent]), arriving, stored)
+        buffer = queue.transport.allocate(moves.nbytes)
+        job = Job(queue, moves, args.inputs() if args else [], outs, buffer, recipe, in_place=True)
+        result = job.submit("broadcast", sent.view(buffer, 0), async_op)
+    warn_if_no_smaller(comm, [sent])
+    return result
+
+
+def _writable(comm: Communicator, x: object) -> torch.Tensor:
+    storage.check_input(x, "x")
+    assert isinstance(x, torch.Tensor)
+    comm.check_device(x.device)
+    storage.check_out(x.detach(), x.shape, x.device)
+    return x.detach()

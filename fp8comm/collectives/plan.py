@@ -1,0 +1,147 @@
+"""A collective that ranks have agreed on. A plain call runs it once, and a plan many times."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from fp8comm import kernels
+from fp8comm._streams import StreamGuard, has_streams
+from fp8comm.collectives.arguments import Arguments, Outs, warn_if_no_smaller
+from fp8comm.exchange import Exchange, Input, Topology, consecutive
+from fp8comm.runtime import Counters, Handle
+from fp8comm.storage import Recipe
+from fp8comm.wire import Descriptor
+
+
+class Collective:
+    name: str
+    is_in_place = False
+    exchange: Exchange
+    out_shapes: Sequence[tuple[int, ...]]
+
+    def __init__(
+        self, args: Arguments, recipe: Recipe, topology: Topology, ranks_per_node: int | None = None
+    ) -> None:
+        self.comm = comm = args.comm
+        self.queue, self.recipe = comm.queue(args.device), recipe
+        self.device, self.is_list = args.device, args.is_list
+        self.pieces: Iterable[Descriptor] = args.descriptors
+        """One piece of each tensor, as it travels."""
+        nodes = consecutive(comm.size, ranks_per_node) if ranks_per_node else topology
+        self.network = comm.network(self.queue, nodes)
+        # A plan sets these.
+        self.counters: tuple[Counters, ...] = ()
+        self.buffer: torch.Tensor | None = None
+        self.guard: StreamGuard | None = None
+
+    def adjust(self, args: Arguments) -> None:
+        """Treat a plan's arguments as the first ones were treated."""
+
+    def inputs(self, args: Arguments) -> list[Input]:
+        return args.inputs()
+
+    def run(
+        self, x: Any, inputs: Sequence[Input], outs: Sequence[torch.Tensor], async_op: bool
+    ) -> Any:
+        raise NotImplementedError
+
+    def warn(self) -> None:
+        warn_if_no_smaller(self.comm, self.pieces)
+
+
+class Plan:
+    """Agrees once and keeps its buffers, so a call sends only payload and never waits for the GPU.
+
+    Every rank must call its plans in the same order.
+    """
+
+    def __init__(self, collective: Collective, example: Arguments) -> None:
+        self._collective, self._exchange = collective, collective.exchange
+        self._expects = (example.descriptors, example.stored, example.device, example.is_list)
+        self._lent: Handle[Any] | None = None
+        _, shape, self._dtype = example.descriptors[0]
+        is_single = not (example.is_list or example.stored)
+        self._shape = shape if is_single else None
+        collective.counters = (Counters(),)
+        with torch.inference_mode(False):
+            collective.buffer = collective.queue.transport.allocate(self.nbytes).zero_()
+        if has_streams(example.device):
+            collective.guard = StreamGuard()
+            collective.guard.acquire(example.device, ())
+        for table in self._exchange.tables:
+            kernels.prepare(table, example.device)
+
+    @property
+    def counters(self) -> Counters:
+        """What this plan's calls have sent from this rank."""
+        return self._collective.counters[0]
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the buffer that the plan keeps for its messages."""
+        return self._exchange.nbytes
+
+    def _call(self, x: Any, out: Any, async_op: bool) -> Any:
+        collective = self._collective
+        is_usual = _is_usual(x, self._shape, collective.device) and x.dtype is self._dtype
+        if is_usual and out is None:
+            inputs, outs = [x], [x] * collective.is_in_place
+        elif is_usual and _is_usual(out, collective.out_shapes[0], collective.device):
+            inputs, outs = [x], [out]
+        else:
+            inputs, outs = self._checked(x, out)
+        if self._lent is not None and not self._lent._waited:
+            raise RuntimeError(
+                f"this call would overwrite the result of the last call of {self!r}, which has "
+                "not been waited on; wait first, pass out=, or use two plans"
+            )
+        result = collective.run(x, inputs, outs, async_op)
+        self._lent = result if async_op and not outs else None
+        if collective.counters[0].calls == 1:
+            collective.warn()
+        return result
+
+    def _checked(self, x: object, out: Outs) -> tuple[list[Any], list[torch.Tensor]]:
+        collective, formats = self._collective, [each.format for each in self._expects[0]]
+        count = len(x) if isinstance(x, list | tuple) else None
+        if count != (len(formats) if collective.is_list else None):
+            given = f"a list of {count}" if count else "one tensor"
+            raise ValueError(f"{self!r} was given {given}")
+        args = Arguments(collective.comm, x, formats if count else formats[0], out)
+        collective.adjust(args)
+        if (args.descriptors, args.stored, args.device, args.is_list) != self._expects:
+            given = _summary(args.descriptors, args.stored, args.device)
+            raise ValueError(f"{self!r} was given {given}; make another plan for that")
+        for each, shape in zip(args.outs, collective.out_shapes, strict=False):
+            if each.shape != shape:
+                raise ValueError(f"out must have shape {shape}, but has {tuple(each.shape)}")
+        return collective.inputs(args), args.outs
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({_summary(*self._expects[:3])})"
+
+
+_FLOATS = (torch.bfloat16, torch.float32, torch.float16)
+
+
+def _is_usual(x: Any, shape: tuple[int, ...] | None, device: torch.device) -> bool:
+    """Whether `x` is so plain that the checks, which cost more than a small message, can be cut."""
+    return (
+        type(x) is torch.Tensor
+        and x.layout is torch.strided
+        and not (x.is_nested or x.requires_grad or x.is_neg())
+        and x.shape == shape
+        and x.dtype in _FLOATS
+        and x.device == device
+        and x.is_contiguous()
+        and (not x.is_inference() or torch.is_inference_mode_enabled())
+    )
+
+
+def _summary(descriptors: Sequence[Descriptor], stored: Sequence[int], device: torch.device) -> str:
+    parts = [
+        f"{each.format} {'storage' if index in stored else 'from'} {each.dtype} {each.shape}"
+        for index, each in enumerate(descriptors)
+    ]
+    return f"{', '.join(parts)} on {device}"

@@ -1,0 +1,125 @@
+"""What `reduce_scatter` and `all_reduce` share: ops, dtypes, and the checks on error feedback."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from fp8comm import _torch_private, runtime
+from fp8comm.collectives.arguments import Arguments, spelled
+from fp8comm.collectives.options import Op
+from fp8comm.collectives.plan import Collective
+from fp8comm.exchange import Scaling
+from fp8comm.runtime import Agreeing, Agreement, Call, ErrorFeedback, FeedbackStep, MismatchError
+from fp8comm.storage import Recipe
+
+_UNCHECKED = " unchecked"
+
+
+class Reduction(Collective):
+    """Building it checks the arguments and agrees; a subclass's `lay_out` makes the exchange."""
+
+    def __init__(
+        self,
+        ranks: Agreeing,
+        args: Arguments,
+        op: Op,
+        recipe: Recipe,
+        feedback: ErrorFeedback | None,
+        ranks_per_node: int | None,
+        dims: Sequence[int] = (),
+    ) -> None:
+        recipe, (op_name, self.scaling) = args.checked(recipe), parse_op(op, args.comm.size)
+        runtime.check_ranks_per_node(ranks_per_node)
+        self.feedback, self.dims = feedback, dims
+        call = args.call(self.name, op=op_name, ranks_per_node=ranks_per_node)
+        if dims:
+            call = call._replace(settings=(*call.settings, ("dim", spelled(dims))))
+        if feedback is not None:
+            call = call._replace(residual_nodes=self._check_feedback(feedback, args))
+        self.agreed = ranks.agree(call)
+        super().__init__(args, recipe, self.agreed.topology, ranks_per_node)
+        self._is_blind = not ranks.with_peers and not ranks_per_node
+        self.lay_out(args)
+        self._bind_feedback(ranks.with_peers)
+
+    def lay_out(self, args: Arguments) -> None:
+        raise NotImplementedError
+
+    def feedback_step(self) -> FeedbackStep | None:
+        if self.feedback is None:
+            return None
+        self.feedback._check(self._usage)  # A plan's may have been loaded or reset since.
+        sizes, nodes = self.exchange.residual_sizes, self.network.topology.fingerprint
+        self.feedback._bind(self._usage, nodes, sum(sizes), self.device)
+        return self.feedback._step(sizes, self.device)
+
+    def warn(self) -> None:
+        super().warn()
+        if self._is_blind and self.comm.may_span_unseen_nodes():
+            self.comm.warn_once(
+                "unseen nodes",
+                "this group spans nodes, but with agree=False it sums as if on one, which sends "
+                "several times the bytes between them; call fp8comm.detect_topology(group) once",
+            )
+
+    def _check_feedback(self, feedback: ErrorFeedback, args: Arguments) -> str | None:
+        if not isinstance(feedback, ErrorFeedback):
+            raise TypeError(f"error_feedback must be an ErrorFeedback, but is {feedback!r}")
+        if args.stored:
+            raise ValueError("error feedback applies to plain tensors; x is already quantized")
+        shapes = (f"{d.shape}{' exact' if d.format.is_exact else ''}" for d in args.descriptors)
+        along = f" with dim {spelled(self.dims)}" if self.dims else ""
+        where = f"on rank {args.comm.rank} of {args.comm.size}"
+        self._usage = f"{self.name} of {', '.join(shapes)}{along} {where}"
+        feedback._check(self._usage)
+        return feedback._nodes and feedback._nodes + _UNCHECKED * feedback._is_unchecked
+
+    def _bind_feedback(self, with_peers: bool) -> None:
+        """A residual's length follows from the agreement, so a loaded one needs a second."""
+        topology, agreed = self.network.topology, self.agreed
+        found = {agreed.calls[rank].residual_nodes: rank for rank in reversed(agreed.speaks_for)}
+        for nodes, rank in found.items():
+            if nodes and nodes.removesuffix(_UNCHECKED) != topology.fingerprint:
+                raise MismatchError(
+                    f"the ErrorFeedback on rank {agreed.global_ranks[rank]} was built for another "
+                    f"division into nodes than {topology}; reset() it"
+                )
+        again = with_peers and any(nodes and nodes.endswith(_UNCHECKED) for nodes in found)
+        with Agreeing(self.comm, self.name, again) as ranks:
+            self.feedback_step()
+            if again:
+                ranks.agree(Call(self.name))
+
+
+def parse_op(op: Op, size: int) -> tuple[str, Scaling]:
+    """A name for ranks to compare, and what to do to the float32 sum."""
+    if isinstance(op, str):
+        kind = op.lower()
+    else:
+        kinds = dist.ReduceOp.RedOpType
+        given = getattr(op, "op", op)  # isinstance cannot tell a ReduceOp from its kind.
+        kind = given.name.lower() if isinstance(given, kinds) else repr(op)
+    if kind == "sum" or (kind == "avg" and size == 1):
+        return kind, Scaling()
+    if kind == "avg":
+        # Dividing by a power of two equals multiplying, which is cheaper.
+        return kind, Scaling(factor=1 / size) if size & (size - 1) == 0 else Scaling(divisor=size)
+    if kind == "premul_sum" and type(op) is dist.ReduceOp:
+        factor = _torch_private.premultiplier(op)
+        if not isinstance(factor, float) or not math.isfinite(factor):
+            raise ValueError(f"PREMUL_SUM needs a finite number as its factor, but has {factor!r}")
+        return f"sum times {factor}", Scaling(factor=factor)
+    raise ValueError(f"op must be 'sum' or 'avg', as a string or a ReduceOp, but is {kind}")
+
+
+def local_dtype(agreed: Agreement) -> torch.dtype:
+    """A dtype that holds every value of every rank exactly. A storage's values need float32."""
+    dtypes = {
+        torch.float32 if index in call.stored and not each.format.is_exact else each.dtype
+        for call in set(agreed.calls)
+        for index, each in enumerate(call.tensors)
+    }
+    return functools.reduce(torch.promote_types, dtypes)

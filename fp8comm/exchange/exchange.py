@@ -1,0 +1,188 @@
+"""An exchange: one rank's side of a collective, prepared once and run any number of times."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fp8comm import _torch_private, kernels
+from fp8comm.exchange.message import Slot
+from fp8comm.exchange.steps import (
+    Input,
+    Launch,
+    Outputs,
+    Post,
+    Reduce,
+    Run,
+    Step,
+    Unpack,
+    View,
+)
+from fp8comm.formats import Format
+from fp8comm.kernels import Table
+
+_NO_RANGE = contextlib.nullcontext()
+
+
+class Traffic(NamedTuple):
+    """What one rank sends in one run, and what torch's collective would."""
+
+    sent: int = 0
+    plain: int = 0
+    between_nodes: int = 0
+    plain_between_nodes: int = 0
+
+    def plus(self, other: "Traffic") -> "Traffic":
+        return Traffic(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+
+
+class Stage(NamedTuple):
+    """A tensor that an exchange quantizes. Each takes its own random bits and residual."""
+
+    format: Format
+    """One of its pieces' formats that loses something, if there is one."""
+    elements: int
+    slots: Sequence[Slot] = ()
+    """Where the pieces lie in it."""
+    headroom: int = 1
+    """A caller's scale fits one rank's values, and must grow by this to fit a node's sum."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Exchange:
+    """It owns no memory and no group, so it can be cached and shared."""
+
+    nbytes: int
+    """The size of the buffer that each run in flight needs."""
+    steps: Sequence[Step]
+    traffic: Traffic = Traffic()  # noqa: RUF009
+    stages: Sequence[Stage] = ()
+    views: Sequence[View] = ()
+    """Steps index the inputs, and then these."""
+    offsets: Sequence[int] = ()
+    """Where in the buffer each source's message ends up, if it arrives as it was packed."""
+
+    def start(self, run: Run) -> None:
+        """All that involves other ranks. `finish` may follow later, on another stream, or never."""
+        take(self._starting, run)
+
+    def finish(self, run: Run, only: int | None = None) -> None:
+        """Write the run's outputs, or `only` one of them."""
+        for index in self._finishing if only is None else [only]:
+            take(self._finishing.get(index, ()), run)
+
+    def run(self, run: Run) -> None:
+        """`start` and `finish` at once, so that a chunk is decoded while the next is under way."""
+        take(self.steps, run)
+
+    def check(
+        self,
+        inputs: Sequence[Input],
+        outputs: Outputs,
+        buffer: torch.Tensor | None,
+        device: torch.device,
+    ) -> None:
+        """Native code sees only pointers, so this checks once for all of a run's launches."""
+        reads, writes = self._extents
+        for index, tensor in enumerate(inputs):
+            if isinstance(tensor, torch.Tensor):
+                kernels.check_buffer("input", tensor, reads.get(index, 0), device)
+        for index, out in outputs.items() if isinstance(outputs, dict) else enumerate(outputs):
+            kernels.check_buffer("output", out, writes.get(index, 0), device)
+        if buffer is not None:
+            kernels.check_buffer("message", buffer, self.nbytes, device)
+
+    @property
+    def tables(self) -> list[Table]:
+        """One for each kernel launch."""
+        return [step.table for step in self.steps if isinstance(step, Launch)]
+
+    @functools.cached_property
+    def finish_reads_inputs(self) -> bool:
+        return any(isinstance(step, Reduce) and step.is_final for step in self.steps)
+
+    @functools.cached_property
+    def residual_sizes(self) -> list[int]:
+        """For each stage. `exact` loses nothing, so it needs no residual."""
+        return [0 if stage.format.is_exact else stage.elements for stage in self.stages]
+
+    def loses(self, position: int) -> bool:
+        """Whether the piece at this position of every message is quantized."""
+        return not self.stages[0].slots[0].message.pieces[position].descriptor.format.is_exact
+
+    def residual_places(self, position: int) -> list[slice]:
+        """The parts of the residual that line up with one piece of every message."""
+        places, base = [], 0
+        for stage in self.stages:
+            for message, shift, _ in stage.slots:
+                piece = message.pieces[position]
+                start = base + (shift + piece.offset) // piece.dtype.itemsize
+                places.append(slice(start, start + math.prod(piece.descriptor.shape)))
+            base += stage.elements
+        return places
+
+    @functools.cached_property
+    def footprint(self) -> int:
+        """About how many bytes of Python and native objects it keeps alive."""
+        tables = sum(
+            2000 + 700 * len(each.segments) + 120 * len(each.peers) for each in self.tables
+        )
+        transfers = [step.transfer for step in self.steps if isinstance(step, Post)]
+        spans = sum(len(chunk) for each in transfers for chunk in (*each.sends, *each.receives))
+        return tables + 160 * spans + 200 * len(self.steps)
+
+    @functools.cached_property
+    def _starting(self) -> list[Step]:
+        return [step for step in self.steps if step.output is None]
+
+    @functools.cached_property
+    def _finishing(self) -> dict[int, list[Step]]:
+        by_output: dict[int, list[Step]] = {}
+        for step in self.steps:
+            if step.output is not None:
+                by_output.setdefault(step.output, []).append(step)
+        return by_output
+
+    @functools.cached_property
+    def _extents(self) -> tuple[dict[int, int], dict[int, int]]:
+        """How many bytes of each input and each output the tables reach."""
+        reads: dict[int, int] = {}
+        writes: dict[int, int] = {}
+
+        def reach(side: dict[int, int], index: int, nbytes: int) -> None:
+            side[index] = max(side.get(index, 0), nbytes)
+
+        for step in self.steps:
+            if isinstance(step, Launch):
+                extents = step.table.extents
+                assert extents.message <= self.nbytes
+                if not isinstance(step, Reduce):
+                    reach(
+                        writes if isinstance(step, Unpack) else reads, step.tensor, extents.tensor
+                    )
+                    continue
+                reach(reads, step.tensor, extents.own)
+                if step.is_final:
+                    reach(writes, step.target, step.table.sum_extent(step.itemsize))
+        return reads, writes
+
+
+def take(steps: Iterable[Step], run: Run) -> None:
+    if not _torch_private.profiler_is_on():
+        for step in steps:
+            step.run(run)
+        return
+    for step in steps:
+        with profiled(step.label):
+            step.run(run)
+
+
+def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
+    """A named range for `torch.profiler`, which would cost microseconds even when that is off."""
+    if _torch_private.profiler_is_on():
+        return torch.profiler.record_function(f"fp8comm::{name}")
+    return _NO_RANGE

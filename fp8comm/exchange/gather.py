@@ -1,0 +1,167 @@
+"""Exchanges that deliver messages as they were packed.
+
+A message that is sent says where its pieces lie in the inputs, and one that arrives where they
+belong in the outputs. The inputs in `stored` come quantized.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from fp8comm.exchange import tables, transfers
+from fp8comm.exchange.exchange import Exchange, Traffic
+from fp8comm.exchange.message import Message, Slot, lay_out
+from fp8comm.exchange.steps import Largest, Step
+from fp8comm.exchange.topology import Network
+from fp8comm.transport import Pattern, Tag, Transfer
+
+
+def all_gather(
+    network: Network,
+    own: Message,
+    incoming: Sequence[Slot],
+    stored: Collection[int] = (),
+    shared_scale: bool = False,
+    stage_shift: int = 0,
+) -> Exchange:
+    """Every rank gets every message. With `shared_scale`, all pack with the largest amax."""
+    rank, others = network.rank, network.size - 1
+    # A ring takes every message but one out of each node, and that node's ranks share the bill.
+    exits = (len(network.topology.nodes) > 1) * others / len(network.node)
+    mean_plain = sum(slot.message.plain_bytes for slot in incoming) / network.size
+    traffic = Traffic(0, own.plain_bytes * others, 0, round(mean_plain * exits))
+    if network.has_collectives:
+        size = max(slot.message.nbytes for slot in incoming)
+        slots = [slot._replace(offset=source * size) for source, slot in enumerate(incoming)]
+        nbytes, first, relay = network.size * size, transfers.equal_slots(network, size), None
+        traffic = traffic._replace(sent=size * others, between_nodes=round(size * exits))
+    else:
+        slots, nbytes = lay_out(incoming, 0)
+        first, relay = _spread(network, slots)
+        traffic = traffic.plus(transfers.sent(network, *filter(None, (first, relay))))
+
+    mine = [Slot(own, 0, slots[rank].offset)]
+    steps, packs = tables.packing(mine, network.chunk_bytes, stored, stage_shift=stage_shift)
+    if shared_scale:
+        sharing, nbytes = _share_amax(network, mine[0], nbytes)
+        steps += sharing
+    steps += transfers.pipeline(first, packs, tables.unpacking(slots, network.chunk_bytes), relay)
+    return Exchange(nbytes, steps, traffic, tables.stages(mine), offsets=_offsets(slots))
+
+
+def broadcast(
+    network: Network, root: int, sent: Message, arriving: Message, stored: Collection[int] = ()
+) -> Exchange:
+    """Every rank gets the root's message, at offset 0."""
+    is_root, slot = network.rank == root, Slot(sent)
+    copies, far_copies = (network.size - 1, len(network.topology.nodes) - 1) if is_root else (0, 0)
+    traffic = Traffic(0, sent.plain_bytes * copies, 0, sent.plain_bytes * far_copies)
+    if network.has_collectives:
+        sends = [(peer, slot) for peer in network.peers if is_root]
+        receives = [] if is_root else [(root, slot)]
+        first, relay = transfers.transfer(network, Pattern.BROADCAST, sends, receives), None
+        traffic = traffic.plus(Traffic(sent.nbytes * copies, 0, sent.nbytes * far_copies, 0))
+    else:
+        nothing = Slot(Message([]))
+        first, relay = _spread(
+            network, [slot if r == root else nothing for r in range(network.size)]
+        )
+        traffic = traffic.plus(transfers.sent(network, *filter(None, (first, relay))))
+    mine = [slot] if is_root else []
+    steps, packs = tables.packing(mine, network.chunk_bytes, stored)
+    decodes = tables.unpacking([Slot(arriving)], network.chunk_bytes)
+    steps += transfers.pipeline(first, packs, decodes, relay)
+    return Exchange(sent.nbytes, steps, traffic, tables.stages(mine), offsets=[0])
+
+
+def all_to_all(
+    network: Network,
+    outgoing: Sequence[Slot],
+    incoming: Sequence[Slot],
+    stored: Collection[int] = (),
+) -> Exchange:
+    """Rank r gets `outgoing[r]`. This rank's own is packed straight into its place."""
+    rank, peers = network.rank, network.peers
+    received, end = lay_out((incoming[peer] for peer in peers), 0)
+    (own, *sent), nbytes = lay_out((outgoing[peer] for peer in (rank, *peers)), end)
+    sends, receives = (list(zip(peers, slots, strict=True)) for slots in (sent, received))
+    transfer = transfers.transfer(network, Pattern.ALL_TO_ALL, sends, receives)
+    sent.insert(rank, own)
+    received.insert(rank, incoming[rank]._replace(offset=own.offset))
+
+    steps, packs = tables.packing(sent, network.chunk_bytes, stored)
+    steps += transfers.pipeline(transfer, packs, tables.unpacking(received, network.chunk_bytes))
+    traffic = transfers.sent(network, transfer).plus(transfers.unquantized(network, sends))
+    return Exchange(nbytes, steps, traffic, tables.stages(sent), offsets=_offsets(received))
+
+
+def send_recv(
+    network: Network,
+    pattern: Pattern,
+    tag: Tag,
+    outgoing: Sequence[tuple[Any, Message]],
+    incoming: Sequence[tuple[Any, Message]],
+    stored: Collection[int] = (),
+) -> Exchange:
+    """Send to at most one peer, and receive from at most one, at offset 0.
+
+    A message to this rank itself is packed straight into that place.
+    """
+    receives = [(peer, Slot(message)) for peer, message in incoming if peer != network.rank]
+    start = sum(slot.message.nbytes for _, slot in receives)
+    mine, nbytes = lay_out((Slot(message) for _, message in outgoing), start)
+    sends = [(peer, mine[0]) for peer, _ in outgoing if peer != network.rank]
+    transfer = transfers.transfer(network, pattern, sends, receives, tag)
+    steps, packs = tables.packing(mine, network.chunk_bytes, stored)
+    traffic = transfers.sent(network, transfer).plus(transfers.unquantized(network, sends))
+    return Exchange(
+        nbytes, steps + transfers.pipeline(transfer, packs), traffic, tables.stages(mine)
+    )
+
+
+def raw(transfer: Transfer) -> Exchange:
+    """Move bytes that already lie in the buffer."""
+    spans = [span for side in (transfer.sends, transfer.receives) for span in side[0]]
+    nbytes = max((span.offset + span.nbytes for span in spans), default=0)
+    return Exchange(nbytes, transfers.pipeline(transfer))
+
+
+def _spread(network: Network, slots: Sequence[Slot]) -> tuple[Transfer, Transfer | None]:
+    """Point to point: a message enters each other node once, and is relayed there unchanged."""
+    rank, nodes, home = network.rank, network.topology, network.node
+    neighbours = [peer for peer in home if peer != rank]
+    counterparts = [nodes.counterpart(rank, node) for node in nodes.nodes if node is not home]
+    entry = {far: nodes.counterpart(far, home) for far in range(nodes.size) if far not in home}
+    entering_here = [far for far in entry if entry[far] == rank]
+    entering_elsewhere = sorted((near, far) for far, near in entry.items() if near != rank)
+
+    sends = [(peer, slots[rank]) for peer in counterparts + neighbours]
+    receives = [(peer, slots[peer]) for peer in entering_here + neighbours]
+    first = transfers.transfer(network, Pattern.PAIRS, sends, receives)
+    sends = [(peer, slots[far]) for peer in neighbours for far in entering_here]
+    receives = [(near, slots[far]) for near, far in entering_elsewhere]
+    relay = transfers.transfer(network, Pattern.PAIRS, sends, receives, Tag.RELAY)
+    return first, relay if sends or receives else None
+
+
+def _share_amax(network: Network, own: Slot, start: int) -> tuple[list[Step], int]:
+    """Replace each amax by the group's largest, through a row for each rank from `start` on.
+
+    Returns the steps, and where the rows end.
+    """
+    pieces = zip(own.message.pieces, own.message.offsets, strict=True)
+    # An empty piece has no amax of its own.
+    amaxes = [
+        ((own.offset + offset + each.sections.amax_offset) // 4, bool(each.sections.nbytes))
+        for (each, *_), offset in pieces
+        if each.format.needs_amax
+    ]
+    row, rows = len(amaxes), start // 4
+    mine = rows + network.rank * row
+    steps: list[Step] = [Largest(at, has, 1, mine + i) for i, (at, has) in enumerate(amaxes)]
+    steps += transfers.pipeline(transfers.equal_slots(network, 4 * row, start))
+    steps += [Largest(rows + i, network.size, row, at) for i, (at, has) in enumerate(amaxes) if has]
+    return steps, start + 4 * row * network.size
+
+
+def _offsets(slots: Sequence[Slot]) -> list[int]:
+    return [slot.offset for slot in slots]

@@ -1,0 +1,198 @@
+"""The steps that exchanges are made of. Each is plain data, with the one thing that it does."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from fp8comm.kernels import NO_OPTIONS, Packed, PackOptions, Table
+from fp8comm.storage import QuantizedTensorStorage
+from fp8comm.transport import Posted, Transfer
+from fp8comm.wire import Descriptor
+
+Input = torch.Tensor | Sequence[QuantizedTensorStorage]
+"""A contiguous tensor to quantize, or its pieces already quantized, one for each message."""
+Outputs = Sequence[torch.Tensor] | dict[int, torch.Tensor]
+
+BUFFER = -1
+"""In place of a tensor's index: the buffer itself."""
+
+
+class View(NamedTuple):
+    """A part of the buffer that serves as a tensor."""
+
+    offset: int
+    nbytes: int
+    dtype: torch.dtype
+
+
+class Scaling(NamedTuple):
+    """Applied to the float32 sum: `sum * factor / divisor`."""
+
+    factor: float = 1.0
+    divisor: float = 1.0
+
+
+class Run:
+    """The memory and the transfers of one run of an exchange."""
+
+    __slots__ = ("buffer", "kernels", "options", "outputs", "packed", "posted", "tensors", "via")
+
+    def __init__(
+        self,
+        kernels: Any,
+        via: Any,
+        inputs: Sequence[Input],
+        buffer: torch.Tensor,
+        options: Sequence[PackOptions],
+        views: Sequence[View] = (),
+    ) -> None:
+        self.kernels, self.via, self.buffer, self.options = kernels, via, buffer, options
+        self.packed = tuple.__new__(Packed, (buffer, buffer, buffer))  # Spares a Python call.
+        self.tensors: list[Any] = [*inputs]
+        for offset, nbytes, dtype in views:
+            self.tensors.append(buffer.narrow(0, offset, nbytes).view(dtype))
+        self.tensors.append(buffer)
+        self.outputs: Outputs = ()
+        self.posted: dict[Transfer, Posted] = {}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Step:
+    label: ClassVar[str] = "pack"
+    """Its range in a profile."""
+
+    @property
+    def output(self) -> int | None:
+        """Which of the exchange's outputs it writes."""
+        return None
+
+    def run(self, run: Run) -> None:
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Launch(Step):
+    """One kernel launch. `tensor` is the plain tensor that its table describes."""
+
+    table: Table
+    tensor: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pack(Launch):
+    stage: int
+    """Whose options it takes."""
+
+    def run(self, run: Run) -> None:
+        run.kernels.pack(self.table, run.tensors[self.tensor], run.packed, run.options[self.stage])
+
+
+class Amax(Pack):
+    def run(self, run: Run) -> None:
+        options = run.options[self.stage]
+        if options.scale is None:
+            run.kernels.amax(self.table, run.tensors[self.tensor], run.packed, options)
+
+
+class PackForNode(Launch):
+    """Copies pieces, unquantized, for the sum within a node."""
+
+    label = "node_sum"
+
+    def run(self, run: Run) -> None:
+        run.kernels.pack(self.table, run.tensors[self.tensor], run.packed, NO_OPTIONS)
+
+
+class Unpack(Launch):
+    label = "unpack"
+
+    @property
+    def output(self) -> int:
+        return self.tensor
+
+    def run(self, run: Run) -> None:
+        run.kernels.unpack(self.table, run.packed, run.outputs[self.tensor])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reduce(Launch):
+    label = "reduce"
+    target: int
+    itemsize: int
+    scaling: Scaling
+    is_final: bool
+    """Whether `target` is an output, and not a view of the buffer."""
+
+    @property
+    def output(self) -> int | None:
+        return self.target if self.is_final else None
+
+    def run(self, run: Run) -> None:
+        out = (run.outputs if self.is_final else run.tensors)[self.target]
+        run.kernels.reduce(self.table, run.packed, run.tensors[self.tensor], out, *self.scaling)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Copy(Step):
+    """Puts a piece that came quantized into its message."""
+
+    tensor: int
+    piece: int
+    descriptor: Descriptor
+    offset: int
+
+    def run(self, run: Run) -> None:
+        self.descriptor.write(run.tensors[self.tensor][self.piece], run.buffer, self.offset)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Largest(Step):
+    """Writes the largest of some float32 values in the buffer, or 0 if there are none."""
+
+    offset: int
+    count: int
+    stride: int
+    target: int
+    """All in elements."""
+
+    def run(self, run: Run) -> None:
+        floats = run.buffer[: run.buffer.numel() // 4 * 4].view(torch.float32)
+        values = floats[self.offset :: self.stride][: self.count]
+        floats[self.target] = values.amax() if self.count else 0
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Move(Step):
+    """A step that the transport takes."""
+
+    label = "transfer"
+    transfer: Transfer
+    chunk: int = 0
+
+
+class Post(Move):
+    def run(self, run: Run) -> None:
+        run.posted[self.transfer] = run.via.post(self.transfer, run.buffer)
+
+
+class Send(Move):
+    def run(self, run: Run) -> None:
+        run.posted[self.transfer].send(self.chunk)
+
+
+class Wait(Move):
+    def run(self, run: Run) -> None:
+        run.posted[self.transfer].wait(self.chunk)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pause(Step):
+    """Where a caller may compute: a chunk of `rank`'s piece is decoded, or about to be packed."""
+
+    rank: int
+    chunk: int
+
+    def run(self, run: Run) -> None:
+        pass

@@ -1,0 +1,152 @@
+"""Turns messages at known places in the buffer into kernel steps, chunk by chunk."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import torch
+
+from fp8comm.exchange.exchange import Stage
+from fp8comm.exchange.message import Cut, Slot
+from fp8comm.exchange.steps import BUFFER, Amax, Copy, Pack, Reduce, Scaling, Step, Unpack
+from fp8comm.formats import Format
+from fp8comm.kernels import OWN, Peer, Segment, Table
+
+Chunks = list[list[Step]]
+
+
+class Sums(NamedTuple):
+    """What becomes of a reduction's float32 sums."""
+
+    dtypes: tuple[torch.dtype, ...]
+    scaling: Scaling = Scaling()
+    first_view: int | None = None
+    """If they go to views of the buffer and not to the outputs: the index of the first."""
+
+
+class _Kind(NamedTuple):
+    """What all segments of one launch have in common."""
+
+    tensor: int
+    format: Format
+    dtype: torch.dtype
+    wire_dtype: torch.dtype
+
+    def table(
+        self, segments: list[Segment], peers: tuple[Peer, ...], addends: tuple[int, ...]
+    ) -> Table:
+        return Table(self.format, self.dtype, self.wire_dtype, tuple(segments), peers, addends)
+
+
+def packing(
+    slots: Sequence[Slot],
+    chunk_bytes: int,
+    stored: Collection[int] = (),
+    addends: tuple[int, ...] | None = None,
+    stage_shift: int = 0,
+) -> tuple[list[Step], Chunks]:
+    """Fill `slots`: the steps that come before all chunks, and those of each chunk.
+
+    The tensors in `stored` come quantized. With `addends`, what is packed is the sum of blocks at
+    those offsets in the buffer, which make one stage.
+    """
+
+    def steps(kind: type[Pack], launches: list[tuple[int, Table]]) -> list[Step]:
+        return [
+            kind(table, BUFFER, 0) if addends else kind(table, tensor, tensor + stage_shift)
+            for tensor, table in launches
+            if tensor not in stored and (kind is Pack or table.format.needs_amax)
+        ]
+
+    chunks = launches(slots, chunk_bytes, addends or (0,))
+    whole = launches(slots, 0, addends or (0,)) if len(chunks) > 1 else chunks
+    copies = [
+        Copy(piece.tensor, index, piece.descriptor, slot.offset + offset)
+        for index, slot in enumerate(slots if stored else ())
+        for piece, offset in zip(slot.message.pieces, slot.message.offsets, strict=True)
+        if piece.tensor in stored
+    ]
+    first = [step for chunk in whole for step in steps(Amax, chunk)]
+    return [*first, *copies], [steps(Pack, chunk) for chunk in chunks]
+
+
+def unpacking(slots: Sequence[Slot], chunk_bytes: int) -> Chunks:
+    """Decode `slots` straight into the outputs."""
+    chunks = launches(slots, chunk_bytes)
+    return [[Unpack(table, tensor) for tensor, table in chunk] for chunk in chunks]
+
+
+def reducing(
+    own: Slot,
+    offsets: Sequence[int],
+    sums: Sums,
+    chunk_bytes: int,
+    stored: Collection[int] = (),
+    addends: tuple[int, ...] | None = None,
+) -> Chunks:
+    """Add the copies of one message that lie at `offsets`, in that order.
+
+    At `OWN` in that list the inputs are read, or the buffer's blocks at `addends`; for the tensors
+    in `stored`, the copy at `own.offset`.
+    """
+    plain = tuple(Peer(own.shift, offset) for offset in offsets)
+    packed = tuple(Peer(0, own.offset if offset == OWN else offset) for offset in offsets)
+
+    def step(kind: _Kind, segments: list[Segment]) -> Step:
+        is_stored, itemsize = kind.tensor in stored, sums.dtypes[kind.tensor].itemsize
+        segments = [each._replace(sum_offset=each.sum_offset * itemsize) for each in segments]
+        table = kind.table(segments, packed if is_stored else plain, addends or (0,))
+        source = BUFFER if is_stored or addends else kind.tensor
+        target = kind.tensor + (sums.first_view or 0)
+        return Reduce(table, source, target, itemsize, sums.scaling, sums.first_view is None)
+
+    chunks = _segments([Slot(own.message)], chunk_bytes)
+    return [[step(*launch) for launch in chunk.items()] for chunk in chunks]
+
+
+def stages(slots: Sequence[Slot]) -> list[Stage]:
+    """One for each tensor that `slots` divide among them."""
+    formats: dict[int, Format] = {}
+    elements: dict[int, int] = {}
+    for slot in slots:
+        for (fmt, shape, _), tensor, *_ in slot.message.pieces:
+            if formats.setdefault(tensor, fmt).is_exact:
+                formats[tensor] = fmt
+            elements[tensor] = elements.get(tensor, 0) + math.prod(shape)
+    return [Stage(fmt, elements[tensor], slots) for tensor, fmt in formats.items()]
+
+
+def launches(
+    slots: Sequence[Slot], chunk_bytes: int, addends: tuple[int, ...] = (0,)
+) -> list[list[tuple[int, Table]]]:
+    """For each chunk, one table for each kind of segment, however many slots there are."""
+    peers: tuple[Peer, ...] = (Peer(),)
+    if slots and all(slot.message is slots[0].message for slot in slots):
+        peers = tuple(Peer(slot.shift, slot.offset) for slot in slots)
+        slots = [Slot(slots[0].message)]
+    return [
+        [(kind.tensor, kind.table(segments, peers, addends)) for kind, segments in chunk.items()]
+        for chunk in _segments(slots, chunk_bytes)
+    ]
+
+
+def _segments(slots: Sequence[Slot], chunk_bytes: int) -> list[dict[_Kind, list[Segment]]]:
+    chunks: dict[int, dict[_Kind, list[Segment]]] = {}
+    for slot in slots:
+        for index, chunk in enumerate(slot.message.chunks(chunk_bytes)):
+            kinds = chunks.setdefault(index, {})
+            for cut in chunk.cuts:
+                kinds.setdefault(_kind(cut), []).append(_shifted(cut.segment, slot))
+    return list(chunks.values())
+
+
+def _kind(cut: Cut) -> _Kind:
+    piece = cut.piece
+    fmt, _, wire_dtype = piece.descriptor
+    return _Kind(piece.tensor, fmt, piece.dtype, wire_dtype if fmt.is_exact else piece.dtype)
+
+
+def _shifted(segment: Segment, slot: Slot) -> Segment:
+    *shape, tensor, data, scales, amax, sum_offset = segment
+    packed = (data + slot.offset, scales + slot.offset, amax + slot.offset)
+    return Segment._make((*shape, tensor + slot.shift, *packed, sum_offset))

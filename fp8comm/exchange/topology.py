@@ -1,0 +1,77 @@
+"""Which ranks share a node."""
+
+import functools
+import hashlib
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from fp8comm import _text
+
+
+class Topology:
+    """A group's ranks by node. Nodes are numbered in the order of their lowest ranks."""
+
+    def __init__(self, labels: Sequence[Hashable]) -> None:
+        members: dict[Hashable, list[int]] = {}
+        self._local_ranks = []
+        for rank, label in enumerate(labels):
+            self._local_ranks.append(len(members.setdefault(label, [])))
+            members[label].append(rank)
+        numbers = {label: node for node, label in enumerate(members)}
+        self.size = len(labels)
+        self.nodes = tuple(map(tuple, members.values()))
+        self._node_of = tuple(numbers[label] for label in labels)
+        self._hash = hash(self._node_of)
+
+    @property
+    def has_two_levels(self) -> bool:
+        return 1 < len(self.nodes) < self.size
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Equal for topologies that divide a sum's work alike."""
+        digest = hashlib.blake2b(str(self._node_of).encode(), digest_size=8)
+        return digest.hexdigest() if self.has_two_levels else "flat"
+
+    def neighbours(self, rank: int) -> tuple[int, ...]:
+        return self.nodes[self._node_of[rank]]
+
+    def counterpart(self, rank: int, node: tuple[int, ...]) -> int:
+        """The member of `node` that deals with `rank`. On its own node, that is `rank` itself."""
+        return node[self._local_ranks[rank] % len(node)]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Topology) and self._node_of == other._node_of
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        return f"Topology({'; '.join(map(_text.ranks, self.nodes))})"
+
+
+@functools.lru_cache(maxsize=64)
+def consecutive(size: int, ranks_per_node: int) -> Topology:
+    return Topology([rank // ranks_per_node for rank in range(size)])
+
+
+class Network(NamedTuple):
+    """All that one rank's side of an exchange depends on, besides the messages."""
+
+    rank: int
+    topology: Topology
+    chunk_bytes: int = 0
+    has_collectives: bool = True
+    """These two are the transport's."""
+
+    @property
+    def size(self) -> int:
+        return self.topology.size
+
+    @property
+    def node(self) -> tuple[int, ...]:
+        return self.topology.neighbours(self.rank)
+
+    @property
+    def peers(self) -> list[int]:
+        return [peer for peer in range(self.size) if peer != self.rank]

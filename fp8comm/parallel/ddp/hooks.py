@@ -1,0 +1,156 @@
+"""DDP's communication hook, and the handle of `register_ddp`."""
+
+# DDP inspects its hook's annotations, so they must not become strings.
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from fp8comm import _torch_private, exchange
+from fp8comm.collectives import parse_op
+from fp8comm.exchange import Exchange, Part, Sums, Topology
+from fp8comm.formats import Format, ceil_div
+from fp8comm.parallel.gradients import Gradients, Lossy
+from fp8comm.parallel.handle import Hooks, Row
+from fp8comm.parallel.selection import Named, describe
+from fp8comm.runtime import Communicator
+
+
+class HookState:
+    """DDP takes one hook for life, so this stays, and names the `Hooks` now in force."""
+
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        self.group = ddp.process_group
+        self.hooks: DDPHooks | None = None
+        if hasattr(ddp, "reducer"):  # It has none if every all-reduce is delayed.
+            ddp.register_comm_hook(self, _hook)
+
+    @staticmethod
+    def of(ddp: DistributedDataParallel) -> "HookState | None":
+        if _torch_private.ddp_reduces_in_python(ddp):
+            raise ValueError(
+                "DDP's Python reducer has no buckets; leave torch._dynamo.config.optimize_ddp at "
+                "its default"
+            )
+        for state in _torch_private.ddp_hook_states(ddp):
+            if not isinstance(state, HookState):
+                raise ValueError(
+                    "this model has another communication hook, and DDP takes only one"
+                )
+            if state.hooks is not None:
+                raise ValueError("this model is already registered; call remove() on its handle")
+            if state.group is not None:
+                return state
+        return None
+
+    def __getstate__(self) -> dict[str, None]:
+        # A copy of a DDP model lists the original's hooks, but does not run them.
+        return {"group": None, "hooks": None}
+
+
+def _hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+    started = state.hooks._start(bucket) if state.hooks and state.hooks.active else None
+    return allreduce_hook(state.group, bucket) if started is None else started
+
+
+class DDPHooks(Hooks):
+    def __init__(
+        self,
+        state: HookState,
+        comm: Communicator,
+        nodes: Topology,
+        formats: Mapping[Named, Format | None],
+        gradients: Gradients,
+    ) -> None:
+        super().__init__(comm.group)
+        self._hook_state, self._comm, self._nodes = state, comm, nodes
+        self._formats, self._gradients = formats, gradients
+        self._quantized = {id(each.parameter): each for each, fmt in formats.items() if fmt}
+        self._buckets: dict[int, tuple[tuple[int, ...], tuple[str, ...], Exchange]] = {}
+        state.hooks = self
+
+    def rows(self) -> list[Row]:
+        return [self._row(each) for each in _trainable(self._formats)]
+
+    def _row(self, each: Named) -> Row:
+        if self._formats[each] is None:
+            return Row(each.name, "grads", None)
+        alone = self._lay_out([each])
+        (sent, plain, *_), residual = alone.traffic, self._gradients.residual_bytes(alone)
+        return Row(each.name, "grads", alone.stages[0].format, plain, sent, residual)
+
+    def _start(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor] | None:
+        """Average a bucket in the background. Returns None for one that stays stock."""
+        flat, identity = bucket.buffer(), tuple(map(id, bucket.parameters()))
+        if identity[0] not in self._quantized:  # A bucket has one dtype, or one sparse gradient.
+            return None
+        is_new = self._buckets.get(bucket.index(), [None])[0] != identity
+        if is_new:
+            members = [self._quantized[each] for each in identity]
+            _check_bucket(bucket, members)
+            names = tuple(each.name for each in members)
+            self._buckets[bucket.index()] = identity, names, self._lay_out(members)
+        _, names, average = self._buckets[bucket.index()]
+        queue = self._comm.queue(flat.device)
+        # The first step's bucket holds the whole model: too much to keep as scratch memory.
+        buffer = queue.transport.allocate(average.nbytes) if is_new else None
+        job = self._gradients.job(queue, average, names, flat, flat, buffer)
+        done = job.submit("ddp_all_reduce", None, True, [self.counters]).work().get_future()
+        return done.then(lambda future: future.value()[0])
+
+    def _lay_out(self, members: Sequence[Named]) -> Exchange:
+        comm, dtype = self._comm, members[0].parameter.dtype
+        network = comm.network(comm.queue(members[0].parameter.device), self._nodes)
+        starts = itertools.accumulate((each.parameter.numel() for each in members), initial=0)
+        parts, sums = (
+            tuple(map(self._part, members, starts)),
+            Sums((dtype,), parse_op("avg", comm.size)[1]),
+        )
+        return comm.cache.get(
+            (network, parts, dtype),
+            lambda: exchange.all_reduce(network, parts, [dtype], sums, dtype),
+        )
+
+    def _part(self, each: Named, start: int) -> Part:
+        fmt, (rows, *rest) = self._formats[each], each.parameter.shape or (1,)
+        assert fmt is not None
+        shard = describe(fmt, (ceil_div(rows, self._comm.size), *rest), each.parameter.dtype)
+        if len(shard.shape) == 1:
+            return Part(shard.format, 0, start, rows * math.prod(rest))
+        return Part(shard.format, 0, start, rows, shard.shape[1:])
+
+    def _uninstall(self) -> None:
+        self._hook_state.hooks = None
+        self._gradients.clear()
+
+    def _state(self) -> dict[str, Any]:
+        return self._gradients.state(self._lossy(), self._nodes.fingerprint)
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        self._gradients.load(state, self._lossy(), self._nodes.fingerprint)
+
+    def _lossy(self) -> dict[str, Lossy]:
+        members = _trainable(self._quantized.values()) if self._gradients.residuals else ()
+        every = {e.name: Lossy(self._lay_out([e]), str(tuple(e.parameter.shape))) for e in members}
+        return {name: each for name, each in every.items() if each.alone.loses(0)}
+
+
+def _trainable(parameters: Iterable[Named]) -> list[Named]:
+    return [each for each in parameters if each.parameter.requires_grad]
+
+
+def _check_bucket(bucket: dist.GradBucket, members: Sequence[Named]) -> None:
+    flat, expected = bucket.buffer(), sum(each.parameter.numel() for each in members)
+    if (flat.numel(), flat.dtype) != (expected, members[0].parameter.dtype):
+        raise RuntimeError(
+            f"DDP in torch {torch.__version__} does not work as fp8comm expects: a bucket has "
+            f"{flat.numel()} elements of {flat.dtype} for parameters that have {expected} of "
+            f"{members[0].parameter.dtype}. Upgrade fp8comm, or use a torch from 2.11 to 2.14"
+        )

@@ -1,0 +1,115 @@
+"""`register_ddp`: quantized gradient all-reduce under `DistributedDataParallel`."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from fp8comm import _text, _torch_private
+from fp8comm.formats import DTYPES, FormatLike
+from fp8comm.parallel import registration
+from fp8comm.parallel.ddp.hooks import DDPHooks, HookState
+from fp8comm.parallel.gradients import Gradients
+from fp8comm.parallel.handle import Hooks
+from fp8comm.parallel.selection import Named, Names, Overrides, select, spelled
+from fp8comm.runtime import ErrorFeedback, check_ranks_per_node, communicator
+from fp8comm.storage import StochasticRounding
+
+_OPERATION = "register_ddp"
+
+
+def register_ddp(
+    model: nn.Module,
+    *,
+    grads: FormatLike | None = "mxfp8",
+    grad_overrides: Overrides | None = None,
+    error_feedback: bool | ErrorFeedback = False,
+    rounding: StochasticRounding | None = None,
+    ranks_per_node: int | None = None,
+) -> Hooks:
+    """Quantize the gradients that a `DistributedDataParallel` averages. All its ranks call this.
+
+    Args:
+        model: A `DistributedDataParallel`, a module under the composable `replicate`, or one that
+            holds either. Parameters are named as in the wrapped module, without "module.".
+        grads, grad_overrides, error_feedback, rounding, ranks_per_node: As for `register_fsdp`.
+
+    Returns:
+        The `Hooks`, which keep the residuals. Print them for a table of formats and bytes.
+
+    Raises:
+        MismatchError: On every rank, if options or models differ, or one rank has a bad argument.
+    """
+    ddp, module = _unwrap(model)
+    comm = communicator(ddp.process_group)
+    comm.adopt(ddp.device)
+    try:
+        check_ranks_per_node(ranks_per_node)
+        gradients = Gradients(grads, error_feedback, rounding)
+        state = HookState.of(ddp)
+        bucketed, delayed = _torch_private.ddp_parameters(ddp)
+        parameters, unquantizable = _parameters(module, bucketed | delayed)
+        formats = select(parameters, "grads", grads, grad_overrides)
+    except Exception as error:
+        raise registration.refuse(_OPERATION, [comm], error) from error
+
+    delayed -= bucketed
+    stock = {each for each in parameters if each in unquantizable or each.parameter in delayed}
+    reduced = {each: None if each in stock else formats.get(each) for each in parameters}
+    trainable = [each for each in parameters if each.parameter.requires_grad]
+    settings = {**gradients.settings, "ranks_per_node": ranks_per_node}
+    details = {
+        f"grads of {each.name}": f"{spelled(reduced[each])} from {each.parameter.dtype}"
+        for each in trainable
+    }
+    (nodes,) = registration.agree(_OPERATION, [comm], settings, [details])
+    if comm.size == 1:
+        _text.warn("register_ddp: the group has one rank, so nothing is sent")
+        reduced = dict.fromkeys(reduced)
+    elif formats and (left := [each.name for each in trainable if each in stock]):
+        which = f"{left[0]} and {len(left) - 1} more" if left[1:] else left[0]
+        _text.warn(
+            f"register_ddp: the gradients of {which} stay stock, since they are sparse, or not "
+            "float32, float16 or bfloat16, or their all-reduce is delayed"
+        )
+    return DDPHooks(state or HookState(ddp), comm, nodes, reduced, gradients)
+
+
+def _unwrap(model: nn.Module) -> tuple[DistributedDataParallel, nn.Module]:
+    """Also returns the module whose gradients it averages."""
+    registration.check_model(model, _OPERATION)
+    found = []
+    for module in model.modules():
+        if isinstance(module, DistributedDataParallel):
+            found.append((module, module.module))
+        elif (ddp := _torch_private.ddp_under_replicate(module)) is not None:
+            found.append((ddp, module))
+    if len(found) > 1:
+        raise ValueError(
+            f"this {type(model).__name__} holds {len(found)} DistributedDataParallel modules; "
+            "register each by itself"
+        )
+    if not found:
+        raise ValueError(
+            f"register_ddp needs a DistributedDataParallel, but got a {type(model).__name__}; "
+            "wrap it first, or call register_fsdp on a model under fully_shard"
+        )
+    return found[0]
+
+
+def _parameters(model: nn.Module, reduced: set[Any]) -> tuple[list[Named], set[Named]]:
+    """The parameters that DDP may reduce, and those whose gradients the kernels cannot take."""
+    owners: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}
+    for module in model.modules():
+        for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            # One that is frozen now may have been given a bucket before.
+            if parameter in reduced or not parameter.requires_grad:
+                owners.setdefault(parameter, []).append((module, attribute))
+    names = Names(model)
+    parameters = [names.of(parameter, held) for parameter, held in owners.items()]
+    return parameters, {
+        each
+        for each in parameters
+        if each.parameter.dtype not in DTYPES
+        or (each.is_embedding and any(getattr(m, "sparse", 0) for m, _ in owners[each.parameter]))
+    }

@@ -1,0 +1,174 @@
+"""`register_fsdp`: quantized weight gathers and gradient reductions under FSDP2."""
+
+from collections.abc import Mapping, Sequence
+
+import torch.distributed as dist
+from torch import nn
+
+from fp8comm import _text, _torch_private
+from fp8comm._torch_private import FSDPUnit
+from fp8comm.formats import DTYPES, Format, FormatLike
+from fp8comm.parallel import registration
+from fp8comm.parallel.fsdp.comms import changed_internals
+from fp8comm.parallel.fsdp.hooks import Choice, FSDPHooks
+from fp8comm.parallel.gradients import Gradients
+from fp8comm.parallel.handle import Hooks
+from fp8comm.parallel.selection import Named, Names, Overrides, select, spelled
+from fp8comm.runtime import ErrorFeedback, check_ranks_per_node, communicator
+from fp8comm.storage import StochasticRounding
+
+_OPERATION = "register_fsdp"
+
+
+def register_fsdp(
+    model: nn.Module,
+    *,
+    weights: FormatLike | None = "mxfp8",
+    grads: FormatLike | None = "mxfp8",
+    weight_overrides: Overrides | None = None,
+    grad_overrides: Overrides | None = None,
+    error_feedback: bool | ErrorFeedback = False,
+    rounding: StochasticRounding | None = None,
+    ranks_per_node: int | None = None,
+) -> Hooks:
+    """Quantize what every `fully_shard` unit beneath `model` sends. All its ranks call this.
+
+    Vectors, and the weights of embeddings, travel exactly unless an override names them.
+
+    Args:
+        model: A module on which, or on whose parts, `fully_shard` has been called.
+        weights: The format of the all-gather, or None for torch's own.
+        grads: The format of the reduce-scatter, or None for torch's own.
+        weight_overrides, grad_overrides: A dict from name patterns to formats, in which the first
+            match wins, or a function of a name and a parameter that returns a format or None.
+        error_feedback: True, or an `ErrorFeedback` that only supplies its dtype and loss scale.
+        rounding: A `StochasticRounding` for the gradients.
+        ranks_per_node: Overrides the division into nodes that the ranks find by themselves.
+
+    Returns:
+        The `Hooks`, which keep the residuals. Print them for a table of formats and bytes.
+
+    Raises:
+        MismatchError: On every rank, if options or models differ, or one rank has a bad argument.
+    """
+    units = _units(model)
+    groups = list(dict.fromkeys(group for unit in units for group in unit.groups))
+    comms = [communicator(group) for group in groups]
+    for comm in comms:
+        comm.adopt(units[0].device)
+    try:
+        check_ranks_per_node(ranks_per_node)
+        gradients = Gradients(grads, error_feedback, rounding)
+        names = Names(model)
+        members = [_members(unit, names) for unit in units]
+        everyone = [each for unit_members in members for each in unit_members]
+        gathered = select(everyone, "weights", weights, weight_overrides)
+        reduced = select(everyone, "grads", grads, grad_overrides)
+        choices = [
+            _choose(unit, unit_members, gathered, reduced)
+            for unit, unit_members in zip(units, members, strict=True)
+        ]
+    except Exception as error:
+        raise registration.refuse(_OPERATION, comms, error) from error
+
+    settings = {"weights": spelled(weights), **gradients.settings, "ranks_per_node": ranks_per_node}
+    details = [_details(choices, group) for group in groups]
+    found = registration.agree(_OPERATION, comms, settings, details)
+    _warn(choices, names)
+    return FSDPHooks(choices, dict(zip(groups, found, strict=True)), gradients)
+
+
+def _units(model: nn.Module) -> list[FSDPUnit]:
+    """These errors come before any exchange: without units there is no group to exchange on."""
+    registration.check_model(model, _OPERATION)
+    try:
+        units = _torch_private.fsdp_units(model)
+    except AttributeError as error:
+        raise changed_internals(error) from error
+    if not units:
+        is_ddp = any(isinstance(m, nn.parallel.DistributedDataParallel) for m in model.modules())
+        raise ValueError(
+            f"this {type(model).__name__} has no sharded parameters; "
+            + (
+                "for DistributedDataParallel, call register_ddp"
+                if is_ddp
+                else "call torch.distributed.fsdp.fully_shard on it before register_fsdp"
+            )
+        )
+    return units
+
+
+def _members(unit: FSDPUnit, names: Names) -> list[Named]:
+    try:
+        unit.read()
+    except AttributeError as error:
+        raise changed_internals(error) from error
+    if unit.hooks is not None:
+        raise ValueError(
+            f"{_unit_name(unit, names)} is already registered; call remove() on the first handle"
+        )
+    return [names.of(each.parameter, each.owners) for each in unit.parameters]
+
+
+def _choose(
+    unit: FSDPUnit,
+    members: Sequence[Named],
+    gathered: Mapping[Named, Format],
+    reduced: Mapping[Named, Format],
+) -> Choice:
+    weights, grads = ([side[each] for each in members if side] for side in (gathered, reduced))
+    choice = Choice(unit, [each.name for each in members], weights, grads)
+    if not unit.is_only_mesh:
+        return Choice(unit, choice.names, [], [], "FSDP takes no hooks where meshes are mixed")
+    if unit.shard_group is None or unit.shard_group.size() == 1:
+        caveat = "the shard group has one rank, so nothing is sent within it"
+        return Choice(unit, choice.names, [], [], caveat)
+    if weights and any(each.gathers_itself for each in unit.parameters):
+        caveat = "weights stay stock, since a tensor subclass prepares its own all-gather"
+        choice = choice._replace(weights=[], caveat=caveat)
+    dtypes = {each.reduce_dtype for each in unit.parameters if each.parameter.requires_grad}
+    if grads and not dtypes.issubset(DTYPES):
+        caveat = "gradients stay stock, since they are not float32, float16 or bfloat16"
+        choice = choice._replace(grads=[], caveat=caveat)
+    for formats, comm, side in (
+        (choice.weights, unit.gather, "weights"),
+        (choice.grads, unit.scatter, "grads"),
+    ):
+        if formats and not type(comm).__module__.startswith("torch."):
+            raise ValueError(
+                f"the unit of {choice.names[0]} already sends its {side} through a custom "
+                f"{type(comm).__name__}; pass {side}=None to keep that"
+            )
+    return choice
+
+
+def _details(choices: Sequence[Choice], group: dist.ProcessGroup) -> dict[str, str]:
+    details = {}
+    for unit, names, weights, grads, _ in choices:
+        for position, name in enumerate(names if group in unit.groups else ()):
+            each = unit.parameters[position]
+            details[f"unit of {name}"] = f"the one that starts with {names[0]}"
+            details[f"shard of {name}"] = f"{each.shard_shape} along dim {each.shard_dim}"
+            details[f"weights of {name}"] = _travels_as(weights, position, each.gather_dtype)
+            if each.parameter.requires_grad:
+                details[f"grads of {name}"] = _travels_as(grads, position, each.reduce_dtype)
+    return details
+
+
+def _travels_as(formats: Sequence[Format], position: int, dtype: object) -> str:
+    return f"{formats[position] if formats else 'stock'} from {dtype}"
+
+
+def _warn(choices: Sequence[Choice], names: Names) -> None:
+    affected: dict[str, dict[str, None]] = {}
+    for choice in choices:
+        if choice.caveat:
+            affected.setdefault(choice.caveat, {})[_unit_name(choice.unit, names)] = None
+    for caveat, (first, *others) in affected.items():
+        where = f"{first} and {len(others)} more" if others else first
+        _text.warn(f"register_fsdp: in {where}, {caveat}")
+
+
+def _unit_name(unit: FSDPUnit, names: Names) -> str:
+    path = names.path(unit.module)
+    return f"the unit {path!r}" if path else "the root unit"

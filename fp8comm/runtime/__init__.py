@@ -1,0 +1,14 @@
+"""What runs an exchange: a group's state, agreement, queues, error feedback and counters."""
+
+from fp8comm.runtime import frames
+from fp8comm.runtime.agreement import Agreeing, Agreement, assume, compare, detect_topology
+from fp8comm.runtime.communicator import Communicator, communicator, process_group
+from fp8comm.runtime.counting import Counters, count, counters, record
+from fp8comm.runtime.feedback import ErrorFeedback, FeedbackStep
+from fp8comm.runtime.frames import Call
+from fp8comm.runtime.handle import Handle
+from fp8comm.runtime.health import MismatchError
+from fp8comm.runtime.job import PLAIN, Job
+from fp8comm.runtime.nodes import NODE, RANKS_PER_NODE, check_ranks_per_node
+from fp8comm.runtime.queues import Queue
+from fp8comm.runtime.residuals import Residual, Residuals

@@ -1,0 +1,141 @@
+"""What the library keeps about each of the user's process groups. It creates none itself."""
+
+import os
+import weakref
+from collections.abc import Hashable
+
+import torch
+import torch.distributed as dist
+
+from fp8comm import _streams, _text, _torch_private
+from fp8comm.exchange import Network, Topology
+from fp8comm.runtime import nodes
+from fp8comm.runtime.cache import Cache
+from fp8comm.runtime.health import Health
+from fp8comm.runtime.queues import PeerQueue, Queue, StreamQueue, WorkerQueue
+from fp8comm.transport import CollectiveTransport, GlooTransport
+
+CPU = torch.device("cpu")
+
+
+class Communicator:
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = weakref.ref(group)
+        self.rank, self.size = group.rank(), group.size()
+        self.global_ranks, self.backends = _torch_private.group_members(group)
+        self.cache, self.health = Cache(), Health()
+        self.prefers_collectives = False
+        """Whether CPU tensors go the way of NCCL's, even on gloo."""
+        self.detected: Topology | None = None
+        """Set by `detect_topology` alone, which all ranks call together."""
+        self._gpu: torch.device | None = group.bound_device_id
+        self._queues: dict[Hashable, Queue] = {}
+        self._warned: set[str] = set()
+        if self.backends.get("cpu") == "gloo":
+            self.health.disconnect = GlooTransport(group, CPU, times_out=True).disconnect
+            # That check counts a worker's sends too, which ranks make at different moments.
+            self.prefers_collectives = _torch_private.compares_calls(group)
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        group = self._group()
+        if group is None:
+            raise RuntimeError("the process group has been destroyed")
+        return group
+
+    @property
+    def control_device(self) -> torch.device:
+        """Where descriptors travel. It must not depend on an argument, which may be wrong."""
+        return self.device_of_type("cpu" if "cpu" in self.backends else "cuda")
+
+    def device_of_type(self, kind: str | None) -> torch.device:
+        """For data that no argument places."""
+        if kind != "cuda":
+            return CPU
+        return self._gpu or torch.device("cuda", torch.cuda.current_device())
+
+    def adopt(self, model_device: torch.device) -> None:
+        """A model shows which GPU is this rank's, even if nobody has made that one current."""
+        if self._gpu is None and model_device.type == "cuda" and model_device.index is not None:
+            self._gpu = model_device
+
+    def check_device(self, device: torch.device) -> None:
+        if device.type not in self.backends or device.type not in ("cpu", "cuda"):
+            config = ",".join(map(":".join, self.backends.items()))
+            raise ValueError(f"the group's backend ({config}) cannot move a tensor on {device}")
+
+    def has_pairs(self, device: torch.device) -> bool:
+        """gloo cannot send CUDA tensors point to point."""
+        return device.type != "cuda" or self.backends["cuda"] != "gloo"
+
+    def group_rank(self, global_rank: object, name: str) -> int:
+        if type(global_rank) is not int or global_rank not in self.global_ranks:
+            raise ValueError(f"{name} must be the global rank of a member, but is {global_rank!r}")
+        return self.global_ranks.index(global_rank)
+
+    def queue(self, device: torch.device, peers: Hashable = None) -> Queue:
+        """The queue of the collectives, or another for each name of a kind of send or receive."""
+        has_streams = _streams.has_streams(device)
+        key = (device, peers, has_streams, self.prefers_collectives)
+        if key not in self._queues:
+            self._queues[key] = self._new_queue(device, peers is not None, has_streams)
+        return self._queues[key]
+
+    def network(self, queue: Queue, topology: Topology) -> Network:
+        via = queue.transport
+        return Network(self.rank, topology, via.chunk_bytes, via.has_collectives)
+
+    def assumed_topology(self) -> Topology:
+        """The topology for calls that exchange no descriptors."""
+        return self.detected or self._by_global_rank(nodes.ranks_per_node_override())
+
+    def may_span_unseen_nodes(self) -> bool:
+        if self.detected is not None or nodes.ranks_per_node_override():
+            return False
+        launched = os.environ.get("LOCAL_WORLD_SIZE", "")  # Set by torchrun.
+        return launched.isdecimal() and self._by_global_rank(int(launched)).has_two_levels
+
+    def warn_once(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            _text.warn(message)
+
+    def _new_queue(self, device: torch.device, is_for_peers: bool, has_streams: bool) -> Queue:
+        group = self.group
+        if not has_streams and self.backends.get(device.type) == "gloo":
+            via = GlooTransport(group, device, times_out=not is_for_peers)
+            if is_for_peers:
+                return PeerQueue(via, self.health, _torch_private.gloo_timeout(group))
+            if not self.prefers_collectives:
+                return WorkerQueue(via, self.health)
+        kind = StreamQueue if has_streams else Queue
+        return kind(CollectiveTransport(group, device, self.has_pairs(device)), self.health)
+
+    def _by_global_rank(self, per_node: int | None) -> Topology:
+        labels = (rank // per_node if per_node else 0 for rank in self.global_ranks)
+        return self.cache.get(("nodes", per_node), lambda: Topology(list(labels)))
+
+
+_communicators = weakref.WeakKeyDictionary[dist.ProcessGroup, Communicator]()
+
+
+def communicator(group: dist.ProcessGroup | None) -> Communicator:
+    group = process_group(group)
+    found = _communicators.get(group)
+    if found is None:
+        found = _communicators[group] = Communicator(group)
+    return found
+
+
+def process_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+    if group is None:
+        group = dist.group.WORLD
+    if isinstance(group, dist.ProcessGroup):
+        return group
+    if not dist.is_initialized():
+        raise RuntimeError(
+            "there is no process group: call torch.distributed.init_process_group() first"
+        )
+    if group is dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError(f"rank {dist.get_rank()} is not a member of the group it passed")
+    raise TypeError(f"group must be a ProcessGroup or None, but is {type(group).__name__}")

@@ -1,0 +1,115 @@
+"""Counters of the bytes sent and of the error made, which show that compression is on."""
+
+import contextlib
+import dataclasses
+import math
+import threading
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from fp8comm import _text, kernels
+from fp8comm.exchange import Traffic
+
+
+@dataclasses.dataclass(eq=False)
+class Counters:
+    """This rank's traffic, without descriptors. Sum over ranks for the job's."""
+
+    __module__ = "fp8comm"
+
+    calls: int = 0
+    bytes_sent: int = 0
+    plain_bytes: int = 0
+    """What the plain collective, as a ring, would send in the tensors' own dtypes."""
+    bytes_between_nodes: int = 0
+    plain_bytes_between_nodes: int = 0
+    """This rank's share of what that ring would send out of its node."""
+    _squares: torch.Tensor | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def bytes_within_nodes(self) -> int:
+        return self.bytes_sent - self.bytes_between_nodes
+
+    @property
+    def relative_error(self) -> float | None:
+        """‖sent − original‖ / ‖original‖ over what was quantized under `count(error=True)`."""
+        if self._squares is None:
+            return None
+        error, original = self._squares.tolist()
+        return math.sqrt(error / original) if original else 0.0
+
+    def __str__(self) -> str:
+        parts = [f"{self.calls} calls sent {_compared(self.bytes_sent, self.plain_bytes)}"]
+        if self.plain_bytes_between_nodes:
+            between = _compared(self.bytes_between_nodes, self.plain_bytes_between_nodes)
+            parts.append(f"between nodes {between}")
+        if self.relative_error is not None:
+            parts.append(f"relative error {self.relative_error:.2%}")
+        return "; ".join(parts)
+
+
+_lock = threading.Lock()
+_totals = Counters()
+_counting = [_totals]
+_measuring: list[Counters] = []
+
+
+def counters() -> Counters:
+    """A snapshot of everything that this process has sent."""
+    with _lock:
+        return dataclasses.replace(_totals)
+
+
+@contextlib.contextmanager
+def count(*, error: bool = False) -> Iterator[Counters]:
+    """Count the calls made inside the block, on any thread.
+
+    With `error`, also decode all that is quantized, which is slow, to measure `relative_error`.
+    """
+    block = Counters()
+    lists = (_counting, _measuring) if error else (_counting,)
+    with _lock:
+        for active in lists:
+            active.append(block)
+    try:
+        yield block
+    finally:
+        with _lock:
+            for active in lists:
+                active.remove(block)
+
+
+def record(traffic: Traffic, also: Sequence[Counters] = ()) -> None:
+    """Count one call: in the totals, in every open `count` block, and in `also`."""
+    with _lock:
+        for each in (*_counting, *also):
+            each.calls += 1
+            each.bytes_sent += traffic.sent
+            each.plain_bytes += traffic.plain
+            each.bytes_between_nodes += traffic.between_nodes
+            each.plain_bytes_between_nodes += traffic.plain_between_nodes
+
+
+def kernels_for(tensor: torch.Tensor) -> Any:
+    """The kernels' backend. Under `count(error=True)`, its `pack` also measures what it loses."""
+    backend = kernels.backend(tensor)
+    if not _measuring:
+        return backend
+
+    def pack(table: kernels.Table, x: torch.Tensor, packed: kernels.Packed, options: Any) -> None:
+        backend.pack(table, x, packed, options)
+        if not table.format.is_exact:
+            squares = kernels.squared_error(table, x, packed).cpu()
+            with _lock:
+                for each in _measuring:
+                    each._squares = squares if each._squares is None else each._squares + squares
+
+    return types.SimpleNamespace(**vars(backend) | {"pack": pack})
+
+
+def _compared(sent: int, plain: int) -> str:
+    ratio = f" ({sent / plain:.2f}×)" if plain else ""
+    return f"{_text.size(sent)} in place of {_text.size(plain)}{ratio}"

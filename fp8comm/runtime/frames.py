@@ -1,0 +1,68 @@
+"""One rank's side of a call, and the bytes in which it travels before the payload."""
+
+import functools
+import json
+import struct
+from typing import Any, NamedTuple
+
+from fp8comm import _version
+from fp8comm.wire import Descriptor
+
+# These two never change, so that any two releases can tell each other that they differ.
+FRAME_BYTES = 512
+_HEADER = struct.Struct("<32s8sQ")  # Version, node, length of the JSON body that follows.
+
+_MAX_CAUSE = 2000
+
+
+class Call(NamedTuple):
+    """`operation` and `settings` must be equal on all ranks."""
+
+    operation: str
+    settings: tuple[tuple[str, str | int | float | None], ...] = ()
+    tensors: tuple[Descriptor, ...] = ()
+    stored: tuple[int, ...] = ()
+    """Which of the tensors are storages."""
+    out_shapes: tuple[tuple[int, ...], ...] = ()
+    splits: tuple[int, ...] = ()
+    residual_nodes: str | None = None
+    """The fingerprint of the topology that this rank's error feedback was built for."""
+    device: str | None = None
+    format: str | None = None
+    """These two are for operations in which not every rank has a tensor."""
+    refusal: str | None = None
+
+
+def refusal(operation: str, error: Exception) -> Call:
+    return Call(operation, refusal=f"{type(error).__name__}: {error}"[:_MAX_CAUSE])
+
+
+def encode(call: Call, node: bytes = b"") -> bytes:
+    """`FRAME_BYTES` of them, or more where `length` says so."""
+    body = json.dumps(call._replace(tensors=tuple(map(_to_json, call.tensors)))).encode()
+    header = _HEADER.pack(_version.__version__.encode(), node, len(body))
+    return (header + body).ljust(FRAME_BYTES)
+
+
+def decode(frame: bytes) -> Call:
+    call = Call(*_tuples(json.loads(frame[_HEADER.size :])))
+    return call._replace(tensors=tuple(map(Descriptor.from_json, call.tensors)))
+
+
+def version(start: bytes) -> str:
+    return _HEADER.unpack_from(start)[0].rstrip(b"\0").decode(errors="replace")
+
+
+def node(start: bytes) -> bytes:
+    return _HEADER.unpack_from(start)[1]
+
+
+def length(start: bytes) -> int:
+    return max(FRAME_BYTES, _HEADER.size + _HEADER.unpack_from(start)[2])
+
+
+_to_json: Any = functools.lru_cache(maxsize=4096)(Descriptor.to_json)
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value

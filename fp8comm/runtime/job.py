@@ -1,0 +1,140 @@
+"""One run of an exchange, with all that callers would otherwise repeat around it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from fp8comm import _torch_private, kernels
+from fp8comm._streams import StreamGuard
+from fp8comm.exchange import Exchange, Input, Run, profiled
+from fp8comm.kernels import NO_OPTIONS, PackOptions
+from fp8comm.runtime import counting
+from fp8comm.runtime.counting import Counters
+from fp8comm.runtime.feedback import FeedbackStep
+from fp8comm.runtime.handle import Handle, resolved
+from fp8comm.runtime.queues import Queue
+from fp8comm.storage import QuantizedTensorStorage, Recipe
+
+PLAIN = Recipe()
+
+
+class Job:
+    """Building it checks the tensors and draws the random keys. Calling it communicates.
+
+    Args:
+        outs: In any strides. Without them, the results stay in `buffer`.
+        buffer: By default, scratch memory of the transport's.
+        in_place: Whether `outs` may share memory with the inputs, which must outlast a failure.
+        guard: Orders the streams that use `buffer` and `outs`, where the caller cannot.
+    """
+
+    def __init__(
+        self,
+        queue: Queue,
+        exchange: Exchange,
+        inputs: Sequence[Input],
+        outs: Sequence[torch.Tensor] = (),
+        buffer: torch.Tensor | None = None,
+        recipe: Recipe = PLAIN,
+        feedback: FeedbackStep | None = None,
+        in_place: bool = False,
+        guard: StreamGuard | None = None,
+    ) -> None:
+        self.queue, self._exchange, self._inputs, self._buffer = queue, exchange, inputs, buffer
+        self._scale, self._feedback, self._guard = recipe.scale, feedback, guard
+        self._in_place, self._outs, self._written = in_place, outs, [*outs]
+        self._result: Any = None
+        is_overwritten = in_place and exchange.finish_reads_inputs
+        for index, out in enumerate(outs):
+            if is_overwritten or not out.is_contiguous() or out.is_neg():
+                self._written[index] = out.new_empty(out.shape)
+        self._options = [NO_OPTIONS] * len(exchange.stages)
+        example = outs[0] if outs else buffer if buffer is not None else next(_tensors(inputs))
+        self.is_shape_only = _torch_private.is_shape_only(example)
+        if self.is_shape_only:
+            return
+        exchange.check(inputs, self._written, buffer, queue.transport.device)
+        if recipe.rounding:
+            self._options = [recipe.rounded(stage.format, example) for stage in exchange.stages]
+
+    def submit(
+        self, name: str, result: Any, async_op: bool, counters: Sequence[Counters] = ()
+    ) -> Any:
+        """Count it, and run it after the queue's earlier jobs. Gives `result`, or its handle."""
+        self._result = result
+        counting.record(self._exchange.traffic, counters)
+        with profiled(name):
+            return self.start(self._tensors()) if async_op else self.queue.run(self)
+
+    def start(self, touched: Iterable[torch.Tensor] = ()) -> Handle[Any]:
+        # A worker thread would not be under the caller's `FakeTensorMode`.
+        handle = Handle(resolved(self())) if self.is_shape_only else self.queue.start(self, touched)
+        handle._written = self._outs or list(_tensors(self._buffer))
+        return handle
+
+    def __call__(self) -> Any:
+        exchange, via, buffer = self._exchange, self.queue.transport, self._buffer
+        options = self._feedback.advance(self._options) if self._feedback else self._options
+        if self.is_shape_only:
+            if buffer is None:
+                via.allocate(exchange.nbytes)  # Whoever estimates memory should see it.
+            return self._result
+        if buffer is None:
+            buffer = via.scratch(exchange.nbytes)
+        elif self._guard:
+            self._guard.acquire(via.device, (buffer, *self._outs))
+        if self._scale is None:
+            self._run(self.begin(buffer, options))
+        else:
+            self._run_scaled(buffer, options)
+        for out, written in zip(self._outs, self._written, strict=True):
+            if out is not written:
+                out.detach().copy_(written)
+        _torch_private.increment_version(self._outs)
+        return self._result
+
+    def begin(self, buffer: torch.Tensor, options: Sequence[PackOptions] | None = None) -> Run:
+        """For a caller that takes the exchange's steps itself."""
+        for each in options or self._options:
+            if each is not NO_OPTIONS:
+                for name, tensor in each._asdict().items():
+                    kernels.check_buffer(name, tensor, tensor is not None, buffer.device)
+        backend, via = counting.kernels_for(buffer), self.queue.transport
+        run = Run(
+            backend, via, self._inputs, buffer, options or self._options, self._exchange.views
+        )
+        run.outputs = self._written
+        return run
+
+    def _run(self, run: Run) -> None:
+        if self._outs and not self._in_place:
+            self._exchange.run(run)
+            return
+        self._exchange.start(run)
+        if self._outs:
+            self._exchange.finish(run)
+
+    def _run_scaled(self, buffer: torch.Tensor, options: Sequence[PackOptions]) -> None:
+        (stage,), (x,) = self._exchange.stages, self._inputs
+        assert isinstance(x, torch.Tensor)
+        with Recipe(self._scale).step(x, stage.format) as (scale, seen_amax, *_):
+            if scale is not None and stage.headroom > 1:
+                scale = scale * stage.headroom
+            self._run(self.begin(buffer, [options[0]._replace(scale=scale, seen_amax=seen_amax)]))
+            if seen_amax is not None and stage.headroom > 1:
+                seen_amax.div_(stage.headroom)
+
+    def _tensors(self) -> Iterator[torch.Tensor]:
+        state = (self._options, self._scale, self._feedback and self._feedback.tensors)
+        return _tensors((self._inputs, self._outs, self._written, self._buffer, state))
+
+
+def _tensors(nested: object) -> Iterator[torch.Tensor]:
+    if isinstance(nested, torch.Tensor):
+        yield nested
+    elif isinstance(nested, list | tuple):
+        for item in nested:
+            yield from _tensors(item)
+    elif isinstance(nested, QuantizedTensorStorage):
+        yield from _tensors((nested.data, nested.scale_inv, nested.amax))

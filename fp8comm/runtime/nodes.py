@@ -1,0 +1,42 @@
+"""Which node this rank is on."""
+
+import functools
+import hashlib
+import os
+import socket
+from pathlib import Path
+
+RANKS_PER_NODE = "FP8COMM_RANKS_PER_NODE"
+NODE = "FP8COMM_NODE"
+
+
+def check_ranks_per_node(value: object) -> None:
+    if value is not None and (type(value) is not int or value < 1):
+        raise ValueError(f"ranks_per_node must be a positive integer, but is {value!r}")
+
+
+def ranks_per_node_override() -> int | None:
+    text = os.environ.get(RANKS_PER_NODE)
+    if not text:
+        return None
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise ValueError(f"{RANKS_PER_NODE} must be a positive integer, but is {text!r}")
+    return int(text)
+
+
+def node_id(global_rank: int) -> bytes:
+    """Eight bytes that are equal on the ranks of one node."""
+    override = ranks_per_node_override()
+    return _digest(f"#{global_rank // override}" if override else os.environ.get(NODE) or _host())
+
+
+@functools.lru_cache(maxsize=16)
+def _digest(name: str) -> bytes:
+    return hashlib.blake2b(os.fsencode(name), digest_size=8).digest()
+
+
+@functools.cache
+def _host() -> str:
+    # Cloned machines may share a host name, but not a boot.
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    return socket.gethostname() + (boot.read_text() if boot.exists() else "")

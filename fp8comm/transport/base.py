@@ -1,0 +1,103 @@
+"""A transfer, which is plain data, and what a transport must do with one."""
+
+import dataclasses
+import enum
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+import torch.distributed as dist
+
+from fp8comm import kernels
+
+
+class Span(NamedTuple):
+    """Adjacent bytes of the buffer that go to, or come from, one group rank."""
+
+    peer: int
+    offset: int
+    nbytes: int
+
+
+class Pattern(enum.Enum):
+    """What all ranks' spans amount to, for a transport that has a call of its own for it."""
+
+    ALL_GATHER = enum.auto()
+    """One slot for each rank, all of one size and in rank order."""
+    ALL_TO_ALL = enum.auto()
+    """The spans of each direction lie back to back, in rank order."""
+    SPARSE = enum.auto()
+    """Like `ALL_TO_ALL`, but each rank has few peers, and the others should not be connected."""
+    BROADCAST = enum.auto()
+    PAIRS = enum.auto()
+    """Sends and receives that must progress together. Other ranks take no part."""
+    ONE_WAY = enum.auto()
+    """One rank sends to another. Other ranks take no part."""
+
+
+class Tag(enum.IntEnum):
+    """Transfers with different tags never meet, nor do they meet the user's own receives."""
+
+    EXCHANGE = 0x7F8C0000
+    RELAY = 0x7F8C0001
+    SEND = 0x7F8C0002
+    RING = 0x7F8C0003
+    SEND_RECV = 0x7F8C0004
+    NEVER_SENT = 0x7F8C00FF
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Transfer:
+    """The spans that this rank sends and receives, chunk by chunk. Both have every chunk."""
+
+    pattern: Pattern
+    sends: Sequence[Sequence[Span]]
+    receives: Sequence[Sequence[Span]]
+    tag: Tag = Tag.EXCHANGE
+    prepared: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    """What a transport derives from the spans once."""
+
+
+class Posted(Protocol):
+    """A transfer under way. Send every chunk in order, and wait for every chunk in order."""
+
+    def send(self, chunk: int) -> None: ...
+
+    def wait(self, chunk: int) -> None:
+        """Until the chunk has arrived; for the last one, also until all that was sent has left."""
+
+
+class Transport:
+    """Moves bytes for one rank of a group, on one device."""
+
+    chunk_bytes = 0
+    """Larger messages are cut, so that packing, transfer and decoding overlap. 0 for never."""
+    has_collectives = False
+    """Whether it finds its own way for an all-gather or a broadcast, and completes in `send`."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self._group = weakref.ref(group)  # Destroying a group must free it.
+        self.device = device
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        group = self._group()
+        if group is None:
+            raise RuntimeError("the process group has been destroyed")
+        return group
+
+    def allocate(self, nbytes: int) -> torch.Tensor:
+        """A buffer that the caller may keep."""
+        return kernels.empty([nbytes], torch.uint8, self.device)
+
+    def scratch(self, nbytes: int) -> torch.Tensor:
+        """A buffer that is valid until the next one is asked for."""
+        return self.allocate(nbytes)
+
+    def post(self, transfer: Transfer, buffer: torch.Tensor) -> Posted:
+        """Get ready to receive."""
+        raise NotImplementedError
+
+    def disconnect(self) -> None:
+        """Make every wait on this group fail at once, here and on the peers, where that can be."""
