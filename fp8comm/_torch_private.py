@@ -11,9 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-
-def profiler_is_on() -> bool:
-    return torch.autograd.profiler._is_profiler_enabled
+profiler_is_on = torch._C._autograd._profiler_enabled
 
 
 def group_by_name(name: str) -> dist.ProcessGroup:

@@ -11,9 +11,9 @@ from typing_extensions import Unpack
 from fp8comm import exchange, runtime
 from fp8comm.collectives.arguments import Arguments, Formats, Outs, Value, Values, share_memory
 from fp8comm.collectives.gathered import GatheredStorage, Layout
-from fp8comm.collectives.options import Async, Blocking, GatherOptions
-from fp8comm.collectives.plan import Collective, Plan
-from fp8comm.exchange import Input, Network, shard_lengths, whole_tensors
+from fp8comm.collectives.options import Async, Blocking, Gathering
+from fp8comm.collectives.plan import Collective, Inputs, Plan, Tensors
+from fp8comm.exchange import Network, shard_lengths, whole_tensors
 from fp8comm.formats import FormatLike
 from fp8comm.runtime import Agreeing, Agreement, Handle, Job, communicator
 from fp8comm.storage import Recipe, Scale, StochasticRounding
@@ -21,23 +21,23 @@ from fp8comm.storage import Recipe, Scale, StochasticRounding
 
 @overload
 def all_gather(
-    x: Value, fmt: Formats = ..., *, async_op: Blocking = ..., **options: Unpack[GatherOptions]
+    x: Value, fmt: Formats = ..., *, async_op: Blocking = ..., **kw: Unpack[Gathering]
 ) -> GatheredStorage: ...
 @overload
 def all_gather(
-    x: Values, fmt: Formats = ..., *, async_op: Blocking = ..., **options: Unpack[GatherOptions]
+    x: Values, fmt: Formats = ..., *, async_op: Blocking = ..., **kw: Unpack[Gathering]
 ) -> list[GatheredStorage]: ...
 @overload
 def all_gather(
-    x: Value, fmt: Formats = ..., *, async_op: Async, **options: Unpack[GatherOptions]
+    x: Value, fmt: Formats = ..., *, async_op: Async, **kw: Unpack[Gathering]
 ) -> Handle[GatheredStorage]: ...
 @overload
 def all_gather(
-    x: Values, fmt: Formats = ..., *, async_op: Async, **options: Unpack[GatherOptions]
+    x: Values, fmt: Formats = ..., *, async_op: Async, **kw: Unpack[Gathering]
 ) -> Handle[list[GatheredStorage]]: ...
 @overload
 def all_gather(
-    x: Value | Values, fmt: Formats = ..., *, async_op: bool, **options: Unpack[GatherOptions]
+    x: Value | Values, fmt: Formats = ..., *, async_op: bool, **kw: Unpack[Gathering]
 ) -> GatheredStorage | list[GatheredStorage] | Handle[Any]: ...
 def all_gather(
     x: Value | Values,
@@ -172,9 +172,7 @@ class Gather(Collective):
     def accept(self, layout: Layout) -> None:
         self._layout, self.exchange, self.out_shapes = layout, layout.exchange, layout.shapes
 
-    def run(
-        self, x: Any, inputs: Sequence[Input], outs: Sequence[torch.Tensor], async_op: bool
-    ) -> Any:
+    def run(self, x: Any, /, inputs: Inputs, outs: Tensors, async_op: bool) -> Any:
         layout, buffer, chosen = self._layout, self.buffer, self.exchange
         if buffer is None:
             buffer = self.queue.transport.allocate(chosen.nbytes)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar, overload
+from typing import TypeVar, overload
 
 import torch
 import torch.distributed as dist
@@ -11,31 +11,25 @@ from typing_extensions import Unpack
 from fp8comm import exchange
 from fp8comm.collectives.arguments import Arguments, Formats
 from fp8comm.collectives.gathered import promoted
-from fp8comm.collectives.options import Async, Blocking, Op, SumOptions
+from fp8comm.collectives.options import Async, Blocking, Op, Summing
 from fp8comm.collectives.plan import Plan
 from fp8comm.collectives.reductions import Reduction, local_dtype
-from fp8comm.exchange import Exchange, Input, Part, Sums
+from fp8comm.exchange import Exchange, Part, Sums
 from fp8comm.formats import ceil_div
-from fp8comm.runtime import Agreeing, Communicator, ErrorFeedback, Handle, Job, communicator
+from fp8comm.runtime import Agreeing, Communicator, ErrorFeedback, Handle, communicator
 from fp8comm.storage import Recipe, StochasticRounding
 
-Tensors = TypeVar("Tensors", bound=torch.Tensor | Sequence[torch.Tensor])
+X = TypeVar("X", bound=torch.Tensor | Sequence[torch.Tensor])
 
 
 @overload
-def all_reduce(
-    x: Tensors, fmt: Formats, *, async_op: Blocking = ..., **options: Unpack[SumOptions]
-) -> Tensors: ...
+def all_reduce(x: X, fmt: Formats, *, async_op: Blocking = ..., **kw: Unpack[Summing]) -> X: ...
 @overload
-def all_reduce(
-    x: Tensors, fmt: Formats, *, async_op: Async, **options: Unpack[SumOptions]
-) -> Handle[Tensors]: ...
+def all_reduce(x: X, fmt: Formats, *, async_op: Async, **kw: Unpack[Summing]) -> Handle[X]: ...
 @overload
+def all_reduce(x: X, fmt: Formats, *, async_op: bool, **kw: Unpack[Summing]) -> X | Handle[X]: ...
 def all_reduce(
-    x: Tensors, fmt: Formats, *, async_op: bool, **options: Unpack[SumOptions]
-) -> Tensors | Handle[Tensors]: ...
-def all_reduce(
-    x: Tensors,
+    x: X,
     fmt: Formats,
     *,
     op: Op = "sum",
@@ -45,7 +39,7 @@ def all_reduce(
     group: dist.ProcessGroup | None = None,
     async_op: bool = False,
     agree: bool = True,
-) -> Tensors | Handle[Tensors]:
+) -> X | Handle[X]:
     """Sum `x` over the ranks in place, with the same bits on all of them.
 
     It flattens, reduce-scatters and gathers the quantized sum, so values are quantized twice.
@@ -93,12 +87,12 @@ class AllReducePlan(Plan):
             super().__init__(reduce, args)
 
     @overload
-    def __call__(self, x: Tensors, *, async_op: Blocking = ...) -> Tensors: ...
+    def __call__(self, x: X, *, async_op: Blocking = ...) -> X: ...
     @overload
-    def __call__(self, x: Tensors, *, async_op: Async) -> Handle[Tensors]: ...
+    def __call__(self, x: X, *, async_op: Async) -> Handle[X]: ...
     @overload
-    def __call__(self, x: Tensors, *, async_op: bool) -> Tensors | Handle[Tensors]: ...
-    def __call__(self, x: Tensors, *, async_op: bool = False) -> Tensors | Handle[Tensors]:
+    def __call__(self, x: X, *, async_op: bool) -> X | Handle[X]: ...
+    def __call__(self, x: X, *, async_op: bool = False) -> X | Handle[X]:
         """Sum `x` in place, as `all_reduce` does.
 
         Raises:
@@ -120,23 +114,6 @@ class _AllReduce(Reduction):
             for each in args.descriptors
         )
         self.exchange = self.comm.cache.get((self.agreed, self.network), self._build)
-
-    def run(
-        self, x: Any, inputs: Sequence[Input], outs: Sequence[torch.Tensor], async_op: bool
-    ) -> Any:
-        feedback = self.feedback_step()
-        job = Job(
-            self.queue,
-            self.exchange,
-            inputs,
-            outs,
-            self.buffer,
-            self.recipe,
-            feedback,
-            True,
-            self.guard,
-        )
-        return job.submit(self.name, x, async_op, self.counters)
 
     def _build(self) -> Exchange:
         mine = self.agreed.calls[self.comm.rank].tensors

@@ -13,32 +13,27 @@ from fp8comm import exchange
 from fp8comm.collectives.all_gather import Gather
 from fp8comm.collectives.arguments import Arguments, Value
 from fp8comm.collectives.gathered import GatheredStorage, Layout
-from fp8comm.collectives.options import AllToAllOptions, Async, Blocking
+from fp8comm.collectives.options import Async, Blocking, Fmt, Splitting
 from fp8comm.exchange import Network, by_peer, shard_lengths, slices
-from fp8comm.formats import FormatLike
 from fp8comm.runtime import Agreeing, Agreement, Handle, communicator
 from fp8comm.storage import Recipe, StochasticRounding
 
 
 @overload
 def all_to_all(
-    x: Value,
-    fmt: FormatLike | None = ...,
-    *,
-    async_op: Blocking = ...,
-    **options: Unpack[AllToAllOptions],
+    x: Value, fmt: Fmt = ..., *, async_op: Blocking = ..., **kw: Unpack[Splitting]
 ) -> GatheredStorage: ...
 @overload
 def all_to_all(
-    x: Value, fmt: FormatLike | None = ..., *, async_op: Async, **options: Unpack[AllToAllOptions]
+    x: Value, fmt: Fmt = ..., *, async_op: Async, **kw: Unpack[Splitting]
 ) -> Handle[GatheredStorage]: ...
 @overload
 def all_to_all(
-    x: Value, fmt: FormatLike | None = ..., *, async_op: bool, **options: Unpack[AllToAllOptions]
+    x: Value, fmt: Fmt = ..., *, async_op: bool, **kw: Unpack[Splitting]
 ) -> GatheredStorage | Handle[GatheredStorage]: ...
 def all_to_all(
     x: Value,
-    fmt: FormatLike | None = None,
+    fmt: Fmt = None,
     *,
     splits: Sequence[int] | None = None,
     dim: int = 0,

@@ -8,49 +8,34 @@ from typing_extensions import Unpack
 
 from fp8comm import exchange, storage
 from fp8comm.collectives.arguments import Value, one_tensor, warn_if_no_smaller
-from fp8comm.collectives.options import Async, Blocking, SendOptions
+from fp8comm.collectives.options import Async, Blocking, Fmt, Sending, Storage
 from fp8comm.exchange import Message, Piece, whole_tensors
-from fp8comm.formats import FormatLike, get_format
+from fp8comm.formats import get_format
 from fp8comm.runtime import PLAIN, Agreeing, Call, Communicator, Handle, Job, communicator
-from fp8comm.storage import QuantizedTensorStorage, Recipe, StochasticRounding
+from fp8comm.storage import Recipe, StochasticRounding
 
 
 @overload
 def broadcast(
-    x: Value | None,
-    src: int,
-    fmt: FormatLike | None = ...,
-    *,
-    async_op: Blocking = ...,
-    **options: Unpack[SendOptions],
-) -> QuantizedTensorStorage: ...
+    x: Value | None, src: int, fmt: Fmt = ..., *, async_op: Blocking = ..., **kw: Unpack[Sending]
+) -> Storage: ...
 @overload
 def broadcast(
-    x: Value | None,
-    src: int,
-    fmt: FormatLike | None = ...,
-    *,
-    async_op: Async,
-    **options: Unpack[SendOptions],
-) -> Handle[QuantizedTensorStorage]: ...
+    x: Value | None, src: int, fmt: Fmt = ..., *, async_op: Async, **kw: Unpack[Sending]
+) -> Handle[Storage]: ...
 @overload
 def broadcast(
-    x: Value | None,
-    src: int,
-    fmt: FormatLike | None = ...,
-    *,
-    async_op: bool,
-    **options: Unpack[SendOptions],
-) -> QuantizedTensorStorage | Handle[QuantizedTensorStorage]: ...
+    x: Value | None, src: int, fmt: Fmt = ..., *, async_op: bool, **kw: Unpack[Sending]
+) -> Storage | Handle[Storage]: ...
 def broadcast(
     x: Value | None,
     src: int,
-    fmt: FormatLike | None = None,
+    fmt: Fmt = None,
     *,
     rounding: StochasticRounding | None = None,
     group: dist.ProcessGroup | None = None,
     async_op: bool = False,
-) -> QuantizedTensorStorage | Handle[QuantizedTensorStorage]:
+) -> Storage | Handle[Storage]:
     """Give every rank the quantized `x` of one rank.
 
     Args:

@@ -116,9 +116,9 @@ class GatheredStorage:
         layout, is_usual = self._layout, out.dtype == self._dtype
         exchange = layout.exchange if is_usual else layout.decoding_to(out.dtype)
         written = out if storage.is_dense(out) else out.new_empty(out.shape)
-        run = Run(kernels.backend(out), None, (), self._buffer, ())
-        run.outputs = {self._index: written}
-        exchange.check((), run.outputs, self._buffer, self.device)
+        run = Run(None, self._buffer, kernels.backend(out), outputs={self._index: written})
+        kernels.check_buffer("message", self._buffer, exchange.nbytes, self.device)
+        exchange.check((), run.outputs, self.device)
         exchange.finish(run, only=self._index)
         if written is not out:
             out.detach().copy_(written)

@@ -7,32 +7,36 @@ import torch
 import torch.distributed as dist
 
 from fp8comm.collectives.arguments import Outs
+from fp8comm.formats import FormatLike
 from fp8comm.runtime import ErrorFeedback
-from fp8comm.storage import Scale, StochasticRounding
+from fp8comm.storage import QuantizedTensorStorage, Scale, StochasticRounding
 
 Blocking = Literal[False]
 Async = Literal[True]
+Fmt = FormatLike | None
+Storage = QuantizedTensorStorage
+Rank = int | None
 Op = str | dist.ReduceOp | dist.ReduceOp.RedOpType
 
 
-class SendOptions(TypedDict, total=False):
+class Sending(TypedDict, total=False):
     rounding: StochasticRounding | None
     group: dist.ProcessGroup | None
 
 
-class RecvOptions(TypedDict, total=False):
+class Receiving(TypedDict, total=False):
     device: torch.device | str | None
     group: dist.ProcessGroup | None
 
 
-class AllToAllOptions(SendOptions, total=False):
+class Splitting(Sending, total=False):
     splits: Sequence[int] | None
     dim: int
     out: torch.Tensor | None
     agree: bool
 
 
-class GatherOptions(SendOptions, total=False):
+class Gathering(Sending, total=False):
     dim: int | Sequence[int]
     out: Outs
     shared_scale: bool
@@ -41,14 +45,14 @@ class GatherOptions(SendOptions, total=False):
     agree: bool
 
 
-class SumOptions(SendOptions, total=False):
+class Summing(Sending, total=False):
     op: Op
     error_feedback: ErrorFeedback | None
     ranks_per_node: int | None
     agree: bool
 
 
-class ScatterOptions(SumOptions, total=False):
+class Scattering(Summing, total=False):
     dim: int | Sequence[int]
     out: Outs
     scale: Scale | None

@@ -13,6 +13,9 @@ from fp8comm.runtime import Counters, Handle
 from fp8comm.storage import Recipe
 from fp8comm.wire import Descriptor
 
+Inputs = Sequence[Input]
+Tensors = Sequence[torch.Tensor]
+
 
 class Collective:
     name: str
@@ -41,9 +44,7 @@ class Collective:
     def inputs(self, args: Arguments) -> list[Input]:
         return args.inputs()
 
-    def run(
-        self, x: Any, inputs: Sequence[Input], outs: Sequence[torch.Tensor], async_op: bool
-    ) -> Any:
+    def run(self, x: Any, /, inputs: Inputs, outs: Tensors, async_op: bool) -> Any:
         raise NotImplementedError
 
     def warn(self) -> None:

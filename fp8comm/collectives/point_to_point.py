@@ -1,62 +1,36 @@
 """`send`, `recv` and `send_recv`: a descriptor goes first, so a receiver needs to know nothing."""
 
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
 import torch
 import torch.distributed as dist
 from typing_extensions import Unpack
 
-from fp8comm import _streams, _torch_private, _version, exchange
+from fp8comm import _streams, _torch_private, _version, exchange, runtime
 from fp8comm.collectives.arguments import Arguments, Value, one_tensor, warn_if_no_smaller
-from fp8comm.collectives.options import Async, Blocking, RecvOptions, SendOptions
-from fp8comm.exchange import Run, profiled, whole_tensors
-from fp8comm.formats import FormatLike
-from fp8comm.runtime import (
-    PLAIN,
-    Call,
-    Communicator,
-    Handle,
-    Job,
-    MismatchError,
-    Queue,
-    communicator,
-    frames,
-)
-from fp8comm.storage import QuantizedTensorStorage, Recipe, StochasticRounding
+from fp8comm.collectives.options import Async, Blocking, Fmt, Rank, Receiving, Sending, Storage
+from fp8comm.exchange import profiled, whole_tensors
+from fp8comm.runtime import Call, Handle, Job, MismatchError, Queue, frames
+from fp8comm.storage import Recipe, StochasticRounding
 from fp8comm.transport import Pattern, Span, Tag, Transfer
 
 
 @overload
 def send(
-    x: Value,
-    dst: int,
-    fmt: FormatLike | None = ...,
-    *,
-    async_op: Blocking = ...,
-    **options: Unpack[SendOptions],
+    x: Value, dst: int, fmt: Fmt = ..., *, async_op: Blocking = ..., **kw: Unpack[Sending]
 ) -> None: ...
 @overload
 def send(
-    x: Value,
-    dst: int,
-    fmt: FormatLike | None = ...,
-    *,
-    async_op: Async,
-    **options: Unpack[SendOptions],
+    x: Value, dst: int, fmt: Fmt = ..., *, async_op: Async, **kw: Unpack[Sending]
 ) -> Handle[None]: ...
 @overload
 def send(
-    x: Value,
-    dst: int,
-    fmt: FormatLike | None = ...,
-    *,
-    async_op: bool,
-    **options: Unpack[SendOptions],
+    x: Value, dst: int, fmt: Fmt = ..., *, async_op: bool, **kw: Unpack[Sending]
 ) -> Handle[None] | None: ...
 def send(
     x: Value,
     dst: int,
-    fmt: FormatLike | None = None,
+    fmt: Fmt = None,
     *,
     rounding: StochasticRounding | None = None,
     group: dist.ProcessGroup | None = None,
@@ -75,40 +49,31 @@ def send(
     Raises:
         MismatchError: On both ranks, if `x`, `fmt` or `rounding` is bad.
     """
-    comm = communicator(group)
-    peers = _Peers(comm, "send", dst=_other(comm, dst, "dst"))
-    mine = _Outgoing.of(peers, x, fmt, rounding)
-    with comm.health:
-        announced = peers.queue(comm.control_device).start(lambda: peers.swap(mine.call))
-        mine.raise_if_refused(comm)
-        assert mine.args is not None
-        job, _ = peers.payload(mine.args.device, mine, None)
-        result = job.submit("send", None, async_op)
+    peers = _Peers(group, "send", {"dst": dst})
+    peers.describe(x, fmt, rounding)
+    with peers.comm.health:
+        announced = peers.queue().start(peers.swap)
+        peers.raise_if_refused()
+        result = peers.payload()[0].submit("send", None, async_op)
         if not async_op:
             announced.wait()
-    warn_if_no_smaller(comm, mine.call.tensors)
+    peers.warn()
     return result
 
 
 @overload
-def recv(
-    src: int, *, async_op: Blocking = ..., **options: Unpack[RecvOptions]
-) -> QuantizedTensorStorage: ...
+def recv(src: int, *, async_op: Blocking = ..., **kw: Unpack[Receiving]) -> Storage: ...
 @overload
-def recv(
-    src: int, *, async_op: Async, **options: Unpack[RecvOptions]
-) -> Handle[QuantizedTensorStorage]: ...
+def recv(src: int, *, async_op: Async, **kw: Unpack[Receiving]) -> Handle[Storage]: ...
 @overload
-def recv(
-    src: int, *, async_op: bool, **options: Unpack[RecvOptions]
-) -> QuantizedTensorStorage | Handle[QuantizedTensorStorage]: ...
+def recv(src: int, *, async_op: bool, **kw: Unpack[Receiving]) -> Storage | Handle[Storage]: ...
 def recv(
     src: int,
     *,
     device: torch.device | str | None = None,
     group: dist.ProcessGroup | None = None,
     async_op: bool = False,
-) -> QuantizedTensorStorage | Handle[QuantizedTensorStorage]:
+) -> Storage | Handle[Storage]:
     """Receive what a rank passes to `send`.
 
     In a group with NCCL the host waits for the descriptor, even with `async_op`.
@@ -124,77 +89,62 @@ def recv(
     Raises:
         MismatchError: If the sender had a bad argument.
     """
-    comm = communicator(group)
-    peers = _Peers(comm, "send", src=_other(comm, src, "src"))
-    target = None if device is None else torch.device(device)
+    peers = _Peers(group, "send", {"src": src})
+    comm, target = peers.comm, None if device is None else torch.device(device)
     if target is not None and target.type == "cuda" and target.index is None:
         target = comm.device_of_type("cuda")  # A worker thread has a current device of its own.
 
-    def prepare(theirs: Call) -> tuple[Job, QuantizedTensorStorage]:
-        _raise_if_refused(theirs, src)
-        is_there = target is not None and target.type == theirs.device
-        arrival = target if target and is_there else comm.device_of_type(theirs.device)
-        return peers.payload(arrival, None, theirs)
-
-    def receive(job: Job, received: QuantizedTensorStorage) -> QuantizedTensorStorage:
+    def receive() -> Storage:
+        if prepared is None:
+            peers.swap()
+            peers.raise_if_refused()
+        job, received = prepared or peers.payload(target)
         job()
         return received if target is None else received.to(target)
 
-    queue, parts = peers.queue(comm.control_device), []
     with comm.health, profiled("recv"):
+        queue, prepared, written = peers.queue(), None, []
         if "nccl" in comm.backends.values() or _streams.has_streams(comm.control_device):
             # NCCL's part must be enqueued by the calling thread, in call order.
-            job, received = prepare(queue.run_for_host(lambda: peers.swap(None)))
-            queue, parts, work = job.queue, [received.data], lambda: receive(job, received)
-        else:
-            work = lambda: receive(*prepare(peers.swap(None)))  # noqa: E731
+            queue.run_for_host(peers.swap)
+            peers.raise_if_refused()
+            prepared = peers.payload(target)
+            queue, written = prepared[0].queue, [prepared[1].data]
         if not async_op:
-            return queue.run(work)
-        handle = queue.start(work, parts)
-    handle._written = parts
+            return queue.run(receive)
+        handle = queue.start(receive, written)
+    handle._written = written
     return handle
 
 
 @overload
 def send_recv(
     x: Value | None,
-    dst: int | None,
-    src: int | None,
-    fmt: FormatLike | None = ...,
+    dst: Rank,
+    src: Rank,
+    fmt: Fmt = ...,
     *,
     async_op: Blocking = ...,
-    **options: Unpack[SendOptions],
-) -> QuantizedTensorStorage | None: ...
+    **kw: Unpack[Sending],
+) -> Storage | None: ...
 @overload
 def send_recv(
-    x: Value | None,
-    dst: int | None,
-    src: int | None,
-    fmt: FormatLike | None = ...,
-    *,
-    async_op: Async,
-    **options: Unpack[SendOptions],
-) -> Handle[QuantizedTensorStorage | None]: ...
+    x: Value | None, dst: Rank, src: Rank, fmt: Fmt = ..., *, async_op: Async, **kw: Unpack[Sending]
+) -> Handle[Storage | None]: ...
 @overload
 def send_recv(
-    x: Value | None,
-    dst: int | None,
-    src: int | None,
-    fmt: FormatLike | None = ...,
-    *,
-    async_op: bool,
-    **options: Unpack[SendOptions],
-) -> QuantizedTensorStorage | Handle[QuantizedTensorStorage | None] | None: ...
+    x: Value | None, dst: Rank, src: Rank, fmt: Fmt = ..., *, async_op: bool, **kw: Unpack[Sending]
+) -> Storage | Handle[Storage | None] | None: ...
 def send_recv(
     x: Value | None,
     dst: int | None,
     src: int | None,
-    fmt: FormatLike | None = None,
+    fmt: Fmt = None,
     *,
     rounding: StochasticRounding | None = None,
     group: dist.ProcessGroup | None = None,
     async_op: bool = False,
-) -> QuantizedTensorStorage | Handle[QuantizedTensorStorage | None] | None:
+) -> Storage | Handle[Storage | None] | None:
     """Send `x` to one rank while receiving from another, as one step of a ring or a chain.
 
     Both peers call `send_recv` too. The host waits for the descriptor, even with `async_op`.
@@ -213,134 +163,109 @@ def send_recv(
     Raises:
         MismatchError: On a rank with a bad `x`, `fmt` or `rounding`, and on its `dst`.
     """
-    comm = communicator(group)
-    to = None if dst is None else comm.group_rank(dst, "dst")
-    source = None if src is None else comm.group_rank(src, "src")
-    if (to == comm.rank) != (source == comm.rank) or to is source is None:
-        raise ValueError(f"dst {dst} and src {src} must name another rank, or both be this one")
-    peers = _Peers(comm, "send_recv", to, source)
-    mine = None if to is None else _Outgoing.of(peers, x, fmt, rounding)
-    with comm.health:
-        control = peers.queue(comm.control_device)
-        theirs = control.run_for_host(lambda: peers.swap(mine and mine.call))
+    ends = {end: rank for end, rank in (("dst", dst), ("src", src)) if rank is not None}
+    peers = _Peers(group, "send_recv", ends)
+    if dst is not None:
+        peers.describe(x, fmt, rounding)
+    with peers.comm.health:
+        peers.queue().run_for_host(peers.swap)
         # A refusal stops its own message only, since the ring's other ranks know nothing of it.
-        sent = mine if mine and mine.args else None
-        arriving = theirs if theirs and not theirs.refusal else None
-        device = (
-            sent.args.device
-            if sent and sent.args
-            else comm.device_of_type(theirs.device if theirs else None)
-        )
-        if arriving and arriving.device != device.type:
-            raise RuntimeError(f"rank {src} sends a {arriving.device} tensor, but x is on {device}")
-        job, received = peers.payload(device, sent, arriving)
-        is_whole = sent is mine and arriving is theirs
-        result = job.submit("send_recv", received, async_op and is_whole)
-    if mine:
-        mine.raise_if_refused(comm)
-        warn_if_no_smaller(comm, mine.call.tensors)
-    if theirs:
-        _raise_if_refused(theirs, src)
+        job, received = peers.payload()
+        result = job.submit("send_recv", received, async_op and not peers.refusals())
+    peers.raise_if_refused()
+    peers.warn()
     return result
 
 
-class _Outgoing(NamedTuple):
-    """What a rank sends. The receiver is waiting, so after a bad argument it gets the cause."""
+class _Peers:
+    """One call's dealings with the rank that it sends to, and the one that it receives from."""
 
-    call: Call
-    args: Arguments | None = None
-    recipe: Recipe = PLAIN
-    error: Exception | None = None
-
-    @staticmethod
-    def of(
-        peers: "_Peers", x: object, fmt: FormatLike | None, rounding: StochasticRounding | None
-    ) -> "_Outgoing":
-        try:
-            args = one_tensor(peers.comm, x, fmt, peers.name)
-            if not peers.comm.has_pairs(args.device):
-                raise ValueError("gloo cannot send CUDA tensors point to point; use NCCL")
-            call = Call(peers.name, (), args.descriptors, device=args.device.type)
-            return _Outgoing(call, args, args.checked(Recipe(None, rounding)))
-        except Exception as error:
-            return _Outgoing(frames.refusal(peers.name, error), error=error)
-
-    def raise_if_refused(self, comm: Communicator) -> None:
-        _raise_if_refused(self.call, comm.global_ranks[comm.rank], self.error)
-
-
-class _Peers(NamedTuple):
-    """The group ranks that one call sends to and receives from."""
-
-    comm: Communicator
-    name: str
-    dst: int | None = None
-    src: int | None = None
-
-    @property
-    def way(self) -> tuple[Pattern, Tag]:
-        return (
-            (Pattern.ONE_WAY, Tag.SEND) if self.name == "send" else (Pattern.PAIRS, Tag.SEND_RECV)
+    def __init__(self, group: dist.ProcessGroup | None, name: str, ends: dict[str, int]) -> None:
+        self.comm, self._name = runtime.communicator(group), name
+        ranks = {end: self.comm.group_rank(rank, end) for end, rank in ends.items()}
+        self._dst: Any = ranks.get("dst")
+        self._src: Any = ranks.get("src")
+        own = [end for end, rank in ranks.items() if rank == self.comm.rank]
+        if len(own) == 1:  # Both at once are a ring of one rank.
+            raise ValueError(f"{own[0]} is {ends[own[0]]}, this rank itself")
+        if not ends:
+            raise ValueError("dst and src are both None")
+        self._way = (
+            (Pattern.ONE_WAY, Tag.SEND) if name == "send" else (Pattern.PAIRS, Tag.SEND_RECV)
         )
+        self._mine = self._theirs = Call("")
+        self._args: Arguments | None = None
+        self._recipe, self._error = runtime.PLAIN, list[Exception]()
 
-    def queue(self, device: torch.device) -> Queue:
-        return self.comm.queue(device, (self.dst, self.src) if self.name == "send" else self.name)
+    def describe(self, x: object, fmt: Fmt, rounding: StochasticRounding | None) -> None:
+        """The receiver is waiting, so after a bad argument it gets the cause."""
+        try:
+            args = one_tensor(self.comm, x, fmt, self._name)
+            if not self.comm.has_pairs(args.device):
+                raise ValueError("gloo cannot send CUDA tensors point to point; use NCCL")
+            self._recipe, self._args = args.checked(Recipe(None, rounding)), args
+            self._mine = Call(self._name, (), args.descriptors, device=args.device.type)
+        except Exception as error:
+            self._mine, self._error = frames.refusal(self._name, error), [error]
 
-    def swap(self, mine: Call | None) -> Any:
-        """Send a descriptor, and return the `Call` that arrives. It runs as a job."""
-        if self.dst == self.comm.rank:
-            return mine
-        frame, first = frames.encode(mine) if mine else b"", frames.FRAME_BYTES
-        theirs = self._move(frame[:first], 0 if self.src is None else first)
-        theirs += self._move(frame[first:], frames.length(theirs) - first if theirs else 0)
-        if self.src is None:
-            return None
-        if frames.version(theirs) != _version.__version__:
-            there, here = (self.comm.global_ranks[rank] for rank in (self.src, self.comm.rank))
+    def queue(self, device: torch.device | None = None) -> Queue:
+        name = (self._dst, self._src) if self._name == "send" else self._name
+        return self.comm.queue(device or self.comm.control_device, name)
+
+    def swap(self) -> None:
+        """Send our descriptor, and receive theirs. It runs as a job."""
+        if self._dst == self.comm.rank:
+            self._theirs = self._mine
+            return
+        mine, first = b"" if self._dst is None else frames.encode(self._mine), frames.FRAME_BYTES
+        theirs = self._move(mine[:first], 0 if self._src is None else first)
+        theirs += self._move(mine[first:], frames.length(theirs) - first if theirs else 0)
+        if theirs and frames.version(theirs) != _version.__version__:
+            there, here = (self.comm.global_ranks[rank] for rank in (self._src, self.comm.rank))
             raise MismatchError(
                 f"fp8comm needs the same version on all ranks, but rank {there} has "
                 f"{frames.version(theirs)} and rank {here} has {_version.__version__}"
             )
-        return frames.decode(theirs)
+        if theirs:
+            self._theirs = frames.decode(theirs)
 
-    def payload(
-        self, device: torch.device, mine: _Outgoing | None, theirs: Call | None
-    ) -> tuple[Job, Any]:
+    def payload(self, wanted: torch.device | None = None) -> tuple[Job, Any]:
         """The job that moves the tensors, and the storage that it fills, if any."""
-        queue, args = self.queue(device), mine.args if mine else None
-        outgoing = [(self.dst, whole_tensors(args.descriptors))] if args else []
-        incoming = [(self.src, whole_tensors(theirs.tensors))] if theirs else []
+        args, kind, arriving = self._args, self._theirs.device, self._theirs.tensors
+        device = wanted if wanted and wanted.type == kind else self.comm.device_of_type(kind)
+        if args and kind not in (None, args.device.type):
+            raise RuntimeError(f"a {kind} tensor is arriving, but x is on {args.device}")
+        queue = self.queue(args.device if args else device)
         network = self.comm.network(queue, self.comm.assumed_topology())
-        moves = exchange.send_recv(
-            network, *self.way, outgoing, incoming, args.stored if args else ()
-        )
-        buffer = queue.transport.allocate(moves.nbytes) if theirs or not args else None
-        inputs, recipe = args.inputs() if args else [], mine.recipe if mine else PLAIN
-        received = theirs.tensors[0].view(buffer, 0) if theirs and buffer is not None else None
-        return Job(queue, moves, inputs, (), buffer, recipe), received
+        outgoing = {self._dst: whole_tensors(args.descriptors)} if args else {}
+        incoming = {self._src: whole_tensors(arriving)} if arriving else {}
+        inputs, stored = (args.inputs(), args.stored) if args else ([], ())
+        moves = exchange.send_recv(network, *self._way, outgoing, incoming, stored)
+        buffer: Any = queue.transport.allocate(moves.nbytes) if arriving or not args else None
+        job = Job(queue, moves, inputs, (), buffer, self._recipe)
+        return job, arriving[0].view(buffer, 0) if arriving else None
+
+    def refusals(self) -> list[str]:
+        ranks = self.comm.global_ranks
+        return [
+            f"{self._name} got a bad argument on rank {ranks[rank]}: {call.refusal}"
+            for rank, call in ((self.comm.rank, self._mine), (self._src, self._theirs))
+            if call.refusal
+        ]
+
+    def raise_if_refused(self) -> None:
+        if refusals := self.refusals():
+            raise MismatchError(refusals[0]) from next(iter(self._error), None)
+
+    def warn(self) -> None:
+        warn_if_no_smaller(self.comm, self._mine.tensors)
 
     def _move(self, data: bytes, nbytes: int) -> bytes:
         if not (data or nbytes):
             return b""
-        sends = [Span(self.dst, nbytes, len(data))] if data and self.dst is not None else []
-        receives = [Span(self.src, 0, nbytes)] if nbytes and self.src is not None else []
-        (pattern, tag), via = self.way, self.queue(self.comm.control_device).transport
+        sends = [Span(self._dst, nbytes, len(data))] if data else []
+        receives = [Span(self._src, 0, nbytes)] if nbytes else []
+        transfer = Transfer(self._way[0], [sends], [receives], self._way[1])
         with _torch_private.real_tensors():
-            buffer = _streams.upload(bytes(nbytes) + data, via.device)
-            exchange.raw(Transfer(pattern, [sends], [receives], tag)).start(
-                Run(None, via, (), buffer, ())
-            )
+            buffer = frames.move(self.queue().transport, transfer, bytes(nbytes) + data)
             return _streams.download(buffer[:nbytes]) if nbytes else b""
-
-
-def _raise_if_refused(call: Call, rank: int | None, cause: Exception | None = None) -> None:
-    if call.refusal:
-        message = f"{call.operation} got a bad argument on rank {rank}: {call.refusal}"
-        raise MismatchError(message) from cause
-
-
-def _other(comm: Communicator, global_rank: int, name: str) -> int:
-    peer = comm.group_rank(global_rank, name)
-    if peer == comm.rank:
-        raise ValueError(f"{name} is {global_rank}, this rank itself")
-    return peer

@@ -9,35 +9,35 @@ import torch.distributed as dist
 from typing_extensions import Unpack
 
 from fp8comm import exchange, kernels
-from fp8comm.collectives.arguments import Arguments, Formats, Outs, Value, Values, share_memory
+from fp8comm.collectives.arguments import Arguments, Formats, Outs, Value, Values
 from fp8comm.collectives.gathered import promoted
-from fp8comm.collectives.options import Async, Blocking, Op, ScatterOptions
-from fp8comm.collectives.plan import Plan
+from fp8comm.collectives.options import Async, Blocking, Op, Scattering
+from fp8comm.collectives.plan import Inputs, Plan, Tensors
 from fp8comm.collectives.reductions import Reduction, local_dtype
 from fp8comm.exchange import Exchange, Input, Sums, by_peer, shard_lengths, slices
-from fp8comm.runtime import Agreeing, ErrorFeedback, Handle, Job, communicator
+from fp8comm.runtime import Agreeing, ErrorFeedback, Handle, communicator
 from fp8comm.storage import Recipe, Scale, StochasticRounding
 
 
 @overload
 def reduce_scatter(
-    x: Value, fmt: Formats = ..., *, async_op: Blocking = ..., **options: Unpack[ScatterOptions]
+    x: Value, fmt: Formats = ..., *, async_op: Blocking = ..., **kw: Unpack[Scattering]
 ) -> torch.Tensor: ...
 @overload
 def reduce_scatter(
-    x: Values, fmt: Formats = ..., *, async_op: Blocking = ..., **options: Unpack[ScatterOptions]
+    x: Values, fmt: Formats = ..., *, async_op: Blocking = ..., **kw: Unpack[Scattering]
 ) -> list[torch.Tensor]: ...
 @overload
 def reduce_scatter(
-    x: Value, fmt: Formats = ..., *, async_op: Async, **options: Unpack[ScatterOptions]
+    x: Value, fmt: Formats = ..., *, async_op: Async, **kw: Unpack[Scattering]
 ) -> Handle[torch.Tensor]: ...
 @overload
 def reduce_scatter(
-    x: Values, fmt: Formats = ..., *, async_op: Async, **options: Unpack[ScatterOptions]
+    x: Values, fmt: Formats = ..., *, async_op: Async, **kw: Unpack[Scattering]
 ) -> Handle[list[torch.Tensor]]: ...
 @overload
 def reduce_scatter(
-    x: Value | Values, fmt: Formats = ..., *, async_op: bool, **options: Unpack[ScatterOptions]
+    x: Value | Values, fmt: Formats = ..., *, async_op: bool, **kw: Unpack[Scattering]
 ) -> torch.Tensor | list[torch.Tensor] | Handle[Any]: ...
 def reduce_scatter(
     x: Value | Values,
@@ -167,26 +167,12 @@ class _Scatter(Reduction):
         ]
         return args.split_inputs(self.dims, lengths, not self.network.topology.has_two_levels)
 
-    def run(
-        self, x: Any, inputs: Sequence[Input], outs: Sequence[torch.Tensor], async_op: bool
-    ) -> Any:
+    def run(self, x: Any, /, inputs: Inputs, outs: Tensors, async_op: bool) -> Any:
         outs = outs or self._results or self._new_results()
         dtypes = tuple(map(_DTYPE, outs))
         if dtypes != self._out_dtypes:
             self._choose(dtypes)
-        feedback, in_place = self.feedback_step(), share_memory(inputs, outs)
-        job = Job(
-            self.queue,
-            self.exchange,
-            inputs,
-            outs,
-            self.buffer,
-            self.recipe,
-            feedback,
-            in_place,
-            self.guard,
-        )
-        return job.submit(self.name, [*outs] if self.is_list else outs[0], async_op, self.counters)
+        return super().run([*outs] if self.is_list else outs[0], inputs, outs, async_op)
 
     def _new_results(self) -> list[torch.Tensor]:
         with torch.inference_mode(False):

@@ -3,16 +3,17 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from fp8comm import _torch_private, runtime
-from fp8comm.collectives.arguments import Arguments, spelled
+from fp8comm.collectives.arguments import Arguments, share_memory, spelled
 from fp8comm.collectives.options import Op
-from fp8comm.collectives.plan import Collective
+from fp8comm.collectives.plan import Collective, Inputs, Tensors
 from fp8comm.exchange import Scaling
-from fp8comm.runtime import Agreeing, Agreement, Call, ErrorFeedback, FeedbackStep, MismatchError
+from fp8comm.runtime import Agreeing, Agreement, Call, ErrorFeedback, Job, MismatchError
 from fp8comm.storage import Recipe
 
 _UNCHECKED = " unchecked"
@@ -48,13 +49,19 @@ class Reduction(Collective):
     def lay_out(self, args: Arguments) -> None:
         raise NotImplementedError
 
-    def feedback_step(self) -> FeedbackStep | None:
-        if self.feedback is None:
-            return None
-        self.feedback._check(self._usage)  # A plan's may have been loaded or reset since.
+    def run(self, result: Any, /, inputs: Inputs, outs: Tensors, async_op: bool) -> Any:
+        sizes = self.exchange.residual_sizes
+        step = self._bound(self.feedback)._step(sizes, self.device) if self.feedback else None
+        in_place = self.is_in_place or share_memory(inputs, outs)
+        options = (self.buffer, self.recipe, step, in_place, self.guard)
+        job = Job(self.queue, self.exchange, inputs, outs, *options)
+        return job.submit(self.name, result, async_op, self.counters)
+
+    def _bound(self, feedback: ErrorFeedback) -> ErrorFeedback:
+        feedback._check(self._usage)  # A plan's may have been loaded or reset since.
         sizes, nodes = self.exchange.residual_sizes, self.network.topology.fingerprint
-        self.feedback._bind(self._usage, nodes, sum(sizes), self.device)
-        return self.feedback._step(sizes, self.device)
+        feedback._bind(self._usage, nodes, sum(sizes), self.device)
+        return feedback
 
     def warn(self) -> None:
         super().warn()
@@ -89,7 +96,8 @@ class Reduction(Collective):
                 )
         again = with_peers and any(nodes and nodes.endswith(_UNCHECKED) for nodes in found)
         with Agreeing(self.comm, self.name, again) as ranks:
-            self.feedback_step()
+            if self.feedback:
+                self._bound(self.feedback)
             if again:
                 ranks.agree(Call(self.name))
 

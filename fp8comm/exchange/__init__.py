@@ -6,7 +6,7 @@ steps, from which `gather`, `reduce`, `all_reduce` and `ring` build exchanges.
 
 from fp8comm.exchange.all_reduce import Part, all_reduce
 from fp8comm.exchange.exchange import Exchange, Traffic, profiled, take
-from fp8comm.exchange.gather import all_gather, all_to_all, broadcast, raw, send_recv
+from fp8comm.exchange.gather import all_gather, all_to_all, broadcast, send_recv
 from fp8comm.exchange.message import (
     Message,
     Piece,
@@ -19,7 +19,7 @@ from fp8comm.exchange.message import (
 )
 from fp8comm.exchange.reduce import reduce_scatter
 from fp8comm.exchange.ring import ring_gather, ring_scatter
-from fp8comm.exchange.steps import Input, Move, Pack, Pause, Post, Run, Scaling, Send, Step, Wait
+from fp8comm.exchange.steps import Input, Move, Pause, Post, Run, Scaling, Step, Wait
 from fp8comm.exchange.tables import Sums
 from fp8comm.exchange.topology import Network, Topology, consecutive
 from fp8comm.exchange.transfers import equal_slots

@@ -1,5 +1,6 @@
 """An exchange: one rank's side of a collective, prepared once and run any number of times."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -11,17 +12,7 @@ import torch
 
 from fp8comm import _torch_private, kernels
 from fp8comm.exchange.message import Slot
-from fp8comm.exchange.steps import (
-    Input,
-    Launch,
-    Outputs,
-    Post,
-    Reduce,
-    Run,
-    Step,
-    Unpack,
-    View,
-)
+from fp8comm.exchange.steps import Input, Launch, Outputs, Post, Reduce, Run, Step, Unpack, View
 from fp8comm.formats import Format
 from fp8comm.kernels import Table
 
@@ -54,7 +45,11 @@ class Stage(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Exchange:
-    """It owns no memory and no group, so it can be cached and shared."""
+    """It owns no memory and no group, so it can be cached and shared.
+
+    To `take` its steps is to `start` and `finish` at once, and decode one chunk while the next is
+    under way.
+    """
 
     nbytes: int
     """The size of the buffer that each run in flight needs."""
@@ -75,17 +70,7 @@ class Exchange:
         for index in self._finishing if only is None else [only]:
             take(self._finishing.get(index, ()), run)
 
-    def run(self, run: Run) -> None:
-        """`start` and `finish` at once, so that a chunk is decoded while the next is under way."""
-        take(self.steps, run)
-
-    def check(
-        self,
-        inputs: Sequence[Input],
-        outputs: Outputs,
-        buffer: torch.Tensor | None,
-        device: torch.device,
-    ) -> None:
+    def check(self, inputs: Sequence[Input], outputs: Outputs, device: torch.device) -> None:
         """Native code sees only pointers, so this checks once for all of a run's launches."""
         reads, writes = self._extents
         for index, tensor in enumerate(inputs):
@@ -93,8 +78,6 @@ class Exchange:
                 kernels.check_buffer("input", tensor, reads.get(index, 0), device)
         for index, out in outputs.items() if isinstance(outputs, dict) else enumerate(outputs):
             kernels.check_buffer("output", out, writes.get(index, 0), device)
-        if buffer is not None:
-            kernels.check_buffer("message", buffer, self.nbytes, device)
 
     @property
     def tables(self) -> list[Table]:
@@ -150,34 +133,26 @@ class Exchange:
     @functools.cached_property
     def _extents(self) -> tuple[dict[int, int], dict[int, int]]:
         """How many bytes of each input and each output the tables reach."""
-        reads: dict[int, int] = {}
-        writes: dict[int, int] = {}
-
-        def reach(side: dict[int, int], index: int, nbytes: int) -> None:
-            side[index] = max(side.get(index, 0), nbytes)
-
+        reads, writes = collections.Counter[int](), collections.Counter[int]()
         for step in self.steps:
             if isinstance(step, Launch):
-                extents = step.table.extents
+                extents, is_sum = step.table.extents, isinstance(step, Reduce)
                 assert extents.message <= self.nbytes
-                if not isinstance(step, Reduce):
-                    reach(
-                        writes if isinstance(step, Unpack) else reads, step.tensor, extents.tensor
-                    )
-                    continue
-                reach(reads, step.tensor, extents.own)
-                if step.is_final:
-                    reach(writes, step.target, step.table.sum_extent(step.itemsize))
+                side = writes if isinstance(step, Unpack) else reads
+                side[step.tensor] = max(
+                    side[step.tensor], extents.own if is_sum else extents.tensor
+                )
+            if isinstance(step, Reduce) and step.is_final:
+                writes[step.target] = max(writes[step.target], step.table.sum_extent(step.itemsize))
         return reads, writes
 
 
 def take(steps: Iterable[Step], run: Run) -> None:
-    if not _torch_private.profiler_is_on():
-        for step in steps:
-            step.run(run)
-        return
     for step in steps:
-        with profiled(step.label):
+        if _torch_private.profiler_is_on():
+            with profiled(step.label):
+                step.run(run)
+        else:
             step.run(run)
 
 

@@ -4,8 +4,7 @@ A message that is sent says where its pieces lie in the inputs, and one that arr
 belong in the outputs. The inputs in `stored` come quantized.
 """
 
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
 
 from fp8comm.exchange import tables, transfers
 from fp8comm.exchange.exchange import Exchange, Traffic
@@ -98,31 +97,24 @@ def send_recv(
     network: Network,
     pattern: Pattern,
     tag: Tag,
-    outgoing: Sequence[tuple[Any, Message]],
-    incoming: Sequence[tuple[Any, Message]],
+    outgoing: Mapping[int, Message],
+    incoming: Mapping[int, Message],
     stored: Collection[int] = (),
 ) -> Exchange:
     """Send to at most one peer, and receive from at most one, at offset 0.
 
     A message to this rank itself is packed straight into that place.
     """
-    receives = [(peer, Slot(message)) for peer, message in incoming if peer != network.rank]
+    receives = [(peer, Slot(message)) for peer, message in incoming.items() if peer != network.rank]
     start = sum(slot.message.nbytes for _, slot in receives)
-    mine, nbytes = lay_out((Slot(message) for _, message in outgoing), start)
-    sends = [(peer, mine[0]) for peer, _ in outgoing if peer != network.rank]
+    mine, nbytes = lay_out(map(Slot, outgoing.values()), start)
+    sends = [(peer, mine[0]) for peer in outgoing if peer != network.rank]
     transfer = transfers.transfer(network, pattern, sends, receives, tag)
     steps, packs = tables.packing(mine, network.chunk_bytes, stored)
     traffic = transfers.sent(network, transfer).plus(transfers.unquantized(network, sends))
     return Exchange(
         nbytes, steps + transfers.pipeline(transfer, packs), traffic, tables.stages(mine)
     )
-
-
-def raw(transfer: Transfer) -> Exchange:
-    """Move bytes that already lie in the buffer."""
-    spans = [span for side in (transfer.sends, transfer.receives) for span in side[0]]
-    nbytes = max((span.offset + span.nbytes for span in spans), default=0)
-    return Exchange(nbytes, transfers.pipeline(transfer))
 
 
 def _spread(network: Network, slots: Sequence[Slot]) -> tuple[Transfer, Transfer | None]:

@@ -8,7 +8,7 @@ import torch
 
 from fp8comm.kernels import NO_OPTIONS, Packed, PackOptions, Table
 from fp8comm.storage import QuantizedTensorStorage
-from fp8comm.transport import Posted, Transfer
+from fp8comm.transport import Transfer
 from fp8comm.wire import Descriptor
 
 Input = torch.Tensor | Sequence[QuantizedTensorStorage]
@@ -37,15 +37,14 @@ class Scaling(NamedTuple):
 class Run:
     """The memory and the transfers of one run of an exchange."""
 
-    __slots__ = ("buffer", "kernels", "options", "outputs", "packed", "posted", "tensors", "via")
-
     def __init__(
         self,
-        kernels: Any,
         via: Any,
-        inputs: Sequence[Input],
         buffer: torch.Tensor,
-        options: Sequence[PackOptions],
+        kernels: Any = None,
+        inputs: Sequence[Input] = (),
+        outputs: Outputs = (),
+        options: Sequence[PackOptions] = (),
         views: Sequence[View] = (),
     ) -> None:
         self.kernels, self.via, self.buffer, self.options = kernels, via, buffer, options
@@ -54,8 +53,7 @@ class Run:
         for offset, nbytes, dtype in views:
             self.tensors.append(buffer.narrow(0, offset, nbytes).view(dtype))
         self.tensors.append(buffer)
-        self.outputs: Outputs = ()
-        self.posted: dict[Transfer, Posted] = {}
+        self.outputs, self.posted = outputs, dict[Transfer, Any]()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -69,7 +67,7 @@ class Step:
         return None
 
     def run(self, run: Run) -> None:
-        raise NotImplementedError
+        """Do the step's one thing."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -179,12 +177,12 @@ class Post(Move):
 
 class Send(Move):
     def run(self, run: Run) -> None:
-        run.posted[self.transfer].send(self.chunk)
+        run.via.send(run.posted[self.transfer], self.chunk)
 
 
 class Wait(Move):
     def run(self, run: Run) -> None:
-        run.posted[self.transfer].wait(self.chunk)
+        run.via.wait(run.posted[self.transfer], self.chunk)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -193,6 +191,3 @@ class Pause(Step):
 
     rank: int
     chunk: int
-
-    def run(self, run: Run) -> None:
-        pass

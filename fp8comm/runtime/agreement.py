@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 from fp8comm import _streams, _text, _torch_private
-from fp8comm.exchange import Network, Run, Topology, consecutive, equal_slots, profiled, raw
+from fp8comm.exchange import Network, Topology, consecutive, equal_slots, profiled
 from fp8comm.runtime import frames, nodes
 from fp8comm.runtime.communicator import Communicator, communicator
 from fp8comm.runtime.frames import FRAME_BYTES, Call
@@ -139,11 +139,9 @@ def detect_topology(group: dist.ProcessGroup | None = None) -> Topology:
 def _share(comm: Communicator, queue: Queue, mine: bytes) -> tuple[bytes, ...]:
     def gather(data: bytes) -> tuple[bytes, ...]:
         nbytes, network = len(data), Network(comm.rank, consecutive(comm.size, comm.size))
-        exchange = comm.cache.get(("frames", nbytes), lambda: raw(equal_slots(network, nbytes)))
+        slots = comm.cache.get(("frames", nbytes), lambda: equal_slots(network, nbytes))
         # Every slot starts with our frame, so torch's fake backend, which moves nothing, agrees.
-        buffer = _streams.upload(data * comm.size, queue.transport.device)
-        exchange.start(Run(None, queue.transport, (), buffer, ()))
-        whole = _streams.download(buffer)
+        whole = _streams.download(frames.move(queue.transport, slots, data * comm.size))
         return tuple(whole[start : start + nbytes] for start in range(0, len(whole), nbytes))
 
     starts = gather(mine[:FRAME_BYTES])

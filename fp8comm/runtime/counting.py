@@ -54,7 +54,7 @@ class Counters:
 _lock = threading.Lock()
 _totals = Counters()
 _counting = [_totals]
-_measuring: list[Counters] = []
+measuring: list[Counters] = []
 
 
 def counters() -> Counters:
@@ -70,7 +70,7 @@ def count(*, error: bool = False) -> Iterator[Counters]:
     With `error`, also decode all that is quantized, which is slow, to measure `relative_error`.
     """
     block = Counters()
-    lists = (_counting, _measuring) if error else (_counting,)
+    lists = (_counting, measuring) if error else (_counting,)
     with _lock:
         for active in lists:
             active.append(block)
@@ -93,18 +93,15 @@ def record(traffic: Traffic, also: Sequence[Counters] = ()) -> None:
             each.plain_bytes_between_nodes += traffic.plain_between_nodes
 
 
-def kernels_for(tensor: torch.Tensor) -> Any:
-    """The kernels' backend. Under `count(error=True)`, its `pack` also measures what it loses."""
-    backend = kernels.backend(tensor)
-    if not _measuring:
-        return backend
+def measured(backend: Any) -> Any:
+    """A backend of the kernels whose `pack` also adds what it loses to those `measuring`."""
 
     def pack(table: kernels.Table, x: torch.Tensor, packed: kernels.Packed, options: Any) -> None:
         backend.pack(table, x, packed, options)
         if not table.format.is_exact:
             squares = kernels.squared_error(table, x, packed).cpu()
             with _lock:
-                for each in _measuring:
+                for each in measuring:
                     each._squares = squares if each._squares is None else each._squares + squares
 
     return types.SimpleNamespace(**vars(backend) | {"pack": pack})

@@ -5,7 +5,10 @@ import json
 import struct
 from typing import Any, NamedTuple
 
-from fp8comm import _version
+import torch
+
+from fp8comm import _streams, _version
+from fp8comm.transport import Transfer, Transport
 from fp8comm.wire import Descriptor
 
 # These two never change, so that any two releases can tell each other that they differ.
@@ -47,6 +50,14 @@ def encode(call: Call, node: bytes = b"") -> bytes:
 def decode(frame: bytes) -> Call:
     call = Call(*_tuples(json.loads(frame[_HEADER.size :])))
     return call._replace(tensors=tuple(map(Descriptor.from_json, call.tensors)))
+
+
+def move(via: Transport, transfer: Transfer, data: bytes) -> torch.Tensor:
+    """Make a transfer of one chunk, on a buffer that starts as `data`."""
+    buffer = _streams.upload(data, via.device)
+    via.send(posted := via.post(transfer, buffer), 0)
+    via.wait(posted, 0)
+    return buffer
 
 
 def version(start: bytes) -> str:

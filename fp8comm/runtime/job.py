@@ -1,18 +1,17 @@
 """One run of an exchange, with all that callers would otherwise repeat around it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from fp8comm import _torch_private, kernels
 from fp8comm._streams import StreamGuard
-from fp8comm.exchange import Exchange, Input, Run, profiled
+from fp8comm.exchange import Exchange, Input, Run, profiled, take
 from fp8comm.kernels import NO_OPTIONS, PackOptions
 from fp8comm.runtime import counting
 from fp8comm.runtime.counting import Counters
 from fp8comm.runtime.feedback import FeedbackStep
-from fp8comm.runtime.handle import Handle, resolved
 from fp8comm.runtime.queues import Queue
 from fp8comm.storage import QuantizedTensorStorage, Recipe
 
@@ -54,7 +53,7 @@ class Job:
         self.is_shape_only = _torch_private.is_shape_only(example)
         if self.is_shape_only:
             return
-        exchange.check(inputs, self._written, buffer, queue.transport.device)
+        exchange.check(inputs, self._written, queue.transport.device)
         if recipe.rounding:
             self._options = [recipe.rounded(stage.format, example) for stage in exchange.stages]
 
@@ -64,12 +63,16 @@ class Job:
         """Count it, and run it after the queue's earlier jobs. Gives `result`, or its handle."""
         self._result = result
         counting.record(self._exchange.traffic, counters)
+        if not (async_op or _torch_private.profiler_is_on()):
+            return self.queue.run(self)
         with profiled(name):
-            return self.start(self._tensors()) if async_op else self.queue.run(self)
-
-    def start(self, touched: Iterable[torch.Tensor] = ()) -> Handle[Any]:
-        # A worker thread would not be under the caller's `FakeTensorMode`.
-        handle = Handle(resolved(self())) if self.is_shape_only else self.queue.start(self, touched)
+            if not async_op:
+                return self.queue.run(self)
+            state = (self._options, self._scale, self._feedback and self._feedback.tensors)
+            touched = _tensors((self._inputs, self._outs, self._written, self._buffer, state))
+            # A worker thread would not be under the caller's `FakeTensorMode`.
+            start = Queue.start if self.is_shape_only else type(self.queue).start
+            handle = start(self.queue, self, touched)
         handle._written = self._outs or list(_tensors(self._buffer))
         return handle
 
@@ -96,20 +99,20 @@ class Job:
 
     def begin(self, buffer: torch.Tensor, options: Sequence[PackOptions] | None = None) -> Run:
         """For a caller that takes the exchange's steps itself."""
-        for each in options or self._options:
-            if each is not NO_OPTIONS:
-                for name, tensor in each._asdict().items():
-                    kernels.check_buffer(name, tensor, tensor is not None, buffer.device)
-        backend, via = counting.kernels_for(buffer), self.queue.transport
-        run = Run(
-            backend, via, self._inputs, buffer, options or self._options, self._exchange.views
-        )
-        run.outputs = self._written
-        return run
+        options, backend = options or self._options, kernels.backend(buffer)
+        if type(buffer) is not torch.Tensor:  # As in a plan that was made under `FakeTensorMode`.
+            kernels.check_buffer("message", buffer, 1, buffer.device)
+        for each in options:
+            for name, tensor in () if each is NO_OPTIONS else each._asdict().items():
+                kernels.check_buffer(name, tensor, tensor is not None, buffer.device)
+        if counting.measuring:
+            backend = counting.measured(backend)
+        via, views = self.queue.transport, self._exchange.views
+        return Run(via, buffer, backend, self._inputs, self._written, options, views)
 
     def _run(self, run: Run) -> None:
         if self._outs and not self._in_place:
-            self._exchange.run(run)
+            take(self._exchange.steps, run)
             return
         self._exchange.start(run)
         if self._outs:
@@ -124,10 +127,6 @@ class Job:
             self._run(self.begin(buffer, [options[0]._replace(scale=scale, seen_amax=seen_amax)]))
             if seen_amax is not None and stage.headroom > 1:
                 seen_amax.div_(stage.headroom)
-
-    def _tensors(self) -> Iterator[torch.Tensor]:
-        state = (self._options, self._scale, self._feedback and self._feedback.tensors)
-        return _tensors((self._inputs, self._outs, self._written, self._buffer, state))
 
 
 def _tensors(nested: object) -> Iterator[torch.Tensor]:

@@ -1,16 +1,5 @@
 """Moves spans of a uint8 buffer between ranks. It knows nothing of formats or tensors."""
 
-from fp8comm.transport.base import Pattern, Posted, Span, Tag, Transfer, Transport
+from fp8comm.transport.base import Pattern, Span, Tag, Transfer, Transport
 from fp8comm.transport.collective import CollectiveTransport
 from fp8comm.transport.gloo import GlooTransport
-
-__all__ = [
-    "CollectiveTransport",
-    "GlooTransport",
-    "Pattern",
-    "Posted",
-    "Span",
-    "Tag",
-    "Transfer",
-    "Transport",
-]

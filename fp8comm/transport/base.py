@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -59,15 +59,6 @@ class Transfer:
     """What a transport derives from the spans once."""
 
 
-class Posted(Protocol):
-    """A transfer under way. Send every chunk in order, and wait for every chunk in order."""
-
-    def send(self, chunk: int) -> None: ...
-
-    def wait(self, chunk: int) -> None:
-        """Until the chunk has arrived; for the last one, also until all that was sent has left."""
-
-
 class Transport:
     """Moves bytes for one rank of a group, on one device."""
 
@@ -95,9 +86,15 @@ class Transport:
         """A buffer that is valid until the next one is asked for."""
         return self.allocate(nbytes)
 
-    def post(self, transfer: Transfer, buffer: torch.Tensor) -> Posted:
-        """Get ready to receive."""
+    def post(self, transfer: Transfer, buffer: torch.Tensor) -> Any:
+        """Get ready to receive. Pass the result to `send` and `wait`, for every chunk in order."""
+        return transfer, buffer
+
+    def send(self, posted: Any, chunk: int) -> None:
         raise NotImplementedError
+
+    def wait(self, posted: Any, chunk: int) -> None:
+        """Until the chunk has arrived; for the last one, also until all that was sent has left."""
 
     def disconnect(self) -> None:
         """Make every wait on this group fail at once, here and on the peers, where that can be."""

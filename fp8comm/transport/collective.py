@@ -4,13 +4,12 @@ On CUDA the call only enqueues, and the current stream orders what follows behin
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from fp8comm import _torch_private
-from fp8comm.transport.base import Pattern, Posted, Span, Transfer, Transport
+from fp8comm.transport.base import Pattern, Span, Transfer, Transport
 
 
 class CollectiveTransport(Transport):
@@ -22,10 +21,8 @@ class CollectiveTransport(Transport):
         self._rank, self._size, self._has_pairs = group.rank(), group.size(), has_pairs
         self._is_connected = False
 
-    def post(self, transfer: Transfer, buffer: torch.Tensor) -> Posted:
-        return _Posted(self, transfer, buffer)
-
-    def move(self, transfer: Transfer, buffer: torch.Tensor) -> None:
+    def send(self, posted: tuple[Transfer, torch.Tensor], chunk: int) -> None:
+        transfer, buffer = posted
         group, pattern = self.group, transfer.pattern
         (sends,), (receives,) = transfer.sends, transfer.receives
         if self._size == 1:
@@ -75,18 +72,6 @@ class CollectiveTransport(Transport):
         ]
         for work in dist.batch_isend_irecv(batch) if batch else ():
             work.wait()
-
-
-class _Posted(NamedTuple):
-    transport: CollectiveTransport
-    transfer: Transfer
-    buffer: torch.Tensor
-
-    def send(self, chunk: int) -> None:
-        self.transport.move(self.transfer, self.buffer)
-
-    def wait(self, chunk: int) -> None:
-        pass
 
 
 def _bytes(buffer: torch.Tensor, span: Span) -> torch.Tensor:
