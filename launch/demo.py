@@ -31,7 +31,7 @@ def main() -> None:
     if args.checkpoint:
         raise SystemExit("the demo keeps no checkpoints; use train.py for that")
     with jobs.join(None) as job:
-        job.say(
+        jobs.say(
             f"fp8comm on {job.size} {job.device.type.upper()} ranks ({job.settings['backend']})"
         )
         compare_formats(args, job)
@@ -54,7 +54,7 @@ def compare_formats(args: Namespace, job: jobs.Job) -> None:
     rows = [[name] for name in names]
     for make, truth in ((gather, weights), (scatter, sums)):
         calls = {name: make(name) for name in names}
-        timings = timing.interleave(calls, job.device, seconds=1, slowest=job.largest)
+        timings = timing.interleave(calls, job.device, seconds=1)
         for row, (name, call) in zip(rows, calls.items(), strict=True):
             with fp8comm.count() as counted:
                 results = call()
@@ -63,13 +63,13 @@ def compare_formats(args: Namespace, job: jobs.Job) -> None:
             sent = f"{_text.size(counted.bytes_sent)} ({share:.2f}×)"
             row += [sent, f"{error(results, truth):.2%}", report.duration(timings[name].median)]
 
-    job.say(
+    jobs.say(
         f"\nGathering the model's {len(weights)} weight matrices, and reduce-scattering their "
         "gradients.\nBoth go in and come out as bfloat16, whose rounding is all the error of "
         "`exact`.\n"
     )
     header = ["format", "weights sent", "error", "time", "gradients sent", "error", "time"]
-    job.say(_text.table(header, rows))
+    jobs.say(_text.table(header, rows))
 
 
 def compare_training(args: Namespace, job: jobs.Job) -> None:
@@ -79,7 +79,7 @@ def compare_training(args: Namespace, job: jobs.Job) -> None:
         setattr(args, side, getattr(args, side) or exact)
         setattr(plain, side, exact)
     plain.error_feedback = plain.stochastic_rounding = False
-    job.say(f"\nTraining twice with one seed: {args.parallel.upper()}, {args.dtype}")
+    jobs.say(f"\nTraining twice with one seed: {args.parallel.upper()}, {args.dtype}")
     results = [train.train(each, job.device) for each in (plain, args)]
 
     def row(title: str, measure: Callable[[train.Result], float], show: Callable) -> list[str]:
@@ -100,8 +100,8 @@ def compare_training(args: Namespace, job: jobs.Job) -> None:
     ]
     sides = ("weights", "grads") if args.parallel == "fsdp" else ("grads",)
     formats = ", ".join(f"{getattr(args, side)} {side}" for side in sides)
-    job.say("\n" + _text.table(["", "plain (exact)", formats, "change"], rows))
-    job.say(
+    jobs.say("\n" + _text.table(["", "plain (exact)", formats, "change"], rows))
+    jobs.say(
         "\nBytes are one rank's. They turn into time where the link is the limit, which between "
         "the ranks\nof one machine it rarely is: `fp8comm bench collectives` measures yours."
     )

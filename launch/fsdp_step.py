@@ -20,21 +20,21 @@ import fp8comm
 from fp8comm import _text
 from fp8comm.cli import job as jobs
 from fp8comm.cli.bench import report, timing, traffic
-from fp8comm.cli.bench.report import Column
+from fp8comm.cli.options import add_device, add_files
 
 COLUMNS = (
-    Column("weights", "weights"),
-    Column("grads", "grads"),
-    Column("step", "seconds", report.duration),
-    Column("speed-up", "speed_up", report.ratio),
-    Column("first loss", "first_loss", "{:.4f}".format),
-    Column("table", "table_bytes", _text.size),
-    Column("interface", "interface_bytes", _text.size),
-    Column("overhead", "overhead", "{:+.2%}".format),
+    ("weights", "weights", str),
+    ("grads", "grads", str),
+    ("step", "seconds", report.duration),
+    ("speed-up", "speed_up", report.ratio),
+    ("first loss", "first_loss", "{:.4f}".format),
+    ("table", "table_bytes", _text.size),
+    ("interface", "interface_bytes", _text.size),
+    ("overhead", "overhead", "{:+.2%}".format),
 )
 LEGEND = """\
 speed-up: over `exact`, which is bfloat16 on the same transport. A step includes AdamW.
-table: what a rank sends in a step, by the hooks' table. interface: what its node really sent."""
+table: what a rank sends in a step, by the hooks' table. interface: what a node really sent."""
 SETTINGS = (("exact", "exact"), ("mxfp8", "mxfp8"), ("mxfp8", "nvfp4"))
 LOSS_TOLERANCE = 0.02
 
@@ -72,12 +72,7 @@ class Trainer:
         interface = os.environ.get("GLOO_SOCKET_IFNAME")
         if not interface or job.device.type != "cpu" or len(job.topology.nodes) < job.size:
             return None
-        job.barrier()
-        before = traffic.sent_bytes(interface)
-        job.barrier()
-        self.step()
-        job.barrier()
-        return traffic.sent_bytes(interface) - before
+        return traffic.interface_bytes(job, interface, self.step) // job.size
 
 
 def main() -> None:
@@ -86,16 +81,14 @@ def main() -> None:
     parser.add_argument("--depth", type=options.positive, default=4)
     parser.add_argument("--tokens", type=options.positive, default=1, help="for each rank")
     parser.add_argument("--rounds", type=options.positive, default=7)
-    jobs.add_arguments(parser)
-    report.add_arguments(parser, plots=False)
+    add_device(parser)
+    add_files(parser, plots=False)
     args = parser.parse_args()
     with jobs.join(args.device) as job:
         mesh = init_device_mesh(job.device.type, (job.size,))
         trainers = {formats: Trainer(args, mesh, *formats) for formats in SETTINGS}
         steps = {formats: trainer.step for formats, trainer in trainers.items()}
-        timings = timing.interleave(
-            steps, job.device, seconds=0, min_rounds=args.rounds, slowest=job.largest
-        )
+        timings = timing.interleave(steps, job.device, seconds=0, min_rounds=args.rounds)
         results, exact = [], SETTINGS[0]
         for formats, trainer in trainers.items():
             first, last = trainer.first_loss, trainer.step()
@@ -114,11 +107,9 @@ def main() -> None:
                     "overhead": interface and interface / table - 1,
                 }
             )
-        if job.rank == 0:
-            parameters = sum(each.numel() for each in trainers[exact].model.parameters())
-            settings = {**job.settings, "parameters": parameters, "tokens": args.tokens}
-            settings |= report.environment(job.device)
-            report.publish(args, settings, COLUMNS, results, [LEGEND])
+        parameters = sum(each.numel() for each in trainers[exact].model.parameters())
+        settings = {**job.settings, "parameters": parameters, "tokens": args.tokens}
+        report.publish(args, job.device, settings, COLUMNS, results, [LEGEND])
 
 
 if __name__ == "__main__":

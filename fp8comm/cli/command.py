@@ -5,19 +5,10 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from fp8comm._version import __version__
+from fp8comm import __version__
 from fp8comm.cli import doctor
 from fp8comm.cli.bench import collectives, kernels, memory, overlap, plans, traffic
-from fp8comm.cli.bench.workload import WrongOutput
-
-BENCHMARKS = {
-    "kernels": kernels,
-    "collectives": collectives,
-    "traffic": traffic,
-    "memory": memory,
-    "plans": plans,
-    "overlap": overlap,
-}
+from fp8comm.cli.bench.report import WrongResult
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,9 +16,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
         return args.command.run(args)
-    except (ValueError, WrongOutput) as error:
+    except (ValueError, WrongResult) as error:
         print(f"fp8comm: {error}", file=sys.stderr)
-        return 1 if isinstance(error, WrongOutput) else 2
+        return 1 if isinstance(error, WrongResult) else 2
     except KeyboardInterrupt:
         return 130
 
@@ -40,16 +31,17 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"fp8comm {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    _add(commands, "doctor", doctor)
+    _add(commands, doctor)
     bench = commands.add_parser("bench", help="Measure speed, bytes and memory.")
     benchmarks = bench.add_subparsers(required=True, metavar="BENCHMARK")
-    for name, module in BENCHMARKS.items():
-        _add(benchmarks, name, module)
+    for module in (kernels, collectives, traffic, memory, plans, overlap):
+        _add(benchmarks, module)
     return parser
 
 
-def _add(commands: argparse._SubParsersAction, name: str, module: ModuleType) -> None:
-    text = module.__doc__ or ""
+def _add(commands: argparse._SubParsersAction, module: ModuleType) -> None:
+    name, text = module.__name__.rpartition(".")[2], module.__doc__ or ""
     parser = commands.add_parser(name, help=text.partition("\n")[0], description=text)
+    parser.formatter_class = argparse.ArgumentDefaultsHelpFormatter
     module.add_arguments(parser)
     parser.set_defaults(command=module)

@@ -1,17 +1,15 @@
 """The job that a command runs in: torchrun's ranks, or this process alone."""
 
-import argparse
 import contextlib
 import datetime
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
-from fp8comm import _text
-from fp8comm.runtime import detect_topology
+from fp8comm import _text, detect_topology
 
 T = TypeVar("T")
 
@@ -26,51 +24,53 @@ _SHARED_GPU = {
 
 
 class Job:
-    """All ranks of the default process group. Its methods are collective, except `say`."""
+    """All ranks of the default process group. Its methods are collective."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.topology = detect_topology()
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        backend = "nccl" if self.device.type == "cuda" else "gloo"
-        return {"backend": backend, "ranks": self.size, "nodes": len(self.topology.nodes)}
-
-    def largest(self, value: float) -> float:
-        values = torch.tensor([value], dtype=torch.float64)
-        dist.all_reduce(values, dist.ReduceOp.MAX)
-        return values.item()
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        self.settings = {"backend": backend, "ranks": self.size, "nodes": len(self.topology.nodes)}
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
         dist.all_gather_object(values, value)
         return values
 
-    def barrier(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        self.largest(0.0)
 
-    def say(self, text: str) -> None:
-        if self.rank == 0:
-            print(text, flush=True)
+def largest(value: float) -> float:
+    """The largest of all ranks' values."""
+    if not dist.is_initialized():
+        return value
+    values = torch.tensor([value], dtype=torch.float64)
+    dist.all_reduce(values, dist.ReduceOp.MAX)
+    return values.item()
+
+
+def barrier(device: torch.device) -> None:
+    """Wait for the device, and then for the other ranks, if there are any."""
+    torch.get_device_module(device).synchronize(device)
+    largest(0.0)
+
+
+def is_first_rank() -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0
+
+
+def say(text: str) -> None:
+    if is_first_rank():
+        print(text, flush=True)
 
 
 def is_launched() -> bool:
     return dist.is_initialized() or "WORLD_SIZE" in os.environ
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--device", choices=("cpu", "cuda"), help="default: cuda where there is a GPU"
-    )
-
-
-def check_device(device_type: str | None) -> None:
+def choose_device(device_type: str | None) -> torch.device:
     if device_type == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device is cuda, but torch sees no GPU")
+    return torch.device(device_type or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
 def claim_gpu(environment: Mapping[str, str] = os.environ) -> torch.device:
@@ -94,9 +94,8 @@ def join(device_type: str | None, timeout: float = 600) -> Iterator[Job]:
     """Join torchrun's job, or use the process group that exists."""
     if not is_launched():
         raise ValueError("this needs several ranks: torchrun --nproc-per-node 2 -m fp8comm ...")
-    check_device(device_type)
-    device = torch.device("cpu")
-    if device_type != "cpu" and torch.cuda.is_available():
+    device = choose_device(device_type)
+    if device.type == "cuda":
         if not dist.is_initialized():
             claim_gpu()
         device = torch.device("cuda", torch.cuda.current_device())
@@ -105,7 +104,6 @@ def join(device_type: str | None, timeout: float = 600) -> Iterator[Job]:
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, timeout=datetime.timedelta(seconds=timeout))
             stack.callback(dist.destroy_process_group)
-        job = Job(device)
-        yield job
+        yield Job(device)
         # torchrun ends the job at the first failing rank, perhaps before rank 0 has said why.
-        job.barrier()
+        barrier(device)

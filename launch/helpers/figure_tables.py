@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from fp8comm import _text
-from fp8comm.cli.bench.collectives import winning
 from fp8comm.cli.bench.report import duration, grouped
 from helpers import pages
 
@@ -66,19 +65,6 @@ def collectives(results: Results) -> Iterator[Row]:
                 last = sweeps[fmt][-1]
                 row[f"`{fmt}`"] = f"{duration(last['seconds'])} (**{times(last['speedup'])}**)"
             yield row | {"`mxfp8` vs stock": times(sweeps["mxfp8"][-1]["speedup_over_stock"])}
-
-
-def break_even(results: Results) -> Iterator[Row]:
-    for part in ("1gbit", "10gbit", "loopback"):
-        for name, rows in grouped(results[part], "collective").items():
-            sweeps = grouped(rows, "format")
-            row: Row = {"link": LINKS[part], "collective": f"`{name}`"}
-            for fmt in FORMATS:
-                won = winning(sweeps[fmt])
-                row[f"`{fmt}` wins from"] = size(won[0]["size"]) if won else "never"
-            ours, stock = sweeps["mxfp8"][0], sweeps["stock"][0]
-            row["stock, 4 KiB"] = duration(stock["seconds"])
-            yield row | {"`mxfp8` takes": times(1 / ours["speedup_over_stock"])}
 
 
 def fsdp(results: Results) -> Iterator[Row]:
@@ -135,7 +121,7 @@ def plans(results: Results) -> Iterator[Row]:
 
 
 def fill(page: str, results: Results) -> str:
-    for rows in (hardware, collectives, break_even, fsdp, overlap, kernels, torchao, memory, plans):
+    for rows in (hardware, collectives, fsdp, overlap, kernels, torchao, memory, plans):
         try:
             table = pages.table(rows(results))
         except FileNotFoundError as missing:

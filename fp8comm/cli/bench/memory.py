@@ -9,29 +9,30 @@ import ctypes
 import gc
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from fp8comm import _text
+from fp8comm import _text, count
+from fp8comm.cli import options
 from fp8comm.cli.bench import report, timing, workload
-from fp8comm.cli.bench.report import Column, Result
+from fp8comm.cli.bench.report import Result
 from fp8comm.cli.bench.workload import Workload
-from fp8comm.runtime import count
+from fp8comm.cli.job import barrier, join, largest
 
-COLUMNS = (
-    Column("collective", "collective"),
-    Column("format", "format"),
-    Column("call", "call"),
-    Column("size", "size", _text.size),
-    Column("packed", "packed_bytes", _text.size),
-    Column("extra memory", "extra_bytes", _text.size),
-    Column("/ packed", "times_packed", report.ratio),
-    Column("time", "seconds", report.duration),
-    Column("memory growth", "memory_growth", report.ratio),
-    Column("time growth", "time_growth", report.ratio),
+COLUMNS: report.Columns = (
+    ("collective", "collective", str),
+    ("format", "format", str),
+    ("call", "call", str),
+    ("size", "size", _text.size),
+    ("packed", "packed_bytes", _text.size),
+    ("extra memory", "extra_bytes", _text.size),
+    ("/ packed", "times_packed", report.ratio),
+    ("time", "seconds", report.duration),
+    ("memory growth", "memory_growth", report.ratio),
+    ("time growth", "time_growth", report.ratio),
 )
 LEGEND = """\
 packed: the bytes that a rank sends and receives in one call.
@@ -44,22 +45,18 @@ _CLEAR_REFS = Path("/proc/self/clear_refs")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     workload.add_arguments(parser, sizes=("32MiB", "320MiB"))
-    workload.add_seconds(parser)
-    report.add_arguments(parser, plots=False)
+    options.add_seconds(parser, 2.0)
+    options.add_files(parser, plots=False)
 
 
 def run(args: argparse.Namespace) -> int:
-    cases, formats = workload.cases(args)
-    with workload.join(args) as job:
+    with join(args.device) as job:
         results: list[Result] = []
-        for name, group in itertools.groupby(cases, key=lambda case: case[0]):
-            works = [Workload(job, name, size) for _, size in group]
-            ways = list(itertools.product(formats, (True, False)))
-            for fmt, planned in report.progress(ways, name, show=job.rank == 0):
+        for _, group in itertools.groupby(workload.selected(job, args), lambda w: w.collective):
+            works = list(group)
+            for fmt, planned in itertools.product(dict.fromkeys(args.formats), (True, False)):
                 results += _compare(works, fmt, planned, args.seconds)
-        if job.rank == 0:
-            settings = {**job.settings, **report.environment(job.device)}
-            report.publish(args, settings, COLUMNS, results, [LEGEND])
+        report.publish(args, job.device, job.settings, COLUMNS, results, [LEGEND])
     return 0
 
 
@@ -87,13 +84,11 @@ def _resident_peak() -> int:
     return int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) << 10
 
 
-def _compare(
-    works: Sequence[Workload], fmt: str, planned: bool, seconds: float
-) -> Iterator[Result]:
+def _compare(works: list[Workload], fmt: str, planned: bool, seconds: float) -> Iterator[Result]:
     job, smallest = works[0].job, works[0]
     extras = {work: _extra_bytes(work, fmt, planned) for work in works}
     calls = {work: work.call(fmt, planned=planned) for work in works}
-    timings = timing.interleave(calls, job.device, seconds=seconds, slowest=job.largest)
+    timings = timing.interleave(calls, job.device, seconds)
     for work, extra in extras.items():
         with count() as counted:
             work.check(fmt, calls[work])
@@ -126,6 +121,6 @@ def _extra_bytes(work: Workload, fmt: str, planned: bool) -> int:
             call()
 
     extra = peak_bytes(job.device, action)
-    job.barrier()
+    barrier(job.device)
     dist.destroy_process_group(group)
-    return int(job.largest(extra))
+    return int(largest(extra))

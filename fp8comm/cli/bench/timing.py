@@ -1,4 +1,4 @@
-"""Times several calls in turns, so that a machine's changing speed affects them all alike."""
+"""Times several calls alternately, so that a machine's changing speed affects them all alike."""
 
 import dataclasses
 import math
@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import torch
+
+from fp8comm.cli import job
 
 Name = TypeVar("Name")
 
@@ -27,10 +29,6 @@ class Timing:
     def median(self) -> float:
         return statistics.median(self.samples)
 
-    @property
-    def best(self) -> float:
-        return min(self.samples)
-
     def times(self, other: "Timing") -> float:
         """How many times as long as `other` this takes: the median over their common rounds."""
         return statistics.median(a / b for a, b in zip(self.samples, other.samples, strict=True))
@@ -39,25 +37,21 @@ class Timing:
 def interleave(
     calls: Mapping[Name, Callable[[], object]],
     device: torch.device,
-    *,
-    seconds: float = 1.0,
+    seconds: float,
     min_rounds: int = MIN_ROUNDS,
-    slowest: Callable[[float], float] = float,
 ) -> dict[Name, Timing]:
     """Warm each call up, then run rounds of one sample of each until `seconds` have been measured.
 
-    Among ranks, `slowest` must return the largest of their arguments. All then start each sample
-    together, make the same calls, and return the same result.
+    In a process group, all ranks start each sample together and get the slowest one's time.
     """
 
     def sample(call: Callable[[], object], repeats: int) -> float:
-        slowest(0.0)
-        _wait_for(device)
+        job.barrier(device)
         start = time.perf_counter()
         for _ in range(repeats):
             call()
-        _wait_for(device)
-        return slowest(time.perf_counter() - start)
+        torch.get_device_module(device).synchronize(device)
+        return job.largest(time.perf_counter() - start)
 
     repeats = {}
     for name, call in calls.items():
@@ -79,8 +73,3 @@ def interleave(
             samples[name].append(elapsed / repeats[name])
             spent += elapsed
     return {name: Timing(tuple(each)) for name, each in samples.items()}
-
-
-def _wait_for(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)

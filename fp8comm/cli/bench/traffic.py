@@ -9,22 +9,22 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from fp8comm import _text
+from fp8comm import _text, count
+from fp8comm.cli import options
 from fp8comm.cli.bench import report, workload
-from fp8comm.cli.bench.report import Column, Result
+from fp8comm.cli.bench.report import Result
 from fp8comm.cli.bench.workload import STOCK, Workload
-from fp8comm.cli.job import Job
-from fp8comm.runtime import count
+from fp8comm.cli.job import Job, barrier, join
 
-COLUMNS = (
-    Column("collective", "collective"),
-    Column("size", "size", _text.size),
-    Column("format", "format"),
-    Column("interface", "interface_bytes", _text.size),
-    Column("counters", "counted_bytes", _text.size),
-    Column("overhead", "overhead", "{:+.2%}".format),
-    Column("ring", "ring_bytes", _text.size),
-    Column("/ ring", "times_ring", "{:.3f}x".format),
+COLUMNS: report.Columns = (
+    ("collective", "collective", str),
+    ("size", "size", _text.size),
+    ("format", "format", str),
+    ("interface", "interface_bytes", _text.size),
+    ("counters", "counted_bytes", _text.size),
+    ("overhead", "overhead", "{:+.2%}".format),
+    ("ring", "ring_bytes", _text.size),
+    ("/ ring", "times_ring", "{:.3f}x".format),
 )
 LEGEND = """\
 interface: the bytes that the nodes' interfaces sent in one plain call (the least of three).
@@ -36,28 +36,35 @@ _CALLS = 3
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     workload.add_arguments(parser, sizes=("8MiB",))
-    parser.add_argument(
-        "--interface", help="default: GLOO_SOCKET_IFNAME's with several nodes, else lo"
-    )
-    report.add_arguments(parser, plots=False)
+    parser.add_argument("--interface", help="None is GLOO_SOCKET_IFNAME's, or lo on one node")
+    options.add_files(parser, plots=False)
 
 
 def run(args: argparse.Namespace) -> int:
-    cases, formats = workload.cases(args)
-    with workload.join(args) as job:
-        interface = args.interface or _default_interface(job)
-        sent_bytes(interface)
-        results = []
-        for name, size in report.progress(cases, "traffic", show=job.rank == 0):
-            work = Workload(job, name, size)
-            results += [_measure(work, fmt, interface) for fmt in (STOCK, *formats)]
-        if job.rank == 0:
-            settings = {**job.settings, "interface": interface}
-            report.publish(args, settings, COLUMNS, results, [LEGEND])
+    with join(args.device) as job:
+        default = os.environ.get("GLOO_SOCKET_IFNAME") if len(job.topology.nodes) > 1 else "lo"
+        if not (interface := args.interface or default):
+            raise ValueError("name the interface that joins the nodes, as in --interface eth0")
+        _sent_bytes(interface)
+        works, formats = workload.selected(job, args), dict.fromkeys((STOCK, *args.formats))
+        results = [_measure(work, fmt, interface) for work in works for fmt in formats]
+        settings = {**job.settings, "interface": interface}
+        report.publish(args, job.device, settings, COLUMNS, results, [LEGEND])
     return 0
 
 
-def sent_bytes(interface: str) -> int:
+def interface_bytes(job: Job, interface: str, call: Callable[[], object]) -> int:
+    """What all nodes together send through this interface during `call`."""
+    barrier(job.device)
+    before = _sent_bytes(interface)
+    barrier(job.device)
+    call()
+    barrier(job.device)
+    sent = job.gather(_sent_bytes(interface) - before)
+    return sum(sent[ranks[0]] for ranks in job.topology.nodes)
+
+
+def _sent_bytes(interface: str) -> int:
     table = Path("/proc/net/dev")
     if not table.exists():
         raise ValueError(f"counting an interface's bytes needs Linux's {table}")
@@ -68,21 +75,13 @@ def sent_bytes(interface: str) -> int:
     return sent[interface]
 
 
-def _default_interface(job: Job) -> str:
-    if len(job.topology.nodes) == 1:
-        return "lo"
-    if interface := os.environ.get("GLOO_SOCKET_IFNAME"):
-        return interface
-    raise ValueError("name the interface that joins the nodes, as in --interface eth0")
-
-
 def _measure(work: Workload, fmt: str, interface: str) -> Result:
     job, nodes = work.job, len(work.job.topology.nodes)
     call = work.call(fmt, planned=False)
     work.check(fmt, call)
     with count() as counters:
         # Retransmissions and other programs only ever add.
-        seen = min(_interface_bytes(job, interface, call) for _ in range(_CALLS))
+        seen = min(interface_bytes(job, interface, call) for _ in range(_CALLS))
     mine = counters.bytes_between_nodes if nodes > 1 else counters.bytes_sent
     counted = sum(job.gather(mine)) // _CALLS
     # A ring leaves each node once; on a single node, all its links are on loopback.
@@ -97,13 +96,3 @@ def _measure(work: Workload, fmt: str, interface: str) -> Result:
         "ring_bytes": round(ring),
         "times_ring": seen / ring,
     }
-
-
-def _interface_bytes(job: Job, interface: str, call: Callable[[], object]) -> int:
-    job.barrier()
-    before = sent_bytes(interface)
-    job.barrier()
-    call()
-    job.barrier()
-    sent = job.gather(sent_bytes(interface) - before)
-    return sum(sent[ranks[0]] for ranks in job.topology.nodes)

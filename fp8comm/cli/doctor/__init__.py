@@ -10,28 +10,20 @@ from collections.abc import Sequence
 import torch
 
 from fp8comm import _text
-from fp8comm.cli import job
+from fp8comm.cli import job, options
 from fp8comm.cli.doctor import installation, selftest
 from fp8comm.cli.doctor.finding import FAULT, Finding, attempt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    job.add_arguments(parser)
-    parser.add_argument(
-        "--timeout",
-        type=float,
-        default=120,
-        metavar="SECONDS",
-        help="how long to wait for other ranks (default: %(default)s)",
-    )
+    options.add_device(parser)
+    seconds = options.between(0.001, 86400)
+    parser.add_argument("--timeout", type=seconds, default=120, help="seconds to wait for a rank")
 
 
 def run(args: argparse.Namespace) -> int:
-    if not 0 < args.timeout <= 86400:
-        raise ValueError(f"--timeout must be above 0 and at most 86400, but is {args.timeout}")
     if not job.is_launched():
-        job.check_device(args.device)
-        gpus = range(torch.cuda.device_count() if args.device != "cpu" else 0)
+        gpus = range(torch.cuda.device_count() * (job.choose_device(args.device).type == "cuda"))
         findings = _local([torch.device("cuda", index) for index in gpus])
         findings.append(Finding("collectives", "not tested: run torchrun ... -m fp8comm doctor"))
         print(_report([findings]))
@@ -44,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
             findings.append(installation.topology(ranks))
             findings.append(attempt("collectives", selftest.collectives, ranks))
             everyones = ranks.gather(findings)
-            ranks.say(_report(everyones))
+            job.say(_report(everyones))
     except RuntimeError as error:
         # The ranks cannot reach each other, so each speaks for itself.
         everyones = [[*(findings or _local([])), Finding("process group", str(error), FAULT)]]

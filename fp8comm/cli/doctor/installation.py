@@ -2,14 +2,14 @@
 
 import os
 import platform
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from fp8comm import _C, _text
-from fp8comm._version import __version__
+from fp8comm import _C, __version__, _text
 from fp8comm.cli.doctor.finding import FAULT, WARNING, Finding
 from fp8comm.cli.job import Job
 from fp8comm.runtime import NODE, RANKS_PER_NODE
@@ -17,9 +17,7 @@ from fp8comm.runtime import NODE, RANKS_PER_NODE
 
 def describe(gpus: Sequence[torch.device]) -> Iterator[Finding]:
     yield Finding("fp8comm", f"{__version__} in {Path(_C.__file__).parent}")
-    yield Finding(
-        "python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
-    )
+    yield Finding("python", f"{platform.python_version()} on {sys.platform} {platform.machine()}")
     backends = [name for name in ("gloo", "nccl") if dist.is_backend_available(name)]
     built_for = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU"
     yield Finding("torch", f"{torch.__version__} for {built_for}, with {' and '.join(backends)}")

@@ -1,19 +1,17 @@
 """`fp8comm bench overlap`: what it reports, not how fast anything is."""
 
-import argparse
 import json
+import sys
 
 import pytest
 
-from fp8comm.cli.bench import overlap
+from fp8comm.cli import main
 
 pytestmark = pytest.mark.ranks(2)
 
 
 def bench(*flags):
-    parser = argparse.ArgumentParser()
-    overlap.add_arguments(parser)
-    return overlap.run(parser.parse_args(["--tokens=64", "--hidden=64", "--seconds=0", *flags]))
+    return main(["bench", "overlap", "--tokens=64", "--hidden=64", "--seconds=0", *flags])
 
 
 def test_every_method_is_measured_and_saved(tmp_path, device, rank):
@@ -31,10 +29,11 @@ def test_every_method_is_measured_and_saved(tmp_path, device, rank):
     ("flag", "cause"),
     [
         ("--tokens=63", "ranks that divide --tokens 63"),
-        ("--num-splits=0", "--num-splits must be 1 to 64"),
-        ("--seconds=nan", "--seconds must be 0 to 3600"),
+        ("--num-splits=0", "--num-splits: '0' is outside 1 to 64"),
+        ("--seconds=nan", "--seconds: 'nan' is outside 0 to 3600"),
     ],
 )
-def test_bad_settings_are_refused(flag, cause):
-    with pytest.raises(ValueError, match=cause):
-        bench(flag)
+def test_bad_settings_are_refused(flag, cause, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        sys.exit(bench(flag))
+    assert cause in capsys.readouterr().err

@@ -57,7 +57,7 @@ def test_the_memory_gauge_sees_what_is_freed_again_and_forgets_earlier_peaks(dev
         (["collectives", "--seconds", "nan"], "outside 0 to 3600"),
         (["memory", "--sizes", "65GiB"], "outside 256 B to 64.00 GiB"),
         (["traffic", "--json", "no/such/file.json"], "no folder"),
-        (["plans", "--ranks", "0"], "from 1 to 16384"),
+        (["plans", "--ranks", "0"], "outside 1 to 16384"),
     ],
 )
 def test_bad_settings_exit_with_2_and_say_why(capsys, monkeypatch, arguments, message):

@@ -1,13 +1,15 @@
 """`bench kernels` and the timing and reports under it. No test looks at a real time."""
 
 import json
+import sys
 
 import pytest
 import torch
 
+from fp8comm.cli import main
 from fp8comm.cli.bench import kernel_baselines, kernels, timing
 from fp8comm.formats import FORMAT_NAMES
-from fp8comm.kernels import native
+from fp8comm.kernels import NO_OPTIONS, native
 
 
 def test_calls_take_turns_and_short_ones_are_repeated(monkeypatch):
@@ -17,7 +19,7 @@ def test_calls_take_turns_and_short_ones_are_repeated(monkeypatch):
     calls = {name: lambda name=name: log.append(name) for name in costs}
     a, b = timing.interleave(calls, torch.device("cpu"), seconds=0.06, min_rounds=2).values()
     assert "".join(log) == "aabb" + "aaab" + "baaa" + "aaab"
-    assert (a.median, b.best, b.times(a)) == (costs["a"], costs["b"], 8)
+    assert (a.median, b.median, b.times(a)) == (costs["a"], costs["b"], 8)
 
 
 def test_every_format_and_kernel_gets_a_row_and_a_record(bench, tmp_path, capsys):
@@ -61,12 +63,29 @@ def test_a_wrong_baseline_is_left_out_with_its_reason(bench, monkeypatch, capsys
     )
 
 
+def test_stochastic_packing_is_checked_against_the_reference(bench, monkeypatch):
+    arguments = "--stochastic", "--kernels", "quantize", "--formats", "mxfp8", "nvfp4"
+    assert bench(*arguments) == 0
+    real = native.pack
+    monkeypatch.setattr(native, "pack", lambda *given: real(*given[:3], NO_OPTIONS))
+    assert bench(*arguments) == 1
+
+
 @pytest.mark.parametrize(
-    "arguments", ["--shape 0 8", "--shape 65537 65536", "--ranks 1", "--threads 0", "--seconds nan"]
+    "arguments",
+    [
+        "--shape 0 8",
+        "--shape 65537 65536",
+        "--ranks 1",
+        "--threads 0",
+        "--seconds nan",
+        "--stochastic",
+    ],
 )
-def test_bad_settings_are_refused_by_name(arguments, bench):
-    with pytest.raises(ValueError, match=arguments.split()[0]):
-        bench(*arguments.split())
+def test_bad_settings_are_refused_by_name(arguments, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        sys.exit(main(["bench", "kernels", *arguments.split()]))
+    assert arguments.split()[0] in capsys.readouterr().err.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
