@@ -85,7 +85,7 @@ class QuantizedTensorStorage:
         if dtype is not None:
             check_dtype(dtype, "dtype")
         if out is None:
-            return self._decode(self._new_values(dtype or self._dtype))
+            return self._decode(kernels.empty(self.shape, dtype or self._dtype, self.device))
         checks.check_out(out, self.shape, self.device)
         if dtype not in (None, out.dtype):
             raise ValueError(f"dtype is {dtype}, but out is {out.dtype}; give only one of them")
@@ -155,25 +155,17 @@ class QuantizedTensorStorage:
         return self.clone()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        own = self._map(_without_buffer)
-        state = {
-            **own.get_metadata(),
-            "format": self.format.name,
-            "options": self.format.options,
-            "shape": tuple(self.shape),
-        }
+        # Pickling a view would save the whole receive buffer behind it.
+        own = self._map(lambda x: x if x.untyped_storage().nbytes() == x.nbytes else x.clone())
+        plain = {"format": self.format.name, "options": self.format.options}
+        state = own.get_metadata() | plain | {"shape": tuple(self.shape)}
         return _restore_storage, (_PICKLE_VERSION, state)
 
     def _parts(self) -> tuple[torch.Tensor, ...]:
-        if self.amax is None:
-            return self.data, self.scale_inv
-        return self.data, self.scale_inv, self.amax
+        return tuple(part for part in (self.data, self.scale_inv, self.amax) if part is not None)
 
     def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "QuantizedTensorStorage":
         return assemble(self.format, self.shape, self._dtype, *map(change, self._parts()))
-
-    def _new_values(self, dtype: torch.dtype) -> torch.Tensor:
-        return kernels.empty(self.shape, dtype, self.device)
 
     def _decode(self, out: torch.Tensor) -> torch.Tensor:
         if out.numel() and not is_shape_only(out):
@@ -278,19 +270,10 @@ def allocate(
 ) -> QuantizedTensorStorage:
     """A storage whose payload and scales are not yet written."""
     data_shape, scale_shape = layout.part_shapes(fmt, shape, dtype)
-    return assemble(
-        fmt,
-        shape,
-        dtype,
-        kernels.empty(data_shape, torch.uint8, device),
-        torch.empty(scale_shape, dtype=fmt.scale_dtype, device=device),
-        torch.zeros(1, dtype=torch.float32, device=device) if fmt.stores_amax else None,
-    )
-
-
-def _without_buffer(part: torch.Tensor) -> torch.Tensor:
-    """Pickling a view would save the whole receive buffer behind it."""
-    return part if part.untyped_storage().nbytes() == part.nbytes else part.clone()
+    data = kernels.empty(data_shape, torch.uint8, device)
+    scale_inv = torch.empty(scale_shape, dtype=fmt.scale_dtype, device=device)
+    amax = torch.zeros(1, dtype=torch.float32, device=device) if fmt.stores_amax else None
+    return assemble(fmt, shape, dtype, data, scale_inv, amax)
 
 
 # Saved files name this function and its module, so neither may ever be renamed.

@@ -51,12 +51,10 @@ def _encode(x: torch.Tensor, out: QuantizedTensorStorage, options: kernels.PackO
             out.amax.zero_()
         return
     table = layout.whole_tensor(out.format, x.shape, x.dtype, x.dtype)
-    measures = out.format.needs_amax and options.scale is None
-    amax = out.amax
-    if measures and amax is None:
-        amax = torch.empty(1, dtype=torch.float32, device=x.device)
-    packed = kernels.Packed(out.data, out.scale_inv, amax)
-    if measures:
+    packed = kernels.Packed(out.data, out.scale_inv, out.amax)
+    if out.format.needs_amax and options.scale is None:
+        if out.amax is None:
+            packed = packed._replace(amax=x.new_empty(1, dtype=torch.float32))
         kernels.amax(table, x, packed, options)
     kernels.pack(table, x, packed, options)
 

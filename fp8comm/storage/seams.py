@@ -35,9 +35,9 @@ def merge(shards: Sequence[QuantizedTensorStorage], dim: int) -> QuantizedTensor
     _check_tensor_scales(shards)
 
     data_shape, scale_shape = layout.part_shapes(fmt, shape, dtype)
-    data = torch.cat([_data_rows(shard, dim) for shard in filled], dim=1)
+    data = torch.cat([_rows(shard.data, shard, dim) for shard in filled], dim=1)
     if _has_block_scales(fmt):
-        scale_inv = torch.cat([_scale_rows(shard, dim) for shard in filled], dim=1)
+        scale_inv = torch.cat([_rows(shard.scale_inv, shard, dim) for shard in filled], dim=1)
     else:
         scale_inv = filled[0].scale_inv.clone()
     amax = None if filled[0].amax is None else filled[0].amax.clone()
@@ -66,10 +66,10 @@ def narrow(
     before = (*whole[:dim], start, *whole[dim + 1 :])
     data_before, scales_before = layout.part_shapes(fmt, before, dtype)
     data_shape, scale_shape = layout.part_shapes(fmt, shape, dtype)
-    data = _cut(_data_rows(storage, dim), data_before, data_shape)
+    data = _cut(_rows(storage.data, storage, dim), data_before, data_shape)
     scale_inv = storage.scale_inv
     if _has_block_scales(fmt) and length < whole[dim]:
-        scale_inv = _cut(_scale_rows(storage, dim), scales_before, scale_shape)
+        scale_inv = _cut(_rows(scale_inv, storage, dim), scales_before, scale_shape)
     return assemble(fmt, shape, dtype, data, scale_inv, storage.amax)
 
 
@@ -77,16 +77,11 @@ def _has_block_scales(fmt: Format) -> bool:
     return not fmt.is_exact and not fmt.has_single_scale
 
 
-def _data_rows(storage: QuantizedTensorStorage, dim: int) -> torch.Tensor:
-    """The payload as a matrix, in which `dim` and everything after it make up a row."""
-    return storage.data.view(math.prod(storage.shape[:dim]), -1)
-
-
-def _scale_rows(storage: QuantizedTensorStorage, dim: int) -> torch.Tensor:
-    """The scales likewise, given that no block crosses a seam along `dim`."""
-    if dim == len(storage.shape) - 1:
-        return storage.scale_inv
-    return storage.scale_inv.view(math.prod(storage.shape[:dim]), -1)
+def _rows(part: torch.Tensor, storage: QuantizedTensorStorage, dim: int) -> torch.Tensor:
+    """A part as a matrix, each row of which holds `dim` and all later dimensions."""
+    if part is storage.scale_inv and dim == len(storage.shape) - 1:
+        return part  # Several rows of a tile share one row of scales.
+    return part.view(math.prod(storage.shape[:dim]), -1)
 
 
 def _cut(rows: torch.Tensor, before: layout.Shape, shape: layout.Shape) -> torch.Tensor:

@@ -23,15 +23,16 @@ MIN_SCALE = torch.finfo(torch.float32).tiny
 _STATE_VERSION = 1
 _MAX_HISTORY = 2**20
 _MAX_MARGIN = 64
+_SEEDS = -(2**63), 2**64 - 1
 # 2^64 over the golden ratio, as an int64: its multiples stay far apart in both 32-bit halves.
 _KEY_STRIDE = 0x9E3779B97F4A7C15 - 2**64
 
-# One for all states, so that they can be copied and pickled. It is never held around a kernel.
+# A lock in each state would keep it from being pickled. This one is never held around a kernel.
 _LOCK = threading.Lock()
 
 
 class _DeviceState:
-    """A tensor that follows the data's device, and whose users take turns."""
+    """A tensor that moves to the data's device. Each use waits for the stream that used it last."""
 
     def __init__(self, size: int, dtype: torch.dtype) -> None:
         with torch.inference_mode(False):
@@ -91,12 +92,8 @@ class DelayedScaling:
 
     def state_dict(self) -> dict[str, Any]:
         amaxes = self._amaxes.read()
-        return {
-            "version": _STATE_VERSION,
-            "started": self._started,
-            "amax": amaxes[:1].clone(),
-            "amax_history": amaxes[1:].clone(),
-        }
+        tensors = {"amax": amaxes[:1].clone(), "amax_history": amaxes[1:].clone()}
+        return {"version": _STATE_VERSION, "started": self._started, **tensors}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         _check_state(self, state, ("started", "amax", "amax_history"))
@@ -144,7 +141,7 @@ class StochasticRounding:
     """
 
     def __init__(self, seed: int = 0) -> None:
-        _check_seed(seed)
+        _check_integer("seed", seed, *_SEEDS)
         self._seed = seed
         # The number of calls, then the first call's key for this seed and `_rank`.
         self._position = _DeviceState(2, torch.int64)
@@ -157,7 +154,7 @@ class StochasticRounding:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         _check_state(self, state, ("seed", "calls"))
-        _check_seed(state["seed"])
+        _check_integer("seed", state["seed"], *_SEEDS)
         _check_integer("calls", state["calls"], 0, 2**63 - 1)
         self._seed, self._rank = state["seed"], _global_rank()
         position = [state["calls"], _first_key(self._seed, self._rank)]
@@ -188,10 +185,6 @@ def _global_rank() -> int:
 def _first_key(seed: int, rank: int) -> int:
     digest = hashlib.sha256(f"{seed},{rank}".encode()).digest()
     return int.from_bytes(digest[:8], "little", signed=True)
-
-
-def _check_seed(seed: object) -> None:
-    _check_integer("seed", seed, -(2**63), 2**64 - 1)
 
 
 def _check_integer(name: str, value: object, low: int, high: int) -> None:

@@ -255,7 +255,8 @@ def _view(func: Any, base: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             )
         # Blocks are laid over fixed sizes, so torch.compile's symbolic ones are pinned.
         shape = tuple(map(int, view.shape))
-        if view.is_contiguous() and _keeps_blocks(storage, shape):
+        is_whole = view.is_contiguous() and math.prod(shape) == storage.shape.numel()
+        if is_whole and not layout.view_obstacle(storage.format, storage.shape, shape):
             reshaped = storage if shape == storage.shape else storage.view(shape)
             return _wrap(QuantizedTensor, reshaped, view.shape, view.stride(), 0)
         return _wrap(QuantizedView, storage, view.shape, view.stride(), int(view.storage_offset()))
@@ -263,11 +264,6 @@ def _view(func: Any, base: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     # A view must be an inference tensor exactly if its base is one.
     with torch.inference_mode(base.is_inference()):
         return tree_map_only(torch.Tensor, wrap, func(stand_in, *args, **kwargs))
-
-
-def _keeps_blocks(storage: QuantizedTensorStorage, shape: layout.Shape) -> bool:
-    is_whole = math.prod(shape) == storage.shape.numel()
-    return is_whole and layout.view_obstacle(storage.format, storage.shape, shape) is None
 
 
 def _convert(func: Any, source: _Wrapper, **options: Any) -> Any:
@@ -282,9 +278,8 @@ def _convert(func: Any, source: _Wrapper, **options: Any) -> Any:
 
 def _empty_like(func: Any, source: _Wrapper, **options: Any) -> Any:
     """Only `Module.to_empty`'s form, with a device alone: others want scratch space to write in."""
-    if options.get("device") is None or options.get("dtype") is not None:
-        return NotImplemented
-    if not _stays_quantized(source, source.dtype, options):
+    is_to_empty = options.get("device") is not None and options.get("dtype") is None
+    if not is_to_empty or not _stays_quantized(source, source.dtype, options):
         return NotImplemented
     return QuantizedTensor(allocate(source.format, source.shape, source.dtype, options["device"]))
 
@@ -310,9 +305,7 @@ def _copy(func: Any, target: torch.Tensor, source: torch.Tensor, non_blocking: b
 
 
 def _overwrite(target: QuantizedTensorStorage, source: torch.Tensor, non_blocking: bool) -> None:
-    alike = isinstance(source, QuantizedTensor) and source._layout == (target.format, target.shape)
-    if alike:
-        assert isinstance(source, QuantizedTensor)
+    if isinstance(source, QuantizedTensor) and source._layout == (target.format, target.shape):
         parts = source.quantized_storage.to(target._dtype)._parts()
         for old, new in zip(target._parts(), parts, strict=True):
             old.copy_(new, non_blocking)

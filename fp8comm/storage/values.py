@@ -1,6 +1,7 @@
 """Reading a storage's values as the tensor subclass needs them: in part, or while being traced."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -18,7 +19,10 @@ def read_strided(
 ) -> torch.Tensor:
     """`storage.dequantize(dtype).as_strided(...)`, decoding only the rows that this reaches."""
     if type(storage.data) is not torch.Tensor:
-        return _trace(storage, dtype).as_strided(size, stride, offset)
+        # torch.compile's stand-ins for tensors have no pointers, so it gets one opaque operation.
+        fmt, parts = storage.format, (storage.data, storage.scale_inv, storage.amax)
+        values = _dequantize(*parts, fmt.name, fmt.element, storage.shape, storage._dtype, dtype)
+        return values.as_strided(size, stride, offset)
     if 0 in size:
         return torch.empty(size, dtype=dtype, device=storage.device)
     rows, cols = as_matrix(storage.shape)
@@ -29,13 +33,6 @@ def read_strided(
     if stop - start < rows:
         storage = narrow(storage.view(rows, cols), 0, start, stop - start)
     return storage.dequantize(dtype).as_strided(size, stride, offset - start * cols)
-
-
-def _trace(storage: QuantizedTensorStorage, dtype: torch.dtype) -> torch.Tensor:
-    """torch.compile's stand-ins for tensors have no pointers, so it gets one opaque operation."""
-    fmt = storage.format
-    parts = storage.data, storage.scale_inv, storage.amax
-    return _dequantize(*parts, fmt.name, fmt.element, storage.shape, storage._dtype, dtype)
 
 
 @torch.library.custom_op("fp8comm::dequantize_storage", mutates_args=())
@@ -57,14 +54,6 @@ def _dequantize(
 
 
 @_dequantize.register_fake
-def _(
-    data: torch.Tensor,
-    scale_inv: torch.Tensor,
-    amax: torch.Tensor | None,
-    name: str,
-    element: str,
-    shape: Sequence[int],
-    fake_dtype: torch.dtype,
-    dtype: torch.dtype,
-) -> torch.Tensor:
+def _(data: torch.Tensor, *arguments: Any) -> torch.Tensor:
+    shape, _, dtype = arguments[-3:]
     return data.new_empty(shape, dtype=dtype)

@@ -99,7 +99,7 @@ class TestFiniteExtremes:
             assert x.any()
             values = round_trip(x, fmt, device).values
             assert ((values.double() - x.double()).abs() <= x.double().abs()).all()
-            if size == info.tiny / 2 and (fmt.rule != "nv" or dtype == torch.float16):
+            if size == info.tiny / 2 and (not fmt.stores_amax or dtype == torch.float16):
                 torch.testing.assert_close(values.double(), x.double(), rtol=0.07, atol=0)
 
     def test_the_largest_values_come_back_finite_and_close(self, fmt, dtype, device):

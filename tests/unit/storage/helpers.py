@@ -38,7 +38,7 @@ def assert_same_storage(actual, expected):
     assert actual._dtype == expected._dtype
     assert_equal(actual.data, expected.data)
     assert_equal(actual.scale_inv, expected.scale_inv)
-    if expected.format.rule == "nv":
+    if expected.format.stores_amax:
         assert_equal(actual.amax, expected.amax)
 
 
