@@ -1,28 +1,38 @@
-"""launch/gpu_check.sh, rehearsed on the CPU with a stand-in for compute-sanitizer."""
+"""launch/gpu_check.sh without a GPU: its runner on made-up stages, then the real ones."""
 
+import importlib
 import json
 import os
 import re
 import subprocess
 import sys
+import tarfile
 
 import pytest
 
 from tests.cuda.toolkit import ROOT, find
 
-STAGES = [
-    "gpu",
-    "build",
-    "doctor",
-    "kernels",
-    "bandwidth",
-    "memcheck",
-    "racecheck",
-    "collectives",
-    "training",
-    "three_ranks",
-]
+TESTS = """
+import os, time, pytest
 
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    return request.param
+
+@pytest.mark.parametrize("case", [0, 1])
+def test_fails(case, device):
+    assert case or os.environ["RANK"] == "0"
+
+def test_crashes(device):
+    if os.environ["RANK"] == "1":
+        os._exit(1)
+
+def test_passes(device):
+    pass
+
+def test_without_a_device():
+    assert False
+"""
 ONLY_TORCH_AND_PYTEST = """
 import sys
 absent = "hypothesis ml_dtypes torchao transformers matplotlib mpi4py pytest_mpi"
@@ -39,59 +49,151 @@ shift 2 && exec "$@"
 """
 
 
+@pytest.fixture
+def running(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "launch/helpers/gpu_check")
+    return importlib.import_module("running")
+
+
+@pytest.fixture
+def run(running, tmp_path, monkeypatch):
+    """Runs stages in an empty folder; returns each one's result and note."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    for name in ("logs", "results"):
+        (tmp_path / name).mkdir()
+
+    def run(*stages, seconds=600):
+        has_passed = running.run_stages(stages, seconds, tmp_path / "logs", tmp_path / "results")
+        rows = summary(tmp_path / "results")
+        assert has_passed == all(result == "passed" for result, _ in rows.values())
+        return rows
+
+    return run
+
+
+def summary(folder):
+    rows = (folder / "summary.txt").read_text().splitlines()[1:]
+    matches = (re.fullmatch(r"(\w+) +(\D+?) +\d+ *(.*)", row) for row in rows)
+    return {match[1]: (match[2], match[3]) for match in matches}
+
+
+def archived(folder, name):
+    with tarfile.open(folder / "logs.tar.gz") as archive:
+        return archive.extractfile(f"logs/{name}").read().decode()
+
+
+def pytest_stage(running, path, ranks=1):
+    arguments = "-m", "pytest", "-v", "-p", "tests.resumable", "--on=cuda", path
+    return running.Stage("tests", 1, arguments, ranks, is_pytest=True)
+
+
+def test_a_failing_test_hides_no_other(running, run, tmp_path):
+    (tmp_path / "test_it.py").write_text(TESTS)
+    rows = run(pytest_stage(running, "test_it.py", ranks=2))
+    note = "2 of 4 passed, 2 failed, first test_it.py::test_fails[cuda-0]"
+    assert rows == {"tests": ("FAILED", note)}
+    assert archived(tmp_path / "results", "tests.tests/passed").split() == [
+        "test_it.py::test_passes[cuda]",
+        "test_it.py::test_fails[cuda-1]",
+    ]
+
+
+@pytest.mark.parametrize("folder", ["tests/cuda/device", "tests/distributed/cuda"])
+def test_gpu_only_tests_run_beside_a_module_that_cannot_be_imported(running, run, tmp_path, folder):
+    (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "pytest.ini").touch()
+    (tmp_path / folder / "test_broken.py").write_text("import no_such_module")
+    (tmp_path / folder / "test_new.py").write_text("def test_without_parameters(): pass")
+    result, note = run(pytest_stage(running, folder))["tests"]
+    assert result == "FAILED" and re.match("1 of 1 passed; .*1 error", note)
+
+
+def test_a_hang_gives_each_ranks_traceback(running, run, tmp_path, monkeypatch):
+    monkeypatch.setattr(running, "TRACEBACK_SECONDS", 2)
+    monkeypatch.setattr(running, "HANG_SECONDS", 3)
+    code = "import time\ndef stuck(): print('begun', flush=True); time.sleep(600)\nstuck()"
+    rows = run(running.Stage("hangs", 1, ("-c", code), 2), running.Stage("next", 1, ("-c", "")))
+    assert [result for result, _ in rows.values()] == ["HUNG", "passed"]
+    log = archived(tmp_path / "results", "hangs.log")
+    assert re.findall(r"Rank (\d) is at:\n.*\n.* in stuck", log) == ["0", "1"]
+
+
+def test_a_slow_start_takes_only_its_own_stages_time(running, run, tmp_path):
+    slow = running.Stage("slow", 1, ("-c", "import time; time.sleep(600)"))
+    rows = run(slow, running.Stage("next", 59, ("-c", "print('done')")), seconds=60)
+    assert rows == {"slow": ("OUT OF TIME", "Out of time."), "next": ("passed", "done")}
+    assert sorted(os.listdir(tmp_path / "results")) == ["logs.tar.gz", "summary.txt"]
+
+
+def test_nothing_runs_after_a_failed_build(running, run):
+    build = running.Stage("build", 0, ("-c", "exit('no nvcc')"), is_prerequisite=True)
+    rows = run(build, running.Stage("next", 1, ("-c", "")))
+    assert rows == {"build": ("FAILED", "no nvcc"), "next": ("NOT RUN", "")}
+
+
 def gpu_check(folder, *arguments, **variables):
     paths = {"PATH": f"{folder}:{os.environ['PATH']}", "PYTHONPATH": str(folder)}
     command = [ROOT / "launch/gpu_check.sh", *arguments]
-    environment = os.environ | paths | variables
+    environment = os.environ | paths | {"PYTHON": sys.executable, "CUDA_HOME": ""} | variables
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 
 
-def table_of(done):
-    rows = done.stdout.splitlines()[-len(STAGES) :]
-    return dict(re.match(r"(\w+) +(\D+?) +\d", row).groups() for row in rows)
+def test_stages_name_files_that_exist(running):
+    stages = importlib.import_module("stages").plan("cuda", ROOT, ROOT)
+    words = [word.removeprefix("--ignore=") for stage in stages for word in stage.arguments]
+    paths = [word for word in words if word.startswith(("tests/", "launch/"))]
+    assert len(paths) > 20 and [path for path in paths if not (ROOT / path).exists()] == []
 
 
-def script(path, text):
-    path.write_text(text)
-    path.chmod(0o755)
-
-
-def test_every_stage_runs_and_a_failing_one_stops_nothing(tmp_path):
+@pytest.mark.parametrize(
+    "selection",
+    [
+        ["--stages", "demo,fsdp_step,doctor,reduce_over_8,stochastic,device_id,racecheck"],
+        pytest.param([], marks=pytest.mark.slow),
+    ],
+    ids=["some", "all"],
+)
+def test_the_stages_run_and_a_failing_one_stops_nothing(tmp_path, selection):
     find("nvcc")
     (tmp_path / "sitecustomize.py").write_text(ONLY_TORCH_AND_PYTEST)
     (tmp_path / "first_test_only.py").write_text(FIRST_TEST_ONLY)
-    script(tmp_path / "compute-sanitizer", SANITIZER)
+    (tmp_path / "compute-sanitizer").write_text(SANITIZER)
+    (tmp_path / "compute-sanitizer").chmod(0o755)
     done = gpu_check(
         tmp_path,
-        "my logs",
-        PYTHON=sys.executable,
+        "my results",
+        *selection,
         FP8COMM_CHECK_DEVICE="cpu",
-        FP8COMM_CHECK_SECONDS="3000",
+        FP8COMM_CHECK_SECONDS="9000",
         PYTEST_PLUGINS="first_test_only",
-        CUDA_HOME="",
     )
-    assert table_of(done) == dict.fromkeys(STAGES, "passed") | {"racecheck": "FAILED"}, done.stdout
+    folder = tmp_path / "my results"
+    rows = summary(folder)
+    assert list(rows)[:4] == ["gpu", "build", "demo", "fsdp_step"]
+    assert [name for name in rows if rows[name][0] != "passed"] == ["racecheck"], done.stdout
     assert done.returncode == 1
-    assert "1 hazard" in (tmp_path / "my logs/table.txt").read_text()
-    assert "sm_90" in (tmp_path / "my logs/doctor.log").read_text()
-    assert json.loads((tmp_path / "my logs/bandwidth.json").read_text())
+    assert "1 hazard" in rows["racecheck"][1]
+    assert "sm_90" in archived(folder, "doctor.log")
+    assert json.loads(archived(folder, "reduce_over_8.json"))["settings"]["ranks"] == 8
+
+
+def test_stages_can_be_selected(tmp_path):
+    (tmp_path / "torch.py").write_text("raise SystemExit('no torch')")
+    assert gpu_check(tmp_path, "--stages", "memcheck,demo", "out").returncode == 1
+    assert list(summary(tmp_path / "out")) == ["gpu", "build", "demo", "memcheck"]
 
 
 @pytest.mark.parametrize(
-    ("action", "result", "status"), [("true", "passed", 0), ("sleep 60", "OUT OF TIME", 1)]
+    ("arguments", "variables", "cause"),
+    [
+        (["--stages", "demo,kernel"], {}, "no stage 'kernel', only gpu, build"),
+        ([], {"FP8COMM_CHECK_SECONDS": "8m"}, "whole number, not '8m'"),
+        ([], {"FP8COMM_CHECK_DEVICE": "0"}, "cuda or cpu, not '0'"),
+    ],
 )
-def test_the_exit_status_and_the_time_limit(tmp_path, action, result, status):
-    for name in ("python3", "compute-sanitizer"):
-        script(tmp_path / name, f"#!/bin/sh\nexec {action}\n")
-    done = gpu_check(tmp_path, "logs", PYTHON="python3", FP8COMM_CHECK_SECONDS="1", CUDA_HOME="")
-    assert (table_of(done), done.returncode) == (dict.fromkeys(STAGES, result), status)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "variables"),
-    [(["--help"], {}), ([], {"FP8COMM_CHECK_SECONDS": "8m"}), ([], {"FP8COMM_CHECK_DEVICE": "0"})],
-)
-def test_a_bad_setting_shows_the_usage(tmp_path, arguments, variables):
+def test_a_bad_setting_is_named(tmp_path, arguments, variables, cause):
     done = gpu_check(tmp_path, *arguments, **variables)
     assert (done.returncode, done.stdout) == (2, "")
-    assert "FP8COMM_CHECK_SECONDS=460" in done.stderr
+    assert cause in done.stderr

@@ -1,0 +1,99 @@
+"""The stages of the check, the most important first."""
+
+import importlib.util
+import re
+import sys
+from pathlib import Path
+
+from running import Stage
+
+OPTIONAL_PACKAGES = ("hypothesis", "ml_dtypes", "torchao", "transformers")
+
+DESCRIBE_GPU = """
+import sys, torch
+name, (major, minor) = "no GPU", (9, 0)
+if sys.argv[1] == "cuda":
+    name, (major, minor) = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
+open("architecture", "w").write(f"{major}{minor}")
+print(f"{name}, torch {torch.__version__}, sm_{major}{minor}")
+"""
+BUILD = 'FP8COMM_CUDA_ARCHS=${FP8COMM_CUDA_ARCHS:-$(cat architecture)} "$0" setup.py build_ext -i'
+
+# Without torch's cache every tensor is an allocation of its own, whose bounds memcheck knows.
+SANITIZER = (
+    "env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 "
+    "--report-api-errors no --kernel-name kns=fp8comm --tool"
+)
+
+
+def plan(device: str, root: Path, logs: Path) -> list[Stage]:
+    """Test stages name folders, so that they take up new tests by themselves."""
+    absent = [name for name in OPTIONAL_PACKAGES if not importlib.util.find_spec(name)]
+    unimportable = importers(absent, root, "tests")
+    # Importing transformers can take a stage's whole time, so its tests have a stage of their own.
+    hugging_face = importers(["transformers"], root, "tests/distributed")
+    is_small = device == "cpu"
+
+    def script(name: str, weight: int, command: str, ranks: int = 1) -> Stage:
+        return Stage(name, weight, tuple(command.split()), ranks)
+
+    def bench(name: str, weight: int, options: str = "") -> Stage:
+        command = f"-m fp8comm bench kernels --device {device} --baselines {options}"
+        command += " --shape 256 512 --seconds 0" if is_small else " --seconds 0.1"
+        return Stage(name, weight, (*command.split(), "--json", str(logs / f"{name}.json")))
+
+    def tests(name: str, weight: int, options: str, ranks: int = 1, tool: str = "") -> Stage:
+        ignored = unimportable + hugging_face * (name != "hugging_face")
+        command = f"-m pytest -v -p no:cacheprovider -p tests.resumable --on={device} {options}"
+        arguments = (*command.split(), *(f"--ignore={path}" for path in ignored))
+        wrapper = (*SANITIZER.split(), tool) if tool else ()
+        return Stage(name, weight, arguments, ranks, wrapper, is_pytest=True)
+
+    def distributed(*paths: str) -> str:
+        return " ".join(f"tests/distributed/{path}" for path in paths)
+
+    small_model = "--width 64 --depth 1 --rounds 1" if is_small else "--rounds 3"
+    others = " ".join(f"--ignore={distributed(name)}" for name in ("overlap", "parallel"))
+    fsdp = f"{distributed('parallel')} --ignore={distributed('parallel/tp')}"
+    eager = distributed("collectives/test_delayed_streams.py", "collectives/test_groups.py")
+    rings = distributed(
+        "collectives/test_one_sender.py",
+        "collectives/test_two_levels.py",
+        "overlap/test_matmul.py",
+        "parallel/fsdp/test_values.py",
+        "parallel/fsdp/test_against_stock.py",
+    )
+    geometry = "tests/cuda/test_geometry.py"
+    stages = [
+        Stage("gpu", 0, ("-c", DESCRIBE_GPU, device), is_prerequisite=True),
+        Stage("build", 0, (), wrapper=("sh", "-c", BUILD, sys.executable), is_prerequisite=True),
+        script("demo", 70, f"launch/demo.py --steps {2 if is_small else 40}", ranks=2),
+        script("fsdp_step", 45, f"launch/fsdp_step.py --device {device} {small_model}", ranks=2),
+        script("doctor", 25, f"-m fp8comm doctor --device {device}"),
+        bench("bandwidth", 25),
+        bench("reduce_over_8", 20, "--kernels reduce --ranks 8"),
+        bench("stochastic", 20, "--kernels quantize --stochastic"),
+        tests("kernels", 40, "tests/cuda tests/unit"),
+        tests("device_id", 20, f"--device-id {eager}", ranks=2),
+        tests("collectives", 40, f"tests/distributed {others}", ranks=2),
+        tests("training", 30, fsdp, ranks=2),
+        tests("tensor_parallel", 35, distributed("parallel/tp", "overlap"), ranks=2),
+        tests("three_ranks", 20, rings, ranks=3),
+        tests("four_ranks", 20, "tests/distributed --not-at-ranks=2", ranks=4),
+        tests("eight_ranks", 20, distributed("collectives"), ranks=8),
+        tests("memcheck", 20, f"{geometry} tests/unit/kernels/test_parity.py", tool="memcheck"),
+        tests("racecheck", 15, geometry, tool="racecheck"),
+    ]
+    if "transformers" not in absent:
+        stages.append(tests("hugging_face", 25, " ".join(hugging_face), ranks=2))
+    return stages
+
+
+def importers(packages: list[str], root: Path, folder: str) -> list[str]:
+    """The test modules in `folder` that import any of the packages."""
+    imports = re.compile(r"^ *(?:import|from) (\w+)", re.MULTILINE)
+    return [
+        str(path.relative_to(root))
+        for path in sorted((root / folder).rglob("test_*.py"))
+        if set(imports.findall(path.read_text(encoding="utf-8"))) & set(packages)
+    ]

@@ -1,0 +1,66 @@
+"""A pytest plugin for launch/gpu_check.sh: runs one device's tests, until the first failure.
+
+Each rank records its progress, so that the next job can go on from there.
+"""
+
+import os
+from pathlib import Path
+
+import pytest
+
+GPU_ONLY = ("tests/cuda/device/", "tests/distributed/cuda/")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--on", choices=("cpu", "cuda"), help="only tests that take this device")
+    parser.addoption("--not-at-ranks", type=int, help="only tests that leave out this world size")
+    parser.addoption("--progress", type=Path, help="a folder with the files passed and failed")
+
+
+def pytest_configure(config):
+    config.option.continue_on_collection_errors = True
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    folder = config.getoption("--progress")
+    passed, failed = ((folder / name).read_text().splitlines() for name in ("passed", "failed"))
+    done, suspects = {*passed, *failed}, {test.partition("[")[0] for test in failed}
+    kept = [item for item in items if _is_wanted(config, item) and item.nodeid not in done]
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    # Every failure costs a new job, and a test's other cases are likely to fail alike.
+    items[:] = sorted(kept, key=lambda item: item.nodeid.partition("[")[0] in suspects)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_finish(session):
+    _record(session.config, "selected", len(session.items))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    session, failures = item.session, item.session.testsfailed
+    _record(item.config, "started", item.nodeid)
+    result = yield
+    if session.testsfailed > failures:
+        session.shouldfail = "the rest runs in a new job"
+    else:
+        _record(item.config, "passed", item.nodeid)
+    return result
+
+
+def _is_wanted(config, item):
+    if size := config.getoption("--not-at-ranks"):
+        marker = item.get_closest_marker("ranks")
+        if marker is None or size in marker.args:
+            return False
+    device = config.getoption("--on")
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if "device" in parameters:
+        return str(parameters["device"]).startswith(device)
+    return device == "cuda" and item.nodeid.startswith(GPU_ONLY)
+
+
+def _record(config, event, subject):
+    with (config.getoption("--progress") / f"rank{os.environ.get('RANK', 0)}").open("a") as file:
+        file.write(f"{event} {subject}\n")
