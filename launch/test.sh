@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Sets up, builds, and runs all tests: in one process, then under MPI at each world size.
 # Arguments go to pytest, for example --slow or -k fsdp. FP8COMM_TORCH=2.11.0 selects a torch.
+# --quick runs only the unit tests, and the collectives and FSDP's values on two ranks.
 set -euo pipefail
 
 FP8COMM_EXTRAS=${FP8COMM_EXTRAS:-test}
@@ -8,6 +9,13 @@ source "$(dirname "$0")/setup.sh"
 cd "$FP8COMM_ROOT"
 export OMP_NUM_THREADS=1
 unset PYTHONDONTWRITEBYTECODE # It would cost every rank seconds, to compile the same files again.
+
+arguments=()
+is_quick=0
+for argument; do
+    if [[ $argument == --quick ]]; then is_quick=1; else arguments+=("$argument"); fi
+done
+set -- "${arguments[@]}"
 
 NOTHING_SELECTED=5
 is_filtered=$#
@@ -20,8 +28,23 @@ run() {
 # The one-process tests leave a core idle, so they run beside the others and report last.
 report=$(mktemp)
 trap 'kill $(jobs -p) 2>/dev/null || true; rm -f "$report"' EXIT
-python -m pytest -q "$@" >"$report" 2>&1 &
+folder=tests
+((is_quick)) && folder=tests/unit
+python -m pytest -q -o "testpaths=$folder" "$@" >"$report" 2>&1 &
 one_process=$!
+
+finish() {
+    echo "== one process"
+    tail -n +1 -f --pid "$one_process" "$report"
+    run wait "$one_process"
+}
+
+if ((is_quick)); then
+    run mpiexec -n 2 python -m pytest -q --with-mpi --ranks 2 \
+        tests/distributed/{collectives,parallel/fsdp/test_values.py} "$@"
+    finish
+    exit
+fi
 
 for ranks in 1 2 3 4 6 8; do
     echo "== $ranks rank(s), at $SECONDS s"
@@ -30,6 +53,4 @@ for ranks in 1 2 3 4 6 8; do
     run mpiexec -n "$ranks" python -m pytest -q --with-mpi --ranks "$ranks" "$folder" "$@"
 done
 
-echo "== one process"
-tail -n +1 -f --pid "$one_process" "$report"
-run wait "$one_process"
+finish

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -26,6 +28,25 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """Say what this run left out, of the tests in the folders that it was given."""
+    if config.getoption("--with-mpi", default=False) or "WORLD_SIZE" in os.environ:
+        return
+
+    def was_given(folder):
+        given = (config.invocation_params.dir / path for path in config.args)
+        return any((config.rootpath / folder).is_relative_to(path.resolve()) for path in given)
+
+    deselected = terminalreporter.stats.get("deselected", [])
+    slow = sum(item.get_closest_marker("slow") is not None for item in deselected)
+    if slow and not config.getoption("--slow"):
+        terminalreporter.line(f"Left out: {slow} slow tests. --slow runs them.")
+    if was_given("tests/distributed"):
+        terminalreporter.line("Left out: tests/distributed needs ranks. launch/test.sh runs it.")
+    if was_given("tests/cuda/device") and not torch.cuda.is_available():
+        terminalreporter.line("Left out: the tests that need a GPU. launch/gpu_check.sh runs them.")
 
 
 @pytest.fixture(scope="session", params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
