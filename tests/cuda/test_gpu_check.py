@@ -147,6 +147,15 @@ def test_stages_name_files_that_exist(running):
     assert len(paths) > 20 and [path for path in paths if not (ROOT / path).exists()] == []
 
 
+def test_a_package_is_found_behind_a_helper(running, tmp_path):
+    (tmp_path / "tests").mkdir()
+    (tmp_path / "tests/helper.py").write_text("from transformers.models import llama")
+    (tmp_path / "tests/test_a.py").write_text("from tests.helper import llama")
+    (tmp_path / "tests/test_b.py").write_text("import torch")
+    found = importlib.import_module("stages").importers(["transformers"], tmp_path, "tests")
+    assert found == ["tests/test_a.py"]
+
+
 @pytest.mark.parametrize(
     "selection",
     [

@@ -85,15 +85,22 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         tests("racecheck", 15, geometry, tool="racecheck"),
     ]
     if "transformers" not in absent:
-        stages.append(tests("hugging_face", 25, " ".join(hugging_face), ranks=2))
+        stages.insert(-5, tests("hugging_face", 45, " ".join(hugging_face), ranks=2))
     return stages
 
 
 def importers(packages: list[str], root: Path, folder: str) -> list[str]:
-    """The test modules in `folder` that import any of the packages."""
-    imports = re.compile(r"^ *(?:import|from) (\w+)", re.MULTILINE)
-    return [
-        str(path.relative_to(root))
-        for path in sorted((root / folder).rglob("test_*.py"))
-        if set(imports.findall(path.read_text(encoding="utf-8"))) & set(packages)
-    ]
+    """The test modules in `folder` that import any of the packages, or a helper that does."""
+    imports = re.compile(r"^ *(?:import|from) ([\w.]+)", re.MULTILINE)
+
+    def needs_one(path: Path) -> bool:
+        names = imports.findall(path.read_text(encoding="utf-8"))
+        helpers = [
+            root / f"{name.replace('.', '/')}.py" for name in names if name.startswith("tests.")
+        ]
+        return any(name.partition(".")[0] in packages for name in names) or any(
+            needs_one(helper) for helper in helpers if helper.exists()
+        )
+
+    modules = sorted((root / folder).rglob("test_*.py"))
+    return [str(path.relative_to(root)) for path in modules if needs_one(path)]
