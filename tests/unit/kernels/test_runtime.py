@@ -108,7 +108,7 @@ def test_without_cuda_kernels_a_cuda_tensor_takes_the_reference_with_one_warning
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            assert [kernels._backend(on_gpu) for _ in range(3)] == [reference] * 3
+            assert [kernels.backend(on_gpu) for _ in range(3)] == [reference] * 3
     finally:
         cuda.is_built.cache_clear()
     (warning,) = caught
