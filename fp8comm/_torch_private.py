@@ -304,6 +304,11 @@ def ddp_reduces_in_python(ddp: Any) -> bool:
     return bool(ddp._use_python_reducer)
 
 
+def ddp_averages_over_fewer(ddp: Any) -> bool:
+    """Whether `join` has been told to divide by the number of ranks that still have input."""
+    return not getattr(ddp, "_divide_by_initial_world_size", True)
+
+
 def ddp_parameters(ddp: Any) -> tuple[set[torch.Tensor], set[torch.Tensor]]:
     """The parameters in its buckets, and those whose gradients it reduces later, by itself."""
     build = getattr(ddp, "_build_params_for_reducer", None) or ddp._build_parameters_for_reducer

@@ -4,6 +4,7 @@
 
 import itertools
 import math
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -18,14 +19,14 @@ from fp8comm.formats import Format, ceil_div
 from fp8comm.parallel.gradients import Gradients, Lossy
 from fp8comm.parallel.handle import Hooks, Row
 from fp8comm.parallel.selection import Named, describe
-from fp8comm.runtime import Communicator
+from fp8comm.runtime import Communicator, communicator
 
 
 class HookState:
     """DDP takes one hook for life, so this stays, and names the `Hooks` now in force."""
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
-        self.group = ddp.process_group
+        self.group, self.ddp = ddp.process_group, weakref.ref(ddp)
         self.hooks: DDPHooks | None = None
         if hasattr(ddp, "reducer"):  # It has none if every all-reduce is delayed.
             ddp.register_comm_hook(self, _hook)
@@ -56,6 +57,12 @@ class HookState:
 def _hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
+    if _torch_private.ddp_averages_over_fewer(state.ddp()):
+        communicator(state.group).warn_once(
+            "join",
+            "with a communication hook, DDP divides gradients by the whole group's size, even "
+            "under join(divide_by_initial_world_size=False)",
+        )
     started = state.hooks._start(bucket) if state.hooks and state.hooks.active else None
     return allreduce_hook(state.group, bucket) if started is None else started
 

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 
@@ -141,3 +143,20 @@ def test_results_of_plain_calls_belong_to_the_caller(rank, size, device, group):
         call(-x, "mxfp8", group=group)
     assert_same(g.dequantize(), oracle.gathered(inputs, "mxfp8"))
     assert_same(y, oracle.scattered(inputs, "mxfp8", rank))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("fmt", ["mxfp8", "nvfp4"])
+@pytest.mark.parametrize("kind", [fp8comm.AllGatherPlan, fp8comm.ReduceScatterPlan])
+def test_a_small_call_enters_at_most_40_python_functions(kind, fmt):
+    x, entered = torch.ones(2, 1024, dtype=torch.bfloat16), []
+    out = x.new_empty(4 if kind is fp8comm.AllGatherPlan else 1, 1024)
+    plan = kind(x, fmt, group=torch.distributed.new_group(backend="gloo"))
+    plan(x, out=out)
+    sys.setprofile(lambda frame, event, _: event == "call" and entered.append(frame.f_code.co_name))
+    try:
+        plan(x, out=out)
+    finally:
+        sys.setprofile(None)
+    assert "pack" in entered
+    assert len(entered) <= 40, entered

@@ -195,3 +195,12 @@ def test_stochastic_rounding_averages_out(rank, size, device):
     mean = sum(plan(inputs[rank].to(device)).clone() for _ in range(100)) / 100
     nearest = oracle.relative_error(oracle.scattered(inputs, "mxfp4", rank), truth)
     assert oracle.relative_error(mean, truth) < nearest / 5
+
+
+@pytest.mark.ranks(2)
+def test_without_agreement_out_may_be_an_uneven_piece(rank, device, group):
+    x, out = torch.ones(3, 32, device=device), torch.empty(2 - rank, 32, device=device)
+    fp8comm.reduce_scatter(x, "mxfp8", out=out, agree=False, group=group)
+    assert_same(out, torch.full((2 - rank, 32), 2.0))
+    with pytest.raises(fp8comm.MismatchError, match=rf"on rank {rank}: out must have shape"):
+        fp8comm.reduce_scatter(x, "mxfp8", out=torch.empty_like(x), agree=False, group=group)

@@ -180,3 +180,26 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(damage, messag
     with pytest.raises(ValueError, match=f"no entry '{key}', only \\['rank_0_of_8'\\]"):
         hooks.load_state_dict({"rank_0_of_8": damaged[key]})
     models.assert_same(hooks.state_dict()[key]["residuals"], before)
+
+
+@WRAPS
+@pytest.mark.parametrize(
+    ("shape", "fmt", "message"),
+    [
+        ((64, 128), "mxfp8", r"of shape \(128, 64\).* but here that has shape \(64, 128\)"),
+        ((128, 64), "mxfp4", "in mxfp8, but here that has .* in mxfp4"),
+    ],
+)
+def test_a_residual_of_another_shape_or_format_is_refused(wrap, shape, fmt, message, device):
+    _, saved = models.hooked(wrap, models.Probe(a=(128, 64)), device, error_feedback=True)
+    _, hooks = models.hooked(wrap, models.Probe(a=shape), device, error_feedback=True, grads=fmt)
+    with pytest.raises(ValueError, match=message):
+        hooks.load_state_dict(saved.state_dict())
+
+
+def test_a_state_saved_by_one_rank_alone_is_named_as_such(rank, device):
+    _, hooks = models.hooked("fsdp", models.Probe(a=(8, 64)), device, error_feedback=True)
+    (entry,) = hooks.state_dict().values()
+    with pytest.raises(ValueError, match="every rank must save and load its own") as raised:
+        hooks.load_state_dict({f"rank_{1 - rank}_of_2": entry})
+    assert "world size" not in str(raised.value)

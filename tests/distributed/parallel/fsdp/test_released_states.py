@@ -1,0 +1,85 @@
+"""A run that version 1 saved goes on bit for bit.
+
+`samples/v1` was written by release 3507cd7, running this file under torchrun with two ranks.
+"""
+
+import pickle
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+import fp8comm
+
+SAMPLES = Path(__file__).parent / "samples/v1"
+pytestmark = pytest.mark.ranks(2)
+
+
+def gradient(step):
+    return ((torch.arange(5 * 64) * (37 + step) + 11 * dist.get_rank()) % 101 - 50).view(5, 64) / 7
+
+
+def hooked(wrap):
+    model = nn.Linear(64, 5, bias=False)
+    options = {"grads": "mxfp4", "error_feedback": True, "rounding": fp8comm.StochasticRounding(3)}
+    if wrap == "fsdp":
+        fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,)))
+        return model, fp8comm.register_fsdp(model, **options)
+    model = nn.parallel.DistributedDataParallel(model)
+    return model, fp8comm.register_ddp(model, **options)
+
+
+def train(model, steps):
+    for step in steps:
+        model.zero_grad()
+        (model(torch.eye(64)) * gradient(step).t()).sum().backward()
+    (grad,) = (each.grad for each in model.parameters())
+    return grad.to_local() if hasattr(grad, "to_local") else grad
+
+
+def reduce(feedback, step):
+    return fp8comm.all_reduce(gradient(step), "nvfp4", error_feedback=feedback)
+
+
+@pytest.mark.parametrize("wrap", ["fsdp", "ddp"])
+def test_a_distributed_checkpoint_of_hooks(wrap, rank):
+    model, hooks = hooked(wrap)
+    state = hooks.state_dict()
+    dcp.load(state, checkpoint_id=SAMPLES / wrap)
+    hooks.load_state_dict(state)
+    assert torch.equal(train(model, [2, 3]), torch.load(SAMPLES / f"expected-{rank}.pt")[wrap])
+
+
+def test_pickled_objects(rank):
+    feedback, counted, topology, row = pickle.loads((SAMPLES / f"objects-{rank}.pkl").read_bytes())
+    assert torch.equal(reduce(feedback, 1), torch.load(SAMPLES / f"expected-{rank}.pt")["calls"])
+    assert (type(counted), counted.calls) == (fp8comm.Counters, 1)
+    assert topology == fp8comm.detect_topology(dist.new_group())
+    assert row == hooked("ddp")[1].rows()[0]
+
+
+def write(folder):
+    expected, feedback = {}, fp8comm.ErrorFeedback()
+    for wrap in ("fsdp", "ddp"):
+        model, hooks = hooked(wrap)
+        train(model, [0, 1])
+        dcp.save(hooks.state_dict(), checkpoint_id=folder / wrap)
+        expected[wrap] = train(model, [2, 3]).clone()
+    with fp8comm.count() as counted:
+        reduce(feedback, 0)
+    objects = (feedback, counted, fp8comm.detect_topology(), hooks.rows()[0])
+    (folder / f"objects-{dist.get_rank()}.pkl").write_bytes(pickle.dumps(objects))
+    torch.save(
+        {**expected, "calls": reduce(feedback, 1)}, folder / f"expected-{dist.get_rank()}.pt"
+    )
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    write(Path(sys.argv[1]))
+    dist.destroy_process_group()
