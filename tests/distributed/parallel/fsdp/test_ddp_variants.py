@@ -62,7 +62,7 @@ def test_delayed_parameters_leave_the_others_quantized(names, rank):
     )
     hooks = fp8comm.register_ddp(model)
     oracle.assert_same(gradients(model, rank, "cpu")["first.weight"], averaged("mxfp8"))
-    assert (models.formats(hooks, "grads")["second.weight"] == "None") == (len(names) == 2)
+    assert (models.formats(hooks, "grads")["second.weight"] == "stock") == (len(names) == 2)
     assert_table_is_true(hooks)
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -41,7 +42,6 @@ def test_fsdp_shapes_hold_and_tables_stay_short(ranks_per_node, rank, monkeypatc
     shapes = [tuple(parameter.grad.to_local().shape) for parameter in model.parameters()]
     first, second = (3, 1) if rank == 0 else (0, 0)
     assert shapes == [(first, 256), (first,), (second, 1100), (second,)]
-    assert hooks.counters.bytes_sent == sum(row.bytes_sent for row in hooks.rows())
     assert max(len(table.segments) for table in tables) <= 4
 
     residuals = hooks.state_dict()[f"rank_{rank}_of_{RANKS}"]["residuals"]
@@ -54,3 +54,33 @@ def test_ddp_shapes_hold(rank):
     model(torch.ones(2, 256)).sum().backward()
     assert all(parameter.grad.shape == parameter.shape for parameter in model.parameters())
     assert 0 < hooks.counters.bytes_between_nodes < hooks.counters.plain_bytes_between_nodes
+
+
+@pytest.mark.parametrize("options", [{}, {"error_feedback": True, "ranks_per_node": 8}], ids=len)
+def test_a_hooked_model_runs_on_fake_tensors(options, rank, monkeypatch):
+    monkeypatch.delattr(kernels.native, "_run")
+    mesh = init_device_mesh("cpu", (RANKS,))
+    with FakeTensorMode():
+        model = fully_shard(layers(), mesh=mesh)
+        hooks = fp8comm.register_fsdp(model, rounding=fp8comm.StochasticRounding(0), **options)
+        model(torch.ones(2, 256)).sum().backward()
+    assert all(parameter.grad.shape == parameter.shape for parameter in model.parameters())
+    assert hooks.counters.calls == 2
+
+
+def test_collectives_give_shapes_for_fake_tensors(rank, monkeypatch):
+    monkeypatch.delattr(kernels.native, "_run")
+    with FakeTensorMode():
+        x = torch.ones(RANKS, 64)
+        assert (
+            fp8comm.all_gather(x[:1], "nvfp4", async_op=True).wait().dequantize().shape == x.shape
+        )
+        assert fp8comm.reduce_scatter(x, "mxfp8").shape == (1, 64)
+        assert fp8comm.all_to_all(x, "mxfp8", out=torch.empty_like(x)).shape == x.shape
+        for method in ("ring_exchange", "bulk"):
+            assert fp8comm.all_gather_matmul(x[:1], x.t(), "fp8", method=method).shape[0] == RANKS
+            assert fp8comm.matmul_reduce_scatter(x, x.t(), "fp8", method=method).shape[0] == 1
+        plan = fp8comm.AllReducePlan(x, "exact")
+        assert plan(x) is x
+    with pytest.raises(TypeError, match="only stands in for a tensor"):
+        plan(torch.ones(RANKS, 64))

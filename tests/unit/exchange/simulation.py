@@ -1,0 +1,62 @@
+"""Runs every rank's exchange in one process, taking turns, with mailboxes for a network."""
+
+import collections
+
+import torch
+
+from fp8comm import kernels
+from fp8comm.exchange import Run
+from fp8comm.transport import Transport
+
+
+class _NotYetError(Exception):
+    pass
+
+
+class Mailboxes(Transport):
+    """As on gloo, messages match by peer, tag and order, and their sizes must be equal."""
+
+    def __init__(self, rank, boxes):
+        self.rank, self.boxes, self.sent = rank, boxes, collections.Counter()
+
+    def send(self, posted, chunk):
+        transfer, buffer = posted
+        for peer, offset, nbytes in transfer.sends[chunk]:
+            self.boxes[self.rank, peer, transfer.tag].append(
+                buffer.narrow(0, offset, nbytes).clone()
+            )
+            self.sent[peer] += nbytes
+
+    def wait(self, posted, chunk):
+        transfer, buffer = posted
+        spans = transfer.receives[chunk]
+        needed = collections.Counter((span.peer, self.rank, transfer.tag) for span in spans)
+        if any(len(self.boxes[box]) < count for box, count in needed.items()):
+            raise _NotYetError
+        for peer, offset, nbytes in spans:
+            message = self.boxes[peer, self.rank, transfer.tag].popleft()
+            assert len(message) == nbytes
+            buffer[offset : offset + nbytes] = message
+
+
+def run(exchanges, inputs, outputs):
+    """Each argument has an entry for each rank. Returns the bytes that each sent to each peer."""
+    boxes, pending, transports = collections.defaultdict(collections.deque), [], []
+    for rank, (exchange, ins, outs) in enumerate(zip(exchanges, inputs, outputs, strict=True)):
+        exchange.check(ins, outs, torch.device("cpu"))
+        buffer = torch.full((exchange.nbytes,), 0xFF, dtype=torch.uint8)
+        options = [kernels.NO_OPTIONS] * len(exchange.stages)
+        transports.append(via := Mailboxes(rank, boxes))
+        state = Run(via, buffer, kernels, ins, outs, options, exchange.views)
+        pending.append((collections.deque(exchange.steps), state))
+    while left := sum(len(steps) for steps, _ in pending):
+        for steps, state in pending:
+            try:
+                while steps:
+                    steps[0].run(state)
+                    steps.popleft()
+            except _NotYetError:
+                pass
+        assert sum(len(steps) for steps, _ in pending) < left, "the ranks wait for each other"
+    assert not any(boxes.values()), "a message was never received"
+    return [via.sent for via in transports]
