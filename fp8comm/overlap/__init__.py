@@ -25,4 +25,4 @@ from fp8comm.overlap.matmul import (
     multiply_arrivals,
 )
 from fp8comm.overlap.pieces import Product, Region, Split, matrix
-from fp8comm.overlap.scatter import all_reduce, reduce_scatter
+from fp8comm.overlap.scatter import reduce

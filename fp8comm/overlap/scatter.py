@@ -43,8 +43,13 @@ def reduce_scatter(jobs: Jobs, product: Product, split: Split, route: Route) -> 
     return out
 
 
-def all_reduce(jobs: Jobs, product: Product, route: Route) -> torch.Tensor:
-    """Reduce-scatter whole tokens, so that no block spans two, and gather the quantized sums."""
+def reduce(jobs: Jobs, product: Product, split: Split | None, route: Route) -> torch.Tensor:
+    """A reduce-scatter, or without `split` an all-reduce.
+
+    That scatters whole tokens, so that no block spans two, and gathers the quantized sums.
+    """
+    if split:
+        return reduce_scatter(jobs, product, split, route)
     if route.format is None:
         torch.distributed.all_reduce(total := product.compute(), group=jobs.comm.group)
         return total

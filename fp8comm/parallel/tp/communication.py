@@ -6,7 +6,6 @@ an input of a compiled graph: were it a constant, each block of a model would be
 
 import contextlib
 import dataclasses
-import itertools
 import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,23 +16,14 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import RowwiseParallel
 
-from fp8comm.exchange import Topology, profiled
+from fp8comm import overlap, runtime
+from fp8comm.exchange import Topology, consecutive, profiled
 from fp8comm.formats import FormatLike, check_dtype, get_format
-from fp8comm.overlap import (
-    BULK,
-    Channel,
-    Jobs,
-    OverlapConfig,
-    Route,
-    Routes,
-    Split,
-    Userbuffers,
-    check_tokens,
-    overlapping,
-    settle,
-)
+from fp8comm.overlap import BULK, Channel, Jobs, OverlapConfig, Route, Routes, Split, Userbuffers
+from fp8comm.parallel.gradients import Gradients
 from fp8comm.parallel.handle import Hooks
 from fp8comm.runtime import Agreeing, Call, Counters, MismatchError, communicator
+from fp8comm.storage import StochasticRounding
 from fp8comm.wire import Descriptor
 
 Overlap = OverlapConfig | Mapping[str, Any] | str | os.PathLike[str] | None
@@ -41,8 +31,7 @@ Reference = tuple[Tensor, Tensor, str, str]
 """A `Communication` in terms that a graph can hold: its key, the key for gathering its output, the
 format in which a sharded input is saved ("" for as it is), and that input's `kind` for `agree`."""
 
-_numbers = itertools.count()
-_by_number = weakref.WeakValueDictionary[int, "Communication"]()
+_by_id = weakref.WeakValueDictionary[int, "Communication"]()
 
 
 @dataclasses.dataclass
@@ -54,6 +43,8 @@ class Options:
     overlap: Overlap
     buffers: Userbuffers | None
     agree: bool
+    rounding: StochasticRounding | None
+    ranks_per_node: int | None
     layer: str | None = None
     exact_logits: bool = False
     hooks: Hooks | None = None
@@ -65,11 +56,13 @@ class Options:
             self.overlap = OverlapConfig(self.overlap)
         if not isinstance(self.buffers, Userbuffers | None):
             raise TypeError(f"buffers must be Userbuffers, but is {type(self.buffers).__name__}")
+        runtime.check_ranks_per_node(self.ranks_per_node)
         self.formats = [f if f is None else get_format(f) for f in (self.activations, self.grads)]
-
-    def compared(self) -> dict[str, Any]:
+        self.gradients = Gradients(self.grads, False, self.rounding)
+        self.compared: dict[str, Any] = {"max_tokens": self.buffers and self.buffers.max_tokens}
+        self.compared |= {"agree": bool(self.agree), "ranks_per_node": self.ranks_per_node}
+        self.compared["rounding"] = self.gradients.settings["rounding"]
         """What must be equal on all ranks, besides each module's routes."""
-        return {"max_tokens": self.buffers and self.buffers.max_tokens, "agree": bool(self.agree)}
 
 
 class Communication:
@@ -77,16 +70,16 @@ class Communication:
 
     def __init__(self, mesh: DeviceMesh, options: Options, style: object) -> None:
         self.mesh, self.options, self.style = mesh, options, type(style).__name__
+        is_column = not isinstance(style, RowwiseParallel)
+        routes = Routes.without_overlap(is_column, *options.formats)
         if isinstance(options.overlap, OverlapConfig) and options.layer:
             routes = options.overlap._routes(options.layer, *options.formats)
-        else:
-            routes = Routes.without_overlap(
-                not isinstance(style, RowwiseParallel), *options.formats
-            )
         totals = (options.hooks.counters,) if options.hooks else ()
-        self.routes = Routes(*(each._replace(counters=(Counters(), *totals)) for each in routes))
-        self.compared = {"routes": ", ".join(map(str, routes)), **options.compared()}
-        saved = routes.wgrad.format
+        ahead, back, wgrad = (each._replace(counters=(Counters(), *totals)) for each in routes)
+        # For its weight gradient, a column layer gathers its input, and a row layer a gradient.
+        wgrad = wgrad._replace(rounding=None if is_column else options.rounding)
+        self.routes = Routes(ahead, back._replace(rounding=options.rounding), wgrad)
+        self.spelled, saved = ", ".join(map(str, routes)), routes.wgrad.format
         self._saved_as = saved.name if saved and not saved.is_exact else ""
         self.agreed: dict[int | None, Topology] = {}
         """For each dim that it has communicated along. All ranks have an entry, or none has."""
@@ -95,14 +88,12 @@ class Communication:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy needs keys of its own: one for torch's collectives, and one for its routes."""
         vars(self).update(state)
-        _by_number[number := next(_numbers)] = self
-        self._keys = [self.key(number, is_active) for is_active in (False, True)]
+        _by_id[id(self)] = self
+        self._keys = [self.key(is_active) for is_active in (False, True)]
 
-    def key(
-        self, number: int, is_active: bool, ndim: int = 0, split: Split | None = None
-    ) -> Tensor:
+    def key(self, is_active: bool, ndim: int = 0, split: Split | None = None) -> Tensor:
         dim, lengths = split or (-1, [0] * self.mesh.size())
-        key = torch.tensor([number, is_active, ndim, dim, *lengths], device="cpu")
+        key = torch.tensor([id(self), is_active, ndim, dim, *lengths], device="cpu")
         vars(key)["owner"] = self  # A backward pass may outlive its module.
         return key
 
@@ -114,65 +105,64 @@ class Communication:
 
 
 class ModuleCall:
-    """What a key stands for. Once ranks have agreed on a call, its key also holds their split."""
+    """What a key stands for. The key that `agree` returns also holds the ranks' split."""
 
     def __init__(self, key: Tensor) -> None:
-        self._number, self._is_active, ndim, dim, *lengths = key.numpy().tolist()
-        self.module = module = _by_number[self._number]
+        identity, self.is_active, ndim, dim, *lengths = key.numpy().tolist()
+        self.module = module = _by_id[identity]
         self.comm = communicator(module.mesh.get_group())
         self.split: Any = None if dim < 0 else Split(dim, tuple(lengths))
-        self.routes = module.routes if self._is_active else Routes(Route(), Route(), Route())
-        self._buffers = module.options.buffers if self._is_active else None
+        self.routes = module.routes if self.is_active else Routes(Route(), Route(), Route())
+        self.buffers = module.options.buffers if self.is_active else None
         if self.split and dim == ndim - 1:
             # A matmul needs whole rows, so there is nothing to interleave, nor tokens to size by.
             whole = (r._replace(method=r.method and BULK, num_splits=None) for r in self.routes)
-            self.routes, self._buffers = Routes(*whole), None
-
-    def agree(
-        self, x: Tensor, weights: list[Tensor], dim: int | None, shape: Sequence[int], kind: str
-    ) -> Tensor:
-        """Check a call whose tensor has `shape` in all, and is split along `dim`; return its key.
-
-        `kind` is "whole" if every rank knows that shape: then only a first call is compared. A
-        "shard" does not tell how long its peers are, and a "compiled shard" has to fit `shape`.
-        """
-        module, is_shard, is_first = self.module, kind != "whole", dim not in self.module.agreed
-        split = None if dim is None else Split.like_shard(shape, dim, self.comm.size)
-        splits_features, agree = dim == len(shape) - 1, module.options.agree
-        compares = is_first or (is_shard and agree)
-        with Agreeing(self.comm, module.style, compares):
-            self.comm.check_device(x.device)
-            _check_operands(x, [] if is_shard and splits_features else weights)
-            check_tokens(self._buffers, ())
-        if compares:
-            settings: dict[str, Any] = {"suspension": not self._is_active, "dim": dim}
-            settings |= module.compared if is_first else {}
-            if kind == "compiled shard":
-                settings["whole shape (compiled code takes shards to be even)"] = str(shape)
-            sent = Descriptor(get_format("exact"), tuple(x.shape if is_shard else shape), x.dtype)
-            call = Call(module.style, tuple(settings.items()), (sent,))
-            topology, lengths = settle(self.comm, call, dim if is_shard else None, True)
-            if split and is_shard and lengths != split.lengths:
-                if kind != "shard" or not agree:
-                    raise MismatchError(
-                        f"{module.style} {'is compiled' if agree else 'has agree=False'}, but the "
-                        f"ranks' lengths along dim {dim} are {list(lengths)}; for uneven local "
-                        "tensors leave agree on and do not compile"
-                    )
-                split = Split(split.dim, lengths)
-            module.agreed[dim] = topology
-        if not splits_features:
-            check_tokens(self._buffers, (split.whole_shape(shape) if split else shape)[:-1])
-        return module.key(self._number, self._is_active, len(shape), split)
+            self.routes, self.buffers = Routes(*whole), None
 
     @contextlib.contextmanager
     def overlapping(self, name: str, device: torch.device) -> Iterator[Jobs]:
         topology = self.module.agreed[self.split.dim if self.split else None]
-        with (
-            profiled(name),
-            overlapping(Channel(self.comm, topology, self._buffers), device) as jobs,
-        ):
+        channel = Channel(self.comm, topology, self.buffers)
+        with profiled(name), overlap.overlapping(channel, device) as jobs:
             yield jobs
+
+
+def agree(
+    key: Tensor, x: Tensor, weights: list[Tensor], dim: int | None, shape: Sequence[int], kind: str
+) -> Tensor:
+    """Check a call whose tensor has `shape` in all, and is split along `dim`. Returns its key.
+
+    `kind` is "whole" if every rank knows that shape: then only a first call is compared. A "shard"
+    does not tell how long its peers are, and a "compiled shard" has to fit `shape`.
+    """
+    call, is_shard, splits_features = ModuleCall(key), kind != "whole", dim == len(shape) - 1
+    module, comm, options = call.module, call.comm, call.module.options
+    split = None if dim is None else Split.like_shard(shape, dim, comm.size)
+    compares = dim not in module.agreed or (is_shard and options.agree)
+    with Agreeing(comm, module.style, compares):
+        comm.check_device(x.device)
+        _check_operands(x, [] if is_shard and splits_features else weights)
+        overlap.check_tokens(call.buffers, ())
+    if compares:
+        settings: dict[str, Any] = {"suspension": not call.is_active, "dim": dim}
+        settings |= {} if dim in module.agreed else {"routes": module.spelled, **options.compared}
+        if kind == "compiled shard":
+            settings["whole shape (compiled code takes shards to be even)"] = str(shape)
+        sent = Descriptor(get_format("exact"), tuple(x.shape if is_shard else shape), x.dtype)
+        mine = Call(module.style, tuple(settings.items()), (sent,))
+        topology, lengths = overlap.settle(comm, mine, dim if is_shard else None, True)
+        if split and is_shard and lengths != split.lengths:
+            if kind != "shard" or not options.agree:
+                raise MismatchError(
+                    f"{module.style}: the ranks' lengths along dim {dim} are {list(lengths)}; for "
+                    "uneven local tensors leave agree on, and do not compile"
+                )
+            split = Split(split.dim, lengths)
+        per_node = options.ranks_per_node
+        module.agreed[dim] = consecutive(comm.size, per_node) if per_node else topology
+    if not splits_features:
+        overlap.check_tokens(call.buffers, (split.whole_shape(shape) if split else shape)[:-1])
+    return module.key(call.is_active, len(shape), split)
 
 
 def _check_operands(x: Tensor, weights: Sequence[Tensor]) -> None:

@@ -1,6 +1,7 @@
 """The style names in the plans of Hugging Face models, as torch's styles."""
 
 import fnmatch
+import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -65,7 +66,8 @@ def resolve(plan: Mapping[str, Any], model: Any) -> Iterator[tuple[str, parallel
                     " leave that whole block out of the plan, or give it a ParallelStyle"
                 )
             check_spelling("style", given, _STYLES)
-            yield path, _STYLES[given]
+            style = _STYLES[given]
+            yield path, FunctionStyle(_shard_embedding, style) if "embedding" in given else style
 
 
 def restore_ties(model: nn.Module, before: Mapping[str, nn.Parameter], plan: Any) -> None:
@@ -85,6 +87,12 @@ def restore_ties(model: nn.Module, before: Mapping[str, nn.Parameter], plan: Any
             )
 
 
+def _shard_embedding(style: Any, module: nn.Module, mesh: Any, src_rank: int | None) -> None:
+    parallel.parallelize_module(module, mesh, style, src_data_rank=src_rank)
+    # In torch 2.13 the backward pass fails if a compiled block takes a collective's pending result.
+    module.register_forward_hook(lambda module, args, y: y.clone())
+
+
 def _sum_rotary_gradient(features: int, module: nn.Module, mesh: Any, _: object) -> None:
     """In latent attention, this output's last features go straight to each rank's own heads."""
 
@@ -100,12 +108,11 @@ def _shard_bare_parameters(names: list[str], module: Any, mesh: Any, src_rank: i
         shard = distribute_tensor(getattr(module, name), mesh, [Shard(0)], src_data_rank=src_rank)
         module.register_parameter(name, nn.Parameter(shard))
 
+    @module.register_forward_pre_hook
     def show_parts(module: nn.Module, args: Any) -> None:
         vars(module).update({name: getattr(module, name).to_local() for name in names})
 
+    @functools.partial(module.register_forward_hook, always_call=True)
     def hide_parts(module: nn.Module, args: Any, y: Any) -> None:
         for name in names:
             vars(module).pop(name, None)
-
-    module.register_forward_pre_hook(show_parts)
-    module.register_forward_hook(hide_parts, always_call=True)

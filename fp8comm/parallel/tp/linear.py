@@ -53,7 +53,7 @@ def rowwise(module: Reference, x: Tensor, parameters: Parameters, layouts: Layou
     x, dim, _ = _unwrap(x, mesh, layouts[0])
     x = _Features.apply(module[0], mesh, x, None) if dim is None else x
     shape, dim = (*x.shape[:-1], parameters[0].shape[0]), _checked(layouts[1], x)
-    y = _Row.apply((module[0], mesh, dim, shape), _autocast(x), *_operands(parameters))
+    y = _Row.apply((module[0], mesh, dim, shape), x.to(_compute_dtype(x)), *_operands(parameters))
     return y if layouts[2] else _wrap(y, mesh, dim, shape)
 
 
@@ -75,7 +75,7 @@ def share(module: Reference, x: DTensor, projections: list[Parameters], as_local
 
 def _conditions(x: Tensor, parameters: Parameters) -> tuple[object, ...]:
     """All that a product depends on, and that a block's own code could change."""
-    state = (_torch_private.version(x), torch.is_grad_enabled(), _autocast_dtype(x))
+    state = (_torch_private.version(x), torch.is_grad_enabled(), _compute_dtype(x))
     return (*state, *map(id, parameters))
 
 
@@ -84,7 +84,7 @@ def _multiply(
 ) -> Sequence[Any]:
     """Each projection of `x`; then all of `x`, as a DTensor if it had to be gathered."""
     x, dim, shape = _unwrap(x, mesh, dim)
-    cast = _autocast(x) if projections else x
+    cast = x.to(_compute_dtype(x)) if projections else x
     if dim is None and not (projections and x.requires_grad and torch.is_grad_enabled()):
         return [*(linear(cast, *_operands(each)) for each in projections), x]
     flat = (each[index] for index in (0, 1) for each in projections)
@@ -125,13 +125,15 @@ class _Column(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         key, mesh, shape, dtype, shapes = ctx.how
         (*grads, whole), tensors = incoming, list(ctx.saved_tensors)
-        is_summed = whole is not None and whole.placements != (Partial(),)
-        if whole is not None:
-            whole = (whole.full_tensor() if is_summed else whole.to_local()).to(dtype)
+        term = summed = None
+        if whole is not None and whole.placements == (Partial(),):
+            term = whole.to_local().to(dtype)
+        elif whole is not None:
+            summed = whole.full_tensor().to(dtype)
         count, pairs = len(grads), zip(ctx.needs_input_grad[2:], grads * 2, strict=True)
         needs = [ctx.needs_input_grad[1], *(need and grad is not None for need, grad in pairs)]
         weights, saved, asked = tensors[:count], tensors[count:], needs[: count + 1]
-        outs = ops.column_backward(key, [*grads, whole], shape, weights, saved, is_summed, asked)
+        outs = ops.column_backward(key, [*grads, term, summed], shape, weights, saved, asked)
         outs += [_bias_grad(g) for g, need in zip(grads, needs[count + 1 :], strict=True) if need]
         x_grad, *rest = (outs.pop(0) if need else None for need in needs)
         pairs = zip(rest, shapes, strict=True)
@@ -186,7 +188,7 @@ class _Features(torch.autograd.Function):
 
 
 def _operands(parameters: Sequence[DTensor | None]) -> list[Any]:
-    return [each if each is None else _autocast(each.to_local()) for each in parameters]
+    return [p if p is None else p.to_local().to(_compute_dtype(p)) for p in parameters]
 
 
 def _bias_grad(grad: Tensor) -> Tensor:
@@ -222,12 +224,8 @@ def _checked(dim: int | None, x: Tensor) -> int | None:
     return dim and dim % x.dim()
 
 
-def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+def _compute_dtype(x: Tensor) -> torch.dtype:
+    """What autocast would make of an operand of `F.linear`."""
     kind = x.device.type
     is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if is_on else None
-
-
-def _autocast(x: Tensor) -> Tensor:
-    """What autocast would do to an operand of `F.linear`."""
-    return x.to(_autocast_dtype(x) or x.dtype)
+    return torch.get_autocast_dtype(kind) if is_on else x.dtype

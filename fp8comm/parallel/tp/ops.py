@@ -11,13 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8comm import overlap, storage
+from fp8comm import storage
 from fp8comm.formats import get_format
-from fp8comm.overlap import Jobs, Product, Route, Split, matrix, multiply_arrivals
+from fp8comm.overlap import Product, all_gather, matrix, multiply_arrivals, reduce
+from fp8comm.parallel.tp import communication
 from fp8comm.parallel.tp.communication import ModuleCall
 
 Shape = Sequence[int]
 Tensors = list[Tensor]
+Maybes = list[Tensor | None]
 
 
 def _op(function: Callable[..., Any]) -> Any:
@@ -27,21 +29,14 @@ def _op(function: Callable[..., Any]) -> Any:
 
 
 @_op
-def agree(
-    key: Tensor, x: Tensor, weights: Tensors, dim: int | None, shape: Shape, kind: str
-) -> Tensor:
-    return ModuleCall(key).agree(x, weights, dim, shape, kind)
-
-
-@_op
 def column_forward(
-    key: Tensor, x: Tensor, shape: Shape, weights: Tensors, biases: list[Tensor | None], fmt: str
+    key: Tensor, x: Tensor, shape: Shape, weights: Tensors, biases: Maybes, fmt: str
 ) -> Tensors:
     """Gather `x`. Returns its products, then itself, then the parts of this shard in `fmt`."""
     call = ModuleCall(key)
     forward, _, wgrad = call.routes
     with call.overlapping("column_forward", x.device) as jobs:
-        gathering = overlap.all_gather(jobs, x, call.split, forward)
+        gathering = all_gather(jobs, x, call.split, forward)
         linears = [(weight.t(), bias) for weight, bias in zip(weights, biases, strict=True)]
         outs = [*multiply_arrivals(gathering, linears), gathering.values]
         if fmt and wgrad.format:
@@ -55,23 +50,18 @@ def column_forward(
 
 @_op
 def column_backward(
-    key: Tensor,
-    grads: list[Tensor | None],
-    shape: Shape,
-    weights: Tensors,
-    saved: Tensors,
-    is_summed: bool,
-    needs: Sequence[bool],
+    key: Tensor, grads: Maybes, shape: Shape, weights: Tensors, saved: Tensors, needs: list[bool]
 ) -> Tensors:
     """The gradients of the input, which has `shape`, and of each weight, as far as `needs` says.
 
-    `grads` are those of the products, then of the gathered input: this rank's term of it, or the
-    sum if `is_summed`. `saved` is the input or its parts, if a weight needs it.
+    `grads` are those of the products, and then two for the gathered input: this rank's term of its
+    gradient, or else the sum. `saved` is the input or its parts, if a weight needs it.
     """
-    call, (*grads, addend), example = ModuleCall(key), grads, _first(grads)
-    if addend is not None and is_summed:
+    example = next(each for each in grads if each is not None)
+    call, (*grads, addend, summed) = ModuleCall(key), grads
+    if summed is not None:
         # Every rank has the whole gradient, so each adds in only its own tokens.
-        own, summed, addend = call.split.region(call.comm.rank), addend, torch.zeros_like(addend)
+        own, addend = call.split.region(call.comm.rank), summed.new_zeros(summed.shape)
         own.of(addend).copy_(own.of(summed))
     _, backward, wgrad = call.routes
     x: Any = saved[0] if saved else None
@@ -79,10 +69,10 @@ def column_backward(
         amax = saved[2] if wgrad.format.stores_amax else None
         x = storage.build_storage(wgrad.format, shape, example.dtype, x, saved[1], amax)
     with call.overlapping("column_backward", example.device) as jobs:
-        gathering = saved and call.split and overlap.all_gather(jobs, x, call.split, wgrad)
+        gathering = saved and call.split and all_gather(jobs, x, call.split, wgrad)
         # The dgrad matmul runs beside that gather, and the wgrad matmuls beside this sum.
         terms = [(grad, w) for grad, w in zip(grads, weights, strict=True) if grad is not None]
-        outs = [_reduce(jobs, Product(terms, addend), call.split, backward)] if needs[0] else []
+        outs = [reduce(jobs, Product(terms, addend), call.split, backward)] if needs[0] else []
         x = gathering.wait() if gathering else x
         return outs + [weight_grad(g, x) for g, need in zip(grads, needs[1:], strict=True) if need]
 
@@ -92,29 +82,28 @@ def row_forward(key: Tensor, x: Tensor, shape: Shape, weight: Tensor) -> Tensor:
     """Sum `x @ weight.t()` over the ranks, and keep this rank's part."""
     call = ModuleCall(key)
     with call.overlapping("row_forward", x.device) as jobs:
-        return _reduce(jobs, Product([(x, weight.t())]), call.split, call.routes.forward)
+        return reduce(jobs, Product([(x, weight.t())]), call.split, call.routes.forward)
 
 
 @_op
-def row_backward(
-    key: Tensor, grad: Tensor, shape: Shape, weights: Tensors, is_wgrad: bool
-) -> Tensors:
-    """Gather `grad`. Returns its products, then itself: as for a weight gradient if `is_wgrad`."""
+def row_backward(key: Tensor, grad: Tensor, shape: Shape, weights: Tensors, wgrad: bool) -> Tensors:
+    """Gather `grad`. Returns its products, then itself: by the wgrad route, if `wgrad`."""
     call = ModuleCall(key)
-    dgrad, last = call.routes.backward, call.routes.wgrad if is_wgrad else call.routes.backward
+    dgrad, last = call.routes.backward, call.routes.wgrad if wgrad else call.routes.backward
     with call.overlapping("row_backward", grad.device) as jobs:
-        first = second = overlap.all_gather(jobs, grad, call.split, dgrad if weights else last)
+        first = second = all_gather(jobs, grad, call.split, dgrad if weights else last)
         if weights and last.format != dgrad.format:
-            second = overlap.all_gather(jobs, grad, call.split, last)
+            second = all_gather(jobs, grad, call.split, last)
         return [*multiply_arrivals(first, [(each, None) for each in weights]), second.wait()]
 
 
+agree = _op(communication.agree)
 agree.register_fake(lambda key, *_: torch.empty_like(key))
 row_forward.register_fake(lambda key, x, shape, weight: x.new_empty(shape))
 
 
 @row_backward.register_fake
-def _(key: Tensor, grad: Tensor, shape: Shape, weights: Tensors, is_wgrad: bool) -> Tensors:
+def _(key: Tensor, grad: Tensor, shape: Shape, weights: Tensors, wgrad: bool) -> Tensors:
     return [grad.new_empty((*shape[:-1], n)) for n in (*(w.shape[1] for w in weights), shape[-1])]
 
 
@@ -129,20 +118,11 @@ def _(key: Tensor, x: Tensor, shape: Shape, weights: Tensors, biases: Any, name:
 
 
 @column_backward.register_fake
-def _(key: Tensor, grads: Any, shape: Shape, weights: Tensors, *rest: Any) -> Tensors:
-    pairs = zip([shape, *(each.shape for each in weights)], rest[-1], strict=True)
-    return [_first(grads).new_empty(size) for size, need in pairs if need]
+def _(key: Tensor, grads: Any, shape: Shape, weights: Tensors, _: Any, needs: Any) -> Tensors:
+    pairs = zip([shape, *(each.shape for each in weights)], needs, strict=True)
+    example = next(each for each in grads if each is not None)
+    return [example.new_empty(size) for size, need in pairs if need]
 
 
 def weight_grad(grad: Any, x: Tensor) -> Tensor:
     return matrix(grad).t() @ matrix(x)
-
-
-def _reduce(jobs: Jobs, product: Product, split: Split | None, route: Route) -> Tensor:
-    if split is None:
-        return overlap.all_reduce(jobs, product, route)
-    return overlap.reduce_scatter(jobs, product, split, route)
-
-
-def _first(tensors: Sequence[Tensor | None]) -> Tensor:
-    return next(each for each in tensors if each is not None)

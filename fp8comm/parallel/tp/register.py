@@ -2,7 +2,6 @@
 
 import dataclasses
 import fnmatch
-import functools
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from fp8comm.parallel.selection import Names
 from fp8comm.parallel.tp import hugging_face, styles
 from fp8comm.parallel.tp.communication import Communication, Options, Overlap
 from fp8comm.runtime import communicator
+from fp8comm.storage import StochasticRounding
 
 Style = parallel.ParallelStyle
 Plan = Style | Mapping[str, Style | str]
@@ -47,9 +47,9 @@ class TensorParallelHooks(Hooks):
 
     _subject = "module"
 
-    def __init__(self, max_tokens: int | None) -> None:
-        super().__init__()
-        self.buffers = None if max_tokens is None else Userbuffers(max_tokens)
+    def __init__(self, mesh: DeviceMesh, options: Options) -> None:
+        super().__init__(mesh.get_group())
+        self.buffers, self._gradients = options.buffers, options.gradients
         self._installed: dict[int, Any] = {}
         self._matches: list[_Match] = []
 
@@ -75,6 +75,12 @@ class TensorParallelHooks(Hooks):
         if self.buffers:
             self.buffers.close()
 
+    def _state(self) -> dict[str, Any]:
+        return self._gradients.state({}, "")
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        self._gradients.load(state, {}, "")
+
 
 def register_tp(
     model: nn.Module,
@@ -87,6 +93,8 @@ def register_tp(
     layers: Mapping[str, str] | None = None,
     max_tokens: int | None = None,
     agree: bool = True,
+    rounding: StochasticRounding | None = None,
+    ranks_per_node: int | None = None,
     src_data_rank: int | None = 0,
 ) -> TensorParallelHooks:
     """`parallelize_module(model, mesh, plan)`, with fp8comm's styles in place of torch's.
@@ -105,6 +113,8 @@ def register_tp(
         max_tokens: Gives all modules one set of `Userbuffers` for this many tokens.
         agree: Whether ranks exchange the lengths of a sharded input at every call. False promises
             that local shards are even, and that DTensors have their true shape.
+        rounding: A `StochasticRounding` for the gradients. The handle's `state_dict` holds it.
+        ranks_per_node: Takes this many consecutive ranks for a node, in place of what is detected.
         src_data_rank: The rank whose parameters are sharded, or None for each rank's own.
 
     Returns:
@@ -118,21 +128,21 @@ def register_tp(
     comms = [communicator(mesh.get_group())]
     try:
         registration.check_model(model, "register_tp")
-        hooks = TensorParallelHooks(max_tokens)
-        given = (activations, grads, overlap, hooks.buffers, agree)
-        options = Options(*given, exact_logits=True, hooks=hooks)
+        buffers = None if max_tokens is None else Userbuffers(max_tokens)
+        options = Options(activations, grads, overlap, buffers, agree, rounding, ranks_per_node)
+        options.hooks = hooks = TensorParallelHooks(mesh, options)
         entries = plan if isinstance(plan, Mapping) else {"": plan}
         matches = _match(model, mesh, entries, options, layers or {})
         earlier = _installed_earlier(model, matches)
     except (TypeError, ValueError, AttributeError, OSError) as error:
         raise registration.refuse("register_tp", comms, error) from error
-    compared = {**options.compared(), "src_data_rank": src_data_rank}
-    details = {
-        f"{name} ({type(style).__name__})": each.compared["routes"] if each else "stock"
-        for name, _, style, each in matches
-    }
-    registration.agree("register_tp", comms, compared, [details])
+    names = [f"{each.name} ({type(each.style).__name__})" for each in matches]
+    routes = [each.communication.spelled if each.communication else "stock" for each in matches]
+    compared = {**options.compared, "src_data_rank": src_data_rank}
+    registration.agree("register_tp", comms, compared, [dict(zip(names, routes, strict=True))])
 
+    positions = {module: position for position, module in enumerate(model.modules())}
+    hooks._matches = sorted(matches, key=lambda each: positions[each.module])
     before = dict(model.named_parameters(remove_duplicate=False))
     for index, (_, module, style, communication) in enumerate(matches):
         if communication:
@@ -142,8 +152,6 @@ def register_tp(
         elif not earlier:
             parallel.parallelize_module(module, mesh, style, src_data_rank=src_data_rank)
     hugging_face.restore_ties(model, before, entries)
-    positions = {module: position for position, module in enumerate(model.modules())}
-    hooks._matches = sorted(matches, key=lambda each: positions[each.module])
     setattr(model, _REGISTERED, (hooks, list(map(_layout, matches))))
     return hooks
 
@@ -151,11 +159,11 @@ def register_tp(
 def _match(model: nn.Module, mesh: Any, plan: Any, options: Options, layers: Any) -> list[_Match]:
     # These probes let torch resolve the plan's patterns, and change nothing.
     found: list[Any] = []
-    probe = functools.partial(hugging_face.FunctionStyle, lambda *call: found.append(call[:2]))
-    probes = {path: probe(style) for path, style in hugging_face.resolve(plan, model)}
-    parallel.parallelize_module(model, mesh, dict(probes))
+    for path, style in hugging_face.resolve(plan, model):
+        probe = hugging_face.FunctionStyle(lambda *call: found.append(call[:2]), style)
+        parallel.parallelize_module(model, mesh, {path: probe})
 
-    names, unused, matches = Names(model), dict(layers), []
+    names, unused, matches = Names(model), set(layers), []
     for style, module in found:
         name, own = names.path(module), None
         # A subclass of the user's may do anything, so only torch's very classes are replaced.
@@ -166,9 +174,8 @@ def _match(model: nn.Module, mesh: Any, plan: Any, options: Options, layers: Any
                 patterns = [each for each in layers if fnmatch.fnmatchcase(name, each)]
                 layer = layers[patterns[0]] if patterns else _guess(model, name, style)
                 styles.check_layer(layer, style)
-                own = dataclasses.replace(options, layer=layer)
-                for pattern in patterns:
-                    unused.pop(pattern, None)
+                own = dataclasses.replace(options, layer=layer, exact_logits=True)
+                unused -= set(patterns)
         communication = Communication(mesh, own, style) if own else None
         matches.append(_Match(name or type(model).__name__, module, style, communication))
     if not any(each.communication for each in matches):
@@ -179,7 +186,7 @@ def _match(model: nn.Module, mesh: Any, plan: Any, options: Options, layers: Any
     if unused:
         example = next(each.name for each in matches if each.communication)
         raise ValueError(
-            f"the pattern {next(iter(unused))!r} in layers matches no module of the plan; "
+            f"the pattern {min(unused)!r} in layers matches no module of the plan; "
             f"it must match a whole name, such as {example!r}"
         )
     return matches
@@ -192,10 +199,8 @@ def _guess(model: nn.Module, name: str, style: Style) -> str:
     for depth in range(len(parts), -1, -1):
         module = model.get_submodule(".".join(parts[:depth]))
         for word in (*parts[depth - 1 : depth], type(module).__name__):
-            if _MLP.search(word):
-                return in_mlp
-            if _ATTENTION.search(word):
-                return in_attention
+            if _MLP.search(word) or _ATTENTION.search(word):
+                return in_mlp if _MLP.search(word) else in_attention
     return in_mlp
 
 

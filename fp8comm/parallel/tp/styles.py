@@ -12,6 +12,7 @@ from fp8comm.formats import FormatLike
 from fp8comm.overlap import COLUMN_LAYERS, ROW_LAYERS, Userbuffers, check_spelling
 from fp8comm.parallel.tp.communication import Communication, Options, Overlap
 from fp8comm.parallel.tp.modules import InputHook, ParallelLinear
+from fp8comm.storage import StochasticRounding
 
 LinearStyle = parallel.ColwiseParallel | parallel.RowwiseParallel
 
@@ -28,10 +29,13 @@ class _Quantized(parallel.ParallelStyle):
         layer: str | None = None,
         buffers: Userbuffers | None = None,
         agree: bool = True,
+        rounding: StochasticRounding | None = None,
+        ranks_per_node: int | None = None,
         **layouts: Any,
     ) -> None:
         super().__init__(**layouts)
-        self.options = Options(activations, grads, overlap, buffers, agree, layer)
+        given = (activations, grads, overlap, buffers, agree, rounding, ranks_per_node)
+        self.options = Options(*given, layer)
         if layer is not None or overlap is not None:
             check_layer(layer, self)
 
@@ -61,6 +65,8 @@ class ColwiseParallel(_Quantized, parallel.ColwiseParallel):
         buffers: `Userbuffers` to communicate in.
         agree: Whether ranks exchange the lengths of a sharded input at every call. False promises
             that local shards are even, and that DTensors have their true shape.
+        rounding: A `StochasticRounding` for the gradients. Save its state with your checkpoint.
+        ranks_per_node: Takes this many consecutive ranks for a node, in place of what is detected.
 
     Raises:
         TypeError, ValueError: If an argument is wrong.

@@ -45,8 +45,12 @@ def llama_plan(config, sequence_parallel):
     }
 
 
+def tokens(length, device):
+    return (torch.arange(2 * length, device=device).view(2, -1) * 7) % 23
+
+
 def backward(model, index):
-    text = (torch.arange(2 * (15 + index), device=model.device).view(2, -1) * 7) % 23
+    text = tokens(15 + index, model.device)
     model.zero_grad()
     loss = model(text, labels=text, use_cache=False).loss
     loss.backward()

@@ -53,6 +53,13 @@ def test_checkpointed_llama_blocks_are_one_graph_with_eagers_gradients(
     assert first == second and hooks.counters.bytes_sent > 1.5 * once
 
 
+def test_a_block_compiles_under_qwen3s_own_plan(world, device):
+    model = build(device, "qwen3", head_dim=16)
+    fp8comm.register_tp(model, world, model.tp_plan, **EXACT)
+    compiled(model.model.layers[0])
+    assert_close(backward(model, 0), backward(build(device, "qwen3", head_dim=16), 0), 1e-5)
+
+
 @pytest.mark.parametrize("layout", [Shard(1), None], ids=str)
 def test_one_dynamic_graph_serves_changing_lengths(layout, world, device):
     model, plan = models.build(device), models.sequence_plan() if layout else models.plain_plan()
