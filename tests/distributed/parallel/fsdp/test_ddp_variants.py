@@ -67,10 +67,11 @@ def test_delayed_parameters_leave_the_others_quantized(names, rank):
 
 
 def test_a_model_whose_every_all_reduce_is_delayed_stays_stock_and_says_so():
-    model = nn.Sequential(nn.Linear(64, 64, bias=False))
+    model = nn.Sequential(nn.Linear(64, 64))
+    model[0].bias.requires_grad_(False)
     model = DistributedDataParallel(
         model,
-        delay_all_reduce_named_params=list(model.named_parameters()),
+        delay_all_reduce_named_params=[("0.weight", model[0].weight)],
         param_to_hook_all_reduce=model[0].weight,
     )
     with pytest.warns(UserWarning, match="their all-reduce is delayed"):
