@@ -38,14 +38,16 @@ Shorts load_signed_bytes_as_shorts(const uint8_t* from) {
 Floats load_float16(const uint8_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 
 Floats load_e2m1(const uint8_t* from) {
-  const Words codes = Words(splat(load<int32_t>(from))) >> Words{0, 4, 8, 12, 16, 20, 24, 28};
-  const Floats sizes = _mm256_permutevar8x32_ps(load<Floats>(kE2M1Values), __m256i(codes));
-  return Floats(Words(sizes) | ((codes << 28) & kSignBit));
+  constexpr Words kLane = {0, 1, 2, 3, 4, 5, 6, 7};
+  const Words codes = Words(splat(load<int32_t>(from))) >> kLane * 4;
+  // The shifted code brings the sign, and the table holds the rest of it to cancel that.
+  const Words sizes = load<Words>(kE2M1Values) ^ kLane << 28;
+  return Floats(Words(shuffle_lanes(Floats(sizes), Ints(codes))) ^ codes << 28);
 }
 
-void store_low_bytes(uint8_t* to, Shorts shorts) {
-  const __m256i low = __m256i(shorts & 0xFF);
-  store(to, _mm_packus_epi16(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+void store_nibbles(uint8_t* to, Bytes nibbles) {
+  const __m256i pairs = _mm256_maddubs_epi16(__m256i(nibbles), _mm256_set1_epi16(0x1001));
+  store(to, _mm_packus_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1)));
 }
 
 Pair widen_float16(Shorts halves) {
@@ -58,12 +60,18 @@ Shorts narrow_to_float16(Pair values) {
                                   _mm256_cvtps_ph(values.second, _MM_FROUND_TO_NEAREST_INT)));
 }
 
-Shorts high_halves(Words a, Words b) {
-  return Shorts(in_order(_mm256_unpackhi_epi64(sort_halves(a), sort_halves(b))));
+Shorts narrow_to_bfloat16(Pair values) {
+  const __m256i a = sort_halves(Words(values.first)), b = sort_halves(Words(values.second));
+  const __m256i kept = _mm256_unpackhi_epi64(a, b), dropped = _mm256_unpacklo_epi64(a, b);
+  // As `round_halves`, for lack of unsigned comparisons: the average's top bit is the sum's carry.
+  const __m256i bias = __m256i((Shorts(kept) & 1) | 0x7FFE);
+  const Shorts carry = Shorts(_mm256_avg_epu16(dropped, bias)) >> 15;
+  return Shorts(in_order(Shorts(kept) + carry));
 }
 
-Shorts low_halves(Words a, Words b) {
-  return Shorts(in_order(_mm256_unpacklo_epi64(sort_halves(a), sort_halves(b))));
+Shorts high_halves(Pair values) {
+  const __m256i a = sort_halves(Words(values.first)), b = sort_halves(Words(values.second));
+  return Shorts(in_order(_mm256_unpackhi_epi64(a, b)));
 }
 
 Ints even_lanes(Ints a, Ints b) {
@@ -74,10 +82,24 @@ Ints odd_lanes(Ints a, Ints b) {
   return Ints(in_order(_mm256_shuffle_ps(Floats(a), Floats(b), _MM_SHUFFLE(3, 1, 3, 1))));
 }
 
+// Only the last level crosses the halves of a vector, which is slow.
+Fold fold(Ints a, Ints b, int leaves) {
+  if (leaves == kLanes) {
+    return {Ints(_mm256_blend_epi32(__m256i(a), __m256i(b), 0xF0)),
+            Ints(_mm256_permute2x128_si256(__m256i(a), __m256i(b), 0x21))};
+  }
+  return {Ints(_mm256_shuffle_ps(Floats(a), Floats(b), _MM_SHUFFLE(2, 0, 2, 0))),
+          Ints(_mm256_shuffle_ps(Floats(a), Floats(b), _MM_SHUFFLE(3, 1, 3, 1)))};
+}
+
 Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
 Ints add_halves(Ints lanes, int weight) {
   return Ints(_mm256_madd_epi16(__m256i(lanes), __m256i(splat(1 << 16 | weight))));
+}
+
+Floats shuffle_lanes(Floats values, Ints order) {
+  return _mm256_permutevar8x32_ps(values, __m256i(order));
 }
 
 SignedShorts saturate(Ints a, Ints b) {
@@ -91,6 +113,15 @@ Bytes saturate(SignedShorts a, SignedShorts b) {
 Bytes restore_order(Bytes bytes) {
   return Bytes(_mm256_permutevar8x32_epi32(__m256i(bytes), __m256i(Ints{0, 4, 1, 5, 2, 6, 3, 7})));
 }
+
+Bytes restore_order_of_shorts(Bytes bytes) { return Bytes(in_order(bytes)); }
+
+Pair unpack_bfloat16(Shorts values) {
+  return {Floats(_mm256_unpacklo_epi16(__m256i{}, __m256i(values))),
+          Floats(_mm256_unpackhi_epi16(__m256i{}, __m256i(values)))};
+}
+
+Floats unpack_factors(float first, float) { return splat(first); }
 
 }  // namespace
 

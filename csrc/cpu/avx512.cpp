@@ -2,6 +2,7 @@
 #ifndef __clang__
 // GCC 12 warns of the lanes that its own intrinsics leave undefined on purpose.
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#pragma GCC diagnostic ignored "-Wuninitialized"
 #endif
 #include <immintrin.h>
 
@@ -37,8 +38,9 @@ Floats load_e2m1(const uint8_t* from) {
   return _mm512_permutexvar_ps(__m512i(Ints(words) >> kShifts), load<Floats>(kE2M1Values));
 }
 
-void store_low_bytes(uint8_t* to, Shorts shorts) {
-  store(to, _mm512_cvtepi16_epi8(__m512i(shorts)));
+void store_nibbles(uint8_t* to, Bytes nibbles) {
+  store(to,
+        _mm512_cvtepi16_epi8(_mm512_maddubs_epi16(__m512i(nibbles), _mm512_set1_epi16(0x1001))));
 }
 
 Pair widen_float16(Shorts halves) {
@@ -52,12 +54,15 @@ Shorts narrow_to_float16(Pair values) {
   return Shorts(_mm512_inserti64x4(_mm512_castsi256_si512(first), second, 1));
 }
 
-Shorts high_halves(Words a, Words b) {
-  return Shorts(_mm512_permutex2var_epi16(__m512i(a), __m512i(kShortLanes * 2 + 1), __m512i(b)));
+Shorts narrow_to_bfloat16(Pair values) {
+  const __m512i a = __m512i(values.first), b = __m512i(values.second);
+  const Shorts dropped = Shorts(_mm512_permutex2var_epi16(a, __m512i(kShortLanes * 2), b));
+  return round_halves(high_halves(values), dropped);
 }
 
-Shorts low_halves(Words a, Words b) {
-  return Shorts(_mm512_permutex2var_epi16(__m512i(a), __m512i(kShortLanes * 2), __m512i(b)));
+Shorts high_halves(Pair values) {
+  const __m512i a = __m512i(values.first), b = __m512i(values.second);
+  return Shorts(_mm512_permutex2var_epi16(a, __m512i(kShortLanes * 2 + 1), b));
 }
 
 Ints even_lanes(Ints a, Ints b) {
@@ -68,10 +73,16 @@ Ints odd_lanes(Ints a, Ints b) {
   return Ints(_mm512_permutex2var_epi32(__m512i(a), __m512i(kEvenLanes + 1), __m512i(b)));
 }
 
+Fold fold(Ints a, Ints b, int) { return {even_lanes(a, b), odd_lanes(a, b)}; }
+
 Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
 Ints add_halves(Ints lanes, int weight) {
   return Ints(_mm512_madd_epi16(__m512i(lanes), __m512i(splat(1 << 16 | weight))));
+}
+
+Floats shuffle_lanes(Floats values, Ints order) {
+  return _mm512_permutexvar_ps(__m512i(order), values);
 }
 
 SignedShorts saturate(Ints a, Ints b) {
@@ -85,6 +96,20 @@ Bytes saturate(SignedShorts a, SignedShorts b) {
 Bytes restore_order(Bytes bytes) {
   constexpr Ints kOrder = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
   return Bytes(_mm512_permutexvar_epi32(__m512i(kOrder), __m512i(bytes)));
+}
+
+Bytes restore_order_of_shorts(Bytes bytes) {
+  constexpr __m512i kOrder = {0, 2, 4, 6, 1, 3, 5, 7};
+  return Bytes(_mm512_permutexvar_epi64(kOrder, __m512i(bytes)));
+}
+
+Pair unpack_bfloat16(Shorts values) {
+  return {Floats(_mm512_unpacklo_epi16(__m512i{}, __m512i(values))),
+          Floats(_mm512_unpackhi_epi16(__m512i{}, __m512i(values)))};
+}
+
+Floats unpack_factors(float first, float second) {
+  return Floats(_mm512_mask_set1_epi32(__m512i(splat(first)), 0xFF00, to_bits(second)));
 }
 
 }  // namespace

@@ -31,10 +31,9 @@ FP8COMM_INLINE float load_value(const uint8_t* from) {
   return from_bfloat16(load<uint16_t>(from));
 }
 
-FP8COMM_INLINE Shorts narrow_to_bfloat16(Pair values) {
-  const Shorts kept = high_halves(Words(values.first), Words(values.second));
-  const Shorts dropped = low_halves(Words(values.first), Words(values.second));
-  // An odd value's last bit lifts a tie above the half.
+// Rounds floats to bfloat16, given their halves. An odd value's last bit lifts a tie above the
+// half.
+FP8COMM_INLINE Shorts round_halves(Shorts kept, Shorts dropped) {
   return (dropped | (kept & 1)) > 0x8000 ? kept + 1 : kept;
 }
 
@@ -59,61 +58,67 @@ FP8COMM_INLINE void store_values(uint8_t* to, Pair values) {
 }
 
 template <Element kElement>
-constexpr int code_bytes(int count) {
-  return kElement == Element::kE2M1 ? count / 2 : count;
+constexpr int64_t code_bytes(int64_t count) {
+  return kElement == Element::kE2M1 ? count >> 1 : count;
 }
 
-// The codes of scaled values, in `saturate`'s order. They lack the sign and may exceed MAX's.
+// The codes of magnitudes, in `saturate`'s order, before they are limited to MAX's. None is NaN.
 //
 // As in the scalar round_magnitude, adding an anchor whose last place is the element type's step
-// does the rounding. The sum's high half then holds the binade, and its low half counts steps.
+// does the rounding.
 template <Element kElement>
-FP8COMM_INLINE SignedShorts round_to_codes(Floats a, Floats b) {
-  constexpr int kMantissa = grid_of(kElement).mantissa, kDropped = 23 - kMantissa;
-  constexpr int kSmallestNormal = grid_of(kElement).min_exponent + 127;
-  // The anchor's low half starts the count at minus what the lowest binade will add to the code.
-  constexpr uint16_t kFirstStep = -((kSmallestNormal + kDropped) << kMantissa);
-  const Floats to_anchor = Floats(splat((127 + kDropped) << 23 | kFirstStep));
-  // A float32's exponent starts at bit 7 of its high half, which leaves each code this far left.
-  constexpr int kShift = 7 - kMantissa;
-  const auto shifted_code = [&](Floats scaled) {
-    const Ints binade = max(Ints(scaled) & int32_t{kInfBits}, splat(kSmallestNormal << 23));
-    const Floats sum = multiply_add(Floats(binade), to_anchor, Floats(magnitudes(scaled)));
-    return add_halves(Ints(sum), 1 << kShift);
+FP8COMM_INLINE SignedShorts round_to_codes(Pair sizes) {
+  const auto steps = [](Floats size, float anchor) {
+    return Ints(size + anchor) - Ints(splat(anchor));
   };
-  return saturate(shifted_code(a), shifted_code(b)) >> kShift;
-}
-
-FP8COMM_INLINE Ints round_to_int8(Floats scaled) {
-  const Floats anchor = splat(0x1.8p23f);
-  return Ints(clamp(scaled, splat(grid_of(Element::kInt8).max)) + anchor) - Ints(anchor);
-}
-
-FP8COMM_INLINE Bytes saturate(Ints a, Ints b, Ints c, Ints d) {
-  return saturate(saturate(a, b), saturate(c, d));
-}
-
-// None of the values is NaN.
-template <Element kElement>
-FP8COMM_INLINE void store_codes(uint8_t* to, Floats a, Floats b, Floats c, Floats d) {
   if constexpr (kElement == Element::kInt8) {
-    store(to, restore_order(saturate(round_to_int8(a), round_to_int8(b), round_to_int8(c),
-                                     round_to_int8(d))));
+    return saturate(steps(sizes.first, 0x1p23f), steps(sizes.second, 0x1p23f));
+  } else if constexpr (kElement == Element::kE2M1) {
+    // The sum's last place doubles at 2, as e2m1's does. But it fails to at 4, so what rounds to 6
+    // is marked as -1.
+    const auto code = [=](Floats size) { return size > 5.0f ? -1 : steps(size, 0x1p23f - 2); };
+    return saturate(code(sizes.first), code(sizes.second));
   } else {
-    constexpr uint8_t kMaxCode = kElement == Element::kE4M3   ? 0x7E
-                                 : kElement == Element::kE5M2 ? 0x7B
-                                                              : 0x07;
-    const Bytes unclamped =
-        saturate(round_to_codes<kElement>(a, b), round_to_codes<kElement>(c, d));
-    const Bytes sizes = min(unclamped, Bytes{} + kMaxCode);
-    const Bytes signs = saturate(Ints(a), Ints(b), Ints(c), Ints(d)) & 0x80;
-    if constexpr (kElement == Element::kE2M1) {
-      const Shorts nibbles = Shorts(restore_order(sizes | Bytes(Shorts(signs) >> 4)));
-      store_low_bytes(to, nibbles | nibbles >> 4);
-    } else {
-      store(to, restore_order(sizes | signs));
-    }
+    // Each binade has its anchor. The sum's high half then holds the binade, and its low half
+    // counts steps, from minus what the lowest binade will add to the code.
+    constexpr int kMantissa = grid_of(kElement).mantissa, kDropped = 23 - kMantissa;
+    constexpr int kSmallestNormal = grid_of(kElement).min_exponent + 127;
+    constexpr uint16_t kFirstStep = -((kSmallestNormal + kDropped) << kMantissa);
+    const Floats to_anchor = Floats(splat((127 + kDropped) << 23 | kFirstStep));
+    // A float32's exponent starts at bit 7 of its high half, which leaves each code this far left.
+    constexpr int kShift = 7 - kMantissa;
+    const auto shifted_code = [&](Floats size) {
+      const Ints binade = max(Ints(size) & int32_t{kInfBits}, splat(kSmallestNormal << 23));
+      return add_halves(Ints(multiply_add(Floats(binade), to_anchor, size)), 1 << kShift);
+    };
+    return saturate(shifted_code(sizes.first), shifted_code(sizes.second)) >> kShift;
   }
+}
+
+// A vector of codes in the making, in `saturate`'s order. Only the top bit of a sign counts.
+struct Rounded {
+  SignedShorts front, back;
+  Bytes signs;
+};
+
+// Limits the codes to MAX's, and gives them their signs. For e2m1, each takes a byte.
+template <Element kElement>
+FP8COMM_INLINE Bytes finish_codes(Rounded rounded) {
+  const Bytes sizes = saturate(rounded.front, rounded.back), signs = rounded.signs;
+  if constexpr (kElement == Element::kInt8) {
+    return SignedBytes(signs) < 0 ? -sizes : sizes;
+  } else if constexpr (kElement == Element::kE2M1) {
+    const Bytes codes = Bytes(min(SignedBytes(sizes), SignedBytes{} + 6)) & 7;
+    return codes | Bytes(Shorts(signs) >> 4 & 0x0808);
+  } else {
+    constexpr uint8_t kMaxCode = kElement == Element::kE4M3 ? 0x7E : 0x7B;
+    return min(sizes, Bytes{} + kMaxCode) | (signs & 0x80);
+  }
+}
+
+template <Element kElement>
+FP8COMM_INLINE void store_codes(uint8_t* to, Bytes codes) {
+  kElement == Element::kE2M1 ? store_nibbles(to, codes) : store(to, codes);
 }
 
 // What `load_codes` counts in.

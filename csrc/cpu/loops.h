@@ -12,10 +12,11 @@ namespace fp8comm::cpu {
 constexpr int kPatchSize = 4096;
 // Four of the widest vectors: the elements that fill one vector with codes.
 constexpr int kStep = 64;
-// A granule is a run of 2^shift elements, from 16 to 128, that all lie in one block.
-constexpr int kMinShift = 4;
+// A granule is a run of 2^shift elements, from 1 to 128, that all lie in one block. Those below
+// 2^kCoarseShift are fine: they come from short rows, and a vector may hold several.
+constexpr int kCoarseShift = 4;
 constexpr int kMaxShift = 7;
-constexpr int kMaxGranules = kPatchSize >> kMinShift;
+constexpr int kMaxGranules = 1024;
 
 struct Values {
   const uint8_t* bytes;
@@ -27,6 +28,8 @@ struct Factors {
   static constexpr int kShared = 30;
   const float* factors;
   int shift;
+
+  FP8COMM_INLINE bool are_fine() const { return shift < kCoarseShift; }
 };
 
 // Of a sum: codes with their factors or, without `dec.factors`, plain values.
@@ -63,19 +66,27 @@ struct Loops {
   // Turns `decoded` into what it misses of `values`; 0 where that is not finite in `dtype`.
   void (*keep_loss)(const float* values, int count, DType dtype, float* decoded);
   void (*roll_dice)(uint64_t key, uint64_t index, int count, float* dice);
+  // Copies rows to another pitch, in bytes. They are cut short, or filled up with zeros.
+  void (*repitch)(const uint8_t* from, int64_t from_pitch, int64_t rows, uint8_t* to,
+                  int64_t to_pitch);
 
   // A count of blocks.
+  void (*raise)(const uint32_t* amax, int count, uint32_t* largest);
   void (*choose_scales)(const ScaleRule& rule, const uint32_t* amax, int count, uint8_t* stored,
                         float* enc);
   void (*read_scales)(const ScaleRule& rule, const uint8_t* stored, int count, float* dec);
 
+  // A multiple of kPatchSize. Returns the `magnitude_bits` of the largest, NaN and Inf included.
+  uint32_t (*find_largest)(Values in, int64_t count);
+
   // A multiple of kStep and of the granule.
+  //
   // Writes the `magnitude_bits` of each granule's largest value, NaN and Inf included, in whole
   // vectors. Returns the largest of all.
   uint32_t (*measure)(Values in, int count, int shift, uint32_t* amax);
   // Turns each die into the scaled value that it rounds to. Like `encode`, needs finite values.
   void (*snap)(Element element, const float* in, int count, Factors enc, float* dice);
-  // Meanwhile fetches the input `ahead` elements on, as `measure` would have to wait for it.
+  // Meanwhile fetches the input that lies `ahead` elements on.
   void (*encode)(Element element, Values in, int count, int ahead, Factors enc, uint8_t* codes);
   void (*decode)(Element element, const uint8_t* codes, int count, Factors dec, DType dtype,
                  uint8_t* out);

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <numeric>
 
 #include "cpu/loops.h"
 
@@ -36,13 +37,14 @@ class Tiling {
   int64_t rows_, cols_, across_;
 };
 
-// Whole rows, or part of one row, as the loops see them: at most kPatchSize elements, each row
-// padded to whole granules, and the last one to a whole step.
+// Whole rows, or part of one row, as the loops see them: at most kPatchSize elements and
+// kMaxGranules granules. Each row is padded to `pitch`, and the last one to a whole step.
 struct Patch : Region {
   int pitch;
   int size;
 
-  bool is_padded() const { return size != rows * cols; }
+  int count() const { return rows * cols; }
+  bool is_padded() const { return size != count(); }
 };
 
 class Matrix {
@@ -53,8 +55,11 @@ class Matrix {
     blocks = blocks && codec.rule != Rule::kNone && codec.block_rows != kWhole;
     nibbles_ = codec.element == Element::kE2M1;
     if (blocks) choose_granule(codec);
-    const bool whole_granules = segment.cols % (1 << shift_) == 0;
-    if (!blocks || (granule_is_block_ && whole_granules)) join_rows();
+    const bool whole_blocks =
+        granule_is_block_ && row_shift_ == 0 && segment.cols % row_padding_ == 0;
+    if (!blocks || whole_blocks) join_rows();
+    patch_size_ = std::min(kPatchSize, kMaxGranules << shift_);
+    patch_rows_ = choose_patch_rows();
     blocks_across_ = ((this->segment.cols - 1) >> col_shift_) + 1;
   }
 
@@ -62,9 +67,14 @@ class Matrix {
   const Home* home = nullptr;
 
   int shift() const { return shift_; }
+  // If so, a group is a single patch, too.
+  bool granule_is_block() const { return granule_is_block_; }
   Region whole() const { return {0, 0, segment.rows, segment.cols}; }
 
-  Tiling patches(const Region& region) const { return {region, patch_rows(), kPatchSize}; }
+  Tiling patches(const Region& region) const { return {region, patch_rows_, patch_size_}; }
+
+  // As patches, but with much more of a long row.
+  Tiling strips() const { return {whole(), patch_rows_, kStripSize}; }
 
   Patch padded(const Region& region) const {
     const int pitch = round_up(region.cols, row_padding_);
@@ -74,8 +84,8 @@ class Matrix {
   // Regions of whole blocks, each with at most kMaxGranules of them.
   Tiling block_groups() const {
     if (row_shift_ == kAll) return patches(whole());
-    const int64_t rows = std::max(patch_rows() >> row_shift_, int64_t{1}) << row_shift_;
-    return {whole(), rows, col_shift_ == kAll ? segment.cols : kPatchSize};
+    const int64_t rows = std::max(patch_rows_ >> row_shift_, int64_t{1}) << row_shift_;
+    return {whole(), rows, col_shift_ == kAll ? segment.cols : patch_size_};
   }
 
   // From most elements to their counterparts in the next group, if the segment is dense.
@@ -92,20 +102,13 @@ class Matrix {
   }
 
   // Raises each block's value, from the patch's first block on, to the largest of its granules'.
-  void gather(const Patch& patch, const uint32_t* granules, uint32_t* blocks) const {
-    if (granule_is_block_) {
-      std::copy_n(granules, count_blocks(patch), blocks);
-      return;
-    }
+  void gather(const Loops& loops, const Patch& patch, const uint32_t* granules,
+              uint32_t* blocks) const {
+    if (granule_is_block_) return loops.raise(granules, count_blocks(patch), blocks);
     for_each_granule_row(patch, [&](int granule, int64_t block, int count) {
-      if (col_shift_ == kAll) {
-        const uint32_t* row = granules + granule;
-        blocks[block] = std::max(blocks[block], *std::max_element(row, row + count));
-      } else {
-        for (int i = 0; i < count; ++i) {
-          blocks[block + i] = std::max(blocks[block + i], granules[granule + i]);
-        }
-      }
+      const uint32_t* row = granules + granule;
+      if (blocks_across_ > 1) return loops.raise(row, count, blocks + block);
+      blocks[block] = std::max(blocks[block], *std::max_element(row, row + count));
     });
   }
 
@@ -113,11 +116,12 @@ class Matrix {
   Factors spread(const Patch& patch, const float* blocks, float* scratch) const {
     if (count_blocks(patch) == 1) return {blocks, Factors::kShared};
     if (granule_is_block_ || patch.rows == 1) return {blocks, shift_};
+    std::fill_n(scratch, patch.size >> shift_, 0.0f);
     for_each_granule_row(patch, [&](int granule, int64_t block, int count) {
-      if (col_shift_ == kAll) {
-        std::fill_n(scratch + granule, count, blocks[block]);
-      } else {
+      if (blocks_across_ > 1) {
         std::copy_n(blocks + block, count, scratch + granule);
+      } else {
+        std::fill_n(scratch + granule, count, blocks[block]);
       }
     });
     return {scratch, shift_};
@@ -130,22 +134,21 @@ class Matrix {
            (row * segment.cols + region.col) * item_size_;
   }
 
-  // Whether the loops can work on the plain tensor itself.
-  bool is_dense(const Patch& patch) const {
-    return !patch.is_padded() &&
-           patch.row % segment.rows_per_run + patch.rows <= segment.rows_per_run;
+  // Whether the patch lies in one run of the plain tensor.
+  bool is_contiguous(const Patch& patch) const {
+    return patch.rows == 1 || patch.row % segment.rows_per_run + patch.rows <= segment.rows_per_run;
   }
 
-  // Calls visit(tensor offset, position in the patch) for each row.
+  // Calls visit(tensor offset, elements before, elements) for each run's part of the patch.
   template <typename Visit>
-  void for_each_row(const Patch& patch, Visit visit) const {
+  void for_each_run(const Patch& patch, Visit visit) const {
     const int64_t row_bytes = segment.cols * item_size_;
-    int64_t offset = tensor_offset(patch), row_in_run = patch.row % segment.rows_per_run;
-    for (int row = 0; row < patch.rows; ++row, offset += row_bytes) {
-      visit(offset, row * patch.pitch);
-      if (++row_in_run < segment.rows_per_run) continue;
-      offset += segment.run_stride - row_in_run * row_bytes;
-      row_in_run = 0;
+    int64_t offset = tensor_offset(patch), skipped = patch.row % segment.rows_per_run;
+    for (int64_t row = 0; row < patch.rows; skipped = 0) {
+      const int64_t rows = std::min(segment.rows_per_run - skipped, patch.rows - row);
+      visit(offset, row * patch.cols, rows * patch.cols);
+      offset += segment.run_stride - skipped * row_bytes;
+      row += rows;
     }
   }
 
@@ -159,18 +162,22 @@ class Matrix {
 
  private:
   static constexpr int kAll = 62;  // As a block's log2 extent.
+  static constexpr int kStripSize = 32 * kPatchSize;
 
   // The widest granule that fits in a block and does not pad rows needlessly.
   void choose_granule(const Codec& codec) {
     const int widest = codec.block_cols == kWhole ? kMaxShift : __builtin_ctz(codec.block_cols);
-    shift_ = kMinShift;
+    shift_ = nibbles_ ? 1 : 0;
     while (shift_ < widest && (1 << shift_) < segment.cols) ++shift_;
-    const bool long_blocks = codec.block_cols == kWhole && segment.cols > 1 << shift_;
+    const bool short_rows = segment.cols <= 1 << shift_;
+    const bool long_blocks = codec.block_cols == kWhole && !short_rows;
     if (long_blocks && segment.cols % (1 << shift_) != 0) --shift_;
     row_padding_ = 1 << shift_;
     row_shift_ = __builtin_ctz(codec.block_rows);
     col_shift_ = long_blocks ? kAll : shift_;
-    granule_is_block_ = codec.block_rows == 1 && !long_blocks;
+    // A tile's short rows follow each other, so a granule can take several.
+    if (short_rows) shift_ = std::min(shift_ + row_shift_, kMaxShift);
+    granule_is_block_ = shift_ == row_shift_ + col_shift_;
   }
 
   void join_rows() {
@@ -179,23 +186,27 @@ class Matrix {
     segment.rows_per_run = 1;
   }
 
-  int64_t patch_rows() const {
-    const int64_t pitch = round_up(segment.cols, row_padding_), rows = kPatchSize / pitch;
-    // Any four rows of granules make whole steps, which spares the patch its padding.
-    return pitch % kStep != 0 && rows > 4 ? rows & -4 : std::max(rows, int64_t{1});
+  int64_t choose_patch_rows() const {
+    const int64_t pitch = round_up(segment.cols, row_padding_), rows = patch_size_ / pitch;
+    // This many rows make whole steps, which spares the patch its padding.
+    const int64_t multiple = kStep / std::gcd(pitch, kStep);
+    return rows > multiple ? rows & -multiple : std::max(rows, int64_t{1});
   }
 
   int64_t block_at(int64_t row, int64_t col) const {
     return (row >> row_shift_) * blocks_across_ + (col >> col_shift_);
   }
 
-  // Calls visit(first granule, first block, granules) for each row, counting from the patch's own.
+  // Calls visit(first granule, first block, granules), counting from the patch's own: for each
+  // row, or for each block where one spans the matrix.
   template <typename Visit>
   void for_each_granule_row(const Patch& patch, Visit visit) const {
     if (row_shift_ == kAll) return visit(0, 0, patch.size >> shift_);
-    const int count = patch.pitch >> shift_;
-    for (int row = 0; row < patch.rows; ++row) {
-      visit(row * count, block_at(patch.row + row, patch.col) - first_block(patch), count);
+    const int64_t height = blocks_across_ == 1 ? 1 << row_shift_ : 1, first = first_block(patch);
+    for (int64_t row = 0; row < patch.rows; row += height) {
+      const int64_t elements = std::min(height, patch.rows - row) * patch.pitch;
+      visit(row * patch.pitch >> shift_, block_at(patch.row + row, patch.col) - first,
+            ((elements - 1) >> shift_) + 1);
     }
   }
 
@@ -206,6 +217,8 @@ class Matrix {
   int row_shift_ = kAll;
   int col_shift_ = kAll;
   bool granule_is_block_ = false;
+  int patch_size_;
+  int64_t patch_rows_;
   int64_t blocks_across_;
 };
 

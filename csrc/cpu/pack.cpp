@@ -5,13 +5,29 @@
 
 namespace fp8comm::cpu {
 
-uint32_t Worker::amax(const Matrix& matrix, const Peer& peer, const Region& region) {
-  const Patch patch = matrix.padded(region);
-  const Values values = load_source(matrix, peer, patch);
-  const uint32_t largest = loops_.measure(values, patch.size, matrix.shift(), granule_amax_);
-  if (largest < kInfBits) return largest;
-  const Values finite = without_nonfinite(values, patch.size);
-  return loops_.measure(finite, patch.size, matrix.shift(), granule_amax_);
+uint32_t Worker::amax(const Matrix& matrix, const Peer& peer, Region strip) {
+  uint32_t largest = 0;
+  if (reads_in_place() && strip.rows == 1 && strip.cols >= kPatchSize) {
+    const int64_t count = strip.cols & -kPatchSize;
+    const uint32_t found = loops_.find_largest(plain_at(matrix, peer, strip), count);
+    if (found < kInfBits) {
+      largest = found;
+      strip = {strip.row, strip.col + count, 1, strip.cols - count};
+    }
+  }
+  // What is left may be ragged, a sum, or hold NaN and Inf.
+  const Tiling patches = matrix.patches(strip);
+  for (int64_t i = 0; i < patches.size(); ++i) {
+    const Patch patch = matrix.padded(patches[i]);
+    const Values values = load_source(matrix, peer, patch);
+    uint32_t found = loops_.measure(values, patch.size, matrix.shift(), granule_amax_);
+    if (found >= kInfBits) {
+      const Values finite = without_nonfinite(values, patch.size);
+      found = loops_.measure(finite, patch.size, matrix.shift(), granule_amax_);
+    }
+    largest = std::max(largest, found);
+  }
+  return largest;
 }
 
 uint32_t Worker::pack(const Matrix& matrix, const Peer& peer, const Region& group) {
@@ -22,7 +38,9 @@ uint32_t Worker::pack(const Matrix& matrix, const Peer& peer, const Region& grou
   const Tiling patches = matrix.patches(group);
   const int64_t num_patches = patches.size(), first_block = matrix.first_block(group);
   const int num_blocks = matrix.count_blocks(group);
-  std::fill_n(block_amax_, num_blocks, 0);
+  const bool gathers = !matrix.granule_is_block();
+  uint32_t* granules = gathers ? granule_amax_ : block_amax_;
+  if (gathers) std::fill_n(block_amax_, num_blocks, 0);
   uint32_t group_amax = 0;
   bool nonfinite = false;
   Values values{};
@@ -31,15 +49,15 @@ uint32_t Worker::pack(const Matrix& matrix, const Peer& peer, const Region& grou
     const Patch patch = matrix.padded(patches[i]);
     const int64_t block = matrix.first_block(patch) - first_block;
     values = load_source(matrix, peer, patch);
-    uint32_t largest = loops_.measure(values, patch.size, matrix.shift(), granule_amax_);
+    uint32_t largest = loops_.measure(values, patch.size, matrix.shift(), granules);
     if (largest >= kInfBits) {
       if (!nonfinite) std::fill_n(block_worst_, num_blocks, 0);
       met_nonfinite_ = nonfinite = true;
-      matrix.gather(patch, granule_amax_, block_worst_ + block);
+      matrix.gather(loops_, patch, granules, block_worst_ + block);
       const Values finite = without_nonfinite(values, patch.size);
-      largest = loops_.measure(finite, patch.size, matrix.shift(), granule_amax_);
+      largest = loops_.measure(finite, patch.size, matrix.shift(), granules);
     }
-    matrix.gather(patch, granule_amax_, block_amax_ + block);
+    if (gathers) matrix.gather(loops_, patch, granules, block_amax_ + block);
     group_amax = std::max(group_amax, largest);
   }
 
@@ -59,30 +77,34 @@ uint32_t Worker::pack(const Matrix& matrix, const Peer& peer, const Region& grou
 
 // The values that get quantized. With a key or a residual they are always in `values_`.
 Values Worker::load_source(const Matrix& matrix, const Peer& peer, const Patch& patch) {
-  if (table_.addends.size() == 1 && !operands_.residual && !operands_.key &&
-      matrix.is_dense(patch)) {
-    return plain_at(matrix, peer, patch);
+  if (reads_in_place() && !operands_.key && matrix.is_contiguous(patch)) {
+    const Values values = plain_at(matrix, peer, patch);
+    if (!patch.is_padded()) return values;
+    pad(patch, bits(values.dtype), values.bytes, staged_);
+    return {bytes(staged_), values.dtype};
   }
-  stage_plain(matrix, peer, patch, values_);
+  float* dense = patch.is_padded() ? staged_ : values_;
+  stage_plain(matrix, peer, patch, dense);
   if (operands_.residual) {
     const DType dtype = operands_.residual_dtype;
-    matrix.for_each_row(patch, [&](int64_t offset, int position) {
+    matrix.for_each_run(patch, [&](int64_t offset, int position, int count) {
       const int64_t index = (offset + peer.tensor_offset) / item_size(codec_.dtype);
       const Values residual = {operands_.residual + index * item_size(dtype), dtype};
-      loops_.accumulate(residual, patch.cols, *operands_.gain, values_ + position);
+      loops_.accumulate(residual, count, *operands_.gain, dense + position);
     });
   }
+  if (patch.is_padded()) pad(patch, 32, dense, values_);
   return floats(values_);
 }
 
+// The sum of the addends, without padding.
 void Worker::stage_plain(const Matrix& matrix, const Peer& peer, const Patch& patch, float* out) {
-  if (patch.is_padded()) std::fill_n(out, patch.size, 0.0f);
   const uint8_t* first = plain(matrix, peer, table_.addends[0]);
-  matrix.for_each_row(patch, [&](int64_t offset, int position) {
-    loops_.widen({first + offset, codec_.dtype}, patch.cols, out + position);
+  matrix.for_each_run(patch, [&](int64_t offset, int position, int count) {
+    loops_.widen({first + offset, codec_.dtype}, count, out + position);
     for (size_t i = 1; i < table_.addends.size(); ++i) {
       const Values term = {plain(matrix, peer, table_.addends[i]) + offset, codec_.dtype};
-      loops_.accumulate(term, patch.cols, 1.0f, out + position);
+      loops_.accumulate(term, count, 1.0f, out + position);
     }
   });
 }
@@ -101,12 +123,12 @@ void Worker::pack_exact(const Matrix& matrix, const Peer& peer, const Patch& pat
   if (as_is) {
     const uint8_t* tensor = plain(matrix, peer, table_.addends[0]);
     const int size = item_size(codec_.dtype);
-    matrix.for_each_row(patch, [&](int64_t offset, int position) {
-      memmove(wire + position * size, tensor + offset, patch.cols * size);
+    matrix.for_each_run(patch, [&](int64_t offset, int position, int count) {
+      memmove(wire + position * size, tensor + offset, count * size);
     });
     return;
   }
-  const int count = patch.rows * patch.cols;
+  const int count = patch.count();
   stage_plain(matrix, peer, patch, values_);
   if (codec_.zero_nonfinite) loops_.zero_nonfinite(values_, count, values_);
   loops_.narrow(values_, count, codec_.wire_dtype, wire);
@@ -128,54 +150,56 @@ void Worker::write_scales(const Matrix& matrix, const Peer& peer, const Region& 
   const ScaleRule rule = scale_rule(matrix, peer);
   const int count = matrix.count_blocks(group);
   loops_.choose_scales(rule, block_amax_, count, stored, enc_);
+  clear_padding(matrix, enc_, count);
   if (nonfinite && !codec_.zero_nonfinite && !is_fp8(codec_.element)) {
     const uint32_t nan = nan_scale(codec_.rule);
     for (int i = 0; i < count; ++i) {
       if (block_worst_[i] >= kInfBits) memcpy(stored + i * scale_size(), &nan, scale_size());
     }
   }
-  if (operands_.residual) loops_.read_scales(rule, stored, count, dec_[0]);
+  if (operands_.residual) {
+    loops_.read_scales(rule, stored, count, dec_[0]);
+    clear_padding(matrix, dec_[0], count);
+  }
 }
 
 void Worker::encode(const Matrix& matrix, const Peer& peer, const Patch& patch, Values values,
                     Factors enc, bool nonfinite) {
   if (nonfinite) values = without_nonfinite(values, patch.size);
   if (operands_.key) {
-    if (patch.is_padded()) std::fill_n(spare_, patch.size, 0.0f);
-    matrix.for_each_row(patch, [&](int64_t offset, int position) {
+    float* dice = patch.is_padded() ? staged_ : spare_;
+    matrix.for_each_run(patch, [&](int64_t offset, int position, int count) {
       const int64_t index = (offset + peer.tensor_offset) / item_size(codec_.dtype);
-      loops_.roll_dice(*operands_.key, index, patch.cols, spare_ + position);
+      loops_.roll_dice(*operands_.key, index, count, dice + position);
     });
+    if (patch.is_padded()) pad(patch, 32, dice, spare_);
     loops_.snap(codec_.element, nonfinite ? finite_ : values_, patch.size, enc, spare_);
-    static constexpr float kOne = 1.0f;
     values = floats(spare_);
+    static constexpr float kOne = 1.0f;
     enc = {&kOne, Factors::kShared};
   }
 
   uint8_t* payload = codes_at(matrix, peer, patch);
-  uint8_t* codes = patch.is_padded() ? codes_ : payload;
-  loops_.encode(codec_.element, values, patch.size, matrix.group_stride(), enc, codes);
+  uint8_t* codes = patch.is_padded() ? codes_[0] : payload;
+  const int ahead = patch.is_padded() ? 0 : matrix.group_stride();
+  loops_.encode(codec_.element, values, patch.size, ahead, enc, codes);
   if (nonfinite && !codec_.zero_nonfinite && is_fp8(codec_.element)) {
     for (int i = 0; i < patch.size; ++i) codes[i] = is_finite(values_[i]) ? codes[i] : kFp8Nan;
   }
-  if (patch.is_padded()) {
-    const int64_t row_bytes = matrix.code_bytes(patch.cols);
-    for (int row = 0; row < patch.rows; ++row) {
-      memcpy(payload + row * row_bytes, codes + matrix.code_bytes(row * patch.pitch), row_bytes);
-    }
-  }
+  if (patch.is_padded()) unpad(patch, code_bits(), codes, payload);
 }
 
 // Follows `encode`, which left the codes of a padded patch in `codes_`.
 void Worker::feed_back(const Matrix& matrix, const Peer& peer, const Patch& patch, Factors dec) {
-  const uint8_t* codes = patch.is_padded() ? codes_ : codes_at(matrix, peer, patch);
+  const uint8_t* codes = patch.is_padded() ? codes_[0] : codes_at(matrix, peer, patch);
   const DType dtype = operands_.residual_dtype;
   loops_.decode(codec_.element, codes, patch.size, dec, DType::kFloat32, bytes(spare_));
   loops_.keep_loss(values_, patch.size, dtype, spare_);
-  matrix.for_each_row(patch, [&](int64_t offset, int position) {
+  if (patch.is_padded()) unpad(patch, 32, spare_, staged_);
+  const float* lost = patch.is_padded() ? staged_ : spare_;
+  matrix.for_each_run(patch, [&](int64_t offset, int position, int count) {
     const int64_t index = (offset + peer.tensor_offset) / item_size(codec_.dtype);
-    loops_.narrow(spare_ + position, patch.cols, dtype,
-                  operands_.residual + index * item_size(dtype));
+    loops_.narrow(lost + position, count, dtype, operands_.residual + index * item_size(dtype));
   });
 }
 

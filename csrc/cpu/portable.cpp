@@ -28,6 +28,11 @@ FP8COMM_INLINE Bytes low_bytes(Bytes a, Bytes b) {
   return FP8COMM_SHUFFLE(a, b, 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
 }
 
+FP8COMM_INLINE Shorts low_halves(Words a, Words b) {
+  const Shorts first = Shorts(a), second = Shorts(b);
+  return FP8COMM_SHUFFLE(first, second, 0, 2, 4, 6, 8, 10, 12, 14);
+}
+
 FP8COMM_INLINE Floats widen_halves(Ints halves) {
   const Words signs = Words(halves & 0x8000) << 16;
   return Floats(Words(widen_float16_magnitudes(halves & 0x7FFF)) | signs);
@@ -72,8 +77,9 @@ Floats load_e2m1(const uint8_t* from) {
                 kE2M1Values[from[1] >> 4]};
 }
 
-void store_low_bytes(uint8_t* to, Shorts shorts) {
-  store(to, Longs(low_bytes(Bytes(shorts), Bytes(shorts)))[0]);
+void store_nibbles(uint8_t* to, Bytes nibbles) {
+  const Bytes pairs = Bytes(Shorts(nibbles) | Shorts(nibbles) >> 4);
+  store(to, Longs(low_bytes(pairs, pairs))[0]);
 }
 
 Pair widen_float16(Shorts halves) {
@@ -82,26 +88,32 @@ Pair widen_float16(Shorts halves) {
 }
 
 Shorts narrow_to_float16(Pair values) {
-  return high_halves(round_to_float16(values.first), round_to_float16(values.second));
+  return high_halves(
+      {Floats(round_to_float16(values.first)), Floats(round_to_float16(values.second))});
 }
 
-Shorts high_halves(Words a, Words b) {
-  const Shorts first = Shorts(a), second = Shorts(b);
+Shorts narrow_to_bfloat16(Pair values) {
+  return round_halves(high_halves(values), low_halves(Words(values.first), Words(values.second)));
+}
+
+Shorts high_halves(Pair values) {
+  const Shorts first = Shorts(values.first), second = Shorts(values.second);
   return FP8COMM_SHUFFLE(first, second, 1, 3, 5, 7, 9, 11, 13, 15);
-}
-
-Shorts low_halves(Words a, Words b) {
-  const Shorts first = Shorts(a), second = Shorts(b);
-  return FP8COMM_SHUFFLE(first, second, 0, 2, 4, 6, 8, 10, 12, 14);
 }
 
 Ints even_lanes(Ints a, Ints b) { return FP8COMM_SHUFFLE(a, b, 0, 2, 4, 6); }
 Ints odd_lanes(Ints a, Ints b) { return FP8COMM_SHUFFLE(a, b, 1, 3, 5, 7); }
 
+Fold fold(Ints a, Ints b, int) { return {even_lanes(a, b), odd_lanes(a, b)}; }
+
 Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
 Ints add_halves(Ints lanes, int weight) {
   return (lanes >> 16) + (Ints(Words(lanes) << 16) >> 16) * weight;
+}
+
+Floats shuffle_lanes(Floats values, Ints order) {
+  return Floats{values[order[0]], values[order[1]], values[order[2]], values[order[3]]};
 }
 
 SignedShorts saturate(Ints a, Ints b) {
@@ -116,6 +128,15 @@ Bytes saturate(SignedShorts a, SignedShorts b) {
 }
 
 Bytes restore_order(Bytes bytes) { return bytes; }
+Bytes restore_order_of_shorts(Bytes bytes) { return bytes; }
+
+Pair unpack_bfloat16(Shorts values) {
+  const Shorts zeros = {};
+  return {Floats(FP8COMM_SHUFFLE(zeros, values, 0, 8, 1, 9, 2, 10, 3, 11)),
+          Floats(FP8COMM_SHUFFLE(zeros, values, 4, 12, 5, 13, 6, 14, 7, 15))};
+}
+
+Floats unpack_factors(float first, float) { return splat(first); }
 
 }  // namespace
 

@@ -44,8 +44,9 @@ std::vector<Job> plan_jobs(Kernel kernel, const Table& table, const std::vector<
   for (size_t turn = 0; turn < num_peers; ++turn) {
     const size_t peer = (table.first_peer + turn) % num_peers;
     for (const Matrix& matrix : matrices) {
-      const Tiling regions =
-          kernel == Kernel::kPack ? matrix.block_groups() : matrix.patches(matrix.whole());
+      const Tiling regions = kernel == Kernel::kAmax   ? matrix.strips()
+                             : kernel == Kernel::kPack ? matrix.block_groups()
+                                                       : matrix.patches(matrix.whole());
       const int64_t count = regions.size(),
                     step = ceil_div(job_size, regions[0].rows * regions[0].cols);
       for (int64_t begin = 0; begin < count; begin += step) {

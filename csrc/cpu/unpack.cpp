@@ -8,32 +8,36 @@ namespace fp8comm::cpu {
 void Worker::unpack(const Matrix& matrix, const Peer& peer, const Region& region) {
   const Patch patch = matrix.padded(region);
   if (codec_.rule == Rule::kNone) return unpack_exact(matrix, peer, patch);
-  const uint8_t* codes = load_codes(matrix, peer, patch);
+  const uint8_t* codes = load_codes(matrix, peer, patch, 0);
   const Factors dec = load_factors(matrix, peer, patch, 0);
   uint8_t* tensor = plain(matrix, peer);
-  if (matrix.is_dense(patch)) {
-    uint8_t* out = tensor + matrix.tensor_offset(patch);
-    return loops_.decode(codec_.element, codes, patch.size, dec, codec_.dtype, out);
-  }
-  loops_.decode(codec_.element, codes, patch.size, dec, codec_.dtype, bytes(values_));
+  // Each step writes to the tensor if no other must follow.
+  const bool is_contiguous = matrix.is_contiguous(patch);
+  uint8_t* dense = is_contiguous ? tensor + matrix.tensor_offset(patch) : bytes(staged_);
+  uint8_t* decoded = patch.is_padded() ? bytes(values_) : dense;
+  loops_.decode(codec_.element, codes, patch.size, dec, codec_.dtype, decoded);
+  if (patch.is_padded()) unpad(patch, bits(codec_.dtype), decoded, dense);
+  if (is_contiguous) return;
   const int size = item_size(codec_.dtype);
-  matrix.for_each_row(patch, [&](int64_t offset, int position) {
-    memcpy(tensor + offset, bytes(values_) + position * size, patch.cols * size);
+  matrix.for_each_run(patch, [&](int64_t offset, int position, int count) {
+    memcpy(tensor + offset, dense + position * size, count * size);
   });
 }
 
 void Worker::reduce(const Matrix& matrix, const Region& region) {
   const Patch patch = matrix.padded(region);
   Sum sum;
-  bool scratch_is_taken = false;
+  bool spare_is_taken = false;
   for (const Peer& peer : table_.peers) {
-    if (sum.num_terms == kMaxTerms || scratch_is_taken) {
+    const bool is_plain = peer.packed_offset == kOwn || codec_.rule == Rule::kNone;
+    if (sum.num_terms == kMaxTerms || (is_plain && spare_is_taken)) {
       loops_.add_up(codec_.element, sum, patch.size, DType::kFloat32, bytes(values_));
       sum.terms[0] = {floats(values_), {}};
       sum.num_terms = 1;
+      spare_is_taken = false;
     }
     const Term term = load_term(matrix, peer, patch, sum.num_terms);
-    scratch_is_taken = term.values.bytes == bytes(spare_) || term.values.bytes == codes_;
+    spare_is_taken |= term.values.bytes == bytes(spare_);
     sum.terms[sum.num_terms++] = term;
   }
   sum.factor = operands_.factor;
@@ -44,31 +48,30 @@ void Worker::reduce(const Matrix& matrix, const Region& region) {
   uint8_t* out = operands_.sum + matrix.segment.sum_offset + matrix.position(patch) * size;
   if (!patch.is_padded()) return loops_.add_up(codec_.element, sum, patch.size, dtype, out);
   loops_.add_up(codec_.element, sum, patch.size, dtype, bytes(finite_));
-  for (int row = 0; row < patch.rows; ++row) {
-    memcpy(out + row * patch.cols * size, bytes(finite_) + row * patch.pitch * size,
-           patch.cols * size);
-  }
+  unpad(patch, bits(dtype), finite_, out);
 }
 
-// What cannot be read where it lies is staged in `spare_` or `codes_`.
+// What cannot be read where it lies is staged in `spare_` or `codes_[slot]`.
 Term Worker::load_term(const Matrix& matrix, const Peer& peer, const Patch& patch, int slot) {
+  Values values;
   if (peer.packed_offset == kOwn) {
-    if (table_.addends.size() == 1 && !codec_.zero_nonfinite && matrix.is_dense(patch)) {
-      return {plain_at(matrix, peer, patch), {}};
+    if (table_.addends.size() == 1 && !codec_.zero_nonfinite && matrix.is_contiguous(patch)) {
+      values = plain_at(matrix, peer, patch);
+    } else {
+      float* dense = patch.is_padded() ? staged_ : spare_;
+      stage_plain(matrix, peer, patch, dense);
+      if (codec_.zero_nonfinite) loops_.zero_nonfinite(dense, patch.count(), dense);
+      values = floats(dense);
     }
-    stage_plain(matrix, peer, patch, spare_);
-    if (codec_.zero_nonfinite) loops_.zero_nonfinite(spare_, patch.size, spare_);
-    return {floats(spare_), {}};
+  } else if (codec_.rule == Rule::kNone) {
+    values = {wire_at(matrix, peer, patch), codec_.wire_dtype};
+  } else {
+    const Values codes = {load_codes(matrix, peer, patch, slot), DType::kBytes};
+    return {codes, load_factors(matrix, peer, patch, slot)};
   }
-  if (codec_.rule != Rule::kNone) {
-    return {{load_codes(matrix, peer, patch), DType::kBytes},
-            load_factors(matrix, peer, patch, slot)};
-  }
-  const Values wire = {wire_at(matrix, peer, patch), codec_.wire_dtype};
-  if (!patch.is_padded()) return {wire, {}};
-  std::fill_n(spare_, patch.size, 0.0f);
-  loops_.widen(wire, patch.rows * patch.cols, spare_);
-  return {floats(spare_), {}};
+  if (!patch.is_padded()) return {values, {}};
+  pad(patch, bits(values.dtype), values.bytes, spare_);
+  return {{bytes(spare_), values.dtype}, {}};
 }
 
 void Worker::unpack_exact(const Matrix& matrix, const Peer& peer, const Patch& patch) {
@@ -76,16 +79,15 @@ void Worker::unpack_exact(const Matrix& matrix, const Peer& peer, const Patch& p
   uint8_t* tensor = plain(matrix, peer);
   if (codec_.dtype == codec_.wire_dtype) {
     const int size = item_size(codec_.dtype);
-    matrix.for_each_row(patch, [&](int64_t offset, int position) {
-      memmove(tensor + offset, wire + position * size, patch.cols * size);
+    matrix.for_each_run(patch, [&](int64_t offset, int position, int count) {
+      memmove(tensor + offset, wire + position * size, count * size);
     });
     return;
   }
-  const int count = patch.rows * patch.cols;
-  loops_.widen({wire, codec_.wire_dtype}, count, values_);
-  loops_.clamp_finite(values_, count, largest_finite(codec_.dtype));
-  matrix.for_each_row(patch, [&](int64_t offset, int position) {
-    loops_.narrow(values_ + position, patch.cols, codec_.dtype, tensor + offset);
+  loops_.widen({wire, codec_.wire_dtype}, patch.count(), values_);
+  loops_.clamp_finite(values_, patch.count(), largest_finite(codec_.dtype));
+  matrix.for_each_run(patch, [&](int64_t offset, int position, int count) {
+    loops_.narrow(values_ + position, count, codec_.dtype, tensor + offset);
   });
 }
 
@@ -95,22 +97,21 @@ ScaleRule Worker::scale_rule(const Matrix& matrix, const Peer& peer) const {
   return rule;
 }
 
-// They last until the same `slot` is loaded again.
+// These two last until the same `slot` is loaded again.
 Factors Worker::load_factors(const Matrix& matrix, const Peer& peer, const Patch& patch, int slot) {
   const uint8_t* stored = scales_at(matrix, peer, patch);
-  loops_.read_scales(scale_rule(matrix, peer), stored, matrix.count_blocks(patch), dec_[slot]);
+  const int count = matrix.count_blocks(patch);
+  loops_.read_scales(scale_rule(matrix, peer), stored, count, dec_[slot]);
+  clear_padding(matrix, dec_[slot], count);
   return matrix.spread(patch, dec_[slot], spread_[slot]);
 }
 
-const uint8_t* Worker::load_codes(const Matrix& matrix, const Peer& peer, const Patch& patch) {
+const uint8_t* Worker::load_codes(const Matrix& matrix, const Peer& peer, const Patch& patch,
+                                  int slot) {
   const uint8_t* payload = codes_at(matrix, peer, patch);
   if (!patch.is_padded()) return payload;
-  std::fill_n(codes_, patch.size, 0);
-  const int64_t row_bytes = matrix.code_bytes(patch.cols);
-  for (int row = 0; row < patch.rows; ++row) {
-    memcpy(codes_ + matrix.code_bytes(row * patch.pitch), payload + row * row_bytes, row_bytes);
-  }
-  return codes_;
+  pad(patch, code_bits(), payload, codes_[slot]);
+  return codes_[slot];
 }
 
 }  // namespace fp8comm::cpu

@@ -3,6 +3,7 @@
 
 #include "cpu/decode_loops.h"
 #include "cpu/encode_loops.h"
+#include "cpu/row_loops.h"
 
 namespace fp8comm::cpu {
 namespace {
@@ -11,7 +12,7 @@ template <typename Visit>
 FP8COMM_INLINE void for_each_value(Values in, int count, Visit visit) {
   with_dtype(in.dtype, [=](auto dtype) {
     constexpr int kSize = item_size(dtype);
-    int i = 0;
+    int64_t i = 0;
     for (; i + kLanes <= count; i += kLanes) {
       prefetch(in.bytes + i * kSize, 1, kPatchSize * kSize);
       visit(i, load_values<dtype>(in.bytes + i * kSize));
@@ -21,11 +22,11 @@ FP8COMM_INLINE void for_each_value(Values in, int count, Visit visit) {
 }
 
 void widen(Values in, int count, float* out) {
-  for_each_value(in, count, [=](int i, auto value) { store(out + i, value); });
+  for_each_value(in, count, [=](int64_t i, auto value) { store(out + i, value); });
 }
 
 void accumulate(Values in, int count, float weight, float* sum) {
-  for_each_value(in, count, [=](int i, auto value) {
+  for_each_value(in, count, [=](int64_t i, auto value) {
     store(sum + i, load<decltype(value)>(sum + i) + value * weight);
   });
 }
@@ -34,7 +35,7 @@ void narrow(const float* in, int count, DType out_dtype, uint8_t* out) {
   with_dtype(out_dtype, [=](auto dtype) {
     constexpr int kSize = item_size(dtype);
     const auto get = [=](const float* from) { return fit_nan<dtype>(load<Floats>(from)); };
-    int i = 0;
+    int64_t i = 0;
     for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
       store_values<dtype>(out + i * kSize, {get(in + i), get(in + i + kLanes)});
     }
@@ -66,9 +67,9 @@ void keep_loss(const float* values, int count, DType dtype, float* decoded) {
   }
 }
 
-constexpr Loops kLoops = {widen,     accumulate, narrow,        zero_nonfinite, clamp_finite,
-                          keep_loss, roll_dice,  choose_scales, read_scales,    measure,
-                          snap,      encode,     decode,        add_up};
+constexpr Loops kLoops = {widen,     accumulate, narrow, zero_nonfinite, clamp_finite, keep_loss,
+                          roll_dice, repitch,    raise,  choose_scales,  read_scales,  find_largest,
+                          measure,   snap,       encode, decode,         add_up};
 
 }  // namespace
 }  // namespace fp8comm::cpu

@@ -12,7 +12,7 @@ class Worker {
       : loops_(loops), table_(table), codec_(table.codec), operands_(operands) {}
 
   // These two return the bits of the largest finite magnitude that they met.
-  uint32_t amax(const Matrix& matrix, const Peer& peer, const Region& patch);
+  uint32_t amax(const Matrix& matrix, const Peer& peer, Region strip);
   uint32_t pack(const Matrix& matrix, const Peer& peer, const Region& block_group);
   void unpack(const Matrix& matrix, const Peer& peer, const Region& patch);
   void reduce(const Matrix& matrix, const Region& patch);
@@ -20,6 +20,18 @@ class Worker {
   bool met_nonfinite() const { return met_nonfinite_; }
 
  private:
+  // Room after a patch's factors: for its padding's, and for `fine_factors_at` to load a vector.
+  static constexpr int kSlack = 2 * kStep;
+
+  // A patch's rows, in bytes.
+  struct Rows {
+    Rows(const Patch& patch, int bits)
+        : count(patch.rows),
+          width(ceil_div(patch.cols * bits, 8)),
+          pitch(ceil_div(patch.pitch * bits, 8)) {}
+    int64_t count, width, pitch;
+  };
+
   // pack.cpp
   Values load_source(const Matrix& matrix, const Peer& peer, const Patch& patch);
   void stage_plain(const Matrix& matrix, const Peer& peer, const Patch& patch, float* out);
@@ -33,9 +45,28 @@ class Worker {
   // unpack.cpp
   ScaleRule scale_rule(const Matrix& matrix, const Peer& peer) const;
   Factors load_factors(const Matrix& matrix, const Peer& peer, const Patch& patch, int slot);
-  const uint8_t* load_codes(const Matrix& matrix, const Peer& peer, const Patch& patch);
+  const uint8_t* load_codes(const Matrix& matrix, const Peer& peer, const Patch& patch, int slot);
   void unpack_exact(const Matrix& matrix, const Peer& peer, const Patch& patch);
   Term load_term(const Matrix& matrix, const Peer& peer, const Patch& patch, int slot);
+
+  // Between a patch's dense rows and its padded ones, for elements of `bits`.
+  void pad(const Patch& patch, int bits, const void* dense, void* padded) const {
+    const Rows rows(patch, bits);
+    uint8_t* out = static_cast<uint8_t*>(padded);
+    loops_.repitch(static_cast<const uint8_t*>(dense), rows.width, rows.count, out, rows.pitch);
+    std::fill(out + rows.count * rows.pitch, out + patch.size * bits / 8, 0);
+  }
+
+  void unpad(const Patch& patch, int bits, const void* padded, void* dense) const {
+    const Rows rows(patch, bits);
+    loops_.repitch(static_cast<const uint8_t*>(padded), rows.pitch, rows.count,
+                   static_cast<uint8_t*>(dense), rows.width);
+  }
+
+  // The loops also read the factors of the granules that fill up a patch's last step.
+  static void clear_padding(const Matrix& matrix, float* factors, int count) {
+    std::fill_n(factors + count, kStep >> matrix.shift(), 0.0f);
+  }
 
   // What the matrix's tensor offsets count from, for a peer and an addend.
   uint8_t* plain(const Matrix& matrix, const Peer& peer, int64_t addend = 0) const {
@@ -47,9 +78,12 @@ class Worker {
                                       matrix.segment.tensor_offset);
   }
 
-  // For a dense patch and a single addend.
-  Values plain_at(const Matrix& matrix, const Peer& peer, const Patch& patch) const {
-    return {plain(matrix, peer, table_.addends[0]) + matrix.tensor_offset(patch), codec_.dtype};
+  // Whether the values that get quantized are the plain tensor's own, and no sum.
+  bool reads_in_place() const { return table_.addends.size() == 1 && !operands_.residual; }
+
+  // For a contiguous region and a single addend.
+  Values plain_at(const Matrix& matrix, const Peer& peer, const Region& region) const {
+    return {plain(matrix, peer, table_.addends[0]) + matrix.tensor_offset(region), codec_.dtype};
   }
 
   uint8_t* codes_at(const Matrix& matrix, const Peer& peer, const Patch& patch) const {
@@ -73,6 +107,8 @@ class Worker {
   }
 
   int scale_size() const { return codec_.rule == Rule::kFloat ? 4 : 1; }
+  int code_bits() const { return codec_.element == Element::kE2M1 ? 4 : 8; }
+  static int bits(DType dtype) { return 8 * item_size(dtype); }
   static Values floats(const float* values) {
     return {reinterpret_cast<const uint8_t*>(values), DType::kFloat32};
   }
@@ -88,16 +124,16 @@ class Worker {
   alignas(64) float values_[kPatchSize];
   alignas(64) float finite_[kPatchSize];
   alignas(64) float spare_[kPatchSize];
-  alignas(64) uint8_t codes_[kPatchSize];
+  alignas(64) float staged_[kPatchSize];  // On their way to being padded, or from there.
+  alignas(64) uint8_t codes_[kMaxTerms][kPatchSize];
 
-  // By granule or block. The loops also read the factors of a patch's padding, which may follow
-  // the last block's.
+  // By granule or block.
   alignas(64) uint32_t granule_amax_[kMaxGranules];
   alignas(64) uint32_t block_amax_[kMaxGranules];
   alignas(64) uint32_t block_worst_[kMaxGranules];  // As block_amax_, but with NaN and Inf.
-  alignas(64) float enc_[2 * kMaxGranules] = {};
-  alignas(64) float dec_[kMaxTerms][2 * kMaxGranules] = {};
-  alignas(64) float spread_[kMaxTerms][kMaxGranules] = {};
+  alignas(64) float enc_[kMaxGranules + kSlack];
+  alignas(64) float dec_[kMaxTerms][kMaxGranules + kSlack];
+  alignas(64) float spread_[kMaxTerms][kPatchSize >> kCoarseShift];
 };
 
 }  // namespace fp8comm::cpu

@@ -4,6 +4,7 @@ Everything is drawn from a `random.Random`, and needs only torch and numpy.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 import random
@@ -143,14 +144,21 @@ def check(case: Case, device: torch.device) -> None:
             case.assert_same(case.run("native", device), expected, name)
 
 
-def random_case(rng: random.Random, kernel: str, fmt: Format, max_elements: int = 40_000) -> Case:
+def random_case(
+    rng: random.Random,
+    kernel: str,
+    fmt: Format,
+    max_elements: int = 40_000,
+    cols: int | None = None,
+) -> Case:
     """A launch of at most a few segments and peers, each of at most `max_elements`."""
     data = np.random.default_rng(rng.getrandbits(64))
     dtype, wire_dtype = _random_dtypes(rng, kernel, fmt)
     sum_dtype = rng.choice(DTYPES)
     feedback = kernel == "pack" and dtype != torch.uint8 and rng.random() < 0.3
     sums = kernel != "unpack" and dtype != torch.uint8
-    table = _random_table(rng, kernel, fmt, dtype, wire_dtype, sum_dtype, sums, max_elements)
+    shape = functools.partial(_random_shape, rng, max_elements, cols)
+    table = _random_table(rng, kernel, fmt, dtype, wire_dtype, sum_dtype, sums, shape)
     # A residual shares the plain tensor's indices, so those must step evenly from run to run.
     feedback &= all(segment.run_stride % dtype.itemsize == 0 for segment in table.segments)
     extents = table.extents
@@ -213,7 +221,7 @@ def _random_dtypes(rng, kernel, fmt):
     return dtype, rng.choice((dtype, torch.float32) if kernel == "pack" else DTYPES)
 
 
-def _random_table(rng, kernel, fmt, dtype, wire_dtype, sum_dtype, sums, max_elements):
+def _random_table(rng, kernel, fmt, dtype, wire_dtype, sum_dtype, sums, draw_shape):
     # Tidy layouts take the kernels' fast paths, and the others leave gaps of any number of bytes.
     tidy = rng.random() < 0.5
 
@@ -222,7 +230,7 @@ def _random_table(rng, kernel, fmt, dtype, wire_dtype, sum_dtype, sums, max_elem
 
     segments, tensor_end, packed_end, sum_end = [], 0, 0, 0
     for _ in range(rng.choice((1, 1, 2, 3))):
-        rows, cols = _random_shape(rng, max_elements)
+        rows, cols = draw_shape()
         divisors = [n for n in range(1, rows + 1) if rows % n == 0]
         rows_per_run = rng.choice((rows, rng.choice(divisors)))
         run_stride = after(rows_per_run * cols * dtype.itemsize + rng.choice((0, 32)))
@@ -248,7 +256,9 @@ def _random_table(rng, kernel, fmt, dtype, wire_dtype, sum_dtype, sums, max_elem
     return Table(fmt, dtype, wire_dtype, tuple(segments), tuple(peers), addends)
 
 
-def _random_shape(rng, max_elements):
+def _random_shape(rng, max_elements, cols):
+    if cols is not None:
+        return rng.randint(1, max_elements // cols), cols
     cols = rng.choice((rng.choice(_COLS),) * 3 + (rng.choice(_LONG_COLS), rng.randint(1, 600)))
     cols = min(cols, max_elements)
     return min(rng.choice(_ROWS), max_elements // cols), cols

@@ -7,7 +7,12 @@ import torch
 
 import fp8comm
 from fp8comm.formats import DTYPES, FORMAT_NAMES
-from tests.unit.kernels.backends import assert_same_bits, on_every_backend, round_trip
+from tests.unit.kernels.backends import (
+    assert_same_bits,
+    native_builds,
+    on_every_backend,
+    round_trip,
+)
 from tests.unit.kernels.cases import check, random_case, variants
 from tests.unit.kernels.messages import Layout, normal
 
@@ -21,6 +26,26 @@ def test_native_writes_the_bytes_of_the_reference(kernel, name, device):
     for seed in range(48 if kernel == "pack" else 24):
         rng = random.Random(f"{kernel} {name} {seed}")
         check(random_case(rng, kernel, formats[seed % len(formats)]), device)
+
+
+@pytest.mark.parametrize("name", FORMAT_NAMES)
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_thousands_of_rows_shorter_than_a_block(kernel, name, device):
+    for cols in (*range(1, 10), 15, 17, 27, 33, 65):
+        rng = random.Random(f"short {kernel} {name} {cols}")
+        check(random_case(rng, kernel, rng.choice(variants(name)), 9000, cols), device)
+
+
+@pytest.mark.parametrize("neighbour", [0.0, torch.nan, -torch.inf])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_amax_of_a_long_row_is_found_wherever_it_lies(dtype, neighbour, device):
+    x = normal(1, 140_001, dtype=dtype).to(device)
+    for place in (*range(0, x.numel(), 8191), x.numel() - 1):
+        peaked = x.clone()
+        peaked[0, place], peaked[0, place - 1] = -77, neighbour
+        for name, build in native_builds(device).items():
+            with build:
+                assert fp8comm.quantize(peaked, "nvfp4").amax == 77, (name, place)
 
 
 @pytest.mark.parametrize("name", FORMAT_NAMES)

@@ -7,6 +7,7 @@ import torch
 
 from fp8comm.formats import DTYPES, FORMAT_NAMES, get_format
 from tests.unit.kernels.backends import assert_same_bits, on_every_backend
+from tests.unit.kernels.cases import every_value
 from tests.unit.kernels.messages import Layout, normal
 
 
@@ -56,6 +57,12 @@ def test_the_receivers_own_nan_and_inf_follow_the_policy(name, dtype, device):
         layout = Layout(get_format(name, nonfinite=policy), own.shape, own.dtype)
         total = reduced(layout, [None, layout.pack(torch.ones_like(own))], own, dtype)
         assert_same_bits(total, torch.tensor([expected * 16], dtype=dtype))
+
+
+def test_every_float16_nan_stays_one_in_a_bfloat16_sum(device):
+    own = every_value(torch.float16).view(256, 256).to(device)
+    total = reduced(Layout("exact", own.shape, own.dtype), [None], own, torch.bfloat16)
+    assert_same_bits(total, own.cpu().float().bfloat16())
 
 
 @pytest.mark.parametrize("shape", [(64, 256), (70, 77)])
