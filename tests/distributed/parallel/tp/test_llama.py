@@ -62,3 +62,20 @@ def test_a_quantized_llama_trains_as_its_emulation(sequence_parallel, world, dev
         assert unexplained[-1] < max(models.errors(expected, truth).values())
     # Now and then, a matmul's last bit may send some value to the neighbouring code.
     assert statistics.median(unexplained) < 1e-5
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("sequence_parallel", "agree", "agreements"),
+    [(False, True, 0), (True, True, 2 * 2 + 1), (True, False, 0)],  # The 1 is the head's.
+)
+def test_later_calls_agree_only_on_the_lengths_of_a_sharded_input(
+    sequence_parallel, agree, agreements, world, device
+):
+    """The host waits for each agreement."""
+    model = build(device, num_hidden_layers=2)
+    fp8comm.register_tp(model, world, llama_plan(model.config, sequence_parallel), agree=agree)
+    backward(model, 1)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        backward(model, 0)
+    assert [each.name for each in profile.events()].count("fp8comm::agree") == agreements
