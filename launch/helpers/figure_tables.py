@@ -120,8 +120,18 @@ def plans(results: Results) -> Iterator[Row]:
         }
 
 
+def latency(results: Results) -> Iterator[Row]:
+    for each in results["plans"]:
+        if "times_stock" in each:
+            row: Row = {"collective": f"`{each['collective']}`"}
+            yield row | {
+                "time": duration(each["call_seconds"]),
+                "of stock's": times(each["times_stock"]),
+            }
+
+
 def fill(page: str, results: Results) -> str:
-    for rows in (hardware, collectives, fsdp, overlap, kernels, torchao, memory, plans):
+    for rows in (hardware, collectives, fsdp, overlap, kernels, torchao, memory, plans, latency):
         try:
             table = pages.table(rows(results))
         except FileNotFoundError as missing:

@@ -26,9 +26,11 @@ def test_the_page_on_scale_shows_what_the_layouts_send(script, page):
 def test_new_figures_replace_their_own_table_and_nothing_else(script, page, tmp_path):
     tables, before = script("helpers.figure_tables"), page("performance.md")
     row = {"collective": "all_gather", "ranks": 77, "seconds": 0.25, "launches": 9}
+    row |= {"call_seconds": 0.5, "times_stock": 0.75}
     (tmp_path / "plans.json").write_text(json.dumps({"results": [row]}))
 
     after = tables.fill(before, tables.Results(tmp_path))
     assert "| 77 | 250.00 ms, 9 launches |" in after
+    assert "| 500.00 ms | 0.75× |" in after
     assert after.partition("<!-- plans -->")[0] == before.partition("<!-- plans -->")[0]
     assert tables.fill(after, tables.Results(tmp_path)) == after

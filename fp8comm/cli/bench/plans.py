@@ -1,24 +1,28 @@
-"""Time building plans for large jobs, and count their kernel launches. Needs no other rank.
+"""Time building plans for large jobs, and calling a small one. Needs no torchrun.
 
-It runs one rank on torch's fake backend, which moves no data, with the schedule that NCCL gets.
+Plans are built by one rank on torch's fake backend, which moves no data, with the schedule that
+NCCL gets. The small one runs on two processes over loopback, beside stock gloo.
 """
 
 import argparse
+import os
 import statistics
+import sys
+import tempfile
 import time
-from collections.abc import Iterator
-from unittest import mock
+from multiprocessing.queues import SimpleQueue
 
 import torch
 import torch.distributed as dist
 
 from fp8comm import _torch_private
 from fp8comm.cli import options
-from fp8comm.cli.bench import report, timing
+from fp8comm.cli.bench import collectives, report, timing
 from fp8comm.cli.bench.report import Result
-from fp8comm.cli.bench.workload import PLANS
-from fp8comm.kernels import native
+from fp8comm.cli.bench.workload import PLANS, Workload
+from fp8comm.cli.job import Job
 
+SMALL_BYTES = 4096
 MAX_RANKS = 16384
 PIECE = (4, 1024)
 COLUMNS: report.Columns = (
@@ -27,8 +31,12 @@ COLUMNS: report.Columns = (
     ("nodes", "nodes", str),
     ("time to build", "seconds", report.duration),
     ("launches", "launches", str),
+    ("4 KiB call", "call_seconds", report.duration),
+    ("/ stock", "times_stock", report.ratio),
 )
-LEGEND = "time: the median of builds on new groups. launches: of kernels, in one call of the plan."
+LEGEND = """\
+time: the median of builds on new groups. launches: of kernels, in one call of the plan.
+4 KiB call: with a gather's decoding; `/ stock` divides it by the time of stock gloo in bfloat16."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,39 +44,50 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ranks", type=count, nargs="+", default=[16, 128, 1024], help="the sizes of the jobs")
     add("--ranks-per-node", type=count, default=8, help="in each of them")
     add("--format", type=options.format_name, default="mxfp8", help="on the wire")
+    options.add_seconds(parser, 2.0)
     options.add_files(parser, plots=False)
 
 
 def run(args: argparse.Namespace) -> int:
     if dist.is_initialized():
         raise ValueError("this makes its own process groups, but there already is one")
-    results: list[Result] = []
-    for size in report.progress(sorted(set(args.ranks)), "plans"):
-        results += _measure(size, args.ranks_per_node, args.format)
+    sizes = report.progress(sorted({2, *args.ranks}), "plans")
+    results = [_built(name, size, args) for size in sizes for name in PLANS]
+    calls = torch.multiprocessing.get_context("spawn").SimpleQueue()
+    with tempfile.TemporaryDirectory() as folder:
+        setup = f"file://{folder}/store", args.format, args.seconds, calls
+        torch.multiprocessing.spawn(_call_small_plans, setup, nprocs=2)
+    results = [{**row, **calls.get()} if row["ranks"] == 2 else row for row in results]
     report.publish(args, torch.device("cpu"), {"format": args.format}, COLUMNS, results, [LEGEND])
     return 0
 
 
-def _measure(size: int, ranks_per_node: int, fmt: str) -> Iterator[Result]:
-    for name, make_plan in PLANS.items():
-        x = torch.zeros(PIECE, dtype=torch.bfloat16).repeat(1 if name == "all_gather" else size, 1)
-        target = {"out": x.repeat(size, 1)} if name == "all_gather" else {}
-        seconds = []
-        for _ in range(timing.MIN_ROUNDS):
-            # Layouts are cached by group, so every build gets a new one.
-            _torch_private.init_fake_process_group(rank=size // 2, world_size=size)
-            try:
-                start = time.perf_counter()
-                plan = make_plan(x, fmt, ranks_per_node=ranks_per_node)
-                seconds.append(time.perf_counter() - start)
-                with mock.patch.object(native, "_run", wraps=native._run) as launch:
-                    plan(x, **target)
-            finally:
-                dist.destroy_process_group()
-        yield {
-            "collective": name,
-            "ranks": size,
-            "nodes": -(-size // ranks_per_node),
-            "seconds": statistics.median(seconds),
-            "launches": launch.call_count,
-        }
+def _built(name: str, size: int, args: argparse.Namespace) -> Result:
+    x = torch.zeros(PIECE, dtype=torch.bfloat16).repeat(1 if name == "all_gather" else size, 1)
+    seconds = []
+    for _ in range(timing.MIN_ROUNDS):
+        # Layouts are cached by group, so every build gets a new one.
+        _torch_private.init_fake_process_group(rank=size // 2, world_size=size)
+        try:
+            start = time.perf_counter()
+            plan = PLANS[name](x, args.format, ranks_per_node=args.ranks_per_node)
+            seconds.append(time.perf_counter() - start)
+        finally:
+            dist.destroy_process_group()
+    job = {"collective": name, "ranks": size, "nodes": -(-size // args.ranks_per_node)}
+    return job | {"seconds": statistics.median(seconds), "launches": len(plan._exchange.tables)}
+
+
+def _call_small_plans(rank: int, store: str, fmt: str, seconds: float, calls: SimpleQueue) -> None:
+    if sys.platform == "linux":
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store, rank=rank, world_size=2)
+    for name in PLANS:
+        work = Workload(Job(torch.device("cpu")), name, SMALL_BYTES)
+        *_, row = collectives.compare(work, [fmt], seconds, planned=True)
+        if rank == 0:
+            calls.put(
+                {"call_seconds": row["seconds"], "times_stock": 1 / row["speedup_over_stock"]}
+            )
+    dist.destroy_process_group()

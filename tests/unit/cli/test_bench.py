@@ -11,10 +11,12 @@ from fp8comm.cli.bench import collectives, memory, report
 def test_launches_do_not_depend_on_the_world_size(tmp_path, monkeypatch):
     monkeypatch.setattr("fp8comm.cli.bench.timing.MIN_ROUNDS", 1)
     path = tmp_path / "plans.json"
-    assert main(["bench", "plans", "--ranks", "16", "24", "1024", "--json", str(path)]) == 0
+    options = ["--ranks", "16", "24", "1024", "--seconds", "0", "--json", str(path)]
+    assert main(["bench", "plans", *options]) == 0
     results = report.grouped(json.loads(path.read_text())["results"], "collective")
     assert list(results) == ["all_gather", "reduce_scatter", "all_reduce"]
-    for small, odd, large in results.values():
+    for pair, small, odd, large in results.values():
+        assert pair["ranks"] == 2 and pair["times_stock"] > 0 and "times_stock" not in small
         assert 2 <= small["launches"] == odd["launches"] == large["launches"] < 8
 
 
