@@ -8,12 +8,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from fp8comm import storage as storages
 from fp8comm._torch_private import is_shape_only
 from fp8comm.formats import TABLE, Format, ceil_div, get_format
-from fp8comm.storage import QuantizedTensor, QuantizedTensorStorage, build_storage
-from fp8comm.storage.checks import require_plain
-from fp8comm.storage.conversion import require_storage
-from fp8comm.storage.layout import MAX_DIMS, part_shapes
+from fp8comm.storage import MAX_DIMS, QuantizedTensor, QuantizedTensorStorage
 
 _MAGIC = b"FP8C"
 _VERSION = 1
@@ -40,8 +38,15 @@ class _Section(NamedTuple):
 
 
 def serialize(quantized: QuantizedTensorStorage | QuantizedTensor) -> torch.Tensor:
-    """One new uint8 tensor, on the storage's device, that every later release can open."""
-    storage = require_storage(quantized, "serialize")
+    """Write a quantized tensor as one message, which every later release can open.
+
+    Args:
+        quantized: A storage or a `QuantizedTensor`.
+
+    Returns:
+        A new one-dimensional uint8 tensor, on the storage's device.
+    """
+    storage = storages.require_storage(quantized, "serialize")
     if is_shape_only(storage.data):
         raise ValueError("a fake storage, or one on the meta device, has no bytes to serialize")
     fmt, shape, dtype = storage.format, tuple(storage.shape), storage._dtype
@@ -58,9 +63,13 @@ def serialize(quantized: QuantizedTensorStorage | QuantizedTensor) -> torch.Tens
 
 
 def deserialize(message: torch.Tensor | bytes | bytearray | memoryview) -> QuantizedTensorStorage:
-    """Open what `serialize` wrote. The result may share a tensor's memory; bytes are copied.
+    """Open what `serialize` wrote.
 
-    Raises `ValueError` for a message that is truncated, inconsistent or of a newer version.
+    Args:
+        message: A uint8 tensor, whose memory the result may share; or bytes, which are copied.
+
+    Raises:
+        ValueError: If the message is truncated, inconsistent or of a newer version.
     """
     if isinstance(message, bytes | bytearray | memoryview):
         message = _to_tensor(message)
@@ -78,7 +87,9 @@ def deserialize(message: torch.Tensor | bytes | bytearray | memoryview) -> Quant
     if not message.is_contiguous() or message.data_ptr() % 4 or message.storage_offset() % 4:
         message = message.clone(memory_format=torch.contiguous_format)
     parts = {name: _view(message, section) for name, section in sections.items()}
-    return build_storage(fmt, shape, dtype, parts["data"], parts["scale_inv"], parts.get("amax"))
+    return storages.build_storage(
+        fmt, shape, dtype, parts["data"], parts["scale_inv"], parts.get("amax")
+    )
 
 
 def _header(fmt: Format, shape: tuple[int, ...], dtype: torch.dtype) -> bytes:
@@ -136,7 +147,7 @@ def _parse_format(default: Format, bits: int) -> Format:
 
 
 def _sections(fmt: Format, shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, _Section]:
-    data_shape, scale_shape = part_shapes(fmt, shape, dtype)
+    data_shape, scale_shape = storages.part_shapes(fmt, shape, dtype)
     parts = {"amax": (torch.float32, (1,))} if fmt.stores_amax else {}
     sections = {}
     end = _SHAPE_OFFSET + 8 * len(shape)
@@ -162,7 +173,7 @@ def _to_tensor(raw: bytes | bytearray | memoryview) -> torch.Tensor:
 def _check_is_bytes(message: object) -> None:
     if not isinstance(message, torch.Tensor):
         raise TypeError(f"a message is a uint8 tensor or bytes, but got {type(message).__name__}")
-    require_plain(message, "the message")
+    storages.require_plain(message, "the message")
     if message.dtype != torch.uint8 or message.dim() != 1:
         raise ValueError(
             "a message is a one-dimensional uint8 tensor, but got "

@@ -9,31 +9,11 @@ from types import ModuleType
 
 import torch
 
-from fp8comm.kernels import checks, native, reference
+from fp8comm.kernels import arithmetic, checks, native, reference
 from fp8comm.kernels.checks import check_buffer
 from fp8comm.kernels.memory import empty
 from fp8comm.kernels.reference import squared_error
 from fp8comm.kernels.table import NO_OPTIONS, OWN, Packed, PackOptions, Peer, Segment, Table
-
-__all__ = [
-    "NO_OPTIONS",
-    "OWN",
-    "PackOptions",
-    "Packed",
-    "Peer",
-    "Segment",
-    "Table",
-    "amax",
-    "backend",
-    "check_buffer",
-    "empty",
-    "pack",
-    "prepare",
-    "reduce",
-    "squared_error",
-    "unpack",
-    "use_backend",
-]
 
 # Not thread-local: autograd and the collectives' workers run on other threads.
 _selected = "native"
@@ -41,7 +21,11 @@ _selected = "native"
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run kernels on "reference" (plain PyTorch) or "native" (the default), in every thread."""
+    """Choose the kernels inside a `with` block, for every thread. Both give the same bytes.
+
+    Args:
+        name: "native", the default, or "reference", which is plain PyTorch and slow.
+    """
     global _selected
     if name not in ("reference", "native"):
         raise ValueError(f"the backend is 'reference' or 'native', but got {name!r}")

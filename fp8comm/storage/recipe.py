@@ -13,7 +13,6 @@ from fp8comm import kernels
 from fp8comm._streams import is_capturing
 from fp8comm._torch_private import is_shape_only
 from fp8comm.formats import Format
-from fp8comm.kernels.arithmetic import FLT_MAX
 from fp8comm.storage import checks, layout
 from fp8comm.storage.state import MIN_SCALE, DelayedScaling, StochasticRounding
 
@@ -106,7 +105,7 @@ def _check_static(scale: object, fmt: Format, device: torch.device) -> None:
             f"but is {type(scale).__name__}"
         )
     value: Any = scale  # Not yet a float: a huge int has none.
-    if not MIN_SCALE <= value <= FLT_MAX:
+    if not MIN_SCALE <= value <= kernels.arithmetic.FLT_MAX:
         raise ValueError(f"scale must be a positive, normal float32 number, but is {value}")
     if fmt.pow2 and math.frexp(value)[0] != 0.5:
         raise ValueError(f"{fmt} needs a scale that is a power of two, but got {value}")

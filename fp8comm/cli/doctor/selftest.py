@@ -7,10 +7,9 @@ from collections.abc import Iterator, Sequence
 import torch
 import torch.distributed as dist
 
-from fp8comm import _C, kernels
+from fp8comm import _C, all_gather, all_reduce, kernels, reduce_scatter
 from fp8comm.cli.doctor.finding import Finding, attempt
 from fp8comm.cli.job import Job
-from fp8comm.collectives import all_gather, all_reduce, reduce_scatter
 from fp8comm.formats import DTYPES, FORMAT_NAMES, get_format
 from fp8comm.storage import quantize
 
