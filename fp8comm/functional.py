@@ -28,9 +28,19 @@ def all_gather(
     length: int | None = None,
     group: dist.ProcessGroup | None = None,
 ) -> torch.Tensor:
-    """All ranks' `x`, sent as `fmt` and joined along `dim`. Gradients travel as `grads` (or `fmt`).
+    """Join all ranks' `x`, sending it quantized. The backward pass is a reduce-scatter.
 
-    Shards must be equal, or be the pieces into which `Shard` splits a total of `length`.
+    Args:
+        x: A float32, float16 or bfloat16 tensor.
+        fmt: The format of the forward pass, such as "mxfp8".
+        grads: The format of the backward pass; by default `fmt`.
+        dim: Along which the shards join.
+        length: The result's length along `dim`, if the shards are the uneven pieces into which
+            `Shard` splits it. By default they must be equal.
+        group: The process group; by default the world.
+
+    Returns:
+        The decoded tensor, in the dtype of `x`.
     """
     group, dim = process_group(group), _checked_dim(x, dim)
     if length is None:
@@ -48,7 +58,17 @@ def reduce_scatter(
     dim: int = 0,
     group: dist.ProcessGroup | None = None,
 ) -> torch.Tensor:
-    """This rank's piece of the sum or average, sent as `fmt`. Gradients travel as `grads`."""
+    """Sum `x` over the ranks, sending it quantized. The backward pass is an all-gather.
+
+    Args:
+        x: A float32, float16 or bfloat16 tensor, of the same shape on all ranks.
+        op: "sum" or "avg".
+        dim: Along which the sum is split, as `Shard` splits.
+        fmt, grads, group: As for `functional.all_gather`.
+
+    Returns:
+        This rank's piece.
+    """
     group, dim = process_group(group), _checked_dim(x, dim)
     if op not in ("sum", "avg"):
         op, _ = parse_op(op, group.size())

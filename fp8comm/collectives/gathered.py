@@ -77,22 +77,27 @@ class GatheredStorage:
 
     @property
     def shape(self) -> torch.Size:
+        """The shape of the joined tensor."""
         return torch.Size(self._layout.shapes[self._index])
 
     @property
     def dim(self) -> int:
+        """Along which the shards join."""
         return self._layout.dims[self._index]
 
     @property
     def format(self) -> Format:
+        """The format of every shard."""
         return self._layout.shards[self._index][0].format
 
     @property
     def device(self) -> torch.device:
+        """Where the shards lie."""
         return self._buffer.device
 
     @property
     def nbytes(self) -> int:
+        """The bytes of all shards' payload and scales."""
         return sum(shard.nbytes for shard in self.shards)
 
     def dequantize(

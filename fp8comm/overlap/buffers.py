@@ -14,10 +14,13 @@ from fp8comm.formats import ceil_div
 
 
 class Userbuffers:
-    """Persistent buffers for calls of up to `max_tokens` tokens, counted over all ranks.
+    """Persistent communication buffers. All layers that run one after another can share them.
 
-    Memory is taken when a width and format are first used, enough for `max_tokens`, so any other
-    count then fits. All layers that run one after another can share one object.
+    Memory is taken when a width and format are first used, enough for `max_tokens`, so any smaller
+    count then fits. It is freed by `close()`, or at the end of a `with` block.
+
+    Args:
+        max_tokens: The most tokens in one call: batch × sequence, over all ranks.
     """
 
     __module__ = "fp8comm"
@@ -34,14 +37,17 @@ class Userbuffers:
 
     @property
     def max_tokens(self) -> int:
+        """As given."""
         return self._max_tokens
 
     @property
     def nbytes(self) -> int:
+        """The memory taken so far."""
         return sum(region.nbytes for region in self._regions.values())
 
     @property
     def closed(self) -> bool:
+        """Whether `close()` has been called."""
         return self._closed
 
     def close(self) -> None:

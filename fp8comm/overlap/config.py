@@ -47,10 +47,14 @@ class Routes(NamedTuple):
 
 
 class OverlapConfig(Mapping[str, Entry]):
-    """How each matmul of a transformer layer overlaps with its collective.
+    """How each matmul of a transformer layer overlaps with its collective, by the matmul's name.
 
-    `layers` maps names such as "qkv_fprop" to their keys, or holds such a mapping, at any depth,
-    under `ub_tp_comm_overlap_cfg`. What it omits gets Transformer Engine's defaults.
+    Args:
+        layers: Maps names such as "qkv_fprop" to their keys, or holds such a mapping, at any depth,
+            under `ub_tp_comm_overlap_cfg`. What it omits gets Transformer Engine's defaults.
+
+    Raises:
+        ValueError: For an unknown layer, key or value, or an impossible combination.
     """
 
     __module__ = "fp8comm"
@@ -60,6 +64,14 @@ class OverlapConfig(Mapping[str, Entry]):
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> "OverlapConfig":
+        """Read a userbuffers file as Megatron and NeMo keep it.
+
+        Args:
+            path: A YAML file that holds what the constructor takes.
+
+        Raises:
+            ValueError: As the constructor does, or if the file is not YAML.
+        """
         source = repr(os.fspath(path))
         try:
             document = loading.load(path)
@@ -87,7 +99,7 @@ class OverlapConfig(Mapping[str, Entry]):
     def table(
         self, *, activations: FormatLike | None = None, grads: FormatLike | None = None
     ) -> str:
-        """What each entry does under styles with these formats."""
+        """What each entry does when the styles have these `activations` and `grads` formats."""
         formats = [None if each is None else get_format(each) for each in (activations, grads)]
         return self._table(lambda layer: [each.format for each in self._routes(layer, *formats)])
 

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, TypeVar, overload
 
 import torch
 import torch.distributed as dist
@@ -22,8 +22,18 @@ from fp8comm.overlap.pieces import Product, Split
 from fp8comm.runtime import Agreeing, Call, communicator
 from fp8comm.wire import Descriptor
 
+Products = TypeVar("Products", torch.Tensor, list[torch.Tensor])
+Fmt = FormatLike | None
+Shards = tuple[storage.QuantizedTensorStorage, ...]
 
+
+@overload
 def all_gather_matmul(
+    x: Value, weight: Products, fmt: Fmt = ..., *, return_shards: Literal[True], **options: Any
+) -> tuple[Products, Shards]: ...
+@overload
+def all_gather_matmul(x: Value, weight: Products, fmt: Fmt = ..., **options: Any) -> Products: ...
+def all_gather_matmul(  # type: ignore[misc]
     x: Value,
     weight: torch.Tensor | Sequence[torch.Tensor],
     fmt: FormatLike | None = None,
@@ -35,12 +45,25 @@ def all_gather_matmul(
     return_shards: bool = False,
     group: dist.ProcessGroup | None = None,
     agree: bool = True,
-) -> Any:
-    """`all_gather(x, fmt, dim=dim).dequantize() @ weight`; a list of weights gives a list.
+) -> torch.Tensor | list[torch.Tensor] | tuple[torch.Tensor | list[torch.Tensor], Shards]:
+    """`all_gather(x, fmt, dim=dim).dequantize() @ weight`, multiplying while the shards travel.
 
-    "ring_exchange" multiplies each shard while passing it on. "bulk" gathers in one piece.
-    `beside` is other work to do during the transfer. With `return_shards` the result is a pair
-    with every rank's storage, which views `buffers` until their next call.
+    Args:
+        x: This rank's tokens: a float32, float16 or bfloat16 tensor, or a storage.
+        weight: A K×N matrix in the dtype of `x`, or a list of them.
+        fmt: The format on the wire, such as "mxfp8".
+        dim: The dimension of the tokens: any but the last.
+        method: "ring_exchange" multiplies each shard while passing it on; "bulk" gathers first.
+        beside: A function to call during the transfer, such as an independent matmul.
+        buffers: `Userbuffers` to communicate in.
+        return_shards: Also return every rank's storage. These view `buffers` until their next call.
+        group, agree: As for `all_gather`.
+
+    Returns:
+        The product, or a list of them for a list; with `return_shards`, that and the storages.
+
+    Raises:
+        MismatchError: On every rank, if the calls do not fit together or one has a bad argument.
     """
     comm = communicator(group)
     with Agreeing(comm, "all_gather_matmul", agree):
@@ -86,11 +109,21 @@ def matmul_reduce_scatter(
     group: dist.ProcessGroup | None = None,
     agree: bool = True,
 ) -> torch.Tensor:
-    """`reduce_scatter(x @ weight, fmt, dim=dim)`.
+    """`reduce_scatter(x @ weight, fmt, dim=dim)`, sending each part while computing the next.
 
-    "pipeline" sends each of `num_splits` parts (4 by default) while the next is computed, and
-    "ring_exchange" each rank's piece. "bulk" sends all at once. `beside` is other work to do
-    during the transfer.
+    Args:
+        x: A float32, float16 or bfloat16 tensor of all tokens.
+        weight: A K×N matrix in the dtype of `x`.
+        method: "pipeline" sends `num_splits` parts, "ring_exchange" each rank's piece by itself,
+            and "bulk" all at once.
+        num_splits: For "pipeline": 1 to 64, by default 4.
+        fmt, dim, beside, buffers, group, agree: As for `all_gather_matmul`.
+
+    Returns:
+        This rank's piece of the sum.
+
+    Raises:
+        MismatchError: On every rank, if the calls do not fit together or one has a bad argument.
     """
     comm = communicator(group)
     with Agreeing(comm, "matmul_reduce_scatter", agree):

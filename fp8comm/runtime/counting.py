@@ -16,21 +16,28 @@ from fp8comm.exchange import Traffic
 
 @dataclasses.dataclass(eq=False)
 class Counters:
-    """This rank's traffic, without descriptors. Sum over ranks for the job's."""
+    """What this rank has sent, descriptors aside. Sum over the ranks for the job's traffic.
+
+    Attributes:
+        calls: The number of collectives.
+        bytes_sent: Payload and scales.
+        plain_bytes: What the plain collective, as a ring, would send in the tensors' own dtypes.
+        bytes_between_nodes: The part of `bytes_sent` that left this node.
+        plain_bytes_between_nodes: This rank's share of what that ring would send out of its node.
+    """
 
     __module__ = "fp8comm"
 
     calls: int = 0
     bytes_sent: int = 0
     plain_bytes: int = 0
-    """What the plain collective, as a ring, would send in the tensors' own dtypes."""
     bytes_between_nodes: int = 0
     plain_bytes_between_nodes: int = 0
-    """This rank's share of what that ring would send out of its node."""
     _squares: torch.Tensor | None = dataclasses.field(default=None, repr=False)
 
     @property
     def bytes_within_nodes(self) -> int:
+        """The part of `bytes_sent` that stayed on this node."""
         return self.bytes_sent - self.bytes_between_nodes
 
     @property
@@ -65,9 +72,13 @@ def counters() -> Counters:
 
 @contextlib.contextmanager
 def count(*, error: bool = False) -> Iterator[Counters]:
-    """Count the calls made inside the block, on any thread.
+    """Count the calls made inside a `with` block, on any thread.
 
-    With `error`, also decode all that is quantized, which is slow, to measure `relative_error`.
+    Args:
+        error: Also decode all that is quantized, which is slow, to measure `relative_error`.
+
+    Returns:
+        A context manager that gives the block's `Counters`.
     """
     block = Counters()
     lists = (_counting, measuring) if error else (_counting,)

@@ -49,6 +49,7 @@ class ErrorFeedback:
 
     @property
     def nbytes(self) -> int:
+        """The size of the residual; 0 before the first reduction."""
         return self._state["residual"].nbytes if self._state else 0
 
     def reset(self) -> None:
@@ -63,6 +64,11 @@ class ErrorFeedback:
         return {"version": _STATE_VERSION, "usage": self._usage, "nodes": self._nodes, **tensors}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from this rank's own `state`.
+
+        Raises:
+            ValueError: If the state is incomplete or of another version.
+        """
         if state.get("version") != _STATE_VERSION:
             raise ValueError(
                 f"this release reads ErrorFeedback states of version {_STATE_VERSION}, "

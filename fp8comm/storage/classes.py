@@ -16,11 +16,21 @@ _PICKLE_VERSION = 1
 
 
 class QuantizedTensorStorage:
-    """A quantized tensor's parts. `quantize` makes one; each kind of format has its own subclass.
+    """A quantized tensor's bytes and scales. `quantize` makes one, of its format's own subclass.
 
-    `data` is the uint8 payload, `scale_inv` one decode factor per block, and `amax` (NVFP4 only)
-    the tensor's largest magnitude. `fake_dtype`, kept as `_dtype`, is the dtype that the values had
-    before they were quantized.
+    The constructor adopts parts that were quantized elsewhere, without copying them. Its arguments
+    are also attributes.
+
+    Args:
+        format: The format that the parts are in.
+        shape: The shape of the values.
+        fake_dtype: The dtype that the values had before they were quantized; kept as `_dtype`.
+        data: The uint8 payload.
+        scale_inv: One decode factor for each block; `exact` has none.
+        amax: For NVFP4 only: the tensor's largest magnitude.
+
+    Raises:
+        ValueError: If a part has the wrong dtype, shape or device, or is not contiguous.
     """
 
     __slots__ = ("__weakref__", "_dtype", "amax", "data", "format", "scale_inv", "shape")
@@ -65,10 +75,12 @@ class QuantizedTensorStorage:
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype that the values had before they were quantized. `_dtype` is the same."""
         return self._dtype
 
     @property
     def device(self) -> torch.device:
+        """Where the parts lie."""
         return self.data.device
 
     @property
@@ -79,7 +91,15 @@ class QuantizedTensorStorage:
     def dequantize(
         self, dtype: torch.dtype | None = None, *, out: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """Decode to `_dtype`, unless `dtype` or `out` says otherwise."""
+        """Decode the values.
+
+        Args:
+            dtype: Of the result; by default `_dtype`, or that of `out`.
+            out: A tensor of this shape and device to write to, in any strides.
+
+        Raises:
+            ValueError: If `out` does not fit, or shares memory with the storage.
+        """
         if torch.compiler.is_dynamo_compiling():
             return torch.compiler.disable(QuantizedTensorStorage.dequantize)(self, dtype, out=out)
         if dtype is not None:
@@ -97,7 +117,11 @@ class QuantizedTensorStorage:
         return self._decode(out)
 
     def view(self, *shape: int | Sequence[int]) -> "QuantizedTensorStorage":
-        """The same bytes under another shape. Raises `SeamError` if that would move a block."""
+        """The same bytes under another `shape`.
+
+        Raises:
+            SeamError: If that would move a block.
+        """
         try:
             new = torch.empty(self.shape, device="meta").view(*shape).shape  # type: ignore[arg-type]
         except RuntimeError as error:
@@ -116,7 +140,13 @@ class QuantizedTensorStorage:
         *,
         non_blocking: bool = False,
     ) -> "QuantizedTensorStorage":
-        """Move to a device, or change the dtype that `dequantize` returns. Never requantizes."""
+        """Move the parts, or change the dtype that `dequantize` returns. It never requantizes.
+
+        Args:
+            device: Where to move to; or the dtype, as in `Tensor.to`.
+            dtype: The new `_dtype`.
+            non_blocking: As in `Tensor.to`.
+        """
         if isinstance(device, torch.dtype):
             device, dtype = None, device
         dtype = dtype or self._dtype
@@ -129,6 +159,7 @@ class QuantizedTensorStorage:
         return assemble(self.format, self.shape, dtype, *parts)
 
     def clone(self) -> "QuantizedTensorStorage":
+        """A copy with parts of its own."""
         return self._map(torch.clone)
 
     def get_metadata(self) -> dict[str, Any]:

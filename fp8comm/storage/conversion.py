@@ -40,9 +40,16 @@ def require_storage(obj: object, caller: str) -> QuantizedTensorStorage:
 
 
 def from_torchao(tensor: Any) -> QuantizedTensorStorage:
-    """An `MXTensor` or `NVFP4Tensor` as a storage that shares its payload.
+    """Turn one of torchao's tensors into a storage, without requantizing.
 
-    `orig_dtype` becomes `_dtype`. Scales are shared too, unless they are swizzled.
+    Args:
+        tensor: An `MXTensor` or an `NVFP4Tensor`. Its `orig_dtype` becomes `_dtype`.
+
+    Returns:
+        A storage that shares the payload, and the scales too unless they are swizzled.
+
+    Raises:
+        ValueError: For a transposed tensor, FP6, another block size, or a scale for each expert.
     """
     kind = _torchao_class(tensor)
     if kind is None:
@@ -74,7 +81,15 @@ def from_torchao(tensor: Any) -> QuantizedTensorStorage:
 
 
 def to_torchao(quantized: QuantizedTensorStorage | QuantizedTensor) -> torch.Tensor:
-    """An MX storage as an `MXTensor`, or an NVFP4 one as an `NVFP4Tensor`, sharing its payload."""
+    """Turn an MX storage into torchao's `MXTensor`, or an NVFP4 one into its `NVFP4Tensor`.
+
+    Args:
+        quantized: A storage or a `QuantizedTensor`. The result shares its payload.
+
+    Raises:
+        ValueError: For other formats, or if the last dimension is not a multiple of the block.
+        ImportError: If torchao is not installed.
+    """
     storage = require_storage(quantized, "to_torchao")
     fmt, shape = storage.format, tuple(storage.shape)
     if fmt.is_exact or fmt.scale_dtype != torch.uint8:

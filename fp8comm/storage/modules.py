@@ -17,11 +17,22 @@ from fp8comm.storage.tensor import QuantizedTensor
 def quantize_linear_weights(
     model: nn.Module, fmt: FormatLike, *, select: Callable[[str, nn.Module], bool] | None = None
 ) -> list[str]:
-    """Replace each `nn.Linear`'s weight with a frozen `QuantizedTensor`; return the weights' names.
+    """Replace the weights of a model's linear layers with frozen `QuantizedTensor`s.
 
-    `select(name, module)` chooses other modules that have a `weight`. Tied weights stay tied, so
-    one that is shared with an unselected module, as an output layer's often is with the embedding,
-    is left alone. If any weight cannot be quantized, none is.
+    Tied weights stay tied. So one that is shared with an unselected module, as an output layer's
+    often is with the embedding, is left alone.
+
+    Args:
+        model: The module to change, in place.
+        fmt: A format, such as "mxfp4".
+        select: Given a module's name and the module, says whether to quantize its `weight`. By
+            default every `nn.Linear` is selected.
+
+    Returns:
+        The names of the weights that were replaced.
+
+    Raises:
+        TypeError, ValueError: If a selected weight cannot be quantized. None has then been.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, but is {type(model).__name__}")

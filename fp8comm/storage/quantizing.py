@@ -20,11 +20,21 @@ def quantize(
     scale: Scale | None = None,
     rounding: StochasticRounding | None = None,
 ) -> QuantizedTensorStorage:
-    """Quantize a float32, float16 or bfloat16 tensor of any shape and strides.
+    """Quantize a tensor. Gradients do not flow through the result.
 
-    `out` is a storage of the same format, shape, dtype and device to overwrite. `scale` (`fp8`
-    only) replaces the scale taken from `x`: a decode factor, or a `DelayedScaling`. `rounding`
-    replaces rounding to nearest. Gradients do not flow through the result.
+    Args:
+        x: A float32, float16 or bfloat16 tensor of any shape and strides.
+        fmt: A format, such as "mxfp8".
+        out: A storage of the same format, shape, dtype and device to overwrite.
+        scale: For `fp8`, in place of the scale taken from `x`: a decode factor, or a
+            `DelayedScaling`.
+        rounding: A `StochasticRounding`; by default values round to nearest.
+
+    Returns:
+        `out`, or a new storage of the format's class.
+
+    Raises:
+        TypeError, ValueError: If an argument is wrong. Nothing has then been written.
     """
     if torch.compiler.is_dynamo_compiling():
         # Kernels take pointers. A decorator would import the compiler with this module.

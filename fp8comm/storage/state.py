@@ -70,9 +70,13 @@ class _DeviceState:
 class DelayedScaling:
     """Takes the scale of `fp8` from earlier steps, so that each step reads its input only once.
 
-    The scale fits `2**margin` times the largest (`algorithm="max"`) or the latest ("most_recent")
-    of the last `history_len` steps' amax. The first step takes its scale from its own input, and an
-    all-zero step leaves the scale as it was. Use one object for each recurring tensor.
+    The first step takes its scale from its own input, and an all-zero step leaves the scale as it
+    was. Use one object for each recurring tensor, as its `scale=`.
+
+    Args:
+        history_len: How many steps' amax to keep, up to 2^20.
+        margin: The scale fits `2**margin` times the chosen amax; up to 64.
+        algorithm: "max" chooses the largest amax in the history, and "most_recent" the latest.
     """
 
     def __init__(self, *, history_len: int = 1024, margin: int = 0, algorithm: str = "max") -> None:
@@ -91,11 +95,17 @@ class DelayedScaling:
         return self._amaxes.read()[1:]
 
     def state_dict(self) -> dict[str, Any]:
+        """The history, as CPU tensors and plain values."""
         amaxes = self._amaxes.read()
         tensors = {"amax": amaxes[:1].clone(), "amax_history": amaxes[1:].clone()}
         return {"version": _STATE_VERSION, "started": self._started, **tensors}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from a `state` that an object with the same arguments saved.
+
+        Raises:
+            ValueError: If the state is of another class, version or `history_len`.
+        """
         _check_state(self, state, ("started", "amax", "amax_history"))
         for name, size in (("amax", 1), ("amax_history", self._history_len)):
             value = state[name]
@@ -136,8 +146,11 @@ class DelayedScaling:
 class StochasticRounding:
     """Rounds each value up or down at random, so that it is right on average.
 
-    The random bits depend on `seed`, the global rank, the number of earlier calls and the element's
-    index, and on nothing else: every backend gives the same bytes.
+    The random bits depend on the seed, the global rank, the number of earlier calls and the
+    element's index, and on nothing else: every backend gives the same bytes.
+
+    Args:
+        seed: An integer of up to 64 bits. Give all ranks the same one.
     """
 
     def __init__(self, seed: int = 0) -> None:
@@ -148,11 +161,16 @@ class StochasticRounding:
         self._rank: int | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        """The rank is not part of it, so one rank's state can be loaded on all."""
+        """The seed and the number of calls. One rank's state can be loaded on all."""
         calls = int(self._position.read()[0])
         return {"version": _STATE_VERSION, "seed": self._seed, "calls": calls}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue with the random bits that follow `state`.
+
+        Raises:
+            ValueError: If the state is of another class or version.
+        """
         _check_state(self, state, ("seed", "calls"))
         _check_integer("seed", state["seed"], *_SEEDS)
         _check_integer("calls", state["calls"], 0, 2**63 - 1)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from fp8comm import _torch_private
@@ -33,6 +34,7 @@ class _Wrapper(torch.Tensor):
 
     @property
     def format(self) -> Format:
+        """The storage's format."""
         return self._layout[0]
 
     @property
@@ -44,17 +46,17 @@ class _Wrapper(torch.Tensor):
         # Through copy_, which autograd and torch.compile can follow.
         return torch.empty(self.shape, dtype=dtype or self.dtype, device=self.device).copy_(self)
 
-    def tolist(self) -> Any:
+    def tolist(self) -> list[Any]:
         return self.dequantize().tolist()
 
-    def numpy(self, *, force: bool = False) -> Any:
+    def numpy(self, *, force: bool = False) -> np.ndarray:
         values = self.dequantize().numpy(force=force)
         values.flags.writeable = False
         return values
 
     # torch's own versions of these three would follow the wrapper's null pointer.
 
-    def share_memory_(self) -> "_Wrapper":
+    def share_memory_(self) -> torch.Tensor:
         for part in self._source()._parts():
             part.share_memory_()
         return self
@@ -122,6 +124,11 @@ class QuantizedTensor(_Wrapper):
 
     `detach`, `clone`, `view` and `to` give another `QuantizedTensor`, and `copy_` quantizes into
     this one. Other operations see the dequantized values, and raise if they would write to them.
+
+    Args:
+        storage: What `quantize` returns. Its bytes are shared.
+        fake_dtype: Only checked: it must be the storage's `_dtype`.
+        requires_grad: As for any tensor.
     """
 
     def __new__(
@@ -151,7 +158,16 @@ class QuantizedTensor(_Wrapper):
         dtype: torch.dtype | None = None,
         requires_grad: bool = False,
     ) -> "QuantizedTensor":
-        """A new leaf over the bytes of `tensor`, with another shape or dtype if given."""
+        """A new leaf over the bytes of another `QuantizedTensor`.
+
+        Args:
+            tensor: Whose bytes to share.
+            shape, dtype: Of the new one; by default those of `tensor`.
+            requires_grad: As for any tensor.
+
+        Raises:
+            SeamError: If `shape` would move a block.
+        """
         if not isinstance(tensor, QuantizedTensor):
             raise TypeError(f"make_like takes a QuantizedTensor, but got {type(tensor).__name__}")
         storage = tensor.quantized_storage
@@ -160,10 +176,12 @@ class QuantizedTensor(_Wrapper):
 
     @property
     def quantized_storage(self) -> QuantizedTensorStorage:
+        """The storage, which shares this tensor's bytes."""
         return self._source()
 
     @property
     def data(self) -> torch.Tensor:
+        """As for any tensor; only a `QuantizedTensor` can be assigned to it."""
         return self.detach()
 
     @data.setter
@@ -179,7 +197,7 @@ class QuantizedTensor(_Wrapper):
         _hold(self, value.quantized_storage)
 
     def view(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """Raises `SeamError` where blocks would move; `reshape` dequantizes there."""
+        """As `Tensor.view`. Raises `SeamError` if a block would move, where `reshape` decodes."""
         result = super().view(*args, **kwargs)
         if not isinstance(result, QuantizedTensor):
             layout.check_view(self.format, self.shape, result.shape)
