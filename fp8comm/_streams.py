@@ -37,7 +37,7 @@ def future(device: torch.device) -> torch.futures.Future[Any]:
 
 
 class Mark:
-    """All that a stream has been given so far."""
+    """An event that marks the work enqueued on a stream so far."""
 
     def __init__(self, stream: torch.cuda.Stream, device: torch.device) -> None:
         self._event = stream.record_event()
@@ -46,15 +46,15 @@ class Mark:
         self.joined = False
 
     def join(self) -> None:
-        """Make the current stream wait for it."""
-        # A capture starts with all earlier work done and ends with its own joined, so an event
-        # from across its edge, which CUDA would refuse, has nothing left to order.
+        """Make the current stream wait for the marked work."""
+        # CUDA refuses to wait on an event across the start or end of a graph's capture. Nor is
+        # that needed: a capture starts after all earlier work, and ends with its streams joined.
         if self._captured == is_capturing(self._device) and _may_wait_on(self._stream):
             torch.cuda.current_stream(self._device).wait_event(self._event)
             self.joined = True
 
     def entered(self) -> contextlib.AbstractContextManager[Any]:
-        """Make its stream current."""
+        """Make the marked stream the current one."""
         return torch.cuda.stream(self._stream)
 
     def is_reached(self) -> bool:
@@ -69,12 +69,12 @@ class SideStream:
         self._stream = torch.cuda.Stream(device, priority=-1)
 
     def entered(self) -> contextlib.AbstractContextManager[Any]:
-        """Make it current, with no regard to the work on the caller's stream."""
+        """Make this stream the current one, without waiting for the caller's stream."""
         return torch.cuda.stream(self._stream)
 
     @contextlib.contextmanager
     def forked(self, tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-        """Make it current, behind the caller's work so far, for work on the caller's `tensors`."""
+        """Make this stream current after the caller's work, and keep `tensors` alive for it."""
         caller = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(caller)
         for tensor in tensors:
@@ -84,7 +84,7 @@ class SideStream:
             with self.entered():
                 yield
         except BaseException:
-            # Nobody will join what has been enqueued so far.
+            # The caller gets no handle to wait on, so its stream must wait here.
             caller.wait_stream(self._stream)
             raise
 

@@ -21,7 +21,7 @@ def group_by_name(name: str) -> dist.ProcessGroup:
 def group_members(group: dist.ProcessGroup) -> tuple[list[int], dict[str, str]]:
     """Its global ranks, and its backend for each type of device.
 
-    A group that was built by hand is a world of its own.
+    A group that was built by hand has no global ranks, so its own are used.
     """
     if group in dist.distributed_c10d._world.pg_map:
         pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
@@ -142,7 +142,7 @@ def own_parameters(module: torch.nn.Module) -> dict[str, torch.nn.Parameter | No
 
 
 def version(tensor: torch.Tensor) -> int:
-    """Grows with every write in place."""
+    """The tensor's version counter, which grows with every write in place."""
     return tensor._version
 
 
@@ -157,7 +157,7 @@ def hooks_of_style(style: Any, mesh: Any) -> list[Any]:
 
 
 def replace_pre_hook(module: torch.nn.Module, handle_id: int, hook: Any) -> None:
-    """It keeps its place among the module's other hooks."""
+    """Replace a forward pre-hook, keeping its position among the module's hooks."""
     module._forward_pre_hooks[handle_id] = hook
 
 
@@ -181,7 +181,7 @@ class FSDPParameter:
 
     @property
     def parameter(self) -> torch.nn.Parameter:
-        """FSDP replaces it on `to_empty` and on loading a checkpoint."""
+        """The sharded parameter. FSDP replaces it on `to_empty` and on loading a checkpoint."""
         return self._raw.sharded_param
 
     @property
@@ -208,7 +208,7 @@ class FSDPUnit:
         """One for each dimension of its mesh."""
 
     def read(self) -> None:
-        """Look at all the rest, so that a torch that has changed fails now and not in a step."""
+        """Read every private attribute, so that a changed torch fails now and not in a step."""
         raws = self._group.fsdp_params
         self.parameters = [FSDPParameter(raw) for raw in raws]
         self.gather, self.scatter = self._group._all_gather_comm, self._group._reduce_scatter_comm

@@ -144,7 +144,7 @@ def one_tensor(comm: Communicator, x: object, fmt: FormatLike | None, operation:
 
 
 def spelled(dims: Sequence[int]) -> int | str:
-    """As a setting to compare: the one dim, or all of them."""
+    """The dims as a setting for ranks to compare: one number if they are all equal."""
     return dims[0] if len(set(dims)) == 1 else str(list(dims))
 
 

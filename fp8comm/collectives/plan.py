@@ -39,7 +39,7 @@ class Collective:
         self.guard: StreamGuard | None = None
 
     def adjust(self, args: Arguments) -> None:
-        """Treat a plan's arguments as the first ones were treated."""
+        """Normalize a later call's arguments as those that built the plan were."""
 
     def inputs(self, args: Arguments) -> list[Input]:
         return args.inputs()
@@ -127,7 +127,7 @@ _FLOATS = (torch.bfloat16, torch.float32, torch.float16)
 
 
 def _is_usual(x: Any, shape: tuple[int, ...] | None, device: torch.device) -> bool:
-    """Whether `x` is so plain that the checks, which cost more than a small message, can be cut."""
+    """Whether `x` can skip the full checks, which cost more than sending a small message."""
     return (
         type(x) is torch.Tensor
         and x.layout is torch.strided

@@ -178,7 +178,7 @@ def send_recv(
 
 
 class _Peers:
-    """One call's dealings with the rank that it sends to, and the one that it receives from."""
+    """One call's descriptors and payload: to the rank `dst`, and from the rank `src`."""
 
     def __init__(self, group: dist.ProcessGroup | None, name: str, ends: dict[str, int]) -> None:
         self.comm, self._name = runtime.communicator(group), name
@@ -186,7 +186,7 @@ class _Peers:
         self._dst: Any = ranks.get("dst")
         self._src: Any = ranks.get("src")
         own = [end for end, rank in ranks.items() if rank == self.comm.rank]
-        if len(own) == 1:  # Both at once are a ring of one rank.
+        if len(own) == 1:  # A rank may be both its own dst and src, as a ring of one.
             raise ValueError(f"{own[0]} is {ends[own[0]]}, this rank itself")
         if not ends:
             raise ValueError("dst and src are both None")
@@ -198,7 +198,7 @@ class _Peers:
         self._recipe, self._error = runtime.PLAIN, list[Exception]()
 
     def describe(self, x: object, fmt: Fmt, rounding: StochasticRounding | None) -> None:
-        """The receiver is waiting, so after a bad argument it gets the cause."""
+        """Describe `x`. After a bad argument, the waiting receiver gets the cause instead."""
         try:
             args = one_tensor(self.comm, x, fmt, self._name)
             if not self.comm.has_pairs(args.device):

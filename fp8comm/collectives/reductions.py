@@ -58,7 +58,7 @@ class Reduction(Collective):
         return job.submit(self.name, result, async_op, self.counters)
 
     def _bound(self, feedback: ErrorFeedback) -> ErrorFeedback:
-        feedback._check(self._usage)  # A plan's may have been loaded or reset since.
+        feedback._check(self._usage)  # It may have been loaded or reset since a plan's last call.
         sizes, nodes = self.exchange.residual_sizes, self.network.topology.fingerprint
         feedback._bind(self._usage, nodes, sum(sizes), self.device)
         return feedback
@@ -85,7 +85,7 @@ class Reduction(Collective):
         return feedback._nodes and feedback._nodes + _UNCHECKED * feedback._is_unchecked
 
     def _bind_feedback(self, with_peers: bool) -> None:
-        """A residual's length follows from the agreement, so a loaded one needs a second."""
+        """A loaded residual's length can be checked only after agreeing, so ranks agree again."""
         topology, agreed = self.network.topology, self.agreed
         found = {agreed.calls[rank].residual_nodes: rank for rank in reversed(agreed.speaks_for)}
         for nodes, rank in found.items():

@@ -18,7 +18,7 @@ from fp8comm.wire import Descriptor, align
 
 
 class Part(NamedTuple):
-    """Adjacent elements of one tensor, which are split over the ranks; no block leaves it."""
+    """Adjacent elements of one tensor, to be split over the ranks. No block spans two parts."""
 
     format: Format
     tensor: int

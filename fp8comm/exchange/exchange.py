@@ -35,7 +35,7 @@ class Stage(NamedTuple):
     """A tensor that an exchange quantizes. Each takes its own random bits and residual."""
 
     format: Format
-    """One of its pieces' formats that loses something, if there is one."""
+    """A lossy format among those of its pieces; `exact` only if all are."""
     elements: int
     slots: Sequence[Slot] = ()
     """Where the pieces lie in it."""
@@ -45,7 +45,7 @@ class Stage(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Exchange:
-    """It owns no memory and no group, so it can be cached and shared.
+    """One rank's steps of a collective. It owns no memory and no group, so it can be cached.
 
     To `take` its steps is to `start` and `finish` at once, and decode one chunk while the next is
     under way.
@@ -57,12 +57,12 @@ class Exchange:
     traffic: Traffic = Traffic()  # noqa: RUF009
     stages: Sequence[Stage] = ()
     views: Sequence[View] = ()
-    """Steps index the inputs, and then these."""
+    """Parts of the buffer that steps use as tensors. Their indices follow those of the inputs."""
     offsets: Sequence[int] = ()
     """Where in the buffer each source's message ends up, if it arrives as it was packed."""
 
     def start(self, run: Run) -> None:
-        """All that involves other ranks. `finish` may follow later, on another stream, or never."""
+        """Take the steps that involve peers. `finish` may come later, on any stream, or never."""
         take(self._starting, run)
 
     def finish(self, run: Run, only: int | None = None) -> None:

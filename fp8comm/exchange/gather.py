@@ -24,7 +24,7 @@ def all_gather(
 ) -> Exchange:
     """Every rank gets every message. With `shared_scale`, all pack with the largest amax."""
     rank, others = network.rank, network.size - 1
-    # A ring takes every message but one out of each node, and that node's ranks share the bill.
+    # A ring sends every message but one out of each node; each of its ranks counts a share.
     exits = (len(network.topology.nodes) > 1) * others / len(network.node)
     mean_plain = sum(slot.message.plain_bytes for slot in incoming) / network.size
     traffic = Traffic(0, own.plain_bytes * others, 0, round(mean_plain * exits))

@@ -14,7 +14,7 @@ from fp8comm.kernels import Segment
 from fp8comm.wire import Descriptor
 
 MAX_CHUNKS = 6
-# Nothing hides the first chunk's packing or the last one's decoding, so sizes rise from both ends.
+# The first chunk's packing and the last one's decoding overlap nothing, so those two are small.
 _CHUNK_SHARES = (1, 4, 11)
 _COLUMN_STEP = 128  # A multiple of every fixed block width.
 

@@ -68,7 +68,7 @@ def ring_traffic(network: Network, messages: Sequence[Slot]) -> Traffic:
 
 
 class _Level(NamedTuple):
-    """What this rank has to quantize, by destination, and how it came by that."""
+    """What this rank quantizes for each destination, and the steps that collect it."""
 
     outgoing: dict[int, Slot]
     stages: Sequence[Stage]

@@ -59,7 +59,7 @@ class Run:
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step:
     label: ClassVar[str] = "pack"
-    """Its range in a profile."""
+    """The name of its range in a profile."""
 
     @property
     def output(self) -> int | None:
@@ -67,7 +67,7 @@ class Step:
         return None
 
     def run(self, run: Run) -> None:
-        """Do the step's one thing."""
+        """Execute the step on the run's memory."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -81,7 +81,7 @@ class Launch(Step):
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pack(Launch):
     stage: int
-    """Whose options it takes."""
+    """The index of the stage whose rounding, scale and residual it uses."""
 
     def run(self, run: Run) -> None:
         run.kernels.pack(self.table, run.tensors[self.tensor], run.packed, run.options[self.stage])
@@ -153,7 +153,7 @@ class Largest(Step):
     count: int
     stride: int
     target: int
-    """All in elements."""
+    """Offsets and counts here are in elements, not bytes."""
 
     def run(self, run: Run) -> None:
         floats = run.buffer[: run.buffer.numel() // 4 * 4].view(torch.float32)

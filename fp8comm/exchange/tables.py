@@ -16,7 +16,7 @@ Chunks = list[list[Step]]
 
 
 class Sums(NamedTuple):
-    """What becomes of a reduction's float32 sums."""
+    """How a reduction's float32 sums are scaled, and where they are written."""
 
     dtypes: tuple[torch.dtype, ...]
     scaling: Scaling = Scaling()
@@ -105,7 +105,7 @@ def reducing(
 
 
 def stages(slots: Sequence[Slot]) -> list[Stage]:
-    """One for each tensor that `slots` divide among them."""
+    """One stage for each tensor that has pieces in `slots`."""
     formats: dict[int, Format] = {}
     elements: dict[int, int] = {}
     for slot in slots:

@@ -62,7 +62,7 @@ class Network(NamedTuple):
     topology: Topology
     chunk_bytes: int = 0
     has_collectives: bool = True
-    """These two are the transport's."""
+    """This and the field above are copied from the transport."""
 
     @property
     def size(self) -> int:

@@ -81,7 +81,7 @@ class Userbuffers:
             )
 
     def _largest_shard(self, size: int) -> int:
-        """Twice an even share: `Shard` gives no rank more of a sequence as long as the group."""
+        """Twice an even share, which bounds `Shard`'s pieces if tokens are no fewer than ranks."""
         return min(self._max_tokens, 2 * ceil_div(self._max_tokens, size))
 
     @contextlib.contextmanager
@@ -93,7 +93,7 @@ class Userbuffers:
             yield
 
     def _lend(self, device: torch.device, index: int, nbytes: int, capacity: int) -> torch.Tensor:
-        """For a call's exchange number `index`. `capacity` is what its kind needs at most."""
+        """The buffer for a call's exchange number `index`, allocated with `capacity` bytes."""
         key = (device, index)
         if key not in self._regions or len(self._regions[key]) < capacity:
             self._regions.pop(key, None)
@@ -101,7 +101,7 @@ class Userbuffers:
                 self._regions[key] = torch.empty(capacity, dtype=torch.uint8, device=device)
         region = self._regions[key]
         if is_capturing(device):
-            # A graph holds the bare address, so the region must outlive a wider successor.
+            # A graph holds the bare address, so keep the region even if a larger one replaces it.
             self._captured[region.data_ptr()] = region
         if nbytes <= len(region):
             return region
@@ -118,7 +118,7 @@ _spares = weakref.WeakKeyDictionary[object, Userbuffers]()
 
 
 def spare_buffers(owner: object, device: torch.device) -> Userbuffers | None:
-    """For rings on a GPU that were given none.
+    """Shared buffers for a ring on a GPU that was given no `Userbuffers`.
 
     NCCL's sends keep a buffer from reuse until they are done, so fresh ones would pile up while
     the host runs ahead. A captured graph has its own pool.

@@ -17,7 +17,7 @@ Builder = Callable[[Network, Shards, int], Exchange]
 
 
 class Channel(NamedTuple):
-    """What exchanges run over, once the ranks have agreed."""
+    """The group, topology and buffers that an agreed call's exchanges use."""
 
     comm: Communicator
     topology: Topology
@@ -43,7 +43,7 @@ class Jobs:
         self.network = self.comm.network(self.queue, channel.topology)
         self.at_end: list[Callable[[], object]] = []
         self.keeps_buffers = False
-        """Whether the caller's results view them, so that spare ones will not do."""
+        """Whether the caller's results view the buffers, which rules out shared spare ones."""
         self._borrowed = 0
         self._sent: dict[object, Handle[None] | None] = {}
         # A job's tensors belong to the caller's stream. Holding the job keeps the allocator from
@@ -68,7 +68,7 @@ class Jobs:
         return handle
 
     def beside(self, work: Callable[[], object] | None) -> None:
-        """The caller's own work. Its error comes at the end, since peers wait for the rest."""
+        """Run the caller's function. An error is raised at the end, as peers still need data."""
         try:
             if work:
                 work()

@@ -20,7 +20,7 @@ class Lossy(NamedTuple):
     """A gradient that has a residual."""
 
     alone: Exchange
-    """Its reduction, were it the only one."""
+    """The exchange that would reduce this gradient alone."""
     shape: str
 
     @property

@@ -36,7 +36,7 @@ class Hooks:
     _subject = "parameter"
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
-        # A group that was built by hand may be all the world that there is.
+        # With a group that was built by hand, there may be no default group.
         world = dist.group.WORLD or group
         rank, self._world_size = (world.rank(), world.size()) if world else (0, 1)
         self._key = f"rank_{rank}_of_{self._world_size}"

@@ -41,7 +41,7 @@ def agree(
             agreed = compare(comm, Call(operation, tuple(settings.items())))
             _compare(operation, comm, detail)
         except MismatchError as mismatch:
-            # The ranks of a mesh's other rows hear of it through its next dimension.
+            # The ranks in a mesh's other rows learn of the error through its next dimension.
             _tell(operation, comms[index + 1 :], mismatch)
             raise
         per_node = settings.get("ranks_per_node")

@@ -114,7 +114,7 @@ def compare(comm: Communicator, call: Call) -> Agreement:
 
 
 def assume(comm: Communicator, call: Call) -> Agreement:
-    """Take the caller's word that every rank makes this very call."""
+    """Build the agreement without communicating: the caller promises equal calls."""
     topology, footprint = comm.assumed_topology(), _footprint([call]) + 8 * comm.size
     return comm.cache.get(
         (call, topology),

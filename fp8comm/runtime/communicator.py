@@ -33,7 +33,7 @@ class Communicator:
         self._warned: set[str] = set()
         if self.backends.get("cpu") == "gloo":
             self.health.disconnect = GlooTransport(group, CPU, times_out=True).disconnect
-            # That check counts a worker's sends too, which ranks make at different moments.
+            # Torch's debug check counts a worker's sends, which ranks make at different times.
             self.prefers_collectives = _torch_private.compares_calls(group)
 
     @property
@@ -49,7 +49,7 @@ class Communicator:
         return self.device_of_type("cpu" if "cpu" in self.backends else "cuda")
 
     def device_of_type(self, kind: str | None) -> torch.device:
-        """For data that no argument places."""
+        """This rank's device of that type, for data whose device no argument gives."""
         if kind != "cuda":
             return CPU
         return self._gpu or torch.device("cuda", torch.cuda.current_device())

@@ -41,7 +41,7 @@ def refusal(operation: str, error: Exception) -> Call:
 
 
 def encode(call: Call, node: bytes = b"") -> bytes:
-    """`FRAME_BYTES` of them, or more where `length` says so."""
+    """The call as bytes: `FRAME_BYTES` of them, or more if its body needs it."""
     body = json.dumps(call._replace(tensors=tuple(map(_to_json, call.tensors)))).encode()
     header = _HEADER.pack(_version.__version__.encode(), node, len(body))
     return (header + body).ljust(FRAME_BYTES)

@@ -14,7 +14,7 @@ class MismatchError(ValueError):
 
 
 class Health:
-    """As a context: refuses a broken group, and breaks it if the block fails on this rank."""
+    """A context manager that refuses a broken group, and marks it broken if the block fails."""
 
     def __init__(self) -> None:
         self.cause: str | None = None
@@ -42,7 +42,7 @@ class Health:
                 self._hang_up()
 
     def _hang_up(self) -> None:
-        """So that the peers fail now, and not after the group's timeout."""
+        """Close the connections, so that the peers fail now and not after the timeout."""
         disconnect, self.disconnect = self.disconnect, None
         if disconnect:
             disconnect()

@@ -1,4 +1,4 @@
-"""One run of an exchange, with all that callers would otherwise repeat around it."""
+"""One run of an exchange, with its checks, rounding, error feedback and counting."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -81,7 +81,7 @@ class Job:
         options = self._feedback.advance(self._options) if self._feedback else self._options
         if self.is_shape_only:
             if buffer is None:
-                via.allocate(exchange.nbytes)  # Whoever estimates memory should see it.
+                via.allocate(exchange.nbytes)  # So that a memory estimate counts the buffer.
             return self._result
         if buffer is None:
             buffer = via.scratch(exchange.nbytes)

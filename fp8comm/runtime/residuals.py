@@ -15,7 +15,7 @@ from fp8comm.runtime.feedback import ErrorFeedback, FeedbackStep
 
 
 class Residual(NamedTuple):
-    """One tensor's, and the loss scale that it carries."""
+    """One tensor's residual, and the loss scale that it carries."""
 
     values: torch.Tensor
     loss_scale: torch.Tensor

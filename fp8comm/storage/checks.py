@@ -1,4 +1,4 @@
-"""What users' tensors must be before a kernel, which sees only pointers, touches them."""
+"""Checks on users' tensors. Kernels see only pointers, and cannot make them."""
 
 from collections.abc import Sequence
 

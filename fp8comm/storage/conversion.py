@@ -1,4 +1,4 @@
-"""Finds the storage in whatever is already quantized, and converts to and from torchao."""
+"""Gets the storage out of any quantized object, and converts to and from torchao."""
 
 from typing import Any
 

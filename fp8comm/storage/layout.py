@@ -50,7 +50,7 @@ def tensor_amax(x: torch.Tensor) -> torch.Tensor:
 
 
 def view_obstacle(fmt: Format, old: Shape, new: Shape) -> str | None:
-    """What would move between two shapes of one size; None if every block and byte stays."""
+    """Why one shape cannot be viewed as the other; None if no block or byte would move."""
     old_cols, new_cols = as_matrix(old)[1], as_matrix(new)[1]
     if fmt.is_exact or old_cols == new_cols or math.prod(old) == 0:
         return None

@@ -1,4 +1,4 @@
-"""What lasts from one quantization to the next: an amax history, and a random stream's position.
+"""State that quantization keeps between calls: an amax history, and a random stream's position.
 
 Both live on the data's device and advance by device operations alone, so that a step never waits
 for the host and a replayed CUDA graph advances them too.

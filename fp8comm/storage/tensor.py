@@ -22,7 +22,7 @@ _PARTS = ("_data", "_scale_inv", "_amax")
 
 
 class _Wrapper(torch.Tensor):
-    """Sizes and strides over the values that a storage decodes to."""
+    """A tensor with no memory, whose sizes and strides index a storage's decoded values."""
 
     # The parts are attributes of their own, which is how torch.compile and Module.to find them.
     _data: torch.Tensor
@@ -295,7 +295,7 @@ def _convert(func: Any, source: _Wrapper, **options: Any) -> Any:
 
 
 def _empty_like(func: Any, source: _Wrapper, **options: Any) -> Any:
-    """Only `Module.to_empty`'s form, with a device alone: others want scratch space to write in."""
+    """Stay quantized only for `Module.to_empty`, which gives a device and no dtype."""
     is_to_empty = options.get("device") is not None and options.get("dtype") is None
     if not is_to_empty or not _stays_quantized(source, source.dtype, options):
         return NotImplemented

@@ -21,7 +21,7 @@ class Span(NamedTuple):
 
 
 class Pattern(enum.Enum):
-    """What all ranks' spans amount to, for a transport that has a call of its own for it."""
+    """The collective that all ranks' spans form, for a transport that has a call for it."""
 
     ALL_GATHER = enum.auto()
     """One slot for each rank, all of one size and in rank order."""
@@ -65,7 +65,7 @@ class Transport:
     chunk_bytes = 0
     """Larger messages are cut, so that packing, transfer and decoding overlap. 0 for never."""
     has_collectives = False
-    """Whether it finds its own way for an all-gather or a broadcast, and completes in `send`."""
+    """Whether it has native all-gather and broadcast calls, which complete in `send`."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self._group = weakref.ref(group)  # Destroying a group must free it.

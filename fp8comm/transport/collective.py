@@ -64,7 +64,7 @@ class CollectiveTransport(Transport):
         dist.all_to_all_single(buffer[incoming], buffer[outgoing], receives, sends, group=group)
 
     def _batch(self, transfer: Transfer, buffer: torch.Tensor) -> None:
-        # Apart, every rank's receive would wait for a send that is queued behind it.
+        # Unbatched, every rank's receive would wait for a send that is queued behind it.
         batch = [
             _torch_private.p2p_op(op, _bytes(buffer, span), self.group, span.peer, transfer.tag)
             for op, chunks in ((dist.irecv, transfer.receives), (dist.isend, transfer.sends))

@@ -23,7 +23,7 @@ from fp8comm.runtime import Communicator, communicator
 
 
 class HookState:
-    """DDP takes one hook for life, so this stays, and names the `Hooks` now in force."""
+    """DDP cannot remove a hook, so this state stays and points to the current `Hooks`."""
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self.group, self.ddp = ddp.process_group, weakref.ref(ddp)

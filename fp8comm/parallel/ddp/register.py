@@ -76,7 +76,7 @@ def register_ddp(
 
 
 def _unwrap(model: nn.Module) -> tuple[DistributedDataParallel, nn.Module]:
-    """Also returns the module whose gradients it averages."""
+    """The `DistributedDataParallel` in `model`, and the module whose gradients it averages."""
     registration.check_model(model, _OPERATION)
     found = []
     for module in model.modules():

@@ -27,7 +27,7 @@ _EXCHANGES_KEPT = 32
 
 
 class _Comm:
-    """What both directions share. While the hooks are suspended, `stock` does the work."""
+    """The base of the gather and the reduce-scatter. While suspended, they call `stock`."""
 
     def __init__(
         self, hooks: Hooks, unit: FSDPUnit, stock: Any, formats: Sequence[Format], nodes: Topology
