@@ -53,4 +53,11 @@ for ranks in 1 2 3 4 6 8; do
     run mpiexec -n "$ranks" python -m pytest -q --with-mpi --ranks "$ranks" "$folder" "$@"
 done
 
+for ranks in 2 3; do
+    echo "== $ranks ranks under the stream checker, at $SECONDS s"
+    run env CUDA_VISIBLE_DEVICES= mpiexec -n "$ranks" python -m pytest -q --with-mpi \
+        --ranks "$ranks" --stream-checker \
+        tests/distributed/{checked,collectives,overlap,parallel} "$@"
+done
+
 finish

@@ -22,6 +22,14 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
     parser.addoption("--ranks", type=int, help="fail unless the job has this many ranks")
     parser.addoption("--device-id", action="store_true", help="start NCCL eagerly, by device_id=")
+    parser.addoption(
+        "--stream-checker", action="store_true", help="take the CUDA branches, under the checker"
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--stream-checker"):
+        config.pluginmanager.import_plugin("tests.cuda.checker.plugin")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import fp8comm
 from tests.distributed import oracle
 
-pytestmark = pytest.mark.ranks(2)
+pytestmark = [pytest.mark.ranks(2), pytest.mark.unchecked]
 
 
 def new_group(seconds=20):

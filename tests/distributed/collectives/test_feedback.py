@@ -34,6 +34,7 @@ def step(x, feedback, nodes, call=fp8comm.reduce_scatter):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("call", [fp8comm.reduce_scatter, fp8comm.all_reduce])
+@pytest.mark.unchecked
 def test_the_mean_of_200_is_ten_times_closer(call, dtype, gradient, total, nodes, rank, size):
     truth = total if call is fp8comm.all_reduce else total.chunk(size)[rank]
     feedback = ErrorFeedback(dtype=dtype)

@@ -19,6 +19,7 @@ def test_a_handle_gives_a_work_whose_future_holds_what_was_written(rank, size, d
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.unchecked
 def test_a_work_is_not_complete_before_the_peer_has_come(rank):
     plan = fp8comm.AllGatherPlan(x := torch.ones(64), "mxfp8", group=dist.new_group(backend="gloo"))
     if rank == 0:

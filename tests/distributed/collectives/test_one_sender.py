@@ -53,6 +53,7 @@ def test_recv_rebuilds_shape_format_and_dtype(fmt, shape, rank, size, device, gr
 
 
 @several_ranks
+@pytest.mark.unchecked
 def test_a_ring_of_asynchronous_sends_arrives_in_order(rank, size):
     before, after = (rank - 1) % size, (rank + 1) % size
     options = {"group": dist.new_group(backend="gloo"), "async_op": True}
@@ -88,6 +89,7 @@ def test_a_peer_must_be_another_member(rank):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.unchecked
 def test_our_messages_do_not_meet_the_users_pending_receive(rank):
     theirs = torch.zeros(512, dtype=torch.uint8)
     if rank:

@@ -114,6 +114,7 @@ def live_bytes():
 
 
 @pytest.mark.ranks(3)
+@pytest.mark.unchecked
 def test_5000_mixed_calls_with_a_slow_rank_and_the_users_own_messages(rank, size):
     shared, private, in_flight, held = random.Random(0), random.Random(rank), [], []
     for step in range(5000):

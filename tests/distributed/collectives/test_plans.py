@@ -116,6 +116,7 @@ def test_calls_with_their_own_out_can_be_in_flight_together(kind, rank, size, de
 
 
 @every_plan
+@pytest.mark.unchecked
 def test_a_planned_call_allocates_nothing_large(kind, rank):
     x = oracle.values(rank, (512, 1024))
     plan = kind(x, "nvfp4")
@@ -148,6 +149,7 @@ def test_results_of_plain_calls_belong_to_the_caller(rank, size, device, group):
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("fmt", ["mxfp8", "nvfp4"])
 @pytest.mark.parametrize("kind", [fp8comm.AllGatherPlan, fp8comm.ReduceScatterPlan])
+@pytest.mark.unchecked
 def test_a_small_call_enters_at_most_40_python_functions(kind, fmt):
     x, entered = torch.ones(2, 1024, dtype=torch.bfloat16), []
     out = x.new_empty(4 if kind is fp8comm.AllGatherPlan else 1, 1024)

@@ -88,6 +88,7 @@ def test_inf_stays_visible(nodes, rank, size, device):
         assert not fp8comm.reduce_scatter(x, fmt)[0, 9].isfinite()
 
 
+@pytest.mark.unchecked
 def test_each_shard_and_each_sum_crosses_to_a_node_once(nodes, rank, size):
     x, piece_bytes = oracle.values(rank, (size, 512)), 512 + 16
     crossed = []

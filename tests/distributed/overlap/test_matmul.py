@@ -127,6 +127,7 @@ def test_shards_are_the_senders_bytes_and_dtype(method, dtype, group, device, ra
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("method", SCATTERS)
+@pytest.mark.unchecked
 def test_other_work_runs_while_the_exchange_is_under_way(method, rank):
     # Rank 1 joins only once rank 0 is inside `beside`, so a blocking exchange would never end.
     x, weight, signal = torch.ones(4, 8), torch.ones(8, 8), torch.zeros(1)

@@ -208,6 +208,7 @@ def lossy(hooks, side):
 
 
 @cases(FSDP)
+@pytest.mark.unchecked
 def test_fsdp_with_exact_equals_stock(case, device):
     register = partial(fp8comm.register_fsdp, weights="exact", grads="exact")
     actual, hooks = run(case, device, register)
@@ -232,6 +233,7 @@ def test_fsdp_quantized_equals_stock_on_rounded_weights_within_the_error(case, d
 
 
 @cases(DDP)
+@pytest.mark.unchecked
 def test_ddp_with_exact_equals_stock(case, device):
     actual, hooks = run(case, device, partial(fp8comm.register_ddp, grads="exact"))
     assert hooks.counters.calls >= case.steps

@@ -54,6 +54,7 @@ def test_ignored_parameters_are_those_that_ddp_leaves_out_of_its_buckets(rank, d
 
 @pytest.mark.parametrize("names", [["bias"], ["bias", "second.weight"]], ids=len)
 @pytest.mark.filterwarnings("ignore:register_ddp. the gradients of second.weight stay stock")
+@pytest.mark.unchecked  # torch never waits for its delayed all-reduce.
 def test_delayed_parameters_leave_the_others_quantized(names, rank):
     model = Nested()
     delayed = [(name, model.get_parameter(name)) for name in names]
@@ -98,6 +99,7 @@ def test_a_group_built_by_hand(rank):
     oracle.assert_same(gradients(model, rank, "cpu")["first.weight"], averaged("mxfp8"))
 
 
+@pytest.mark.unchecked  # DDP reads a result that the checker has let go of.
 def test_join_says_that_it_divides_by_the_whole_group(rank, device):
     model = models.replicate(Nested(), device, group=dist.new_group())
     fp8comm.register_ddp(model)

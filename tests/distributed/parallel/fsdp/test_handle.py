@@ -124,6 +124,7 @@ def test_buffers_do_not_grow_with_depth(device, monkeypatch):
     assert largest[0] == largest[1]
 
 
+@pytest.mark.unchecked
 def test_a_prefetch_does_not_wait_for_the_peer(rank, device):
     model, _ = models.hooked("fsdp", models.seeded(Language), device)
     expected = models.loss_of(model, device)

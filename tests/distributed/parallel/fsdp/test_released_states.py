@@ -55,6 +55,7 @@ def test_a_distributed_checkpoint_of_hooks(wrap, rank):
     assert torch.equal(train(model, [2, 3]), torch.load(SAMPLES / f"expected-{rank}.pt")[wrap])
 
 
+@pytest.mark.unchecked
 def test_pickled_objects(rank):
     feedback, counted, topology, row = pickle.loads((SAMPLES / f"objects-{rank}.pkl").read_bytes())
     assert torch.equal(reduce(feedback, 1), torch.load(SAMPLES / f"expected-{rank}.pt")["calls"])

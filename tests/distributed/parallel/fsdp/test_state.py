@@ -42,6 +42,7 @@ def folder(rank):
 @pytest.mark.parametrize(
     ("recipe", "low", "high"), [("plain", 0.04, 1), ("feedback", 0, 0.012), ("dice", 0, 0.04)]
 )
+@pytest.mark.unchecked
 def test_the_error_of_a_repeated_gradient_averages_out(wrap, recipe, low, high, rank, size, device):
     model, _ = models.hooked(
         wrap,

@@ -29,6 +29,7 @@ def compiled(module, backend="aot_eager", **options):
 
 
 @pytest.mark.parametrize("sequence_parallel", [False, True])
+@pytest.mark.unchecked
 def test_checkpointed_llama_blocks_are_one_graph_with_eagers_gradients(
     sequence_parallel, world, monkeypatch
 ):
@@ -61,6 +62,7 @@ def test_a_block_compiles_under_qwen3s_own_plan(world, device):
 
 
 @pytest.mark.parametrize("layout", [Shard(1), None], ids=str)
+@pytest.mark.unchecked
 def test_one_dynamic_graph_serves_changing_lengths(layout, world, device):
     model, plan = models.build(device), models.sequence_plan() if layout else models.plain_plan()
     fp8comm.register_tp(model, world, plan, **EXACT, overlap={})
@@ -71,6 +73,7 @@ def test_one_dynamic_graph_serves_changing_lengths(layout, world, device):
 
 
 @pytest.mark.parametrize("fmt", ["mxfp8", "nvfp4"])
+@pytest.mark.unchecked
 def test_inductor_sends_what_eager_does(fmt, world, device):
     model = torch.nn.Sequential(*models.build(device).mlp.children())
     plan = {

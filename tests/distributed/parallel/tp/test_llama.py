@@ -45,6 +45,7 @@ def train(fmt, sequence_parallel, world, device, *others):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("sequence_parallel", [False, True])
+@pytest.mark.unchecked
 def test_a_llama_with_exact_trains_as_one_process(sequence_parallel, world, device):
     for found, truth in train("exact", sequence_parallel, world, device, build(device)):
         models.assert_close(found, truth, 1e-5)
@@ -52,6 +53,7 @@ def test_a_llama_with_exact_trains_as_one_process(sequence_parallel, world, devi
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("sequence_parallel", [False, True])
+@pytest.mark.unchecked
 def test_a_quantized_llama_trains_as_its_emulation(sequence_parallel, world, device):
     """The format's error is no bound: the loss's curvature magnifies it as the model learns."""
     emulation = emulated(build("cpu"), Emulation("mxfp8", world.size(), sequence_parallel))

@@ -1,0 +1,84 @@
+"""Puts the stand-ins in the place of torch's and fp8comm's own, for the rest of the process."""
+
+import contextlib
+import functools
+import itertools
+
+import torch
+import torch._dynamo  # It inspects torch.cuda's classes as it is imported, so it goes first.
+import torch.distributed as dist
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from fp8comm import _streams
+from fp8comm.kernels import cuda, native
+from fp8comm.transport import GlooTransport
+from tests.cuda.checker import faults, futures, host, launches, memory, nccl, streams
+from tests.cuda.checker.operators import Operators
+
+_session_numbers = itertools.count()
+
+
+@functools.cache
+def install():
+    if torch.cuda.is_available():
+        raise RuntimeError("the stream checker replaces torch.cuda: set CUDA_VISIBLE_DEVICES=''")
+    _streams.has_streams = lambda device: device.type in ("cpu", "cuda")
+    _streams.future = lambda device: futures.Future()
+    GlooTransport.disconnect = lambda self: None  # Every group stands for one of NCCL's.
+
+    for module in (torch.cuda, torch.cpu):  # FSDP takes its own streams from torch.cpu.
+        module.Stream, module.Event = streams.Stream, streams.Event
+        module.stream, module.current_stream = streams.use, streams.current
+        module.synchronize = functools.partial(streams.synchronize)  # Dynamo wants two objects.
+    torch.cuda.device = type("device", (contextlib.nullcontext,), {})
+    torch.cuda.is_current_stream_capturing = streams.is_capturing
+
+    torch.Tensor.record_stream = memory.record_stream
+    torch.Tensor.pin_memory = host.pin_memory
+    _wrap(torch.Tensor, "pin_memory", launches.remember_upload)
+    _wrap(torch.Tensor, "cpu", host.cpu)
+    _wrap(torch.Tensor, "to", host.to)
+    _wrap(torch.Tensor, "tolist", host.tolist)
+    _wrap(torch, "tensor", host.from_values)
+    _wrap(torch.UntypedStorage, "resize_", memory.resize)
+    _wrap(dist, "batch_isend_irecv", nccl.batch_isend_irecv)
+
+    for name in ("amax", "pack", "unpack", "reduce"):
+        _wrap(native, name, getattr(launches, name))
+    native.prepare = launches.prepare
+    cuda._C = launches.EXTENSION
+
+
+@contextlib.contextmanager
+def checking():
+    """Raises a `CheckerError` at the end if the body has a fault. All ranks enter it; it nests."""
+    install()
+    streams.finish_all()
+    outer, faults.found = faults.found, []
+    is_nested = any(isinstance(mode, Operators) for mode in _get_current_dispatch_mode_stack())
+    try:
+        with (
+            nccl.session(str(next(_session_numbers))),
+            contextlib.nullcontext() if is_nested else Operators(),
+        ):
+            yield
+    except Exception as error:
+        if faults.found:
+            raise faults.CheckerError(faults.found) from error
+        raise
+    else:
+        if faults.found:
+            raise faults.CheckerError(faults.found)
+    finally:
+        faults.found = outer
+        streams.finish_all()
+
+
+def _wrap(owner, name, wrapper):
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*args, **kwargs):
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, wrapped)

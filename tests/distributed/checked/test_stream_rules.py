@@ -1,0 +1,124 @@
+"""The checker itself, on programs of a few lines: streams, memory, capture and host syncs."""
+
+import contextlib
+
+import pytest
+import torch
+from torch.cuda import Stream, current_stream, stream
+
+from tests.cuda import checker
+
+pytestmark = pytest.mark.ranks(2)
+
+
+@contextlib.contextmanager
+def finds(kind, unless=False):
+    if unless:
+        yield
+        return
+    with pytest.raises(checker.CheckerError) as caught, checker.checking():
+        yield
+    assert caught.value.kinds == {kind}
+
+
+def forked():
+    side = Stream()
+    side.wait_stream(current_stream())
+    return side
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_read_must_wait_for_another_streams_write(waits):
+    with finds("race", unless=waits):
+        x = torch.zeros(4)
+        with stream(side := forked()):
+            x.add_(1)
+        if waits:
+            current_stream().wait_stream(side)
+        assert x.sum() == 4
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_fresh_memory_may_still_be_in_use_on_its_own_stream(waits):
+    with finds("race", unless=waits):
+        torch.zeros(4)
+        x = torch.empty(4)
+        with stream(forked() if waits else Stream()):
+            x.fill_(1)
+
+
+@pytest.mark.parametrize(("columns", "is_apart"), [(slice(4, 8), True), (slice(3, 8), False)])
+def test_only_the_same_bytes_race(columns, is_apart):
+    with finds("race", unless=is_apart):
+        x = torch.zeros(3, 8)
+        with stream(forked()):
+            x[:, :4].add_(1)
+        x[:, columns].add_(1)
+
+
+@pytest.mark.parametrize("remedy", [None, "record_stream", "wait"])
+def test_memory_must_not_be_freed_while_another_stream_uses_it(remedy):
+    with finds("early free", unless=remedy):
+        x = torch.zeros(4)
+        with stream(side := forked()):
+            x.sum()
+        if remedy == "record_stream":
+            x.record_stream(side)
+        del x
+        if remedy == "wait":
+            current_stream().wait_stream(side)
+        torch.empty(4)
+
+
+def test_a_storage_resized_to_nothing_is_freed():
+    with finds("early free"):
+        x = torch.zeros(4)
+        with stream(forked()):
+            x.sum()
+        x.untyped_storage().resize_(0)
+        torch.empty(4)
+
+
+def test_a_capture_cannot_wait_for_earlier_work():
+    before = current_stream().record_event()
+    with finds("capture"), checker.capture():
+        before.wait()
+
+
+def test_a_captured_event_is_of_no_use_afterwards():
+    with checker.capture():
+        within = current_stream().record_event()
+    with finds("capture"):
+        within.wait()
+
+
+@pytest.mark.parametrize("joins", [False, True])
+def test_a_capture_must_join_the_streams_that_it_forks(joins):
+    with finds("capture", unless=joins), checker.capture():
+        with stream(side := forked()):
+            torch.zeros(4)
+        if joins:
+            current_stream().wait_stream(side)
+
+
+READS = {
+    "item": lambda x: x[0].item(),
+    "bool": lambda x: bool(x[0]),
+    "tolist": lambda x: x.tolist(),
+    "cpu": lambda x: x.cpu().tolist(),
+    "copy": lambda x: x.to("cpu", copy=True)[0].item(),
+    "upload": lambda x: torch.tensor([1], device=x.device),
+    "synchronize": lambda x: current_stream().synchronize(),
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_host_syncs_are_counted_and_refused_in_a_capture(read):
+    with checker.host_syncs() as syncs:
+        READS[read](torch.ones(2))
+        for side in (Stream(), forked()):
+            with stream(side):
+                READS[read](torch.ones(2))
+    assert [each.drains_caller for each in syncs] == [True, False, True]
+    with finds("capture"), checker.capture():
+        READS[read](torch.ones(2))
