@@ -19,6 +19,7 @@ sweep=(-m fp8comm bench collectives --device cpu)
 
 part_kernels() { kernels --baselines --seconds 2 "$@"; }
 part_avx2() { FP8COMM_ISA=avx2 kernels --baselines --kernels quantize dequantize "$@"; }
+part_narrow() { kernels --baselines --narrow 3 --shape 2048 4096 --seconds 0.2 "$@"; }
 part_torchao() {
     kernels --baselines torchao --formats mxfp8 mxfp4 nvfp4 --kernels quantize dequantize "$@"
 }
@@ -36,7 +37,7 @@ part_overlap() {
 }
 part_plans() { python -m fp8comm bench plans "$@"; }
 
-parts=(kernels avx2 torchao 1gbit 2x2 10gbit loopback memory fsdp overlap plans)
+parts=(kernels avx2 narrow torchao 1gbit 2x2 10gbit loopback memory fsdp overlap plans)
 for part in "$@"; do
     declare -F "part_$part" >/dev/null || { echo "no part '$part' among ${parts[*]}" >&2 && exit 2; }
 done

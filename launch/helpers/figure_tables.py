@@ -93,6 +93,12 @@ def kernels(results: Results) -> Iterator[Row]:
         yield row
 
 
+def narrow(results: Results) -> Iterator[Row]:
+    for fmt, rows in grouped(results["narrow"], "format").items():
+        ratios = {each["kernel"]: times(each["narrow_times_wide"]) for each in rows}
+        yield {"format": f"`{fmt}`", **ratios}
+
+
 def torchao(results: Results) -> Iterator[Row]:
     for fmt, rows in grouped(results["torchao"], "format").items():
         ratios = {each["kernel"]: times(each.get("torchao_times_native")) for each in rows}
@@ -131,7 +137,18 @@ def latency(results: Results) -> Iterator[Row]:
 
 
 def fill(page: str, results: Results) -> str:
-    for rows in (hardware, collectives, fsdp, overlap, kernels, torchao, memory, plans, latency):
+    for rows in (
+        hardware,
+        collectives,
+        fsdp,
+        overlap,
+        kernels,
+        narrow,
+        torchao,
+        memory,
+        plans,
+        latency,
+    ):
         try:
             table = pages.table(rows(results))
         except FileNotFoundError as missing:

@@ -28,6 +28,7 @@ COLUMNS: report.Columns = (
     ("/ copy", "times_copy", report.ratio),
     ("GB/s", "bytes_per_second", lambda rate: f"{rate / 1e9:.1f}"),
     ("of copy's", "share_of_copy_bandwidth", "{:.0%}".format),
+    ("narrow", "narrow_times_wide", report.ratio),
     ("allocating", "allocating_seconds", report.duration),
     *((name, f"{name}_times_native", report.ratio) for name in BASELINES),
 )
@@ -35,6 +36,7 @@ LEGEND = """\
 time: into existing memory; `/ copy` divides it by the time of copying the input.
 GB/s: the bytes that must be read and written; a tensor-wide amax reads the input once more.
 reduce: the mean of one plain tensor and the other ranks' quantized ones.
+narrow: the time for the same elements in rows of --narrow, as a multiple of `time`.
 Baselines allocate their output, so each is a multiple of our time when `allocating`."""
 
 
@@ -53,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     names("--baselines", nargs="*", choices=BASELINES, default=installed)
     add("--dtype", choices=options.DTYPE_NAMES, default="bfloat16", help="of the input")
     add("--shape", type=int, nargs=2, metavar=("ROWS", "COLS"), help=f"None is {SHAPES}")
+    add("--narrow", type=options.between(1, 127), metavar="COLS", help="also time such short rows")
     add("--stochastic", action="store_true", help="quantize with stochastic rounding")
     add("--ranks", type=options.between(2, 64), default=2, help="terms that reduce adds")
     add("--threads", type=options.between(1, 1024), default=1, help="on the CPU")
@@ -68,6 +71,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("fp8comm was built without CUDA; reinstall it with FP8COMM_CUDA=1")
     if min(shape) < 1 or math.prod(shape) > MAX_ELEMENTS:
         raise ValueError(f"--shape must have 1 to {MAX_ELEMENTS} elements, but is {shape}")
+    if args.narrow and args.narrow >= shape[1]:
+        raise ValueError(f"--narrow must be below the {shape[1]} columns, but is {args.narrow}")
     if "torchao" in args.baselines and not importlib.util.find_spec("torchao"):
         raise ValueError("the baseline torchao is not installed: pip install torchao")
     if args.stochastic and args.baselines:
@@ -86,7 +91,7 @@ def run(args: argparse.Namespace) -> int:
     if results:
         copy = report.duration(min(result["copy_seconds"] for result in results))
         notes.append(f"Copying the input, {_text.size(x.nbytes)}, takes {copy}.")
-    settings = {key: getattr(args, key) for key in ("dtype", "ranks", "stochastic")}
+    settings = {key: getattr(args, key) for key in ("dtype", "ranks", "stochastic", "narrow")}
     settings["shape"] = "×".join(map(str, shape))
     report.publish(args, device, settings, COLUMNS, results, notes, _draw, "kernel")
     return status
@@ -97,6 +102,9 @@ def _measure(
 ) -> Iterator[Result]:
     out = torch.empty_like(x)
     native, error = _checked_kernels(fmt, x, out, args)
+    if args.narrow:
+        rows, rows_out = (t.view(-1).unfold(0, args.narrow, args.narrow) for t in (x, out))
+        narrow, _ = _checked_kernels(fmt, rows, rows_out, args)
     baselines = {}
     for name in args.baselines:
         try:
@@ -120,6 +128,10 @@ def _measure(
             "share_of_copy_bandwidth": kernel.nbytes / (2 * x.nbytes) * copy.times(ours),
             "relative_error": error,
         }
+        if args.narrow:
+            calls = {"wide": kernel.in_place, "narrow": narrow[name].in_place}
+            wide, short = timing.interleave(calls, x.device, seconds=args.seconds).values()
+            result["narrow_times_wide"] = short.times(wide)
         if baselines:
             calls = {"native": kernel.allocating, **{b: baselines[b][name] for b in baselines}}
             timings = timing.interleave(calls, x.device, seconds=args.seconds, min_rounds=3)

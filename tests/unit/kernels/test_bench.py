@@ -1,5 +1,6 @@
 """`bench kernels` and the timing and reports under it. No test looks at a real time."""
 
+import itertools
 import json
 import sys
 
@@ -34,6 +35,24 @@ def test_every_format_and_kernel_gets_a_row_and_a_record(bench, tmp_path, capsys
     quantize, dequantize, reduce = (r for r in results if r["format"] == "mxfp8")
     for result, per_32 in (quantize, 64 + 33), (dequantize, 33 + 64), (reduce, 64 + 2 * 33 + 64):
         assert result["bytes_per_second"] * result["seconds"] == pytest.approx(1024 * per_32)
+
+
+def test_narrow_rows_are_timed_against_wide_ones(bench, monkeypatch, tmp_path):
+    widths, real = [], native.pack
+
+    def takes_a_second_for_each_column(table, *arguments):
+        widths.append(table.segments[0].cols)
+        real(table, *arguments)
+
+    monkeypatch.setattr(native, "pack", takes_a_second_for_each_column)
+    ticks = itertools.count(step=1e-9)  # The copy must take some time too.
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: sum(widths) + next(ticks))
+    arguments = ["--formats", "fp8_tile", "--kernels", "quantize", "--narrow", "3", "--json"]
+    assert bench(*arguments, tmp_path / "out.json") == 0
+    (result,) = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert result["narrow_times_wide"] == pytest.approx(3 / 256)
+    with pytest.raises(ValueError, match="--narrow must be below the 8 columns, but is 8"):
+        bench("--shape", 4, 8, "--narrow", 8)
 
 
 @pytest.mark.parametrize("kernel", ["pack", "unpack", "reduce"])
