@@ -13,7 +13,18 @@ from fp8comm.kernels import arithmetic, checks, native, reference
 from fp8comm.kernels.checks import check_buffer
 from fp8comm.kernels.memory import empty
 from fp8comm.kernels.reference import squared_error
-from fp8comm.kernels.table import NO_OPTIONS, OWN, Packed, PackOptions, Peer, Segment, Table
+from fp8comm.kernels.table import (
+    NO_OPTIONS,
+    OWN,
+    Home,
+    Messages,
+    Packed,
+    PackOptions,
+    Peer,
+    Plain,
+    Segment,
+    Table,
+)
 
 # Not thread-local: autograd and the collectives' workers run on other threads.
 _selected = "native"
@@ -36,43 +47,46 @@ def use_backend(name: str) -> Iterator[None]:
         _selected = previous
 
 
-def amax(table: Table, x: torch.Tensor, packed: Packed, options: PackOptions = NO_OPTIONS) -> None:
+def amax(table: Table, x: Plain, packed: Messages, options: PackOptions = NO_OPTIONS) -> None:
     """Write each segment's largest finite magnitude, as `pack` would see it, to its amax slot."""
     if not table.format.needs_amax:
         raise ValueError(f"{table.format} has no amax slot")
-    device = x.device
-    checks.check_plain(table, x, device, options)
-    checks.check_buffer("amax", packed.amax, table.extents.amax, device)
-    backend(x).amax(table, x, packed, options)
+    first = _first(x)
+    checks.check_plain(table, x, first.device, options)
+    if isinstance(packed, list):
+        checks.check_packed(table, packed, first.device, reads_amax=True)
+    else:
+        checks.check_buffer("amax", packed.amax, table.extents.amax, first.device)
+    backend(first).amax(table, x, packed, options)
 
 
-def pack(table: Table, x: torch.Tensor, packed: Packed, options: PackOptions = NO_OPTIONS) -> None:
+def pack(table: Table, x: Plain, packed: Messages, options: PackOptions = NO_OPTIONS) -> None:
     """Quantize. A format that needs an amax finds it in its slot, unless given a scale."""
-    device = x.device
-    checks.check_plain(table, x, device, options)
-    checks.check_packed(table, packed, device, reads_amax=options.scale is None)
-    backend(x).pack(table, x, packed, options)
+    first = _first(x)
+    checks.check_plain(table, x, first.device, options)
+    checks.check_packed(table, packed, first.device, reads_amax=options.scale is None)
+    backend(first).pack(table, x, packed, options)
 
 
-def unpack(table: Table, packed: Packed, out: torch.Tensor) -> None:
+def unpack(table: Table, packed: Messages, out: Plain) -> None:
     """Decode into `out`, as the table's dtype."""
-    device = out.device
-    checks.check_plain(table, out, device, NO_OPTIONS)
-    checks.check_packed(table, packed, device, reads_amax=table.format.stores_amax)
-    backend(out).unpack(table, packed, out)
+    first = _first(out)
+    checks.check_plain(table, out, first.device, NO_OPTIONS)
+    checks.check_packed(table, packed, first.device, reads_amax=table.format.stores_amax)
+    backend(first).unpack(table, packed, out)
 
 
 def reduce(
     table: Table,
-    packed: Packed,
-    own: torch.Tensor,
+    packed: Messages,
+    own: Plain,
     out: torch.Tensor,
     factor: float = 1.0,
     divisor: float = 1.0,
 ) -> None:
     """Write `sum over peers * factor / divisor`, in float32, to each segment's `sum_offset`."""
     device = out.device
-    checks.check_buffer("input", own, table.extents.own, device)
+    checks.check_tensors("input", table, own, table.extents.own, device)
     checks.check_buffer("output", out, table.sum_extent(out.itemsize), device)
     checks.check_packed(table, packed, device, reads_amax=table.format.stores_amax)
     backend(out).reduce(table, packed, own, out, factor, divisor)
@@ -88,3 +102,9 @@ def backend(tensor: torch.Tensor) -> ModuleType:
     if _selected == "native" and (tensor.is_cpu or native.runs_on(tensor.device)):
         return native
     return reference
+
+
+def _first(x: Plain) -> torch.Tensor:
+    if isinstance(x, list) and not x:
+        raise ValueError("the list of plain tensors is empty")
+    return x[0] if isinstance(x, list) else x

@@ -6,7 +6,7 @@ This runs on every launch, and is much of a small one's time.
 import torch
 
 from fp8comm._torch_private import is_real
-from fp8comm.kernels.table import NO_OPTIONS, Packed, PackOptions, Table
+from fp8comm.kernels.table import NO_OPTIONS, OWN, Messages, PackOptions, Plain, Table
 
 _OPTION_DTYPES = {
     "scale": (torch.float32,),
@@ -32,16 +32,32 @@ def check_buffer(name: str, buffer: torch.Tensor | None, nbytes: int, device: to
         raise ValueError(f"the {name} buffer needs {nbytes} bytes, but has {size}")
 
 
-def check_plain(table: Table, x: torch.Tensor, device: torch.device, options: PackOptions) -> None:
-    extents = table.extents
-    if extents.own:
+def check_plain(table: Table, x: Plain, device: torch.device, options: PackOptions) -> None:
+    if table.extents.own:
         raise ValueError("only reduce takes a table with an OWN peer")
-    check_buffer("tensor", x, extents.tensor, device)
+    check_tensors("tensor", table, x, table.extents.tensor, device)
     if options is not NO_OPTIONS:
         _check_options(table, device, options)
 
 
-def check_packed(table: Table, packed: Packed, device: torch.device, reads_amax: bool) -> None:
+def check_tensors(name: str, table: Table, x: Plain, nbytes: int, device: torch.device) -> None:
+    if isinstance(x, list) != bool(table.homes):
+        raise ValueError("a table takes a list of plain tensors if and only if it has homes")
+    if not isinstance(x, list):
+        check_buffer(name, x, nbytes, device)
+    elif nbytes:
+        for index, reached in table.home_extents.items():
+            check_buffer(f"{name} {index}", x[index] if index < len(x) else None, reached, device)
+
+
+def check_packed(table: Table, packed: Messages, device: torch.device, reads_amax: bool) -> None:
+    if isinstance(packed, list):
+        if len(packed) != len(table.peers):
+            raise ValueError(f"{len(table.peers)} peers need as many messages, not {len(packed)}")
+        nbytes = table.extents.message - max(peer.packed_offset for peer in table.peers)
+        for message, (_, offset) in zip(packed, table.peers, strict=True):
+            check_buffer("message", message, 0 if offset == OWN else offset + nbytes, device)
+        return
     data, scales, amax = packed
     _, _, data_bytes, scale_bytes, amax_bytes = table.extents
     if not reads_amax:

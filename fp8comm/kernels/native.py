@@ -4,7 +4,7 @@ import torch
 
 from fp8comm import _C
 from fp8comm.kernels import cuda
-from fp8comm.kernels.table import NO_OPTIONS, Packed, PackOptions, Table
+from fp8comm.kernels.table import NO_OPTIONS, Messages, PackOptions, Plain, Table
 
 _DTYPES = {
     torch.float32: _C.DType.float32,
@@ -18,22 +18,22 @@ def runs_on(device: torch.device) -> bool:
     return device.type == "cpu" or (device.type == "cuda" and cuda.is_built())
 
 
-def amax(table: Table, x: torch.Tensor, packed: Packed, options: PackOptions) -> None:
+def amax(table: Table, x: Plain, packed: Messages, options: PackOptions) -> None:
     _run(_C.Kernel.amax, table, x, packed, options)
 
 
-def pack(table: Table, x: torch.Tensor, packed: Packed, options: PackOptions) -> None:
+def pack(table: Table, x: Plain, packed: Messages, options: PackOptions) -> None:
     _run(_C.Kernel.pack, table, x, packed, options)
 
 
-def unpack(table: Table, packed: Packed, out: torch.Tensor) -> None:
+def unpack(table: Table, packed: Messages, out: Plain) -> None:
     _run(_C.Kernel.unpack, table, out, packed)
 
 
 def reduce(
     table: Table,
-    packed: Packed,
-    own: torch.Tensor,
+    packed: Messages,
+    own: Plain,
     out: torch.Tensor,
     factor: float,
     divisor: float,
@@ -51,19 +51,23 @@ def prepare(table: Table, device: torch.device) -> None:
 def _run(
     kernel: _C.Kernel,
     table: Table,
-    tensor: torch.Tensor,
-    packed: Packed,
+    plain: Plain,
+    packed: Messages,
     options: PackOptions = NO_OPTIONS,
     sums: tuple[int, _C.DType, float, float] | None = None,
 ) -> None:
     # The usual launch calls no other Python function, which a small message would notice.
-    data, scales, amax = packed
+    data, scales, amax = (packed[0], None, None) if isinstance(packed, list) else packed
     operands = _C.Operands(
-        tensor.data_ptr(),
+        0 if isinstance(plain, list) else plain.data_ptr(),
         data.data_ptr(),
         0 if scales is None else scales.data_ptr(),
         0 if amax is None else amax.data_ptr(),
     )
+    if isinstance(plain, list):
+        operands.tensors = list(map(torch.Tensor.data_ptr, plain))
+    if isinstance(packed, list):
+        operands.set_peer_bases(list(map(torch.Tensor.data_ptr, packed)))
     if options is not NO_OPTIONS:
         _set_options(operands, options)
     if sums:
@@ -89,7 +93,9 @@ def _compiled(table: Table) -> _C.Table:
             dtype=_DTYPES[table.dtype],
             wire_dtype=_DTYPES[table.wire_dtype],
         )
-        table.prepared["native"] = _C.Table(codec, table.segments, table.peers, table.addends)
+        lists = table.segments, table.peers, table.addends, table.homes
+        numbers = table.peer_stride, table.first_peer, table.max_sms
+        table.prepared["native"] = _C.Table(codec, *lists, *numbers)
     return table.prepared["native"]
 
 

@@ -5,49 +5,44 @@ from collections.abc import Iterator
 import torch
 
 from fp8comm.kernels import arithmetic, stochastic
-from fp8comm.kernels.table import OWN, Packed, PackOptions, Peer, Segment, Table
+from fp8comm.kernels.table import OWN, Messages, Packed, PackOptions, Plain, Table
 
 
 @torch.no_grad()
-def amax(table: Table, x: torch.Tensor, packed: Packed, options: PackOptions) -> None:
-    for segment, peer in _cells(table):
-        values = _source(table, x, segment, peer, options)
-        largest = arithmetic.zero_nonfinite(values).abs().max()
-        _write(packed.amax, segment.amax_offset + peer.packed_offset, largest)
+def amax(table: Table, x: Plain, packed: Messages, options: PackOptions) -> None:
+    for cell in _cells(table, x, packed):
+        largest = arithmetic.zero_nonfinite(cell.source(options)).abs().max()
+        _write(*cell.amax, largest)
 
 
 @torch.no_grad()
-def pack(table: Table, x: torch.Tensor, packed: Packed, options: PackOptions) -> None:
-    for segment, peer in _cells(table):
+def pack(table: Table, x: Plain, packed: Messages, options: PackOptions) -> None:
+    for cell in _cells(table, x, packed):
         if table.format.is_exact:
-            _pack_exact(table, x, packed, segment, peer)
+            # It loses nothing, so it ignores every option. `wire_dtype` is never the narrower.
+            _write(*cell.data, _apply_policy(table, cell.values()).to(table.wire_dtype))
         else:
-            _pack_quantized(table, x, packed, segment, peer, options)
+            _pack_quantized(cell, options)
 
 
 @torch.no_grad()
-def unpack(table: Table, packed: Packed, out: torch.Tensor) -> None:
-    for segment, peer in _cells(table):
-        values = _decode(table, packed, segment, peer, table.dtype)
-        runs = _runs(table, out, segment, peer.tensor_offset)
-        runs.copy_(_bytes(values).view(runs.shape))
+def unpack(table: Table, packed: Messages, out: Plain) -> None:
+    for cell in _cells(table, out, packed):
+        runs = cell.runs()
+        runs.copy_(_bytes(cell.decode(table.dtype)).view(runs.shape))
 
 
 @torch.no_grad()
 def reduce(
-    table: Table,
-    packed: Packed,
-    own: torch.Tensor,
-    out: torch.Tensor,
-    factor: float,
-    divisor: float,
+    table: Table, packed: Messages, own: Plain, out: torch.Tensor, factor: float, divisor: float
 ) -> None:
-    for segment in table.segments:
+    for index, segment in enumerate(table.segments):
+        cells = (_Cell(table, index, peer, own, packed) for peer in range(len(table.peers)))
         terms = (
-            _apply_policy(table, _plain(table, own, segment, peer)).float()
-            if peer.packed_offset == OWN
-            else _decode(table, packed, segment, peer, torch.float32)
-            for peer in table.peers
+            _apply_policy(table, cell.values()).float()
+            if cell.peer.packed_offset == OWN
+            else cell.decode(torch.float32)
+            for cell in cells
         )
         total = sum(terms, start=next(terms))
         total = arithmetic.divide(total * arithmetic.constant(factor, total), divisor)
@@ -55,114 +50,99 @@ def reduce(
 
 
 @torch.no_grad()
-def squared_error(table: Table, x: torch.Tensor, packed: Packed) -> torch.Tensor:
+def squared_error(table: Table, x: Plain, packed: Messages) -> torch.Tensor:
     """The sums of squares of what packing lost and of the values, over the finite ones."""
-    squares = torch.zeros(2, dtype=torch.float64, device=x.device)
-    for segment, peer in _cells(table):
-        values = _plain(table, x, segment, peer).double()
-        lost = values - _decode(table, packed, segment, peer, torch.float32)
-        squares += arithmetic.zero_nonfinite(torch.stack((lost, values))).square().sum((1, 2))
-    return squares
+    squares = []
+    for cell in _cells(table, x, packed):
+        values = cell.values().double()
+        lost = values - cell.decode(torch.float32)
+        squares.append(arithmetic.zero_nonfinite(torch.stack((lost, values))).square().sum((1, 2)))
+    return sum(squares[1:], start=squares[0])
 
 
-def _pack_exact(
-    table: Table, x: torch.Tensor, packed: Packed, segment: Segment, peer: Peer
-) -> None:
-    """`exact` loses nothing, so it ignores every option. `wire_dtype` is never the narrower."""
-    values = _apply_policy(table, _plain(table, x, segment, peer))
-    _write(packed.data, segment.data_offset + peer.packed_offset, values.to(table.wire_dtype))
+class _Cell:
+    """One peer's part of one segment, and where it lies in each buffer."""
+
+    def __init__(self, table: Table, index: int, peer: int, x: Plain, packed: Messages) -> None:
+        self.table, self.segment, self.peer = table, table.segments[index], table.peers[peer]
+        self._x, self._place = x, table.locate(index, self.peer)
+        buffers = Packed(*[packed[peer]] * 3) if isinstance(packed, list) else packed
+        self.data = buffers.data, self.segment.data_offset + self.peer.packed_offset
+        self.scales = buffers.scales, self.segment.scale_offset + self.peer.packed_offset
+        self.amax = buffers.amax, self.segment.amax_offset + self.peer.packed_offset
+
+    def runs(self, addend: int = 0) -> torch.Tensor:
+        """A view of its plain bytes, one run to a row."""
+        (index, offset), segment = self._place, self.segment
+        tensor = self._x[index] if isinstance(self._x, list) else self._x
+        run_bytes = segment.rows_per_run * segment.cols * self.table.dtype.itemsize
+        return _bytes(tensor)[offset + addend :].as_strided(
+            (segment.rows // segment.rows_per_run, run_bytes), (segment.run_stride, 1)
+        )
+
+    def values(self) -> torch.Tensor:
+        """Its plain values; in their own dtype unless they are a sum."""
+        first, *others = (_typed(self.runs(each), self.table.dtype) for each in self.table.addends)
+        total = sum((other.float() for other in others), start=first)
+        return total.view(self.segment.rows, self.segment.cols)
+
+    def source(self, options: PackOptions) -> torch.Tensor:
+        """The float32 values that get quantized."""
+        values = self.values().float()
+        if options.residual is None:
+            return values
+        assert options.gain is not None
+        residual = options.residual.view(-1)[self.indices(values.device)]
+        return values + residual.float() * options.gain
+
+    def indices(self, device: torch.device) -> torch.Tensor:
+        segment = self.segment
+        runs = torch.arange(segment.rows // segment.rows_per_run, device=device)
+        starts = segment.tensor_offset + self.peer.tensor_offset + runs * segment.run_stride
+        within = torch.arange(segment.rows_per_run * segment.cols, device=device)
+        return (starts[:, None] // self.table.dtype.itemsize + within).view(segment[:2])
+
+    def tensor_amax(self) -> torch.Tensor:
+        return _read(*self.amax, (1, 1), torch.float32)
+
+    def decode(self, dtype: torch.dtype) -> torch.Tensor:
+        fmt, shape = self.table.format, (self.segment.rows, self.segment.cols)
+        if fmt.is_exact:
+            return arithmetic.convert(_read(*self.data, shape, self.table.wire_dtype), dtype)
+        data = _read(*self.data, fmt.data_shape(shape, dtype), torch.uint8)
+        scales = _read(*self.scales, fmt.scale_shape(shape), fmt.scale_dtype)
+        tensor_amax = self.tensor_amax() if fmt.stores_amax else None
+        return arithmetic.decode(fmt, data, scales, tensor_amax, self.segment.cols, dtype)
 
 
-def _pack_quantized(
-    table: Table,
-    x: torch.Tensor,
-    packed: Packed,
-    segment: Segment,
-    peer: Peer,
-    options: PackOptions,
-) -> None:
-    values = _source(table, x, segment, peer, options)
+def _cells(table: Table, x: Plain, packed: Messages) -> Iterator[_Cell]:
+    peers, segments = range(len(table.peers)), range(len(table.segments))
+    return (_Cell(table, index, peer, x, packed) for peer in peers for index in segments)
+
+
+def _pack_quantized(cell: _Cell, options: PackOptions) -> None:
+    fmt, values = cell.table.format, cell.source(options)
     tensor_amax = uniform = None
-    if table.format.needs_amax and options.scale is None:
-        tensor_amax = _read_amax(packed, segment, peer)
+    if fmt.needs_amax and options.scale is None:
+        tensor_amax = cell.tensor_amax()
     if options.key is not None:
-        uniform = stochastic.uniform(options.key, _indices(table, segment, peer, x.device))
-    data, scales = arithmetic.encode(table.format, values, tensor_amax, options.scale, uniform)
-    _write(packed.data, segment.data_offset + peer.packed_offset, data)
-    _write(packed.scales, segment.scale_offset + peer.packed_offset, scales)
+        uniform = stochastic.uniform(options.key, cell.indices(values.device))
+    data, scales = arithmetic.encode(fmt, values, tensor_amax, options.scale, uniform)
+    _write(*cell.data, data)
+    _write(*cell.scales, scales)
 
     if options.seen_amax is not None:
         options.seen_amax.clamp_(min=arithmetic.zero_nonfinite(values).abs().max())
     if options.residual is not None:
         assert options.overflowed is not None
-        lost = values - _decode(table, packed, segment, peer, torch.float32)
+        lost = values - cell.decode(torch.float32)
         lost = arithmetic.zero_nonfinite(lost.to(options.residual.dtype))
-        options.residual.view(-1)[_indices(table, segment, peer, x.device)] = lost
+        options.residual.view(-1)[cell.indices(values.device)] = lost
         options.overflowed.masked_fill_(~values.isfinite().all(), 1)
-
-
-def _decode(
-    table: Table, packed: Packed, segment: Segment, peer: Peer, dtype: torch.dtype
-) -> torch.Tensor:
-    fmt, shape = table.format, (segment.rows, segment.cols)
-    data_offset = segment.data_offset + peer.packed_offset
-    if fmt.is_exact:
-        return arithmetic.convert(_read(packed.data, data_offset, shape, table.wire_dtype), dtype)
-    data = _read(packed.data, data_offset, fmt.data_shape(shape, dtype), torch.uint8)
-    scale_offset = segment.scale_offset + peer.packed_offset
-    scales = _read(packed.scales, scale_offset, fmt.scale_shape(shape), fmt.scale_dtype)
-    tensor_amax = _read_amax(packed, segment, peer) if fmt.stores_amax else None
-    return arithmetic.decode(fmt, data, scales, tensor_amax, segment.cols, dtype)
-
-
-def _source(
-    table: Table, x: torch.Tensor, segment: Segment, peer: Peer, options: PackOptions
-) -> torch.Tensor:
-    """The float32 values that get quantized."""
-    values = _plain(table, x, segment, peer).float()
-    if options.residual is None:
-        return values
-    assert options.gain is not None
-    residual = options.residual.view(-1)[_indices(table, segment, peer, x.device)]
-    return values + residual.float() * options.gain
-
-
-def _plain(table: Table, x: torch.Tensor, segment: Segment, peer: Peer) -> torch.Tensor:
-    """A segment of the plain tensor; in its own dtype unless it is a sum."""
-    first, *others = (
-        _typed(_runs(table, x, segment, peer.tensor_offset + addend), table.dtype)
-        for addend in table.addends
-    )
-    total = sum((other.float() for other in others), start=first)
-    return total.view(segment.rows, segment.cols)
 
 
 def _apply_policy(table: Table, values: torch.Tensor) -> torch.Tensor:
     return arithmetic.zero_nonfinite(values) if table.format.nonfinite == "zero" else values
-
-
-def _cells(table: Table) -> Iterator[tuple[Segment, Peer]]:
-    return ((segment, peer) for peer in table.peers for segment in table.segments)
-
-
-def _indices(table: Table, segment: Segment, peer: Peer, device: torch.device) -> torch.Tensor:
-    itemsize = table.dtype.itemsize
-    runs = torch.arange(segment.rows // segment.rows_per_run, device=device)
-    starts = (segment.tensor_offset + peer.tensor_offset + runs * segment.run_stride) // itemsize
-    within = torch.arange(segment.rows_per_run * segment.cols, device=device)
-    return (starts[:, None] + within).view(segment.rows, segment.cols)
-
-
-def _runs(table: Table, tensor: torch.Tensor, segment: Segment, shift: int) -> torch.Tensor:
-    """A view of the segment's bytes, one run to a row."""
-    run_bytes = segment.rows_per_run * segment.cols * table.dtype.itemsize
-    return _bytes(tensor)[segment.tensor_offset + shift :].as_strided(
-        (segment.rows // segment.rows_per_run, run_bytes), (segment.run_stride, 1)
-    )
-
-
-def _read_amax(packed: Packed, segment: Segment, peer: Peer) -> torch.Tensor:
-    return _read(packed.amax, segment.amax_offset + peer.packed_offset, (1, 1), torch.float32)
 
 
 def _read(

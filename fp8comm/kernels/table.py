@@ -29,12 +29,29 @@ class Segment(NamedTuple):
     amax_offset: int = 0
     sum_offset: int = 0
 
+    def span(self, dtype: torch.dtype) -> int:
+        """The bytes from its first element to the end of its last, in the plain tensor."""
+        gaps = self.rows // self.rows_per_run - 1
+        return gaps * self.run_stride + self.rows_per_run * self.cols * dtype.itemsize
+
 
 class Peer(NamedTuple):
     """One repetition of all segments, shifted in the plain tensor and in each packed section."""
 
     tensor_offset: int = 0
     packed_offset: int = 0
+
+
+class Home(NamedTuple):
+    """Where a segment's values lie if the plain tensor is a list of tensors.
+
+    A peer's part starts at `offset + n * peer_stride` bytes, where `n` is its `tensor_offset`
+    divided by the table's `peer_stride`. The table's own offsets still give elements their index.
+    """
+
+    tensor: int
+    offset: int = 0
+    peer_stride: int = 0
 
 
 class Extents(NamedTuple):
@@ -67,6 +84,13 @@ class Table:
     segments: tuple[Segment, ...]
     peers: tuple[Peer, ...] = (Peer(),)
     addends: tuple[int, ...] = (0,)
+    homes: tuple[Home, ...] = ()
+    """One for each segment, or none. With them, the plain tensor is a list."""
+    peer_stride: int = 1
+    first_peer: int = 0
+    """The peer to start with, so that ranks do not all go to the same. Sums keep their order."""
+    max_sms: int = 0
+    """The most SMs that a CUDA launch may use; 0 is all."""
     prepared: dict[Any, Any] = dataclasses.field(default_factory=dict, repr=False)
     """What backends derive from the table once, such as its copy on a device."""
 
@@ -81,20 +105,40 @@ class Table:
             raise ValueError(f"peers {self.peers} or addends {self.addends} have a negative offset")
         if sum(packed == OWN for _, packed in self.peers) > 1:
             raise ValueError(f"at most one peer is the receiver's OWN, but got {self.peers}")
+        if not (0 <= self.first_peer < len(self.peers) and 0 <= self.max_sms < 2**31):
+            raise ValueError(f"out of range: first_peer {self.first_peer}, max_sms {self.max_sms}")
+        if self.peer_stride < 1 or any(plain % self.peer_stride for plain, _ in self.peers):
+            raise ValueError(f"peer_stride {self.peer_stride} does not divide {self.peers}")
+        fits = len(self.homes) == len(self.segments) and self.addends == (0,)
+        if self.homes and (not fits or min(map(min, self.homes)) < 0):
+            raise ValueError("homes need one segment each, no addends and no negative field")
+
+    def locate(self, index: int, peer: Peer) -> tuple[int, int]:
+        """Which plain tensor holds a peer's part of a segment, and from which byte on."""
+        if not self.homes:
+            return 0, self.segments[index].tensor_offset + peer.tensor_offset
+        tensor, offset, stride = self.homes[index]
+        return tensor, offset + peer.tensor_offset // self.peer_stride * stride
+
+    @functools.cached_property
+    def home_extents(self) -> dict[int, int]:
+        """How many bytes of each plain tensor it reaches: through the OWN peer, if it has one."""
+        last = max([peer for peer in self.peers if peer.packed_offset == OWN] or self.peers)
+        extents: dict[int, int] = {}
+        for index, segment in enumerate(self.segments):
+            tensor, start = self.locate(index, last)
+            extents[tensor] = max(extents.get(tensor, 0), start + segment.span(self.dtype))
+        return extents
 
     @functools.cached_property
     def extents(self) -> Extents:
         fmt = self.format
         tensor = data = scales = amax = 0
         for segment in self.segments:
-            runs = segment.rows // segment.rows_per_run
-            run_bytes = segment.rows_per_run * segment.cols * self.dtype.itemsize
             data_bytes = segment.rows * fmt.row_bytes(segment.cols, self.wire_dtype)
             scale_rows, scale_cols = fmt.scale_shape((segment.rows, segment.cols))
             scale_bytes = scale_rows * scale_cols * fmt.scale_dtype.itemsize
-            tensor = max(
-                tensor, segment.tensor_offset + (runs - 1) * segment.run_stride + run_bytes
-            )
+            tensor = max(tensor, segment.tensor_offset + segment.span(self.dtype))
             data = max(data, segment.data_offset + data_bytes)
             scales = max(scales, segment.scale_offset + scale_bytes)
             amax = max(amax, segment.amax_offset + 4)
@@ -129,6 +173,13 @@ class Packed(NamedTuple):
     data: torch.Tensor
     scales: torch.Tensor | None
     amax: torch.Tensor | None
+
+
+Plain = torch.Tensor | list[torch.Tensor]
+"""The plain tensor, or those that a table's homes name."""
+
+Messages = Packed | list[torch.Tensor]
+"""A list has a message for each of the table's peers, from which its `packed_offset` counts."""
 
 
 class PackOptions(NamedTuple):

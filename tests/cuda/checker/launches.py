@@ -1,9 +1,9 @@
 """Tells the checker which bytes the kernels touch, and runs the CUDA launcher beside them."""
 
+import collections
+import itertools
 import types
 import weakref
-
-import torch
 
 from fp8comm.kernels import OWN, cuda
 from tests.cuda.checker import faults, memory
@@ -16,16 +16,16 @@ _uploads = weakref.WeakValueDictionary()
 
 
 def amax(original, table, x, packed, options):
-    footprint = _launch(table, x.device)
-    accesses = [(x, "read", footprint.plain), (packed[2], "write", footprint.packed[2])]
+    footprint = _launch(table, x)
+    accesses = _each(x, "read", footprint.plain) + footprint.messages(packed, None, None, "write")
     _touch(accesses + [(each, "read", None) for each in options])
     original(table, x, packed, options)
 
 
 def pack(original, table, x, packed, options):
-    footprint = _launch(table, x.device)
-    accesses = [(x, "read", footprint.plain)]
-    accesses += zip(packed, ("write", "write", "read"), footprint.packed, strict=True)
+    footprint = _launch(table, x)
+    accesses = _each(x, "read", footprint.plain)
+    accesses += footprint.messages(packed, "write", "write", "read")
     for name, tensor in options._asdict().items():
         accesses.append((tensor, "write" if name in _WRITTEN_OPTIONS else "read", None))
     _touch(accesses)
@@ -33,18 +33,16 @@ def pack(original, table, x, packed, options):
 
 
 def unpack(original, table, packed, out):
-    footprint = _launch(table, out.device)
-    _touch(
-        [*zip(packed, ["read"] * 3, footprint.packed, strict=True), (out, "write", footprint.plain)]
-    )
+    footprint = _launch(table, out)
+    _touch(footprint.messages(packed, *["read"] * 3) + _each(out, "write", footprint.plain))
     original(table, packed, out)
 
 
 def reduce(original, table, packed, own, out, *scaling):
-    footprint = _launch(table, out.device)
+    footprint = _launch(table, out)
     sums = tuple(Strided(s.sum_offset, s.rows * s.cols * out.itemsize) for s in table.segments)
-    accesses = [(own, "read", footprint.own), (out, "write", sums)]
-    _touch([*zip(packed, ["read"] * 3, footprint.packed, strict=True), *accesses])
+    accesses = [*_each(own, "read", footprint.own), (out, "write", sums)]
+    _touch(footprint.messages(packed, *["read"] * 3) + accesses)
     original(table, packed, own, out, *scaling)
 
 
@@ -79,8 +77,14 @@ EXTENSION = types.SimpleNamespace(
 """For `fp8comm.kernels.cuda`: kernels that read their table's copy on the device, and no more."""
 
 
-def _launch(table, device: torch.device):
-    cuda.run(None, table, table, None, device)
+def _each(plain, verb, parts):
+    """The accesses to a plain tensor, or to those of a list."""
+    tensors = plain if isinstance(plain, list) else [plain]
+    return [(tensors[index], verb, tuple(runs)) for index, runs in parts.items()]
+
+
+def _launch(table, plain):
+    cuda.run(None, table, table, None, (plain[0] if isinstance(plain, list) else plain).device)
     if table not in _footprints:
         _footprints[table] = _Footprint(table)
     return _footprints[table]
@@ -89,33 +93,45 @@ def _launch(table, device: torch.device):
 def _touch(accesses):
     here = faults.place()
     for tensor, verb, parts in accesses:
-        if parts != ():
+        if verb and parts != ():
             memory.touch(tensor, verb, here, parts)
 
 
 class _Footprint:
     def __init__(self, table):
-        sent = [peer.packed_offset for peer in table.peers if peer.packed_offset != OWN]
         self.plain = _plain(table, table.peers)
         self.own = _plain(table, [peer for peer in table.peers if peer.packed_offset == OWN])
-        sections = zip(*(_sections(table, segment) for segment in table.segments), strict=True)
-        self.packed = [
-            tuple(Strided(shift + at, nbytes) for at, nbytes in each if nbytes for shift in sent)
-            for each in sections
+        self.packed = _packed(table, table.peers)
+        self.per_peer = [_packed(table, [peer]) for peer in table.peers]
+
+    def messages(self, packed, *verbs):
+        """The accesses to data, scales and amax: in those buffers, or in each peer's message."""
+        if not isinstance(packed, list):
+            return list(zip(packed, verbs, self.packed, strict=True))
+        return [
+            (message, verb, parts)
+            for message, sections in zip(packed, self.per_peer, strict=True)
+            for verb, parts in zip(verbs, sections, strict=True)
         ]
 
 
+def _packed(table, peers):
+    sent = [peer.packed_offset for peer in peers if peer.packed_offset != OWN]
+    sections = zip(*(_sections(table, segment) for segment in table.segments), strict=True)
+    return [
+        tuple(Strided(shift + at, nbytes) for at, nbytes in each if nbytes for shift in sent)
+        for each in sections
+    ]
+
+
 def _plain(table, peers):
-    return tuple(
-        Strided(
-            peer.tensor_offset + segment.tensor_offset + addend,
-            segment.rows_per_run * segment.cols * table.dtype.itemsize,
-            ((segment.rows // segment.rows_per_run, segment.run_stride),),
-        )
-        for peer in peers
-        for segment in table.segments
-        for addend in table.addends
-    )
+    parts = collections.defaultdict(list)
+    for peer, (index, segment) in itertools.product(peers, enumerate(table.segments)):
+        tensor, start = table.locate(index, peer)
+        nbytes = segment.rows_per_run * segment.cols * table.dtype.itemsize
+        runs = (segment.rows // segment.rows_per_run, segment.run_stride)
+        parts[tensor] += [Strided(start + addend, nbytes, (runs,)) for addend in table.addends]
+    return parts
 
 
 def _sections(table, segment):

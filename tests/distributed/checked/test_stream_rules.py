@@ -1,12 +1,15 @@
 """The checker itself, on programs of a few lines: streams, memory, capture and host syncs."""
 
 import contextlib
+import dataclasses
 
 import pytest
 import torch
 from torch.cuda import Stream, current_stream, stream
 
+from fp8comm import kernels
 from tests.cuda import checker
+from tests.cuda.launches import dense_table
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -54,6 +57,19 @@ def test_only_the_same_bytes_race(columns, is_apart):
         with stream(forked()):
             x[:, :4].add_(1)
         x[:, columns].add_(1)
+
+
+@pytest.mark.parametrize("touched", ["home", "message", "neither"])
+def test_a_kernel_touches_only_its_part_of_each_listed_buffer(touched):
+    flat = dense_table("mxfp8", [(1, 32)], torch.float32, peers=2)
+    table = dataclasses.replace(flat, homes=(kernels.Home(1, 0, 128),), peer_stride=128)
+    with finds("race", unless=touched == "neither"):
+        tensors = [torch.zeros(64), torch.zeros(64)]
+        messages = [torch.zeros(128, dtype=torch.uint8) for _ in table.peers]
+        with stream(forked()):
+            kernels.pack(table, tensors, messages)
+        tensors[touched == "home"].add_(1)
+        messages[touched == "message"][table.peers[1].packed_offset].add_(1)
 
 
 @pytest.mark.parametrize("remedy", [None, "record_stream", "wait"])

@@ -91,19 +91,21 @@ class Case:
         """Run on copies of the buffers; return those, guards and all."""
         copies = {name: buffer.to(device, copy=True) for name, buffer in self.buffers.items()}
         inner = {name: buffer[GUARD:-GUARD] for name, buffer in copies.items()}
-        packed = Packed(inner["message"], inner["message"], inner["message"])
         with kernels.use_backend(backend):
-            if self.kernel == "pack":
-                options = self._options(inner)
-                if self.table.format.needs_amax and options.scale is None:
-                    kernels.amax(self.table, inner["tensor"], packed, options)
-                kernels.pack(self.table, inner["tensor"], packed, options)
-            elif self.kernel == "unpack":
-                kernels.unpack(self.table, packed, inner["tensor"])
-            else:
-                out = inner["sum"].view(self.sum_dtype)
-                kernels.reduce(self.table, packed, inner["tensor"], out, self.factor, self.divisor)
+            self.launch(inner, inner["tensor"], Packed(*[inner["message"]] * 3))
         return {name: buffer.cpu() for name, buffer in copies.items()}
+
+    def launch(self, inner, plain, packed):
+        if self.kernel == "pack":
+            options = self._options(inner)
+            if self.table.format.needs_amax and options.scale is None:
+                kernels.amax(self.table, plain, packed, options)
+            kernels.pack(self.table, plain, packed, options)
+        elif self.kernel == "unpack":
+            kernels.unpack(self.table, packed, plain)
+        else:
+            out = inner["sum"].view(self.sum_dtype)
+            kernels.reduce(self.table, packed, plain, out, self.factor, self.divisor)
 
     def _options(self, inner):
         dtypes = {"key": torch.int64, "overflowed": torch.int32, "residual": self.residual_dtype}
@@ -150,15 +152,21 @@ def random_case(
     fmt: Format,
     max_elements: int = 40_000,
     cols: int | None = None,
+    layout: str = "any",
 ) -> Case:
-    """A launch of at most a few segments and peers, each of at most `max_elements`."""
+    """A launch of at most a few segments and peers, each of at most `max_elements`.
+
+    A "single" layout has one addend. So has an "aligned" one, which is also made of whole 16-byte
+    vectors, and has no residual.
+    """
     data = np.random.default_rng(rng.getrandbits(64))
     dtype, wire_dtype = _random_dtypes(rng, kernel, fmt)
     sum_dtype = rng.choice(DTYPES)
     feedback = kernel == "pack" and dtype != torch.uint8 and rng.random() < 0.3
-    sums = kernel != "unpack" and dtype != torch.uint8
-    shape = functools.partial(_random_shape, rng, max_elements, cols)
-    table = _random_table(rng, kernel, fmt, dtype, wire_dtype, sum_dtype, sums, shape)
+    sums = kernel != "unpack" and dtype != torch.uint8 and layout == "any"
+    shape, aligned = functools.partial(_random_shape, rng, max_elements, cols), layout == "aligned"
+    table = _random_table(rng, kernel, fmt, dtype, wire_dtype, sum_dtype, sums, shape, aligned)
+    feedback &= not aligned
     # A residual shares the plain tensor's indices, so those must step evenly from run to run.
     feedback &= all(segment.run_stride % dtype.itemsize == 0 for segment in table.segments)
     extents = table.extents
@@ -221,9 +229,9 @@ def _random_dtypes(rng, kernel, fmt):
     return dtype, rng.choice((dtype, torch.float32) if kernel == "pack" else DTYPES)
 
 
-def _random_table(rng, kernel, fmt, dtype, wire_dtype, sum_dtype, sums, draw_shape):
+def _random_table(rng, kernel, fmt, dtype, wire_dtype, sum_dtype, sums, draw_shape, aligned):
     # Tidy layouts take the kernels' fast paths, and the others leave gaps of any number of bytes.
-    tidy = rng.random() < 0.5
+    tidy = rng.random() < 0.5 or aligned
 
     def after(end, alignment=1):
         return _round_up(end, 16) if tidy else _round_up(end + rng.randrange(20), alignment)
@@ -231,7 +239,8 @@ def _random_table(rng, kernel, fmt, dtype, wire_dtype, sum_dtype, sums, draw_sha
     segments, tensor_end, packed_end, sum_end = [], 0, 0, 0
     for _ in range(rng.choice((1, 1, 2, 3))):
         rows, cols = draw_shape()
-        divisors = [n for n in range(1, rows + 1) if rows % n == 0]
+        cols = _round_up(cols, 16) if aligned else cols
+        divisors = [1] if aligned else [n for n in range(1, rows + 1) if rows % n == 0]
         rows_per_run = rng.choice((rows, rng.choice(divisors)))
         run_stride = after(rows_per_run * cols * dtype.itemsize + rng.choice((0, 32)))
         tensor_offset, data_offset = after(tensor_end), after(packed_end)
