@@ -139,6 +139,8 @@ def agree(
     module, comm, options = call.module, call.comm, call.module.options
     split = None if dim is None else Split.like_shard(shape, dim, comm.size)
     compares = dim not in module.agreed or (is_shard and options.agree)
+    if compares:
+        comm.adopt(weights[0].device if weights else x.device)
     with Agreeing(comm, module.style, compares):
         comm.check_device(x.device)
         _check_operands(x, [] if is_shard and splits_features else weights)

@@ -128,6 +128,8 @@ def register_tp(
     comms = [communicator(mesh.get_group())]
     try:
         registration.check_model(model, "register_tp")
+        for parameter in model.parameters():
+            comms[0].adopt(parameter.device)
         buffers = None if max_tokens is None else Userbuffers(max_tokens)
         options = Options(activations, grads, overlap, buffers, agree, rounding, ranks_per_node)
         options.hooks = hooks = TensorParallelHooks(mesh, options)
