@@ -1,7 +1,7 @@
 """All that the library does with CUDA streams, outside the kernels' own launches.
 
-Other modules call these functions through the module, so that the tests' stream checker can send
-CPU tensors down the same branches.
+Other modules ask `has_streams`, and not the device's type, so that the tests' stream checker can
+send CPU tensors down the same branches.
 """
 
 import contextlib
@@ -45,12 +45,15 @@ class Mark:
         self._captured = is_capturing(device)
         self.joined = False
 
-    def join(self) -> None:
-        """Make the current stream wait for the marked work."""
+    def join(self, results: Iterable[torch.Tensor] = ()) -> None:
+        """Make the current stream wait for the marked work, and keep `results` alive for it."""
         # CUDA refuses to wait on an event across the start or end of a graph's capture. Nor is
         # that needed: a capture starts after all earlier work, and ends with its streams joined.
         if self._captured == is_capturing(self._device) and _may_wait_on(self._stream):
-            torch.cuda.current_stream(self._device).wait_event(self._event)
+            stream = torch.cuda.current_stream(self._device)
+            stream.wait_event(self._event)
+            for tensor in results:
+                tensor.record_stream(stream)
             self.joined = True
 
     def entered(self) -> contextlib.AbstractContextManager[Any]:

@@ -113,7 +113,7 @@ def recv(
         if not async_op:
             return queue.run(receive)
         handle = queue.start(receive, written)
-    handle._written = written
+    handle._written = handle._results = written
     return handle
 
 

@@ -29,6 +29,8 @@ class Handle(Generic[T]):
     ) -> None:
         self._future, self._pending, self._patience = future, pending, patience
         self._written: Sequence[torch.Tensor] = ()
+        self._results: Sequence[torch.Tensor] = ()
+        """What the stream that waits may read: those, and a buffer that the result views."""
         self._waited = False
 
     def wait(self) -> T:
@@ -39,7 +41,7 @@ class Handle(Generic[T]):
         """
         self._waited = True
         if self._pending is not None:
-            self._pending.join()
+            self._pending.join(self._results)
         if self._patience is not None:
             self._patience(self._future)
         return self._future.result()

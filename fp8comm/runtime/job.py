@@ -74,6 +74,7 @@ class Job:
             start = Queue.start if self.is_shape_only else type(self.queue).start
             handle = start(self.queue, self, touched)
         handle._written = self._outs or list(_tensors(self._buffer))
+        handle._results = list(_tensors((self._outs, self._buffer)))
         return handle
 
     def __call__(self) -> Any:
