@@ -113,7 +113,7 @@ class ErrorFeedback:
             )
 
     def _bind(self, usage: str, nodes: str, elements: int, device: torch.device) -> None:
-        if is_capturing(device) and not (self._state and self._state["residual"].is_cuda):
+        if is_capturing(device) and not (self._state and self._state["residual"].device == device):
             raise RuntimeError(
                 f"every replay would reset the residual of {usage}; "
                 f"run one step on {device} before capturing the CUDA graph"

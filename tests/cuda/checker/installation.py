@@ -22,7 +22,8 @@ _session_numbers = itertools.count()
 def install():
     if torch.cuda.is_available():
         raise RuntimeError("the stream checker replaces torch.cuda: set CUDA_VISIBLE_DEVICES=''")
-    _streams.has_streams = lambda device: device.type in ("cpu", "cuda")
+    # Replacing its code reaches the modules that have imported it by name too.
+    _streams.has_streams.__code__ = (lambda device: device.type in ("cpu", "cuda")).__code__
     _streams.future = lambda device: futures.Future()
     GlooTransport.disconnect = lambda self: None  # Every group stands for one of NCCL's.
 

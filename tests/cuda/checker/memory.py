@@ -51,7 +51,8 @@ class Block:
     def free(self):
         accesses, self.accesses = self.accesses, {}
         for (stream, *_), (tick, there) in accesses.items() if self.owner else ():
-            if stream not in self.recorded and not self.owner.follows(stream, tick):
+            # The allocator waits for what each recorded stream has been given up to now.
+            if not any(each.follows(stream, tick) for each in (self.owner, *self.recorded)):
                 self.owner.freed.append((stream, tick, there))
         self.recorded = set()
 
