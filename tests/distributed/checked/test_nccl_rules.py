@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch.distributed import _functional_collectives as functional
 
 from tests.cuda import checker
-from tests.distributed.checked.test_stream_rules import finds, forked
+from tests.distributed.checked.helpers import finds, forked
 
 pytestmark = pytest.mark.ranks(2, 3)
 

@@ -1,6 +1,5 @@
 """The checker itself, on programs of a few lines: streams, memory, capture and host syncs."""
 
-import contextlib
 import dataclasses
 
 import pytest
@@ -10,24 +9,9 @@ from torch.cuda import Stream, current_stream, stream
 from fp8comm import kernels
 from tests.cuda import checker
 from tests.cuda.launches import dense_table
+from tests.distributed.checked.helpers import finds, forked
 
 pytestmark = pytest.mark.ranks(2)
-
-
-@contextlib.contextmanager
-def finds(kind, unless=False):
-    if unless:
-        yield
-        return
-    with pytest.raises(checker.CheckerError) as caught, checker.checking():
-        yield
-    assert caught.value.kinds == {kind}
-
-
-def forked():
-    side = Stream()
-    side.wait_stream(current_stream())
-    return side
 
 
 @pytest.mark.parametrize("waits", [False, True])

@@ -1,0 +1,247 @@
+"""Each bug is one change to the library's source. Its program passes until it is planted."""
+
+import inspect
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch.cuda import stream
+
+import fp8comm
+from fp8comm import _streams
+from fp8comm.kernels import Segment, Table, cuda
+from fp8comm.overlap import gather, jobs
+from fp8comm.parallel.fsdp import comms
+from fp8comm.runtime import Handle, Job, handle
+from fp8comm.storage import state
+from fp8comm.transport import CollectiveTransport
+from tests.cuda import checker
+from tests.distributed.checked.helpers import finds, forked, values
+from tests.distributed.parallel.fsdp import models
+
+CPU = torch.device("cpu")
+
+
+def background_sum(group):
+    """Its input is freed, and other memory is taken, while it runs."""
+    rounding = fp8comm.StochasticRounding()
+    started = fp8comm.reduce_scatter(
+        values(), "mxfp8", rounding=rounding, group=group, async_op=True
+    )
+    values()
+    started.wait().sum()
+
+
+def result_read_on_another_stream(group):
+    started = fp8comm.all_gather(values(), "mxfp8", group=group, async_op=True)
+    with stream(forked()):
+        started.wait().dequantize()
+    del started
+    values()
+
+
+def on_two_streams(make):
+    """`make` gives a call that owns some memory. It runs on two streams, and is then freed."""
+
+    def program(group):
+        call = make(group)
+        for each in (torch.cuda.current_stream(), torch.cuda.Stream()):
+            with stream(each):
+                call()
+        del call
+        values()
+
+    return program
+
+
+@on_two_streams
+def one_plan(group):
+    plan = fp8comm.AllReducePlan(values(), "mxfp8", group=group)
+    return lambda: plan(values())
+
+
+@on_two_streams
+def one_residual(group):
+    feedback = fp8comm.ErrorFeedback()
+    return lambda: fp8comm.reduce_scatter(values(), "mxfp8", error_feedback=feedback, group=group)
+
+
+@on_two_streams
+def one_rounding(group):
+    rounding = fp8comm.StochasticRounding()
+    return lambda: fp8comm.quantize(values(), "mxfp8", rounding=rounding)
+
+
+@on_two_streams
+def one_userbuffers(group):
+    options = {"buffers": fp8comm.Userbuffers(64), "group": group}
+    return lambda: fp8comm.all_gather_matmul(values(), values((64, 8)), "mxfp8", **options)
+
+
+@on_two_streams
+def one_table(group):
+    segments = (Segment(rows=1, cols=32, rows_per_run=1),) * 2
+    table = Table(fp8comm.get_format("exact"), torch.float32, torch.float32, segments)
+    return lambda: cuda.run(None, table, table, None, CPU)
+
+
+def pipeline(group):
+    fp8comm.matmul_reduce_scatter(values(), values((64, 64)), "mxfp8", group=group).sum()
+
+
+def ring(group):
+    fp8comm.all_gather_matmul(values(), values((64, 8)), "mxfp8", group=group)
+
+
+def all_to_all_with_an_idle_rank(group):
+    rows = 0 if group.rank() == 2 else 4
+    fp8comm.all_to_all(values((2 * rows, 64)), "mxfp8", splits=[rows, rows, 0], group=group)
+
+
+def training(wrap):
+    def program(group):
+        wrapping = {"group": group}
+        model, _ = models.hooked(wrap, models.seeded(models.Language), CPU, wrapping)
+        models.loss_of(model, CPU).backward()
+        torch.optim.SGD(model.parameters()).step()
+
+    return program
+
+
+def wait_within_a_capture(group):
+    started = fp8comm.all_gather(values(), "mxfp8", group=group, async_op=True)
+    with checker.capture():
+        started.wait()
+
+
+class Bug(NamedTuple):
+    kind: str
+    program: Callable
+    function: Callable
+    old: str
+    new: str = "pass"
+    ranks: int = 2
+
+
+FORK, ACQUIRE = _streams.SideStream.forked, _streams.StreamGuard.acquire
+BATCH, UPLOAD = CollectiveTransport._batch, cuda._Image.address_on
+BUGS = {
+    "a job does not wait for its input": Bug(
+        "race", background_sum, FORK, "self._stream.wait_stream(caller)"
+    ),
+    "a job's input has no record_stream": Bug(
+        "early free", background_sum, FORK, "tensor.record_stream(self._stream)"
+    ),
+    "a job's random key has no record_stream": Bug(
+        "early free", background_sum, Job.submit, "(self._options, ", "("
+    ),
+    "wait() does not wait": Bug(
+        "race", background_sum, Handle.wait, "self._pending is not None", "False"
+    ),
+    "a result has no record_stream": Bug(
+        "early free", result_read_on_another_stream, Handle.wait, "(self._results)", "()"
+    ),
+    "a plan's buffer is not waited for": Bug(
+        "race", one_plan, ACQUIRE, "stream.wait_stream(self._stream)"
+    ),
+    "a plan's buffer has no record_stream": Bug(
+        "early free", one_plan, ACQUIRE, "tensor.record_stream(stream)"
+    ),
+    "a residual is not waited for": Bug(
+        "race", one_residual, fp8comm.ErrorFeedback._advance, "self._turns.acquire", "slice"
+    ),
+    "the rounding's counter is not waited for": Bug(
+        "race", one_rounding, state._DeviceState.on, "self._turns.acquire", "slice"
+    ),
+    "Userbuffers are not waited for": Bug(
+        "race",
+        one_userbuffers,
+        fp8comm.Userbuffers._reserved,
+        "self._turns[device].acquire",
+        "slice",
+    ),
+    "a table's upload is not waited for": Bug(
+        "race", one_table, UPLOAD, "stream.wait_event(self._uploaded)"
+    ),
+    "a table has no record_stream": Bug(
+        "early free", one_table, UPLOAD, "self._memory.record_stream(stream)"
+    ),
+    "a pipeline drops its jobs": Bug("early free", pipeline, jobs.Jobs.submit, "((job,", "((None,"),
+    "a pipeline returns before its jobs end": Bug(
+        "race", pipeline, jobs.overlapping, "handle.wait()"
+    ),
+    "a ring decodes before a shard has arrived": Bug(
+        "race", ring, gather._Ring._take, "handle.wait()"
+    ),
+    "a batch is not waited for": Bug("race", ring, BATCH, "work.wait()"),
+    "a ring is not batched": Bug(
+        "hang",
+        ring,
+        BATCH,
+        "dist.batch_isend_irecv(batch)",
+        "[each.op(each.tensor, each.peer, each.group) for each in batch]",
+    ),
+    "a rank with nothing to move skips an all-to-all": Bug(
+        "hang",
+        all_to_all_with_an_idle_rank,
+        CollectiveTransport.send,
+        "is Pattern.ALL_TO_ALL",
+        "is Pattern.ALL_TO_ALL and sends",
+        ranks=3,
+    ),
+    "DDP's future is completed on the wrong stream": Bug(
+        "race", training("ddp"), handle._Work.get_future, "if pending else", "if False else"
+    ),
+    "FSDP's gather runs in the background unasked": Bug(
+        "race",
+        training("fsdp"),
+        comms.AllGather.__call__,
+        "in_background, [self.hooks.counters])",
+        "True, [self.hooks.counters]) and None",
+    ),
+    "FSDP's reduction runs in the background": Bug(
+        "race", training("fsdp"), comms.ReduceScatter.__call__, "None, False,", "None, True,"
+    ),
+    "a capture waits for earlier work": Bug(
+        "capture",
+        wait_within_a_capture,
+        _streams.Mark.join,
+        "if self._captured",
+        "if True or self._captured",
+    ),
+}
+
+
+def plant(monkeypatch, function, old, new):
+    """Recompile `function` with `old` replaced. Its whole file is compiled, to keep its closure."""
+    function = inspect.unwrap(function)
+    original, source = function.__code__, inspect.getsource(function)
+    assert old in source, f"{function.__qualname__} has changed: plant this bug anew"
+    text = Path(original.co_filename).read_text().replace(source, source.replace(old, new))
+    (changed,) = (
+        code
+        for code in nested_code(compile(text, original.co_filename, "exec"))
+        if (code.co_name, code.co_firstlineno) == (original.co_name, original.co_firstlineno)
+    )
+    monkeypatch.setattr(function, "__code__", changed)
+
+
+def nested_code(code):
+    for each in code.co_consts:
+        if isinstance(each, types.CodeType):
+            yield each
+            yield from nested_code(each)
+
+
+@pytest.mark.parametrize("is_planted", [False, True])
+@pytest.mark.parametrize(
+    "bug", [pytest.param(b, id=name, marks=pytest.mark.ranks(b.ranks)) for name, b in BUGS.items()]
+)
+def test_the_checker_finds_a_bug_only_once_it_is_planted(bug, is_planted, fresh_group, monkeypatch):
+    if is_planted:
+        plant(monkeypatch, bug.function, bug.old, bug.new)
+    with finds(bug.kind, unless=not is_planted, among_others=True):
+        bug.program(fresh_group)
