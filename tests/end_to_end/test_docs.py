@@ -4,8 +4,10 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -34,6 +36,30 @@ def test_examples_run(page, tmp_path):
         timeout=600,
     )
     assert job.returncode == 0, job.stdout + job.stderr
+
+
+class MetaForCuda(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if kwargs and str(kwargs.get("device")).startswith("cuda"):
+            kwargs = kwargs | {"device": "meta"}
+        return function(*args, **kwargs or {})
+
+
+def test_with_gpus_the_readme_gives_nccl_no_cpu_tensor(monkeypatch):
+    calls = mock.Mock()
+    calls.fp8comm.all_gather.return_value.dequantize.return_value.dtype = torch.bfloat16
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setitem(sys.modules, "fp8comm", calls.fp8comm)
+    monkeypatch.setattr("torch.distributed.fsdp.fully_shard", lambda module: module)
+    monkeypatch.setattr(torch.distributed, "init_process_group", calls.init)
+    monkeypatch.setattr(torch.distributed, "destroy_process_group", calls.destroy)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "set_device", calls.set_device)
+    with MetaForCuda():
+        exec(examples(ROOT / "README.md"), {})
+    assert calls.fp8comm.all_gather.call_args.args[0].is_meta
+    assert calls.fp8comm.register_fsdp.call_args.args[0].weight.is_meta
+    assert calls.mock_calls[:2] == [mock.call.set_device(1), mock.call.init("nccl")]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
