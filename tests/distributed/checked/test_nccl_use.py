@@ -1,0 +1,111 @@
+"""What the library asks of NCCL: which peers, on which device, and in whose memory."""
+
+import types
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+import fp8comm
+from fp8comm import _streams
+from fp8comm.runtime import Communicator, communicator
+from tests.cuda import checker
+from tests.distributed import oracle
+from tests.distributed.checked.helpers import finds, values
+from tests.distributed.parallel.fsdp import models
+from tests.distributed.parallel.tp import models as tp_models
+
+pytestmark = pytest.mark.ranks(2, 3)
+
+CPU, THIRD_GPU = torch.device("cpu"), torch.device("cuda", 3)
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_a_cycle_of_send_and_recv_hangs(async_op, rank, size, fresh_group):
+    with finds("hang"):
+        fp8comm.send(values(), (rank + 1) % size, "mxfp8", group=fresh_group, async_op=async_op)
+        fp8comm.recv((rank - 1) % size, group=fresh_group)
+
+
+def test_a_ring_of_send_recv_arrives_in_batches_with_its_neighbours(rank, size, fresh_group):
+    after, before = (rank + 1) % size, (rank - 1) % size
+    with checker.operations() as seen:
+        found = fp8comm.send_recv(values(), after, before, "mxfp8", group=fresh_group)
+    sent = oracle.values(before, found.shape, torch.float32)
+    oracle.assert_same_storage(found, oracle.quantized(sent, "mxfp8"))
+    assert seen == [("batch", {after, before})] * 2
+
+
+@pytest.mark.ranks(3)
+def test_the_two_level_sum_names_only_the_peers_of_each_hop(rank):
+    plan = fp8comm.ReduceScatterPlan(values(), "mxfp8", ranks_per_node=2)
+    with checker.operations() as seen:
+        plan(values())
+    within_and_between_nodes = [[{1}, {2}], [{0}, {2}], [{0, 1}]]
+    assert seen == [("batch", peers) for peers in within_and_between_nodes[rank]]
+
+
+def register_fsdp(group):
+    fp8comm.register_fsdp(models.shard(models.Block(), CPU, group))
+
+
+def register_ddp(group):
+    fp8comm.register_ddp(models.replicate(models.Block(), CPU, group))
+
+
+def register_tp(group):
+    mesh = DeviceMesh.from_group(group, "cpu")
+    fp8comm.register_tp(tp_models.build(), mesh, tp_models.plain_plan())
+
+
+def call_a_style(group):
+    mesh, layer = DeviceMesh.from_group(group, "cpu"), torch.nn.Linear(64, 12)
+    torch.distributed.tensor.parallel.parallelize_module(layer, mesh, fp8comm.RowwiseParallel())
+    layer(values())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("program", [register_fsdp, register_ddp, register_tp, call_a_style])
+def test_descriptors_travel_on_the_models_gpu_and_not_on_the_current_one(
+    program, fresh_group, monkeypatch
+):
+    class Uploaded(BaseException):
+        pass
+
+    def upload(data, device):
+        raise Uploaded(device)
+
+    # The CPU stands for the model's GPU, in a group that has only NCCL.
+    comm = communicator(fresh_group)
+    comm.backends, adopt = {"cuda": "nccl"}, comm.adopt
+    comm.adopt = lambda device: adopt({CPU: THIRD_GPU}[device])
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(_streams, "upload", upload)
+    with pytest.raises(Uploaded, match="cuda:3"):
+        program(fresh_group)
+
+
+@pytest.mark.parametrize(("bound", "index"), [(None, 0), (THIRD_GPU, 3)])
+def test_received_data_goes_to_the_gpu_that_the_group_is_bound_to(bound, index, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    comm = types.SimpleNamespace(_gpu=bound)
+    assert Communicator.device_of_type(comm, "cuda") == torch.device("cuda", index)
+
+
+def test_gloo_cannot_send_a_cuda_tensor_point_to_point():
+    comm = types.SimpleNamespace(backends={"cpu": "gloo", "cuda": "gloo"})
+    assert not Communicator.has_pairs(comm, THIRD_GPU)
+
+
+@pytest.mark.parametrize("call", [fp8comm.all_gather_matmul, fp8comm.matmul_reduce_scatter])
+def test_rings_without_userbuffers_send_from_the_same_memory_every_time(
+    call, fresh_group, monkeypatch
+):
+    # NCCL keeps what it sends from reuse, for as long as the GPU lags behind. So does this list.
+    held, batch = [], dist.batch_isend_irecv
+    monkeypatch.setattr(dist, "batch_isend_irecv", lambda ops: held.extend(ops) or batch(ops))
+    for tokens in (24, 12, 24, 18):
+        x, weight = values((tokens, 64)), values((64, 64))
+        call(x, weight, "mxfp8", method="ring_exchange", group=fresh_group)
+    assert len({each.tensor.untyped_storage().data_ptr() for each in held}) == 1
