@@ -109,10 +109,10 @@ class _AllReduce(Reduction):
 
     def lay_out(self, args: Arguments) -> None:
         self.out_shapes = [each.shape for each in args.descriptors]
-        self.pieces = (
-            each._replace(shape=(ceil_div(math.prod(each.shape), args.comm.size),))
-            for each in args.descriptors
-        )
+        lengths = [ceil_div(math.prod(shape), self.comm.size) for shape in self.out_shapes]
+        self.pieces = [
+            d._replace(shape=(n,)) for d, n in zip(args.descriptors, lengths, strict=True)
+        ]
         self.exchange = self.comm.cache.get((self.agreed, self.network), self._build)
 
     def _build(self) -> Exchange:

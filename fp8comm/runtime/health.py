@@ -20,13 +20,15 @@ class Health:
         self.cause: str | None = None
         self.disconnect: Callable[[], None] | None = None
 
-    def __enter__(self) -> None:
+    def check(self) -> None:
         if self.cause is not None:
             self._hang_up()
             raise RuntimeError(
                 "this process group can no longer be used, since an exchange on it was abandoned "
                 f"part-way ({self.cause}); make a new group, or restart the job"
             )
+
+    __enter__ = check
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None

@@ -2,6 +2,7 @@
 
 import atexit
 import concurrent.futures
+import functools
 import queue
 import threading
 import weakref
@@ -80,8 +81,8 @@ class WorkerQueue(Queue):
     def run(self, job: Callable[[], T]) -> T:
         with self.health:
             if self._queued:
-                self.drain()
-                self.health.__enter__()
+                self._drain()
+                self.health.check()
             with self._running:
                 return job()
 
@@ -96,10 +97,11 @@ class WorkerQueue(Queue):
                 weakref.finalize(self, self._jobs.put, None).atexit = False
                 _working.add(self)
             self._queued += 1
-            self._jobs.put([self, future, torch.is_inference_mode_enabled(), job])
+            mode = torch.is_inference_mode_enabled()
+            self._jobs.put(functools.partial(self._take, [job], future, mode))
         return Handle(future)
 
-    def drain(self, timeout: float | None = None) -> bool:
+    def _drain(self, timeout: float | None = None) -> bool:
         with self._idle:
             return self._idle.wait_for(lambda: not self._queued, timeout)
 
@@ -108,19 +110,19 @@ class WorkerQueue(Queue):
         if self._worker is not None and self._worker.is_alive():
             self._jobs.put(None)
             self._worker.join()
+            self._worker = None
 
-    def _take(self, future: Future[Any], inference: bool, jobs: list[Callable[[], Any]]) -> None:
+    def _take(self, box: list[Callable[[], T]], future: Future[T], inference: bool) -> None:
         try:
             with self.health, self._running, torch.inference_mode(inference), torch.no_grad():
-                # The job's tensors must be freed by the time that its caller goes on.
-                result = jobs.pop()()
+                # Taken out of its box, so that its tensors are freed before its caller goes on.
+                complete = functools.partial(future.set_result, box.pop()())
         except BaseException as error:
-            future.set_exception(error)
-        else:
-            future.set_result(result)
+            complete = functools.partial(future.set_exception, error)
         with self._idle:
             self._queued -= 1
             self._idle.notify_all()
+        complete()  # Last, since a future's callback may make a blocking call.
 
 
 class PeerQueue(WorkerQueue):
@@ -139,7 +141,7 @@ class PeerQueue(WorkerQueue):
         return Handle(super().start(job)._future, patience=self._wait_for)
 
     def close(self) -> None:
-        if self._worker is not None and self._worker.is_alive() and not self.drain(_GRACE_SECONDS):
+        if self._worker is not None and self._worker.is_alive() and not self._drain(_GRACE_SECONDS):
             self.transport.disconnect()
         super().close()
 
@@ -151,9 +153,9 @@ class PeerQueue(WorkerQueue):
 
 
 def _work(jobs: "queue.SimpleQueue[Any]") -> None:
-    while item := jobs.get():
-        item[0]._take(item[1], item[2], item)
-        del item  # An idle worker must not keep its queue alive.
+    while take := jobs.get():
+        take()
+        del take  # An idle worker must not keep its queue alive.
 
 
 _working = weakref.WeakSet[WorkerQueue]()

@@ -30,3 +30,14 @@ def test_a_work_is_not_complete_before_the_peer_has_come(rank):
         work = plan(x, async_op=True).work()
     work.wait()
     assert work.is_completed()
+
+
+@pytest.mark.ranks(2)
+def test_a_futures_callback_may_make_a_blocking_call(rank):
+    plan = fp8comm.AllReducePlan(x := torch.ones(64), "mxfp8", group=dist.new_group(backend="gloo"))
+    if rank == 1:
+        dist.barrier()  # So that rank 0's callback is in place before its job ends.
+    done = plan(x, async_op=True).work().get_future().then(lambda future: plan(future.value()[0]))
+    if rank == 0:
+        dist.barrier()
+    assert_same(done.wait(), torch.full((64,), 4.0))
