@@ -98,6 +98,39 @@ def test_gloo_cannot_send_a_cuda_tensor_point_to_point():
     assert not Communicator.has_pairs(comm, THIRD_GPU)
 
 
+WITHOUT_PAIRS = {
+    "two-level sum": lambda **group: fp8comm.reduce_scatter(
+        values(), "mxfp8", ranks_per_node=2, **group
+    ),
+    "two-level gather": lambda **group: fp8comm.all_gather(
+        values(), "mxfp8", ranks_per_node=2, **group
+    ).dequantize(),
+    "gathering ring": lambda **group: fp8comm.all_gather_matmul(
+        values(), values((64, 64)), "mxfp8", method="ring_exchange", **group
+    ),
+    "summing ring": lambda **group: fp8comm.matmul_reduce_scatter(
+        values(), values((64, 64)), "mxfp8", method="ring_exchange", **group
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_PAIRS)
+def test_cuda_tensors_on_gloo_travel_in_collectives_alone(name, fresh_group):
+    communicator(fresh_group).has_pairs = lambda device: False
+    with checker.operations() as seen:
+        found = WITHOUT_PAIRS[name](group=fresh_group)
+    assert seen and not {"batch", "send", "recv"} & {each.name for each in seen}
+    oracle.assert_same(found, WITHOUT_PAIRS[name]())
+
+
+def test_cuda_tensors_on_gloo_are_refused_by_send_recv(rank, size, fresh_group):
+    communicator(fresh_group).has_pairs = lambda device: False
+    with pytest.raises(fp8comm.MismatchError, match="use NCCL"):
+        fp8comm.send_recv(
+            values(), (rank + 1) % size, (rank - 1) % size, "mxfp8", group=fresh_group
+        )
+
+
 @pytest.mark.parametrize("call", [fp8comm.all_gather_matmul, fp8comm.matmul_reduce_scatter])
 def test_rings_without_userbuffers_send_from_the_same_memory_every_time(
     call, fresh_group, monkeypatch
