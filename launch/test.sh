@@ -55,8 +55,11 @@ done
 
 for ranks in 2 3; do
     echo "== $ranks ranks under the stream checker, at $SECONDS s"
+    left_out=() # These have tests for two ranks only, and take seconds to import.
+    ((ranks == 2)) ||
+        left_out=(--ignore=tests/distributed/parallel/tp/test_{compile,hugging_face,llama}.py)
     run env CUDA_VISIBLE_DEVICES= mpiexec -n "$ranks" python -m pytest -q --with-mpi \
-        --ranks "$ranks" --stream-checker \
+        --ranks "$ranks" --stream-checker "${left_out[@]}" \
         tests/distributed/{checked,collectives,overlap,parallel} "$@"
 done
 
