@@ -33,6 +33,7 @@ def test_a_work_is_not_complete_before_the_peer_has_come(rank):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.unchecked  # Its ranks order the barrier and the plan differently, as only gloo allows.
 def test_a_futures_callback_may_make_a_blocking_call(rank):
     plan = fp8comm.AllReducePlan(x := torch.ones(64), "mxfp8", group=dist.new_group(backend="gloo"))
     if rank == 1:
