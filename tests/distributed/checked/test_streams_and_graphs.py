@@ -137,3 +137,11 @@ def first_delayed_scale(group):
 def test_what_a_replay_could_not_repeat_is_refused(program, message, fresh_group):
     with pytest.raises(RuntimeError, match=message), checker.capture():
         program(fresh_group)
+
+
+def test_a_hooks_first_step_with_residuals_is_refused_in_a_capture(device, fresh_group):
+    model, wrapping = models.seeded(models.Language), {"group": fresh_group}
+    model, _ = models.hooked("ddp", model, device, wrapping, error_feedback=True)
+    loss = models.loss_of(model, device)
+    with pytest.raises(RuntimeError, match="would reset the residuals"), checker.capture():
+        loss.backward()
