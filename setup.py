@@ -82,7 +82,10 @@ class Toolkit:
     def compile(self, source: str, folder: str) -> str:
         output = Path(folder, source + ".o")
         output.parent.mkdir(parents=True, exist_ok=True)
-        targets = [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in self.archs]
+        # Only a family's target, such as 100f, has the instructions that convert FP4.
+        families = re.findall(r"sm_(\d+)f", self._ask("--help"))
+        names = [arch + "f" if arch in families else arch for arch in self.archs]
+        targets = [f"-gencode=arch=compute_{name},code=sm_{name}" for name in names]
         ptx = f"-gencode=arch=compute_{self.archs[-1]},code=compute_{self.archs[-1]}"
         command = [self.nvcc, *NVCC_FLAGS, *targets, ptx, "-c", source, "-o", str(output)]
         print(*command, flush=True)

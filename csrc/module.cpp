@@ -2,7 +2,6 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <algorithm>
 #include <array>
 
 #include "codec/launch.h"
@@ -39,12 +38,15 @@ Table make_table(const Codec& codec, const std::vector<std::array<int64_t, 9>>& 
   return table;
 }
 
-void set_peer_bases(Operands& operands, const std::vector<int64_t>& bases) {
-  // From the lowest, so that no packed offset turns into kOwn.
-  const int64_t lowest = *std::min_element(bases.begin(), bases.end());
-  operands.data = operands.scales = operands.amax = at(lowest);
-  operands.peer_shifts = bases;
-  for (int64_t& shift : operands.peer_shifts) shift -= lowest;
+// Turns addresses into distances from the lowest, so that no packed offset can turn into kOwn.
+// An empty tensor's is 0, and stays so.
+uint8_t* subtract_lowest(std::vector<int64_t>& addresses) {
+  int64_t lowest = 0;
+  for (const int64_t address : addresses) {
+    if (address != 0 && (lowest == 0 || address < lowest)) lowest = address;
+  }
+  for (int64_t& address : addresses) address -= address == 0 ? 0 : lowest;
+  return at(lowest);
 }
 
 void bind_enums(py::module_& module) {
@@ -76,8 +78,16 @@ void bind_operands(py::module_& module) {
       .def(py::init([](uintptr_t tensor, uintptr_t data, uintptr_t scales, uintptr_t amax) {
         return Operands{{at(tensor), at(data), at(scales), at(amax)}, {}, {}};
       }))
-      .def_readwrite("tensors", &Operands::tensors)
-      .def("set_peer_bases", &set_peer_bases)
+      .def("set_tensors",
+           [](Operands& self, std::vector<int64_t> addresses) {
+             self.tensor = subtract_lowest(addresses);
+             self.tensor_shifts = std::move(addresses);
+           })
+      .def("set_messages",
+           [](Operands& self, std::vector<int64_t> addresses) {
+             self.data = self.scales = self.amax = subtract_lowest(addresses);
+             self.peer_shifts = std::move(addresses);
+           })
       .def("set_scale",
            [](Operands& self, uintptr_t scale, uintptr_t seen_amax) {
              self.scale = at<float>(scale);

@@ -87,8 +87,8 @@ struct Buffers {
 };
 
 struct Operands : Buffers {
-  // In place of `tensor`, for a table with homes.
-  std::vector<int64_t> tensors;
+  // For a table with homes, how far each of the plain tensors lies from `tensor`.
+  std::vector<int64_t> tensor_shifts;
   // If each peer has a message of its own, how far each lies above `data`, `scales` and `amax`.
   std::vector<int64_t> peer_shifts;
 

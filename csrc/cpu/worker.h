@@ -74,8 +74,8 @@ class Worker {
     if (matrix.home == nullptr) return operands_.tensor + shift;
     const auto [tensor, offset, peer_stride] = *matrix.home;
     const int64_t first = offset + shift / table_.peer_stride * peer_stride;
-    return reinterpret_cast<uint8_t*>(operands_.tensors[tensor] + first -
-                                      matrix.segment.tensor_offset);
+    return operands_.tensor +
+           (operands_.tensor_shifts[tensor] + first - matrix.segment.tensor_offset);
   }
 
   // Whether the values that get quantized are the plain tensor's own, and no sum.

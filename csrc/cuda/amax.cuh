@@ -26,29 +26,39 @@ FP8COMM_DEVICE float* amax_slot(const Patch& patch, const Peer& peer) {
   return patch.in_large_group() ? group_amax(patch, peer) : nullptr;
 }
 
-__global__ void __launch_bounds__(kLanes << kLogMaxWarps, 2)
-    amax_kernel(const __grid_constant__ Launch launch) {
-  if (peer_index() >= launch.num_peers) return;
-  const Peer peer = launch.peer(peer_index());
-  const Work work(launch);
+FP8COMM_DEVICE void amax_patch(const Work& work, const IndexedPeer& peer) {
   float* const slot = amax_slot(work.patch, peer);
   if (slot == nullptr) return;
-  const Staged source = stage_plain<true>(work, peer.tensor_offset);
+  const Staged source = stage_plain<true>(work, peer);
   raise_amax(slot, survey_steps(source, 0, work.patch.steps).amax);
+}
+
+__global__ void __launch_bounds__(threads_with(64))
+    amax_kernel(const __grid_constant__ Launch launch) {
+  for_each_peer_and_patch<Work, amax_patch>(launch);
 }
 
 enum class Visit { kClear, kTurnIntoScale };
 
-// One thread per patch, of which each slot's first acts.
+// Of each slot's patches, the first acts.
+template <Visit kVisit>
+FP8COMM_DEVICE void visit_slot(const Patch& patch, const Peer& peer) {
+  const Codec& codec = patch.launch.codec;
+  float* const slot = amax_slot(patch, peer);
+  const bool first =
+      patch.launch.large_groups ? patch.starts_a_block() : (patch.row | patch.col) == 0;
+  if (slot == nullptr || !first) return;
+  *slot = kVisit == Visit::kClear ? 0.0f : float_scale(codec.element, *slot, codec.pow2).dec;
+}
+
+// One thread per patch.
 template <Visit kVisit>
 __global__ void visit_slots_kernel(const __grid_constant__ Launch launch) {
-  if (peer_index() >= launch.num_peers) return;
-  const Patch patch(launch, blockIdx.x * blockDim.x + threadIdx.x);
-  float* const slot = amax_slot(patch, launch.peer(peer_index()));
-  const bool first = launch.large_groups ? patch.starts_a_block() : (patch.row | patch.col) == 0;
-  if (slot == nullptr || !first) return;
-  const Codec& codec = launch.codec;
-  *slot = kVisit == Visit::kClear ? 0.0f : float_scale(codec.element, *slot, codec.pow2).dec;
+  for_each_peer(launch, [&](const Peer& peer) {
+    for (uint32_t block = blockIdx.x; block < launch.num_blocks; block += gridDim.x) {
+      visit_slot<kVisit>({launch, launch.first_patch + block * blockDim.x + threadIdx.x}, peer);
+    }
+  });
 }
 
 }  // namespace fp8comm::cuda

@@ -21,11 +21,13 @@ void bind_cuda(py::module_ module) {
   module.def(
       "run",
       [](Kernel kernel, const Layout& layout, uintptr_t image, const Operands& operands, int device,
-         uintptr_t stream) {
-        cuda::run(kernel, layout, reinterpret_cast<const uint8_t*>(image), operands, device,
-                  reinterpret_cast<void*>(stream));
+         uintptr_t stream, uintptr_t scratch) {
+        cuda::run(kernel, layout, reinterpret_cast<const uint8_t*>(image), operands,
+                  reinterpret_cast<int64_t*>(scratch), device, reinterpret_cast<void*>(stream));
       },
-      "kernel"_a, "layout"_a, "image"_a, "operands"_a, "device"_a, "stream"_a, WithoutGil());
+      "kernel"_a, "layout"_a, "image"_a, "operands"_a, "device"_a, "stream"_a, "scratch"_a = 0,
+      WithoutGil());
+  module.def("scratch_bytes", &cuda::scratch_bytes, "operands"_a);
   module.def("load", &cuda::load, "layout"_a, "device"_a, WithoutGil());
   module.def("runtime_version", &cuda::runtime_version);
   module.def("driver_version", &cuda::driver_version);

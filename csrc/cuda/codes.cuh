@@ -15,6 +15,14 @@
 #endif
 #endif
 
+// Only Blackwell's family targets, such as sm_100f, convert FP4.
+#if __CUDA_ARCH_FAMILY_SPECIFIC__ >= 1000
+#define FP8COMM_HARDWARE_FP4 true
+#endif
+#ifdef FP8COMM_HARDWARE_FP4
+#include <cuda_fp4.h>
+#endif
+
 namespace fp8comm::cuda {
 
 template <Element kElement>
@@ -23,13 +31,47 @@ using Codes = uint32_t[kElement == Element::kE2M1 ? kChunk / 8 : kChunk / 4];
 // Adding this rounds to an integer, ties to even, and leaves it in the low bits.
 constexpr float kRounder = 0x1.8p23f;
 
+// The low bytes of four words, as one.
+FP8COMM_DEVICE uint32_t low_bytes(const uint32_t (&words)[4]) {
+  return __byte_perm(__byte_perm(words[0], words[1], 0x40), __byte_perm(words[2], words[3], 0x40),
+                     0x5410);
+}
+
+// In its low byte, the code of a magnitude of at most MAX, or of NaN. It has no branch.
+template <Element kElement>
+FP8COMM_DEVICE uint32_t round_fp8(uint32_t magnitude) {
+  constexpr Grid kGrid = grid_of(kElement);
+  constexpr int kDropped = 23 - kGrid.mantissa;
+  constexpr uint32_t kSmallestNormal = (kGrid.min_exponent + 127) << 23;
+  constexpr uint32_t kBias = (kSmallestNormal >> kDropped) - (1 << kGrid.mantissa);
+  // NaN becomes the value that its code would have as a number.
+  const uint32_t size = min(magnitude, (kFp8Nan + kBias) << kDropped);
+  const uint32_t exponent = max(size, kSmallestNormal) & kInfBits;
+  // Adding a power of two whose last place is the type's step makes the adder do the rounding.
+  const uint32_t steps = to_bits(fmaf(from_bits(exponent), 1 << kDropped, from_bits(size)));
+  return steps + ((exponent - kSmallestNormal) >> kDropped);
+}
+
 template <Element kElement>
 FP8COMM_DEVICE uint32_t encode_fp8_pair(float low, float high) {
+  constexpr auto kKind = kElement == Element::kE4M3 ? __NV_E4M3 : __NV_E5M2;
+  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, kKind);
+}
+
+template <Element kElement>
+FP8COMM_DEVICE uint32_t encode_fp8_word(const float* scaled) {
   if (FP8COMM_HARDWARE_FP8) {
-    constexpr auto kKind = kElement == Element::kE4M3 ? __NV_E4M3 : __NV_E5M2;
-    return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, kKind);
+    return encode_fp8_pair<kElement>(scaled[0], scaled[1]) |
+           encode_fp8_pair<kElement>(scaled[2], scaled[3]) << 16;
   }
-  return encode<kElement>(low) | encode<kElement>(high) << 8;
+  uint32_t sizes[4], signs = 0;
+#pragma unroll
+  for (int i = 3; i >= 0; --i) {
+    const float clamped = clamp_or_nan(scaled[i], grid_of(kElement).max);
+    sizes[i] = round_fp8<kElement>(magnitude_bits(clamped));
+    signs = __funnelshift_l(to_bits(clamped), signs, 8);
+  }
+  return low_bytes(sizes) | (signs & 0x80808080u);
 }
 
 // kRounder's bits plus the code's magnitude. The code rises by 4 from 0 to 2, by 2 from there to 4
@@ -46,6 +88,14 @@ FP8COMM_DEVICE uint32_t round_e2m1(float scaled) {
 template <Element kElement>
 FP8COMM_DEVICE uint32_t encode_word(const float* scaled) {
   if constexpr (kElement == Element::kE2M1) {
+#ifdef FP8COMM_HARDWARE_FP4
+    if (FP8COMM_HARDWARE_FP4) {
+      const auto pair = [&](int i) -> uint32_t {
+        return __nv_cvt_float2_to_fp4x2({scaled[i], scaled[i + 1]}, __NV_E2M1, cudaRoundNearest);
+      };
+      return low_bytes({pair(0), pair(2), pair(4), pair(6)});
+    }
+#endif
     uint32_t sizes = 0, signs = 0;
 #pragma unroll
     for (int i = 7; i >= 0; --i) {
@@ -55,13 +105,10 @@ FP8COMM_DEVICE uint32_t encode_word(const float* scaled) {
     return (sizes - to_bits(kRounder) * 0x11111111u) | (signs & 0x88888888u);
   } else if constexpr (kElement == Element::kInt8) {
     // No clamp: the scale comes from the block itself, so nothing reaches 127.5.
-    const auto pair = [&](int i) {
-      return __byte_perm(to_bits(scaled[i] + kRounder), to_bits(scaled[i + 1] + kRounder), 0x40);
-    };
-    return __byte_perm(pair(0), pair(2), 0x5410);
+    const auto code = [&](int i) { return to_bits(scaled[i] + kRounder); };
+    return low_bytes({code(0), code(1), code(2), code(3)});
   } else {
-    return encode_fp8_pair<kElement>(scaled[0], scaled[1]) |
-           encode_fp8_pair<kElement>(scaled[2], scaled[3]) << 16;
+    return encode_fp8_word<kElement>(scaled);
   }
 }
 
@@ -83,6 +130,9 @@ FP8COMM_DEVICE void mark_fp8_nans(uint32_t elements, uint32_t (&codes)[kChunk / 
 // Moving a code's bits into a float16 gives its value divided by this power of two.
 template <Element kElement>
 FP8COMM_DEVICE float widening_loss() {
+#ifdef FP8COMM_HARDWARE_FP4
+  if (kElement == Element::kE2M1 && FP8COMM_HARDWARE_FP4) return 1.0f;
+#endif
   if (kElement == Element::kE2M1) return 0x1p14f;
   return kElement == Element::kE4M3 && !FP8COMM_HARDWARE_FP8 ? 0x1p8f : 1.0f;
 }
@@ -94,7 +144,7 @@ FP8COMM_DEVICE uint32_t spread_pair(uint32_t word, int pair) {
 
 FP8COMM_DEVICE float2 widen_e4m3_pair(uint32_t word, int pair) {
   if (FP8COMM_HARDWARE_FP8) {
-    const auto codes = static_cast<__nv_fp8x2_storage_t>(word >> 16 * pair);
+    const __nv_fp8x2_storage_t codes = half_of(word, pair);
     return from_float16_pair(bit_cast<uint32_t>(__nv_cvt_fp8x2_to_halfraw2(codes, __NV_E4M3)));
   }
   const uint32_t codes = spread_pair(word, pair), sizes = codes & 0x7F007F00u;
@@ -106,15 +156,27 @@ FP8COMM_DEVICE float2 widen_e4m3_pair(uint32_t word, int pair) {
 template <Element kElement>
 FP8COMM_DEVICE void widen_word(uint32_t word, float* values) {
   if constexpr (kElement == Element::kE2M1) {
+#ifdef FP8COMM_HARDWARE_FP4
+    if (FP8COMM_HARDWARE_FP4) {
 #pragma unroll
-    for (int odd = 0; odd < 2; ++odd) {
-      const uint32_t nibbles = odd ? word : word << 4;
-      const uint32_t bytes = (nibbles & 0x80808080u) | (nibbles >> 3 & 0x0E0E0E0Eu);
-#pragma unroll
-      for (int pair = 0; pair < 2; ++pair) {
-        const float2 two = from_float16_pair(spread_pair(bytes, pair));
-        values[4 * pair + odd] = two.x, values[4 * pair + odd + 2] = two.y;
+      for (int pair = 0; pair < 4; ++pair) {
+        const auto codes = static_cast<__nv_fp4x2_storage_t>(word >> 8 * pair);
+        const float2 two =
+            from_float16_pair(bit_cast<uint32_t>(__nv_cvt_fp4x2_to_halfraw2(codes, __NV_E2M1)));
+        values[2 * pair] = two.x, values[2 * pair + 1] = two.y;
       }
+      return;
+    }
+#endif
+    // With a code in bits 9 to 12 of a float16, adding 0x7000 carries its sign up to bit 15.
+    const uint32_t even = word & 0x0F0F0F0Fu, odd = word & 0xF0F0F0F0u;
+    constexpr uint32_t kCarry = 0x70007000u;
+    const uint32_t moved[] = {multiply_add(even, 1 << 9, kCarry), multiply_add(odd, 1 << 5, kCarry),
+                              multiply_add(even, 1 << 1, kCarry), (odd >> 3) + kCarry};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 two = from_float16_pair(moved[i] & 0x8E008E00u);
+      values[i] = two.x, values[i + 4] = two.y;
     }
   } else if constexpr (kElement == Element::kInt8) {
 #pragma unroll
@@ -132,30 +194,44 @@ FP8COMM_DEVICE void widen_word(uint32_t word, float* values) {
   }
 }
 
+template <Element kElement>
+FP8COMM_DEVICE void widen_chunk(const Codes<kElement>& codes, Values& values) {
+  constexpr int kWords = sizeof codes / sizeof codes[0];
+#pragma unroll
+  for (int i = 0; i < kWords; ++i) widen_word<kElement>(codes[i], &values[i * kChunk / kWords]);
+}
+
+// Whether no widened code times this factor reaches the limit. e5m2 has a code for Inf.
+template <Element kElement>
+FP8COMM_DEVICE bool is_ordinary(float factor, float limit) {
+  const float largest = 2.0f * grid_of(kElement).max / widening_loss<kElement>();
+  return kElement != Element::kE5M2 && fabsf(factor) <= limit / fmaxf(largest, 1.0f);
+}
+
 // Takes any codes and any `dec`.
 template <Element kElement>
 FP8COMM_DEVICE void decode_chunk(const Codes<kElement>& codes, float dec, float limit,
                                  Values& values) {
-  constexpr int kWords = sizeof codes / sizeof codes[0];
-#pragma unroll
-  for (int i = 0; i < kWords; ++i) widen_word<kElement>(codes[i], &values[i * kChunk / kWords]);
-
+  widen_chunk<kElement>(codes, values);
   const float loss = widening_loss<kElement>(), factor = dec * loss;
-  const float largest = (kElement == Element::kInt8 ? 128.0f : grid_of(kElement).max) / loss;
-  // An ordinary scale cannot reach the limit, except with e5m2's code for Inf.
-  if (kElement != Element::kE5M2 && fabsf(factor) * largest <= limit) {
+  if (is_ordinary<kElement>(factor, limit)) {
     change_each(values, [&](float value) { return value * factor; });
   } else {
-    change_each(values, [&](float value) {
-      return min_or_nan(max_or_nan(value * loss * dec, -limit), limit);
-    });
+    change_each(values, [&](float value) { return clamp_or_nan(value * loss * dec, limit); });
   }
 }
 
-// For NVFP4's block scales.
+// `mx_dec`: the byte 0xFF first gives Inf, and Inf * 0 is NaN.
+FP8COMM_DEVICE float device_mx_dec(uint32_t stored) {
+  const float dec = fmaxf(from_bits(stored << 23), 0x1p-127f);
+  return fmaf(dec, 0.0f, dec);
+}
+
+// For NVFP4's block scales, which are from 0 to MAX.
 struct DeviceE4M3 {
   static FP8COMM_DEVICE uint32_t code(float value) {
-    return encode_fp8_pair<Element::kE4M3>(value, 0.0f);
+    if (FP8COMM_HARDWARE_FP8) return encode_fp8_pair<Element::kE4M3>(value, 0.0f);
+    return round_fp8<Element::kE4M3>(magnitude_bits(value)) & 0xFF;
   }
   static FP8COMM_DEVICE float value(uint32_t code) {
     return widen_e4m3_pair(code, 0).x * widening_loss<Element::kE4M3>();

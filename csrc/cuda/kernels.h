@@ -11,11 +11,15 @@ namespace fp8comm::cuda {
 // previous one back without creating a context on a device that was never used.
 
 // Enqueues the kernel. `image` is the device's copy of `layout.image()`, unless that is inline.
+// `scratch` is device memory of `scratch_bytes`, which the stream may reuse afterwards.
 void run(Kernel kernel, const Layout& layout, const uint8_t* image, const Operands& operands,
-         int device, void* stream);
+         int64_t* scratch, int device, void* stream);
 
 // Loads the machine code that the layout needs, which a first launch would otherwise wait for.
 void load(const Layout& layout, int device);
+
+// 0, unless the operands have more base addresses than fit into a kernel's arguments.
+int64_t scratch_bytes(const Operands& operands);
 
 // As CUDA writes versions: 13000 is 13.0. Without a driver, its version is 0.
 int runtime_version();

@@ -9,7 +9,9 @@ namespace fp8comm::cuda {
 namespace {
 
 constexpr int64_t kMaxPatches = int64_t{1} << 31;
-constexpr int kLogTileWidth = 3;  // In chunks: the widest fixed block.
+constexpr int kAlignment = 16;
+constexpr int64_t kMinAlignedBody = 1 << 20;  // Less does not pay for its tail's launch.
+constexpr int kLogTileWidth = 3;              // In chunks: the widest fixed block.
 
 int64_t ceil_div(int64_t numerator, int64_t denominator) {
   return (numerator + denominator - 1) / denominator;
@@ -24,6 +26,8 @@ int ceil_log2(int64_t value) {
   while (int64_t{1} << log < value) ++log;
   return log;
 }
+
+int scale_size(const Codec& codec) { return codec.rule == Rule::kFloat ? sizeof(float) : 1; }
 
 BlockShape block_shape(const Codec& codec) {
   if (codec.block_rows == kWhole || codec.rule == Rule::kNone) return {kLogWhole, kLogWhole, 0};
@@ -59,7 +63,7 @@ Tiling reshape(const Codec& codec, Segment segment) {
                        : codec.element == Element::kE2M1 ? ceil_div(segment.cols, 2)
                                                          : segment.cols;
   const int64_t blocks = codec.block_cols == kWhole ? 1 : ceil_div(segment.cols, codec.block_cols);
-  tiling.scale_stride = blocks * (codec.rule == Rule::kFloat ? sizeof(float) : 1);
+  tiling.scale_stride = blocks * scale_size(codec);
   tiling.tensor_offset = segment.tensor_offset;
   tiling.data_offset = segment.data_offset;
   tiling.scale_offset = segment.scale_offset;
@@ -68,38 +72,14 @@ Tiling reshape(const Codec& codec, Segment segment) {
   return tiling;
 }
 
-// Wide patches touch memory best, so a narrower one must save an eighth of the warps.
+// Wide patches touch memory best, so narrow ones must save an eighth of the warps. At 128 columns,
+// they still hold whole blocks.
 int thriftiest_width(int64_t rows, int64_t chunks) {
   const auto patches = [&](int log_width) {
     return ceil_div(rows, kSlots >> log_width) * ceil_div(chunks, 1 << log_width);
   };
-  const int widest = std::min(ceil_log2(chunks), kLogSlots);
-  int best = widest;
-  // Stopping at 128 columns keeps every block inside one patch.
-  for (int log_width = widest - 1; log_width >= kLogTileWidth; --log_width) {
-    if (8 * patches(log_width) <= 7 * patches(best)) best = log_width;
-  }
-  return best;
-}
-
-// Chooses the patches' shape and returns their number.
-int64_t cut(const Codec& codec, const BlockShape& block, Tiling& tiling) {
-  const int64_t chunks = ceil_div(tiling.cols, kChunk);
-  const bool row_blocks = codec.block_rows == 1 && codec.block_cols == kWhole;
-  if (codec.block_rows > 1) {
-    // As high as a tile, if that leaves it as wide as one.
-    tiling.log_width = std::clamp(kLogSlots - block.log_rows, block.log_chunks, kLogTileWidth);
-    tiling.log_group = block.log_stack;
-  } else if (row_blocks) {
-    tiling.log_width = std::min(ceil_log2(chunks), kLogSlots);
-    tiling.log_group = ceil_log2(chunks) - tiling.log_width;
-  } else {
-    tiling.log_width = thriftiest_width(tiling.rows, chunks);
-  }
-  int64_t across = ceil_div(chunks, 1 << tiling.log_width);
-  if (row_blocks && tiling.log_group <= kLogMaxWarps) across = round_up(across, tiling.log_group);
-  tiling.patches_across = static_cast<uint32_t>(across);
-  return across * round_up(ceil_div(tiling.rows, kSlots >> tiling.log_width), block.log_stack);
+  const int narrow = std::min(ceil_log2(chunks), kLogTileWidth);
+  return 8 * patches(narrow) <= 7 * patches(kLogSlots) ? narrow : kLogSlots;
 }
 
 BlockSlots block_slots(const BlockShape& block, int log_patch_width) {
@@ -107,6 +87,72 @@ BlockSlots block_slots(const BlockShape& block, int log_patch_width) {
   const int log_height = std::min(block.log_rows, kLogSlots - log_patch_width);
   const int slot_bits = ((1 << log_width) - 1) | ((1 << log_height) - 1) << log_patch_width;
   return {slot_bits / kLanes + 1, slot_bits % kLanes, log_width, log_height};
+}
+
+// Chooses the patches' shape.
+Tiling cut(const Codec& codec, const BlockShape& block, Tiling tiling) {
+  const int64_t chunks = ceil_div(tiling.cols, kChunk);
+  if (codec.block_rows > 1) {
+    // As high as a tile, if that leaves it as wide as one.
+    tiling.log_width = std::clamp(kLogSlots - block.log_rows, block.log_chunks, kLogTileWidth);
+    tiling.log_group = block.log_stack;
+  } else if (codec.block_rows == 1 && codec.block_cols == kWhole) {
+    tiling.log_width = std::min(ceil_log2(chunks), kLogSlots);
+    tiling.log_group = ceil_log2(chunks) - tiling.log_width;
+  } else {
+    tiling.log_width = thriftiest_width(tiling.rows, chunks);
+  }
+  tiling.block = block_slots(block, tiling.log_width);
+  return tiling;
+}
+
+int64_t count_across(const Codec& codec, const Tiling& tiling) {
+  const int64_t across = ceil_div(tiling.cols, kChunk << tiling.log_width);
+  const bool shares_rows = codec.block_rows == 1 && tiling.log_group <= kLogMaxWarps;
+  return shares_rows ? round_up(across, tiling.log_group) : across;
+}
+
+// Whether each of its rows starts on a boundary, wherever a peer or an addend may have it.
+bool has_aligned_rows(const Table& table, size_t index, const Tiling& tiling, int64_t peer_bits) {
+  int64_t bits = tiling.data_offset | table.addends[0];
+  if (table.homes.empty()) {
+    bits |= tiling.tensor_offset | peer_bits;
+  } else {
+    bits |= table.homes[index].offset | table.homes[index].peer_stride;
+  }
+  if (tiling.rows > 1) bits |= tiling.row_stride;
+  return bits % kAlignment == 0 && tiling.run_gap == 0;
+}
+
+// They count in 32 bits, and need slots and scales that lie evenly from step to step.
+bool suits_aligned_kernels(const Tiling& tiling) {
+  const bool is_even = (tiling.log_width == kLogSlots || tiling.log_width <= kLogTileWidth) &&
+                       tiling.block.steps != 2;
+  const bool is_small = tiling.rows == 1 ? tiling.cols < int64_t{kChunk} << 30
+                                         : tiling.rows < 1 << 30 &&
+                                               std::max(tiling.row_stride, tiling.cols) < 1 << 24;
+  return tiling.cols % kChunk == 0 && tiling.log_group <= kLogMaxWarps && is_even && is_small;
+}
+
+Tiling with_steps(const Codec& codec, const BlockShape& block, Tiling tiling) {
+  const int64_t rows = kLanes >> tiling.log_width, chunks = rows == 0 ? kLanes : 0;
+  tiling.chunks = static_cast<int32_t>(tiling.cols / kChunk);
+  tiling.plain_step = rows * tiling.row_stride + chunks * kChunk * item_size(codec.dtype);
+  tiling.data_step =
+      rows * tiling.data_stride + chunks * kChunk / (codec.element == Element::kE2M1 ? 2 : 1);
+  tiling.scale_step = (rows >> block.log_rows) * tiling.scale_stride +
+                      (chunks >> block.log_chunks) * scale_size(codec);
+  return tiling;
+}
+
+// A single row without its first `cols`, which are whole blocks.
+Tiling tail_of(const Codec& codec, Tiling row, int64_t cols) {
+  row.cols -= cols;
+  row.tensor_offset += cols * item_size(codec.dtype);
+  row.data_offset += codec.element == Element::kE2M1 ? cols / 2 : cols;
+  if (codec.block_cols != kWhole) row.scale_offset += cols / codec.block_cols * scale_size(codec);
+  row.sum_skip = cols;
+  return row;
 }
 
 template <typename T>
@@ -117,38 +163,85 @@ void append(std::string& image, const std::vector<T>& list) {
 }  // namespace
 
 Layout::Layout(const Table& table)
-    : peers(table.peers), addends(table.addends), codec(table.codec), block(block_shape(codec)) {
-  for (size_t index = 0; index < peers.size(); ++index) {
-    if (peers[index].packed_offset != kOwn) continue;
-    if (own_peer >= 0) throw std::invalid_argument("the CUDA kernels take at most one OWN peer");
-    own_peer = static_cast<int>(index);
+    : peers(table.peers),
+      addends(table.addends),
+      codec(table.codec),
+      block(block_shape(codec)),
+      first_peer(table.first_peer),
+      max_sms(table.max_sms),
+      has_one_segment(table.segments.size() == 1) {
+  int64_t plain_bits = 0, packed_bits = 0;
+  for (const Peer& peer : table.peers) {
+    const bool is_own = peer.packed_offset == kOwn;
+    if (is_own && own_peer >= 0)
+      throw std::invalid_argument("the CUDA kernels take at most one OWN peer");
+    if (is_own) own_peer = static_cast<int>(peer_numbers.size());
+    plain_bits |= peer.tensor_offset;
+    packed_bits |= is_own ? 0 : peer.packed_offset;
+    peer_numbers.push_back(peer.tensor_offset / table.peer_stride);
   }
-  int64_t patches = 0;
-  for (const Segment& segment : table.segments) {
-    Tiling tiling = reshape(codec, segment);
-    const int64_t count = cut(codec, block, tiling);
-    tiling.block = block_slots(block, tiling.log_width);
+  // `exact` only moves bytes, which the general kernels do at no cost in instructions.
+  const bool may_align = codec.element != Element::kExact && packed_bits % kAlignment == 0;
+  const bool may_split = codec.block_rows == kWhole || codec.block_cols != kWhole;
+
+  std::vector<Tiling> aligned_tilings, edge_tilings;
+  for (size_t index = 0; index < table.segments.size(); ++index) {
+    Tiling tiling = reshape(codec, table.segments[index]);
+    tiling.segment = static_cast<int32_t>(index);
+    if (!table.homes.empty()) {
+      const auto [tensor, offset, peer_stride] = table.homes[index];
+      relocations.push_back(
+          {tensor, offset - tiling.tensor_offset, peer_stride - table.peer_stride});
+    }
+    strides_are_whole_elements &=
+        (tiling.row_stride | tiling.run_gap) % item_size(codec.dtype) == 0;
+    const bool starts_aligned = may_align && has_aligned_rows(table, index, tiling, plain_bits);
+    if (starts_aligned && may_split && tiling.rows == 1 && tiling.cols > kMinAlignedBody &&
+        tiling.cols % kChunk != 0) {
+      const int64_t body = tiling.cols / kPatchElements * kPatchElements;
+      edge_tilings.push_back(cut(codec, block, tail_of(codec, tiling, body)));
+      tiling.cols = body;
+    }
+    tiling = cut(codec, block, tiling);
+    if (starts_aligned && suits_aligned_kernels(tiling)) {
+      aligned_tilings.push_back(with_steps(codec, block, tiling));
+      sums_are_aligned &= tiling.sum_offset % kAlignment == 0;
+    } else {
+      edge_tilings.push_back(tiling);
+    }
+  }
+  aligned = append_tilings(aligned_tilings, 0);
+  // No thread block of either launch reaches into the other's patches.
+  edges = append_tilings(edge_tilings,
+                         edge_tilings.empty() ? aligned.end : round_up(aligned.end, kLogMaxWarps));
+}
+
+Patches Layout::append_tilings(const std::vector<Tiling>& more, int64_t begin) {
+  int64_t end = begin;
+  uint64_t log_groups = 0;
+  for (Tiling tiling : more) {
     // A group that shares its amax through shared memory must not straddle two thread blocks.
-    if (tiling.log_group <= kLogMaxWarps) patches = round_up(patches, tiling.log_group);
-    tiling.first_patch = static_cast<uint32_t>(patches);
-    patches += count;
-    if (patches >= kMaxPatches) {
+    if (tiling.log_group <= kLogMaxWarps) end = round_up(end, tiling.log_group);
+    tiling.first_patch = static_cast<uint32_t>(end);
+    const int64_t across = count_across(codec, tiling);
+    tiling.patches_across = static_cast<uint32_t>(across);
+    end += across * round_up(ceil_div(tiling.rows, kSlots >> tiling.log_width), block.log_stack);
+    if (end >= kMaxPatches) {
       throw std::length_error(
           "the CUDA kernels take fewer than 2^31 patches of up to 2,048 elements per peer, but "
           "this table has " +
-          std::to_string(patches) + " or more; split the tensor");
+          std::to_string(end) + " or more; split the tensor");
     }
     tilings.push_back(tiling);
     first_patches.push_back(tiling.first_patch);
     log_groups |= uint64_t{1} << tiling.log_group;
-    strides_are_whole_elements &=
-        (tiling.row_stride | tiling.run_gap) % item_size(codec.dtype) == 0;
   }
-  num_patches = static_cast<uint32_t>(patches);
+  return {static_cast<uint32_t>(begin), static_cast<uint32_t>(end), log_groups};
 }
 
 bool Layout::is_inline() const {
-  return tilings.size() == 1 && peers.size() <= kMaxInline && addends.size() <= kMaxInline;
+  return has_one_segment && relocations.empty() && peers.size() <= kMaxInline &&
+         addends.size() <= kMaxInline;
 }
 
 std::string Layout::image() const {
@@ -156,6 +249,8 @@ std::string Layout::image() const {
   append(image, tilings);
   append(image, peers);
   append(image, addends);
+  append(image, relocations);
+  append(image, peer_numbers);
   append(image, first_patches);
   return image;
 }

@@ -1,33 +1,30 @@
 // Plain values to codes and scales.
 #pragma once
 
-#include "codec/stochastic.h"
 #include "cuda/amax.cuh"
 #include "cuda/codes.cuh"
+#include "cuda/stochastic.cuh"
 
 namespace fp8comm::cuda {
 
 template <Element kElement>
-FP8COMM_DEVICE Scale block_scale(const Codec& codec, float amax, NvTensorScale tensor,
+FP8COMM_DEVICE Scale block_scale(Rule rule, const Codec& codec, float amax, NvTensorScale tensor,
                                  bool stochastic) {
-  if (kElement != Element::kInt8 && codec.rule == Rule::kMx) {
+  if (kElement != Element::kInt8 && rule == Rule::kMx) {
     return mx_scale(kElement, amax, codec.floor_scale);
   }
   if (kElement == Element::kE2M1) return nv_scale<DeviceE4M3>(amax, tensor, stochastic);
   return float_scale(kElement, amax, codec.pow2);
 }
 
-// The amax of a row or tile that several warps hold. Every warp of the thread block must call it.
-FP8COMM_DEVICE float share_amax(const Work& work, Staged source) {
-  const Patch& patch = work.patch;
-  const Launch& launch = patch.launch;
-  const bool shares = patch.tiling.log_group > 0 && !patch.in_large_group();
+// The amax of a row or tile that a group of warps holds. Every warp of the block must call it.
+FP8COMM_DEVICE float share_amax(const Launch& launch, int warp, int log_group, float lane_amax) {
   float* const amaxes = &Stage{launch.stages.warp_bytes << launch.log_warps}.word<float>(0);
-  const float own = max_over_warp(survey_steps(source, 0, shares ? patch.steps : 0).amax);
-  if (lane() == 0) amaxes[work.warp] = own;
+  const float own = max_over_warp(lane_amax);
+  __syncthreads();  // Other warps may still be reading those of the last turn.
+  if (lane() == 0) amaxes[warp] = own;
   __syncthreads();
-  const int members = shares ? 1 << patch.tiling.log_group : 1;
-  return max_over_warp(amaxes[work.warp ^ (lane() & (members - 1))]);
+  return max_over_warp(amaxes[warp ^ (lane() & ((1 << log_group) - 1))]);
 }
 
 FP8COMM_DEVICE void stage_scale(const Work& work, int slot, uint32_t stored) {
@@ -39,15 +36,10 @@ FP8COMM_DEVICE void stage_scale(const Work& work, int slot, uint32_t stored) {
   }
 }
 
-FP8COMM_DEVICE void snap_chunk(Element element, const Patch& patch, const Rect& plain, int slot,
-                               Values& scaled) {
-  const Launch& launch = patch.launch;
+// Of the first element of a slot.
+FP8COMM_DEVICE uint64_t element_index(const Launch& launch, const Rect& flat, int slot) {
   const int log_bytes = log_size(launch.codec.dtype), at = slot * kChunk << log_bytes;
-  const int64_t offset = plain.start - launch.operands.tensor +
-                         plain.row_offset(at >> plain.log_pitch) + plain.column(at);
-  const uint64_t key = *launch.operands.key, index = offset >> log_bytes;
-#pragma unroll
-  for (int i = 0; i < kChunk; ++i) scaled[i] = snap(element, scaled[i], uniform(key, index + i));
+  return (flat.find<uint8_t>(at) - launch.operands.tensor) >> log_bytes;
 }
 
 // Replaces a staged float32 chunk by what its codes lose.
@@ -71,19 +63,16 @@ FP8COMM_DEVICE void flush_residual(const Work& work, Staged loss, const Peer& pe
   rewrite(loss, residual, work.patch.steps, [&](Values& values) {
     change_each(values, [&](float value) { return fabsf(value) < too_large ? value : 0.0f; });
   });
-  flush(work.patch.residual(peer.tensor_offset), residual.stage);
+  flush(work.patch.residual(peer), residual.stage);
 }
 
 // `kExtras` adds stochastic rounding and error feedback, which need more registers.
 template <Element kElement, bool kExtras>
-__global__ void __launch_bounds__(kLanes << kLogMaxWarps, kExtras ? 1 : 2)
-    pack_kernel(const __grid_constant__ Launch launch) {
+FP8COMM_DEVICE void pack_patch(const Work& work, const IndexedPeer& peer) {
+  const Patch& patch = work.patch;
+  const Launch& launch = patch.launch;
   const Codec& codec = launch.codec;
   const Buffers& operands = launch.operands;
-  if (peer_index() >= launch.num_peers) return;
-  const Peer peer = launch.peer(peer_index());
-  const Work work(launch);
-  const Patch& patch = work.patch;
   const bool stochastic = kExtras && operands.key != nullptr;
   const bool feedback = kExtras && operands.residual != nullptr;
 
@@ -100,9 +89,13 @@ __global__ void __launch_bounds__(kLanes << kLogMaxWarps, kExtras ? 1 : 2)
     } else if (one_scale && patch.in_large_group()) {
       known = *group_amax(patch, peer);
     }
-    source = stage_plain<kExtras>(work, peer.tensor_offset);
+    source = stage_plain<kExtras>(work, peer);
   }
-  if (is_fp8(kElement) && launch.shares_amax) known = fmaxf(known, share_amax(work, source));
+  if (is_fp8(kElement) && launch.shares_amax) {
+    const int log_group = patch.in_large_group() ? 0 : patch.tiling.log_group;
+    const Survey own = survey_steps(source, 0, log_group > 0 ? patch.steps : 0);
+    known = fmaxf(known, share_amax(launch, work.warp, log_group, own.amax));
+  }
   if (patch.steps == 0) return;
 
   Scale scale = {};
@@ -114,7 +107,8 @@ __global__ void __launch_bounds__(kLanes << kLogMaxWarps, kExtras ? 1 : 2)
   }
 
   const BlockSlots& block = patch.tiling.block;
-  const Rect plain = stochastic ? patch.plain(peer.tensor_offset) : Rect{};
+  const Rect flat = stochastic ? patch.flat(peer.tensor_offset) : Rect{};
+  const uint64_t key = stochastic ? *operands.key : 0;
   float lane_amax = 0.0f;
 #pragma unroll 1
   for (int step = 0; step < patch.steps; ++step) {
@@ -127,8 +121,8 @@ __global__ void __launch_bounds__(kLanes << kLogMaxWarps, kExtras ? 1 : 2)
     if (!one_scale && (step & (block.steps - 1)) == 0) {
       const Survey own =
           survey_steps(source, step + 1, min(step + block.steps, patch.steps), chunk);
-      scale = block_scale<kElement>(codec, max_over_lanes(own.amax, block.lane_bits), tensor,
-                                    stochastic);
+      scale = block_scale<kElement>(codec.rule, codec, max_over_lanes(own.amax, block.lane_bits),
+                                    tensor, stochastic);
       if (!is_fp8(kElement) && !codec.zero_nonfinite && __any_sync(kAllLanes, own.nonfinite)) {
         if (max_over_lanes(own.nonfinite != 0, block.lane_bits) > 0.0f) {
           scale = {nan_scale(codec.rule), scale.enc, from_bits(kNanBits)};
@@ -138,7 +132,7 @@ __global__ void __launch_bounds__(kLanes << kLogMaxWarps, kExtras ? 1 : 2)
     }
 
     change_each(values, [&](float value) { return value * scale.enc; });
-    if (stochastic) snap_chunk(kElement, patch, plain, slot, values);
+    if (stochastic) snap_chunk<kElement>(key, element_index(launch, flat, slot), values);
     Codes<kElement> codes;
     encode_chunk<kElement>(values, codes);
     if constexpr (is_fp8(kElement)) {
@@ -161,16 +155,12 @@ __global__ void __launch_bounds__(kLanes << kLogMaxWarps, kExtras ? 1 : 2)
   if (feedback) flush_residual(work, source, peer);
 }
 
-__global__ void __launch_bounds__(kLanes << kLogMaxWarps, 2)
-    pack_exact_kernel(const __grid_constant__ Launch launch) {
-  if (peer_index() >= launch.num_peers) return;
-  const Peer peer = launch.peer(peer_index());
-  const Work work(launch);
+FP8COMM_DEVICE void pack_exact_patch(const Work& work, const IndexedPeer& peer) {
   if (work.patch.steps == 0) return;
-  const Codec& codec = launch.codec;
+  const Codec& codec = work.patch.launch.codec;
   const bool zeroes = codec.zero_nonfinite && codec.dtype != DType::kBytes;
 
-  Staged staged = stage_plain<false>(work, peer.tensor_offset);
+  Staged staged = stage_plain<false>(work, peer);
   if (staged.dtype != codec.wire_dtype || zeroes) {
     const Staged wire = {work.spare, codec.wire_dtype};
     rewrite(staged, wire, work.patch.steps, [&](Values& values) {
@@ -179,6 +169,17 @@ __global__ void __launch_bounds__(kLanes << kLogMaxWarps, 2)
     staged = wire;
   }
   flush(work.patch.data<Element::kExact>(peer.packed_offset), staged.stage);
+}
+
+template <Element kElement, bool kExtras>
+__global__ void __launch_bounds__(threads_with(kExtras ? 128 : 80))
+    pack_kernel(const __grid_constant__ Launch launch) {
+  for_each_peer_and_patch<Work, pack_patch<kElement, kExtras>>(launch);
+}
+
+__global__ void __launch_bounds__(threads_with(64))
+    pack_exact_kernel(const __grid_constant__ Launch launch) {
+  for_each_peer_and_patch<Work, pack_exact_patch>(launch);
 }
 
 }  // namespace fp8comm::cuda

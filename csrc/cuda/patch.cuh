@@ -16,6 +16,10 @@ struct Stages {
   int warp_bytes;
 };
 
+struct IndexedPeer : Peer {
+  int index;
+};
+
 struct Launch {
   Codec codec;
   BlockShape block;
@@ -24,23 +28,47 @@ struct Launch {
   int log_warps;      // Per thread block. A larger group finds its amax in a launch of its own.
   bool shares_amax;   // Whether any group's warps meet in shared memory.
   bool large_groups;  // Whether `amax` and `visit_slots` serve those larger groups, not segments.
+  uint32_t first_patch;
+  uint32_t num_blocks;  // For each peer. The grid may have fewer, which then take turns.
   int num_segments;
   int num_peers;
   int num_addends;
   int own_peer;
+  int first_peer;
+  int sum_size;  // Of an element.
+  int64_t first_addend;
 
   // The table is either in device memory or, if these are null, in the fields below them.
   const Tiling* tilings;
   const Peer* peers;
   const int64_t* addends;
+  const Relocation* relocations;
+  const int64_t* peer_numbers;
   const uint32_t* first_patches;
-  Tiling inline_tiling;
+  Tiling inline_tilings[2];  // One segment, or its body and its tail.
   Peer inline_peers[kMaxInline];
   int64_t inline_addends[kMaxInline];
 
-  FP8COMM_DEVICE Peer peer(int index) const {
-    if (tilings != nullptr) return peers[index];
-    return inline_peers[index];
+  // Likewise the operands' shifts: those of the plain tensors, then those of the peers' messages.
+  int num_tensor_shifts;
+  bool has_peer_shifts;
+  const int64_t* shifts;
+  int64_t inline_shifts[kMaxInlineShifts];
+
+  FP8COMM_DEVICE int64_t shift(int index) const {
+    if (shifts != nullptr) return shifts[index];
+    return inline_shifts[index];
+  }
+
+  FP8COMM_DEVICE IndexedPeer peer(int index) const {
+    Peer peer;
+    if (tilings != nullptr) {
+      peer = peers[index];
+    } else {
+      peer = inline_peers[index];
+    }
+    if (has_peer_shifts) peer.packed_offset += shift(num_tensor_shifts + index);
+    return {peer, index};
   }
 
   FP8COMM_DEVICE int64_t addend(int index) const {
@@ -48,14 +76,29 @@ struct Launch {
     return inline_addends[index];
   }
 
+  // From the plain tensor's start to where a peer's part of a segment counts its offsets from.
+  FP8COMM_DEVICE int64_t plain_shift(const Tiling& tiling, const IndexedPeer& peer) const {
+    if (num_tensor_shifts == 0) return peer.tensor_offset;
+    const Relocation to = relocations[tiling.segment];
+    return peer.tensor_offset + shift(to.tensor) + to.shift + peer_numbers[peer.index] * to.gain;
+  }
+
   FP8COMM_DEVICE Tiling tiling_of(uint32_t patch) const {
-    if (tilings == nullptr) return inline_tiling;
+    if (tilings == nullptr) return inline_tilings[patch >= inline_tilings[1].first_patch];
     int first = 0;
 #pragma unroll 1
     for (int count = num_segments; count > 1; count -= count / 2) {
       if (first_patches[first + count / 2] <= patch) first += count / 2;
     }
     return tilings[first];
+  }
+
+  // How many patches lie above this one in its segment, and how many to its left.
+  FP8COMM_DEVICE uint2 locate(const Tiling& tiling, uint32_t patch) const {
+    const uint32_t local = patch - tiling.first_patch, stack = local >> block.log_stack;
+    const uint32_t down = stack < tiling.patches_across ? 0 : stack / tiling.patches_across;
+    return {down << block.log_stack | (local & ((1 << block.log_stack) - 1)),
+            stack - down * tiling.patches_across};
   }
 };
 
@@ -72,22 +115,18 @@ struct Patch {
 
   FP8COMM_DEVICE Patch(const Launch& launch, uint32_t index)
       : launch(launch), tiling(launch.tiling_of(index)) {
-    const int log_stack = launch.block.log_stack, log_height = kLogSlots - tiling.log_width;
-    const uint32_t local = index - tiling.first_patch, stack = local >> log_stack;
-    const uint32_t down = stack < tiling.patches_across ? 0 : stack / tiling.patches_across;
-    row = int64_t{down << log_stack | (local & ((1 << log_stack) - 1))} << log_height;
-    col = int64_t{stack - down * tiling.patches_across} << (tiling.log_width + kLogChunk);
+    const int log_height = kLogSlots - tiling.log_width;
+    const auto [down, across] = launch.locate(tiling, index);
+    row = int64_t{down} << log_height;
+    col = int64_t{across} << (tiling.log_width + kLogChunk);
     rows = clip(tiling.rows - row, 1 << log_height);
     cols = clip(tiling.cols - col, kChunk << tiling.log_width);
     const int slots = (rows - 1) * (1 << tiling.log_width) + (cols + kChunk - 1) / kChunk;
     steps = rows == 0 || cols == 0 ? 0 : (slots + kLanes - 1) / kLanes;
   }
 
-  FP8COMM_DEVICE int row_of(int slot) const { return slot >> tiling.log_width; }
-  FP8COMM_DEVICE int chunk_of(int slot) const { return slot & ((1 << tiling.log_width) - 1); }
-
-  // The plain tensor, with the byte offset of a peer or an addend.
-  FP8COMM_DEVICE Rect plain(int64_t shift) const {
+  // The patch as if the plain tensor were one: what gives an element its index.
+  FP8COMM_DEVICE Rect flat(int64_t shift) const {
     const int log_bytes = log_size(launch.codec.dtype);
     int64_t offset = tiling.tensor_offset + shift + row * tiling.row_stride + (col << log_bytes);
     Runs runs;
@@ -101,11 +140,15 @@ struct Patch {
     return elements(launch.operands.tensor + offset, tiling.row_stride, log_bytes, runs);
   }
 
+  FP8COMM_DEVICE Rect plain(const IndexedPeer& peer, int64_t addend = 0) const {
+    return flat(launch.plain_shift(tiling, peer) + addend);
+  }
+
   // The residual has the plain tensor's indices, in a dtype of its own.
-  FP8COMM_DEVICE Rect residual(int64_t shift) const {
+  FP8COMM_DEVICE Rect residual(const Peer& peer) const {
     const int from = log_size(launch.codec.dtype), to = log_size(launch.operands.residual_dtype);
     const auto convert = [&](int64_t bytes) { return (bytes >> from) * (1 << to); };
-    const Rect source = plain(shift);
+    const Rect source = flat(peer.tensor_offset);
     return elements(launch.operands.residual + convert(source.start - launch.operands.tensor),
                     convert(source.stride), to,
                     {convert(source.runs.gap), source.runs.length, source.runs.phase});
@@ -113,7 +156,8 @@ struct Patch {
 
   FP8COMM_DEVICE Rect sum() const {
     const int log_bytes = log_size(launch.operands.sum_dtype);
-    const int64_t offset = tiling.sum_offset + ((row * tiling.cols + col) << log_bytes);
+    const int64_t offset =
+        tiling.sum_offset + ((tiling.sum_skip + row * tiling.cols + col) << log_bytes);
     return elements(launch.operands.sum + offset, tiling.cols << log_bytes, log_bytes);
   }
 
@@ -155,8 +199,9 @@ struct Patch {
   // Which of those scales is a slot's.
   FP8COMM_DEVICE int scale_index(int slot) const {
     const BlockSlots& block = tiling.block;
-    return (row_of(slot) >> block.log_height << (tiling.log_width - block.log_width)) +
-           (chunk_of(slot) >> block.log_width);
+    const int row = slot >> tiling.log_width, chunk = slot & ((1 << tiling.log_width) - 1);
+    return (row >> block.log_height << (tiling.log_width - block.log_width)) +
+           (chunk >> block.log_width);
   }
 
   FP8COMM_DEVICE float* tensor_amax(int64_t shift) const {
@@ -187,10 +232,7 @@ struct Patch {
   }
 };
 
-// The grid's x axis counts patches, and its other two count peers.
-FP8COMM_DEVICE int peer_index() { return blockIdx.z * gridDim.y + blockIdx.y; }
-
-// What every kernel starts from.
+// What every general kernel starts from.
 struct Work {
   int warp;
   Patch patch;
@@ -198,17 +240,45 @@ struct Work {
   Stage spare;
   Stage packed;
 
-  FP8COMM_DEVICE explicit Work(const Launch& launch)
-      : warp(cuda::warp()),
-        patch(launch, (blockIdx.x << launch.log_warps) + warp),
+  FP8COMM_DEVICE Work(const Launch& launch, int warp, uint32_t index)
+      : warp(warp),
+        patch(launch, index),
         values{warp * launch.stages.warp_bytes},
         spare(values + launch.stages.spare),
         packed(values + launch.stages.packed) {}
 };
 
+// Calls `run(peer)` for this thread block's peers. The grid's y axis counts them from `first_peer`.
+template <typename Run>
+FP8COMM_DEVICE void for_each_peer(const Launch& launch, Run run) {
+#pragma unroll 1
+  for (int turn = blockIdx.y; turn < launch.num_peers; turn += gridDim.y) {
+    const int index = launch.first_peer + turn;
+    run(launch.peer(index < launch.num_peers ? index : index - launch.num_peers));
+  }
+}
+
+// Calls `run(Unit)` for this warp's patches: one, unless the launch is limited to some SMs.
+template <typename Unit, typename Run>
+FP8COMM_DEVICE void for_each_patch(const Launch& launch, Run run) {
+  const int own_warp = warp();
+#pragma unroll 1
+  for (uint32_t block = blockIdx.x; block < launch.num_blocks; block += gridDim.x) {
+    run(Unit(launch, own_warp, launch.first_patch + (block << launch.log_warps) + own_warp));
+    __syncwarp();  // The next patch overwrites the stages.
+  }
+}
+
+template <typename Unit, void (*kRun)(const Unit&, const IndexedPeer&)>
+FP8COMM_DEVICE void for_each_peer_and_patch(const Launch& launch) {
+  for_each_peer(launch, [&](const IndexedPeer& peer) {
+    for_each_patch<Unit>(launch, [&](const Unit& unit) { kRun(unit, peer); });
+  });
+}
+
 // Stages the plain tensor's values: as they are if they are one term, else as their float32 sum.
 template <bool kMayHaveResidual>
-FP8COMM_DEVICE Staged stage_plain(const Work& work, int64_t shift) {
+FP8COMM_DEVICE Staged stage_plain(const Work& work, const IndexedPeer& peer) {
   const Patch& patch = work.patch;
   const Launch& launch = patch.launch;
   const int terms = launch.num_addends + (kMayHaveResidual && launch.operands.residual != nullptr);
@@ -218,7 +288,7 @@ FP8COMM_DEVICE Staged stage_plain(const Work& work, int64_t shift) {
     const bool is_residual = kMayHaveResidual && term == launch.num_addends;
     const Staged staged = {terms == 1 ? work.values : work.spare,
                            is_residual ? launch.operands.residual_dtype : launch.codec.dtype};
-    request(is_residual ? patch.residual(shift) : patch.plain(shift + launch.addend(term)),
+    request(is_residual ? patch.residual(peer) : patch.plain(peer, launch.addend(term)),
             staged.stage);
     const float gain = is_residual ? *launch.operands.gain : 1.0f;
     await_requests();

@@ -7,8 +7,8 @@
 
 namespace fp8comm::cuda {
 
-constexpr int kLogDecodeWarps = 2;
-constexpr int kReduceDepth = 4;  // Peers whose bytes are staged or on their way.
+constexpr int kLogReduceWarps = 2;  // A warp holds the sums of a whole patch in registers.
+constexpr int kReduceDepth = 4;     // Peers whose bytes are staged or on their way.
 
 // One peer's packed patch in a stage: scales, then codes.
 template <Element kElement>
@@ -55,7 +55,7 @@ class PackedStage {
   FP8COMM_DEVICE float dec(int index) const {
     if (is_nv()) return nv_dec<DeviceE4M3>(stage_.unswizzled<uint8_t>(index), tensor_);
     if (kElement == Element::kE2M1 || patch_.launch.codec.rule == Rule::kMx) {
-      return mx_dec(stage_.unswizzled<uint8_t>(index));
+      return device_mx_dec(stage_.unswizzled<uint8_t>(index));
     }
     return stage_.word<float>(index * sizeof(float));
   }
@@ -66,18 +66,14 @@ class PackedStage {
 };
 
 template <Element kElement>
-__global__ void __launch_bounds__(kLanes << kLogDecodeWarps, 8)
-    unpack_kernel(const __grid_constant__ Launch launch) {
-  if (peer_index() >= launch.num_peers) return;
-  const Peer peer = launch.peer(peer_index());
-  const Work work(launch);
+FP8COMM_DEVICE void unpack_patch(const Work& work, const IndexedPeer& peer) {
   if (work.patch.steps == 0) return;
   PackedStage<kElement> packed(work.patch, work.packed);
   packed.request(peer);
   await_requests();
   packed.open();
 
-  const Codec& codec = launch.codec;
+  const Codec& codec = work.patch.launch.codec;
   const bool copies = kElement == Element::kExact && codec.dtype == codec.wire_dtype;
   const float limit = largest_finite(codec.dtype);
 #pragma unroll 1
@@ -89,7 +85,13 @@ __global__ void __launch_bounds__(kLanes << kLogDecodeWarps, 8)
     }
     write_values({work.values, codec.dtype}, step, values);
   }
-  flush(work.patch.plain(peer.tensor_offset), copies ? packed.codes() : work.values);
+  flush(work.patch.plain(peer), copies ? packed.codes() : work.values);
+}
+
+template <Element kElement>
+__global__ void __launch_bounds__(threads_with(64))
+    unpack_kernel(const __grid_constant__ Launch launch) {
+  for_each_peer_and_patch<Work, unpack_patch<kElement>>(launch);
 }
 
 // Adds `read(step, values)` to each step's sums.
@@ -105,6 +107,18 @@ FP8COMM_DEVICE void accumulate(Values (&sums)[kSteps], int steps, Read read) {
   }
 }
 
+FP8COMM_DEVICE void scale_sums(const Buffers& operands, Values& sums) {
+  const float factor = operands.factor, divisor = operands.divisor;
+  if (factor != 1.0f) change_each(sums, [&](float sum) { return sum * factor; });
+  // Dividing by a power of two is multiplying by its reciprocal, at an eighth of the cost.
+  if ((to_bits(divisor) & kMantissaBits) == 0 && divisor >= 1.0f && divisor <= 0x1p126f) {
+    const float reciprocal = from_bits(2 * to_bits(1.0f) - to_bits(divisor));
+    change_each(sums, [&](float sum) { return sum * reciprocal; });
+  } else {
+    change_each(sums, [&](float sum) { return sum / divisor; });
+  }
+}
+
 // Takes over the warp's whole share of shared memory: float32 sums first, rounded ones after them.
 FP8COMM_DEVICE void flush_sums(const Work& work, const Values (&sums)[kSteps]) {
   const Buffers& operands = work.patch.launch.operands;
@@ -114,24 +128,14 @@ FP8COMM_DEVICE void flush_sums(const Work& work, const Values (&sums)[kSteps]) {
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) write_values(exact, step, sums[step]);
 
-  // Dividing by a normal power of two is multiplying by its reciprocal, at an eighth of the cost.
-  const float factor = operands.factor, divisor = operands.divisor, reciprocal = 1.0f / divisor;
-  const bool multiplies = (to_bits(divisor) & kMantissaBits) == 0;
-  rewrite(exact, rounded, work.patch.steps, [&](Values& values) {
-    if (multiplies) {
-      change_each(values, [&](float sum) { return sum * factor * reciprocal; });
-    } else {
-      change_each(values, [&](float sum) { return sum * factor / divisor; });
-    }
-  });
+  rewrite(exact, rounded, work.patch.steps, [&](Values& sums) { scale_sums(operands, sums); });
   flush(work.patch.sum(), rounded.stage);
 }
 
 template <Element kElement>
-__global__ void __launch_bounds__(kLanes << kLogDecodeWarps, 3)
-    reduce_kernel(const __grid_constant__ Launch launch) {
-  const Work work(launch);
+FP8COMM_DEVICE void reduce_patch(const Work& work) {
   const Patch& patch = work.patch;
+  const Launch& launch = patch.launch;
   if (patch.steps == 0) return;
   const auto stage_of = [&](uint32_t peer) {
     return PackedStage<kElement>(patch,
@@ -151,7 +155,7 @@ __global__ void __launch_bounds__(kLanes << kLogDecodeWarps, 3)
   }
   Staged own = {};
   if (launch.own_peer >= 0) {
-    own = stage_plain<false>(work, launch.peer(launch.own_peer).tensor_offset);
+    own = stage_plain<false>(work, launch.peer(launch.own_peer));
     if (launch.codec.zero_nonfinite) {
       rewrite(own, own, patch.steps, [](Values& values) { make_finite(values); });
     }
@@ -179,6 +183,12 @@ __global__ void __launch_bounds__(kLanes << kLogDecodeWarps, 3)
     __syncwarp();  // The next request overwrites this stage.
   }
   flush_sums(work, sums);
+}
+
+template <Element kElement>
+__global__ void __launch_bounds__(kLanes << kLogReduceWarps, 3)
+    reduce_kernel(const __grid_constant__ Launch launch) {
+  for_each_patch<Work>(launch, [](const Work& work) { reduce_patch<kElement>(work); });
 }
 
 }  // namespace fp8comm::cuda

@@ -57,34 +57,44 @@ FP8COMM_DEVICE void write_words(Stage stage, int step, const uint32_t (&words)[k
   } else {
 #pragma unroll
     for (int i = 0; i < kWords; i += 4) {
-      const uint4 four = {words[i], words[i + 1], words[i + 2], words[i + 3]};
-      chunk_part<uint4, sizeof words>(stage, step, 4 * i) = four;
+      store_shared(chunk_part<uint4, sizeof words>(stage, step, 4 * i),
+                   {words[i], words[i + 1], words[i + 2], words[i + 3]});
+    }
+  }
+}
+
+// A chunk as it lies in memory.
+template <DType kDType>
+using Words = uint32_t[kChunk * item_size(kDType) / sizeof(uint32_t)];
+
+template <DType kDType>
+FP8COMM_DEVICE void widen(const Words<kDType>& words, Values& values) {
+#pragma unroll
+  for (int i = 0; i < kChunk; i += 2) {
+    if constexpr (kDType == DType::kFloat32) {
+      values[i] = from_bits(words[i]), values[i + 1] = from_bits(words[i + 1]);
+    } else if constexpr (kDType == DType::kBFloat16) {
+      values[i] = from_bits(words[i / 2] << 16);
+      values[i + 1] = from_bits(words[i / 2] & 0xFFFF0000u);
+    } else {
+      const float2 pair = from_float16_pair(words[i / 2]);
+      values[i] = pair.x, values[i + 1] = pair.y;
     }
   }
 }
 
 FP8COMM_DEVICE void read_values(Staged from, int step, Values& values) {
   if (from.dtype == DType::kFloat32) {
-    uint32_t words[kChunk];
+    Words<DType::kFloat32> words;
     read_words(from.stage, step, words);
-#pragma unroll
-    for (int i = 0; i < kChunk; ++i) values[i] = from_bits(words[i]);
-    return;
+    return widen<DType::kFloat32>(words, values);
   }
-  uint32_t pairs[kChunk / 2];
+  Words<DType::kBFloat16> pairs;
   read_words(from.stage, step, pairs);
   if (from.dtype == DType::kBFloat16) {
-#pragma unroll
-    for (int i = 0; i < kChunk / 2; ++i) {
-      values[2 * i] = from_bits(pairs[i] << 16);
-      values[2 * i + 1] = from_bits(pairs[i] & 0xFFFF0000u);
-    }
+    widen<DType::kBFloat16>(pairs, values);
   } else {
-#pragma unroll
-    for (int i = 0; i < kChunk / 2; ++i) {
-      const float2 pair = from_float16_pair(pairs[i]);
-      values[2 * i] = pair.x, values[2 * i + 1] = pair.y;
-    }
+    widen<DType::kFloat16>(pairs, values);
   }
 }
 

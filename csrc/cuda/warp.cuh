@@ -1,4 +1,4 @@
-// What the lanes of a warp do together, and two instructions that CUDA C++ has no name for.
+// What the lanes of a warp do together, and the instructions that CUDA C++ has no name for.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -11,6 +11,9 @@
 namespace fp8comm::cuda {
 
 constexpr uint32_t kAllLanes = 0xFFFFFFFFu;
+
+// As a launch bound, this leaves each thread so many of an SM's registers.
+constexpr int threads_with(int registers) { return 65536 / registers / 128 * 128; }
 
 FP8COMM_DEVICE int lane() { return threadIdx.x % kLanes; }
 
@@ -37,7 +40,7 @@ FP8COMM_DEVICE float max_or_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 #else
-  return a != a || a > b ? a : b;
+  return a != a ? from_bits(kNanBits) : a > b ? a : b;
 #endif
 }
 
@@ -46,7 +49,51 @@ FP8COMM_DEVICE float min_or_nan(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
 #else
-  return a != a || a < b ? a : b;
+  return a != a ? from_bits(kNanBits) : a < b ? a : b;
+#endif
+}
+
+FP8COMM_DEVICE float clamp_or_nan(float value, float limit) {
+  return min_or_nan(max_or_nan(value, -limit), limit);
+}
+
+// Keeps nvcc from taking an address in global memory apart, and adding it up again at each use.
+FP8COMM_DEVICE uint8_t* in_register(uint8_t* address) {
+#ifdef __CUDA_ARCH__
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+#endif
+  return address;
+}
+
+// Unlike a shift, this becomes part of the instruction that uses it.
+FP8COMM_DEVICE uint16_t half_of(uint32_t word, int half) {
+  uint16_t low = word, high = word >> 16;
+#ifdef __CUDA_ARCH__
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
+#endif
+  return half == 0 ? low : high;
+}
+
+// One instruction, which nvcc would turn into three if `a` is masked and `b` is a power of two.
+FP8COMM_DEVICE uint32_t multiply_add(uint32_t a, uint32_t b, uint32_t c) {
+#ifdef __CUDA_ARCH__
+  asm("mad.lo.u32 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+#else
+  return a * b + c;
+#endif
+}
+
+// As an assignment, nvcc may split it in four to share code between branches.
+FP8COMM_DEVICE void store_shared(uint4& place, uint4 words) {
+#ifdef __CUDA_ARCH__
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(
+                   static_cast<uint32_t>(__cvta_generic_to_shared(&place))),
+               "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+               : "memory");
+#else
+  place = words;
 #endif
 }
 

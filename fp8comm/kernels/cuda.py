@@ -31,7 +31,13 @@ def run(
     with torch.cuda.device(device):
         stream = torch.cuda.current_stream()
         address = 0 if layout.is_inline else _image(table, layout, stream).address_on(stream)
-        _C.cuda.run(kernel, layout, address, operands, stream.device.index, stream.cuda_stream)
+        where = stream.device.index, stream.cuda_stream
+        if nbytes := _C.cuda.scratch_bytes(operands):
+            # For more addresses than a kernel's arguments hold. Only this stream can reuse it.
+            scratch = torch.empty(nbytes, dtype=torch.uint8, device=device)
+            _C.cuda.run(kernel, layout, address, operands, *where, scratch.data_ptr())
+        else:
+            _C.cuda.run(kernel, layout, address, operands, *where)
 
 
 def prepare(table: Table, compiled: _C.Table, device: torch.device) -> None:

@@ -65,9 +65,9 @@ def _run(
         0 if amax is None else amax.data_ptr(),
     )
     if isinstance(plain, list):
-        operands.tensors = list(map(torch.Tensor.data_ptr, plain))
+        operands.set_tensors(list(map(torch.Tensor.data_ptr, plain)))
     if isinstance(packed, list):
-        operands.set_peer_bases(list(map(torch.Tensor.data_ptr, packed)))
+        operands.set_messages(list(map(torch.Tensor.data_ptr, packed)))
     if options is not NO_OPTIONS:
         _set_options(operands, options)
     if sums:

@@ -14,7 +14,7 @@ class Bug(NamedTuple):
     symptom: str
 
 
-RAGGED, WHOLE, TILE = (3, 41), (8, 256), (128, 128)
+RAGGED, WIDE, ALIGNED, TILE = (3, 41), (8, 264), (3, 256), (128, 128)
 BUGS = {
     "read past the end": Bug(
         "staging.cuh",
@@ -55,19 +55,19 @@ BUGS = {
         "warp.cuh",
         "__shfl_xor_sync(kAllLanes, value, «bits & -bits»)",
         "2 * (bits & -bits)",
-        ("pack", "mxfp8", WHOLE),
+        ("pack", "mxfp8", WIDE),
         "bytes of message differ",
     ),
     "shuffle that some lanes miss": Bug(
         "warp.cuh",
         "for (; «bits != 0»;",
         "lane() < 31 && bits != 0",
-        ("pack", "mxfp8", WHOLE),
+        ("pack", "mxfp8", WIDE),
         "lanes wait at different places",
     ),
     "missing block barrier": Bug(
         "pack.cuh",
-        "«__syncthreads()»;",
+        "= own;\n  «__syncthreads()»;",
         "void()",
         ("pack", "fp8_tile", TILE),
         "race with a (read|write)",
@@ -76,19 +76,33 @@ BUGS = {
         "staging.cuh",
         "Stage stage) {\n  «__syncwarp()»;",
         "void()",
-        ("unpack", "mxfp8", WHOLE),
+        ("unpack", "mxfp8", WIDE),
         "race with a (read|write)",
     ),
     "copy that is not awaited": Bug(
         "staging.cuh",
         "__pipeline_wait_prior(«kPending»)",
         "kPending + 1",
-        ("unpack", "mxfp8", WHOLE),
+        ("unpack", "mxfp8", WIDE),
         "race with a copy",
+    ),
+    "aligned store past the end": Bug(
+        "aligned_unpack.cuh",
+        "if («round * kRoundSlots < reach_»)",
+        "true",
+        ("unpack", "mxfp8", ALIGNED),
+        "AddressSanitizer",
+    ),
+    "aligned output without its barrier": Bug(
+        "aligned_unpack.cuh",
+        "void flush() {\n    «__syncwarp()»;",
+        "void()",
+        ("unpack", "mxfp8", ALIGNED),
+        "race with a (read|write)",
     ),
     "grid one block short": Bug(
         "kernels.cu",
-        "(layout_.num_patches + «patches_per_block - 1»)",
+        "(patches + «patches_per_block - 1»)",
         "0u",
         ("pack", "mxfp8", (5, 2048)),
         "bytes of message differ",

@@ -39,7 +39,7 @@ def test_peers_as_arguments_and_in_memory(device, kernel, peers):
 
 @pytest.mark.parametrize("own", [None, 0, 1, 2, 3, 4])
 def test_own_piece_at_each_place_in_the_pipeline(device, own):
-    check(case_of("reduce", dense_table("mxfp8", [(1, PATCH + 64)], peers=5, own=own)), device)
+    check(case_of("reduce", dense_table("mxfp8", [(1, PATCH + 65)], peers=5, own=own)), device)
 
 
 @pytest.mark.parametrize("addends", [16, 17])
@@ -51,3 +51,21 @@ def test_addends_as_arguments_and_in_memory(device, addends):
 def test_each_of_many_segments_is_found(device, kernel):
     shapes = [(1 + i % 3, 32 + 97 * (i % 11)) for i in range(37)]
     check(case_of(kernel, dense_table("mxfp4", shapes)), device)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "name"),
+    [("pack", "fp8"), ("pack", "nvfp4"), ("unpack", "mxfp4"), ("reduce", "fp8_block")],
+)
+def test_a_long_ragged_row_is_split_into_a_body_and_a_tail(device, kernel, name):
+    own = 0 if kernel == "reduce" else None
+    table = dense_table(name, [(1, 2**20 + 141)], peers=1 if own is None else 2, own=own)
+    check(case_of(kernel, table), device)
+
+
+@pytest.mark.parametrize("name", ["mxfp8", "nvfp4"])
+@pytest.mark.parametrize(
+    ("peers", "own"), [(10, None), (10, 0), (10, 4), (10, 8), (10, 9), (34, 33), (129, 1)]
+)
+def test_own_piece_at_each_place_in_the_batches(device, name, peers, own):
+    check(case_of("reduce", dense_table(name, [(1, 64)], peers=peers, own=own)), device)

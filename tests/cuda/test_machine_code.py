@@ -1,46 +1,44 @@
-"""The machine code inside the built module, as cuobjdump shows it."""
+"""Which instructions the built module has, and which it must not have."""
 
 import os
 import re
-from pathlib import Path
 
 import pytest
 
 from fp8comm import _C
-from tests.cuda.toolkit import find, lacking, output_of
+from tests.cuda.sass.listing import ELEMENTS, cuobjdump, disassemble, parse, short_name, symbols
 
-ELEMENTS = ("e4m3", "e5m2", "e2m1", "int8", "exact")
-HOT_KERNELS = [
+CODECS = ("e4m3 float", "e4m3 mx", "e5m2 float", "e5m2 mx", "e2m1 mx", "e2m1 nv", "int8 float")
+GENERAL = {
     *(f"{kernel} {element}" for kernel in ("unpack", "reduce") for element in ELEMENTS),
     *(f"pack {element}{extras}" for element in ELEMENTS[:4] for extras in ("", " with extras")),
     "pack_exact",
-]
+}
+ALIGNED = {
+    f"{kernel}_aligned {codec} {dtype}{extras}"
+    for kernel, extras in (("pack", ""), ("pack", " with extras"), ("unpack", ""), ("reduce", ""))
+    for codec in CODECS
+    for dtype in ("float32", "float16", "bfloat16")
+}
+OTHERS = {"amax", "visit_slots clear", "visit_slots scale", "write_shifts"}
 
 
-def cuobjdump(*arguments):
-    if _C.cuda is None or 90 not in _C.cuda.architectures():
-        lacking("a build with CUDA for sm_90")
-    path = f"{Path(find('nvdisasm')).parent}:{os.environ['PATH']}"
-    return output_of(find("cuobjdump"), *arguments, _C.__file__, env=os.environ | {"PATH": path})
-
-
-def short_name(symbol):
-    kernel, element, extras = re.search(
-        r"cuda\d+(\w+?)_kernel(?:ILNS_7ElementE(\d)E(Lb1)?)?", symbol
-    ).groups()
-    return (
-        kernel + (f" {ELEMENTS[int(element)]}" if element else "") + " with extras" * bool(extras)
-    )
+def opcodes_on(architecture, names=()):
+    """For each of these kernels or of all, its instructions' names, one to a line."""
+    texts = disassemble(built_for(architecture), names)
+    return {name: "\n".join(each.opcode for each in parse(texts[name])) for name in texts}
 
 
 @pytest.fixture(scope="module")
 def opcodes():
-    """For each kernel on sm_90, its instructions' names, one to a line."""
-    _, *functions = cuobjdump("--dump-sass", "--gpu-architecture", "sm_90").split("Function : ")
-    instruction = re.compile(r"/\*[0-9a-f]{4,}\*/ +(?:@\S+ )?([\w.]+)")
-    found = {short_name(text): "\n".join(instruction.findall(text)) for text in functions}
-    assert set(found) == {*HOT_KERNELS, "amax", "visit_slots"}
-    return found
+    assert set(symbols()) == GENERAL | ALIGNED | OTHERS
+    return opcodes_on(90)
+
+
+def built_for(architecture):
+    if _C.cuda is not None and architecture not in _C.cuda.architectures():
+        pytest.skip("this build is for other GPUs")
+    return architecture
 
 
 def using(pattern, opcodes):
@@ -48,8 +46,35 @@ def using(pattern, opcodes):
 
 
 def test_hot_kernels_load_and_store_16_bytes_at_a_time(opcodes):
-    assert using(r"^LDGSTS\..*128$", opcodes) == {*HOT_KERNELS, "amax"}
-    assert using(r"^STG\..*128$", opcodes) == set(HOT_KERNELS)
+    assert using(r"^LDGSTS\..*128$", opcodes) == {*GENERAL, "amax"}
+    assert using(r"^LDG\..*128$", opcodes) >= {name for name in ALIGNED if "e2m1" not in name}
+    narrow_codes = {name for name in ALIGNED if name.startswith("pack_aligned e2m1")}
+    assert using(r"^STG\..*128$", opcodes) == GENERAL | ALIGNED - narrow_codes
+
+
+def test_sums_and_losses_are_staged_16_bytes_at_a_time(opcodes):
+    # Split, the float32 values of a single chunk would take 16 narrow stores.
+    narrow = {name: len(re.findall(r"^STS$", opcodes[name], re.MULTILINE)) for name in GENERAL}
+    assert max(narrow.values()) < 16, narrow
+
+
+def test_stochastic_rounding_needs_no_slow_conversion(opcodes):
+    assert using(r"^FRND", opcodes) == set()
+
+
+def test_software_fp8_has_no_branch_for_each_element(opcodes):
+    names = ["pack e4m3", "pack e5m2", "pack_aligned e4m3 mx bfloat16"]
+    software = opcodes_on(80, names)
+    for name in names:
+        assert software[name].count("BRA") < opcodes[name].count("BRA") + 16, name
+
+
+@pytest.mark.parametrize("architecture", [100, 120])
+def test_fp4_is_converted_in_hardware_on_blackwell(architecture):
+    packs, decodes = {"pack_aligned e2m1 nv bfloat16"}, {"unpack e2m1"}
+    code = opcodes_on(architecture, packs | decodes)
+    assert using(r"^F2FP\.SATFINITE\.E2M1", code) == packs
+    assert using(r"^F2FP\.F16\.E2M1", code) == decodes
 
 
 def test_fp8_is_converted_in_hardware(opcodes):
@@ -65,13 +90,13 @@ def test_no_kernel_uses_float64_or_local_memory(opcodes):
     assert using(r"^(LDL|STL)", opcodes) == set()
 
 
-def test_stages_are_reached_by_shared_memory_instructions(opcodes):
+def test_no_wide_access_is_to_a_generic_address(opcodes):
     assert using(r"^(LD|ST)\..*128$", opcodes) == set()
 
 
 def test_nothing_spills_on_any_architecture():
     usage = re.findall(r"Function (\S+):\n.*STACK:(\d+).*LOCAL:(\d+)", cuobjdump("-res-usage"))
-    assert len(usage) == (len(HOT_KERNELS) + 3) * len(_C.cuda.architectures())
+    assert len(usage) == len(GENERAL | ALIGNED | OTHERS) * len(_C.cuda.architectures())
     assert [short_name(symbol) for symbol, *sizes in usage if sizes != ["0", "0"]] == []
 
 

@@ -12,7 +12,8 @@ def shim(tmp_path_factory):
 
 
 def test_the_kernels_pass_on_the_shim(shim):
-    assert shim.pytest("-q", "tests/cuda/emulated", "tests/cuda/test_geometry.py") == 0
+    others = "tests/cuda/test_geometry.py", "tests/unit/kernels/test_lists.py"
+    assert shim.pytest("-q", "tests/cuda/emulated", *others) == 0
 
 
 def test_the_shim_catches_planted_bugs(shim, tmp_path):

@@ -1,6 +1,7 @@
 """What only a real GPU can show: streams, graphs and other devices."""
 
 import ctypes
+import dataclasses
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch
 import fp8comm
 from fp8comm import kernels
 from fp8comm.formats import FORMAT_NAMES
-from fp8comm.kernels import Packed
+from fp8comm.kernels import Home, Packed
 from tests.cuda.launches import case_of, dense_table, quantize
 from tests.unit.kernels.cases import check
 
@@ -130,6 +131,24 @@ def test_a_table_first_used_under_reduce_overhead_stays_out_of_the_graphs_pool(g
     compiled = torch.compile(lambda x: message_of(x), mode="reduce-overhead", fullgraph=True)
     for seed in range(4):  # A warm-up, a capture, then replays.
         assert torch.equal(compiled(values(seed).to(gpu)).cpu(), message_of(values(seed)))
+
+
+@pytest.mark.parametrize("count", [2, 3000])
+def test_a_graph_keeps_the_addresses_of_a_list_of_tensors(gpu, count):
+    flat = dense_table("mxfp8", [(1, 32)] * count)
+    table = dataclasses.replace(flat, homes=tuple(map(Home, range(count))), prepared={})
+    tensors = [torch.zeros(32, dtype=torch.bfloat16, device=gpu) for _ in range(count)]
+    message = torch.zeros(table.extents.message, dtype=torch.uint8, device=gpu)
+    quantize(table, tensors, message)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        quantize(table, tensors, message)
+    x = torch.randn(count, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
+    torch._foreach_copy_(tensors, list(x.to(gpu)))
+    graph.replay()
+    expected = torch.zeros_like(message, device="cpu")
+    quantize(flat, x, expected)
+    assert torch.equal(message.cpu(), expected)
 
 
 if torch.cuda.device_count() > 1:

@@ -1,14 +1,16 @@
 """fp8comm/kernels/cuda.py and the C++ launcher: streams, devices, captures and errors."""
 
+import dataclasses
 import gc
 import threading
 import weakref
 
 import pytest
+import torch
 
 from fp8comm import _C, kernels
-from fp8comm.kernels import cuda
-from tests.cuda.launches import CPU, case_of, dense_table
+from fp8comm.kernels import Home, cuda
+from tests.cuda.launches import CPU, case_of, dense_table, quantize
 from tests.cuda.shim.plugin import Stream
 from tests.unit.kernels.cases import check
 
@@ -41,6 +43,34 @@ def test_a_table_is_not_uploaded_by_the_thread_whose_memory_may_be_a_graphs(fake
 def test_segments_and_peers_cost_one_launch(gpu, kernel):
     check(case_of(kernel, dense_table("mxfp8", [(1, 32)] * 20, peers=20)), CPU)
     assert gpu.launches == 1
+
+
+def test_edges_cost_a_second_launch(gpu):
+    check(case_of("pack", dense_table("mxfp8", [(1, 32), (3, 41)] * 3, peers=2)), CPU)
+    assert gpu.launches == 2
+
+
+def test_three_thousand_tensors_cost_four_launches(gpu):
+    flat = dense_table("mxfp8", [(1, 32)] * 3000)
+    table = dataclasses.replace(flat, homes=tuple(map(Home, range(3000))), prepared={})
+    tensors = [torch.full((32,), 2.0 ** (i % 50), dtype=torch.bfloat16) for i in range(3000)]
+    message = torch.zeros(table.extents.message, dtype=torch.uint8)
+    gpu.last_blocks = 1
+    quantize(table, tensors, message)
+    assert gpu.launches == 4
+    scales = [message[segment.scale_offset].item() for segment in table.segments[-4:]]
+    assert scales == [127 - 8 + i % 50 for i in range(2996, 3000)]
+
+
+@pytest.mark.parametrize("max_sms", [1, 3])
+@pytest.mark.parametrize("name", ["fp8_tile", "nvfp4"])
+@pytest.mark.parametrize("kernel", ["pack", "unpack", "reduce"])
+def test_a_limited_launch_has_one_thread_block_for_each_sm(gpu, kernel, name, max_sms):
+    table = dense_table(name, [(129, 384), (260, 131)], peers=2)
+    case = case_of(kernel, dataclasses.replace(table, max_sms=max_sms))
+    gpu.backwards = max_sms == 1
+    check(case, CPU)
+    assert gpu.most_blocks <= max_sms
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,20 @@ def test_every_offset_and_stride_may_exceed_32_bits(name):
     assert torch.equal(*results)
 
 
+@pytest.mark.parametrize("cols", [64, 72])
+def test_random_bits_carry_where_an_index_passes_32_bits_inside_a_chunk(cols):
+    (segment,) = dense_table("mxfp8", [(1, cols)]).segments
+    start = 2**33 - 16
+    table = Table(get_format("mxfp8"), BF16, BF16, (segment._replace(tensor_offset=start),))
+    x, messages = sparse(start + 1024), torch.zeros(2, 16, 128, dtype=torch.uint8)
+    x[start:] = random_bytes(512)
+    for backend, by_key in zip(("native", "reference"), messages, strict=True):
+        for key, message in enumerate(by_key):
+            with kernels.use_backend(backend):
+                quantize(table, x, message, PackOptions(key=torch.tensor([key << 32])))
+    assert torch.equal(*messages)
+
+
 @pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "fp8_row", "fp8_tile"])
 def test_the_last_thread_blocks_reach_the_tail_of_a_huge_tensor(gpu, name):
     huge, tail = (dense_table(name, [(rows, 128)]) for rows in (2**26 + 1, 1))

@@ -18,6 +18,9 @@
 #define __grid_constant__
 #define __CUDA_ARCH_LIST__ 800, 890, 900
 #define FP8COMM_HARDWARE_FP8 (shim_state.capability >= 89)
+#if __has_include(<cuda_fp4.h>)
+#define FP8COMM_HARDWARE_FP4 (shim_state.capability >= 100)
+#endif
 
 using std::max;
 using std::min;
@@ -57,8 +60,22 @@ inline void atomicMax(int* address, int value) { *address = max(*address, value)
 
 inline float __saturatef(float value) { return value > 0.0f ? min(value, 1.0f) : 0.0f; }
 
+inline int __ffsll(long long bits) { return __builtin_ffsll(bits); }
+
+inline float __fmaf_ru(float a, float b, float c) {
+  // The product is exact, and Knuth's two-sum finds what the addition loses.
+  const double product = double{a} * b, sum = product + c, part = sum - product;
+  const double lost = (product - (sum - part)) + (c - part);
+  const float nearest = static_cast<float>(sum);
+  return nearest < sum || (nearest == sum && lost > 0) ? nextafterf(nearest, INFINITY) : nearest;
+}
+
 inline uint32_t __funnelshift_l(uint32_t low, uint32_t high, uint32_t shift) {
   return (uint64_t{high} << 32 | low) << shift % 32 >> 32;
+}
+
+inline uint32_t __funnelshift_rc(uint32_t low, uint32_t high, uint32_t shift) {
+  return (uint64_t{high} << 32 | low) >> min(shift, 32u);
 }
 
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {

@@ -6,5 +6,8 @@
 
 void shim::call_kernel(const void* kernel, const void* argument) {
   using namespace fp8comm::cuda;
+  if (kernel == entry(write_shifts_kernel)) {
+    return write_shifts_kernel(*static_cast<const ShiftBatch*>(argument));
+  }
   reinterpret_cast<KernelFunction>(kernel)(*static_cast<const Launch*>(argument));
 }

@@ -117,6 +117,7 @@ void __pipeline_memcpy_async(void* shared, const void* global, size_t size) {
   __real___asan_storeN(shared, size);
   touch(global, size, false);
   touch(shared, size, true);
+  ++shim_state.copies;
   Pipeline& pipeline = pipelines[threadIdx.x];
   pipeline.copies.push_back({static_cast<uint8_t*>(shared), global, size, pipeline.batches});
   mark_awaited(pipeline.copies.back(), true);

@@ -23,8 +23,8 @@ class State(ctypes.Structure):
         (name, ctypes.c_int64)
         for name in (
             *("capability", "backwards", "last_blocks", "failing_call", "planted_bug"),
-            *("watched", "watched_size", "reads", "calls", "launches"),
-            *("device", "green_context", "stream"),
+            *("watched", "watched_size", "reads", "runner", "calls", "launches", "copies"),
+            *("most_blocks", "device", "green_context", "stream"),
         )
     )
 
@@ -68,7 +68,7 @@ def _with_tight_bounds(kernel):
     """ASan knows only allocations, but a kernel must stay inside views of them too."""
 
     def run(*arguments):
-        flat = [x for one in arguments for x in (one if isinstance(one, tuple) else (one,))]
+        flat = [x for one in arguments for x in (one if isinstance(one, tuple | list) else (one,))]
         tensors = [x for x in flat if isinstance(x, torch.Tensor)]
         zones = []
         for x in tensors:
@@ -102,10 +102,17 @@ def _install():
 
     from fp8comm.kernels import cuda, native
 
-    def run(kernel, table, operands, tensor):
-        cuda.run(kernel, table, native._compiled(table), operands, tensor.device)
+    launching, original_run = threading.local(), native._run
 
-    native._run = run
+    def remember_table(kernel, table, *arguments):
+        launching.table = table
+        original_run(kernel, table, *arguments)
+        del launching.table
+
+    def run_on_the_shim(kernel, compiled, operands, threads):
+        cuda.run(kernel, launching.table, compiled, operands, torch.device("cpu"))
+
+    native._run, module.cpu.run = remember_table, run_on_the_shim
     native.prepare = lambda table, device: cuda.prepare(table, native._compiled(table), device)
     for name in ("amax", "pack", "unpack", "reduce"):
         setattr(native, name, _with_tight_bounds(getattr(native, name)))
@@ -135,6 +142,6 @@ def gpu():
     """The shim's `State`, which is put back afterwards."""
     state = State.in_dll(ctypes.CDLL(_PATH), "shim_state")
     before = bytes(state)
-    state.calls = state.launches = 0
+    state.calls = state.launches = state.copies = state.most_blocks = 0
     yield state
     ctypes.memmove(ctypes.addressof(state), before, len(before))

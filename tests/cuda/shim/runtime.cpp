@@ -2,6 +2,7 @@
 // here, so code that called one would not load.
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
 #include <map>
 #include <mutex>
 
@@ -74,6 +75,12 @@ cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** a
   blockDim = block;
   shim_state.stream = stream;
   ++shim_state.launches;
-  shim::run_grid([&] { shim::call_kernel(kernel, arguments[0]); }, shared);
+  shim_state.most_blocks =
+      std::max<int64_t>(shim_state.most_blocks, int64_t{grid.x} * grid.y * grid.z);
+  if (shim_state.runner != nullptr) {
+    shim_state.runner(kernel, grid.x, grid.y, block.x, arguments[0], shared);
+  } else {
+    shim::run_grid([&] { shim::call_kernel(kernel, arguments[0]); }, shared);
+  }
   return cudaSuccess;
 }

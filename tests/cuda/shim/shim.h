@@ -17,9 +17,14 @@ struct ShimState {
   const uint8_t* watched = nullptr;
   int64_t watched_size = 0;
   uint8_t* reads = nullptr;  // A counter for each watched byte.
+  // If set, it runs each launch in the place of the compiled source.
+  void (*runner)(const void* kernel, int64_t across, int64_t down, int64_t threads,
+                 const void* argument, int64_t shared_bytes) = nullptr;
 
   int64_t calls = 0;
   int64_t launches = 0;
+  int64_t copies = 0;  // Into shared memory, which only the general kernels make.
+  int64_t most_blocks = 0;
   int64_t device = 0;
   int64_t green_context = 0;  // Whether one is current, in place of the device's primary context.
   void* stream = nullptr;
