@@ -147,6 +147,29 @@ def test_stages_name_files_that_exist(running):
     assert len(paths) > 20 and [path for path in paths if not (ROOT / path).exists()] == []
 
 
+@pytest.mark.parametrize(
+    ("share", "row"),
+    [
+        (
+            0.92,
+            ("passed", "0 of 2 are below 92%; the lowest is 92.0%, reduce fp8 in reduce_over_8"),
+        ),
+        (
+            0.91,
+            ("FAILED", "1 of 2 are below 92%; the lowest is 91.0%, reduce fp8 in reduce_over_8"),
+        ),
+        (None, ("FAILED", "no results of the stage reduce_over_8, which has to pass first")),
+    ],
+)
+def test_every_kernel_must_reach_most_of_a_copys_bandwidth(run, tmp_path, share, row):
+    (tmp_path / "launch").symlink_to(ROOT / "launch")
+    for name, value in (("bandwidth", 0.99), ("reduce_over_8", share))[: 2 if share else 1]:
+        result = {"kernel": "reduce", "format": "fp8", "share_of_copy_bandwidth": value}
+        (tmp_path / f"{name}.json").write_text(json.dumps({"results": [result]}))
+    stages = importlib.import_module("stages").plan("cuda", ROOT, tmp_path)
+    assert run(*(stage for stage in stages if stage.name == "copy_share")) == {"copy_share": row}
+
+
 def test_a_package_is_found_behind_a_helper(running, tmp_path):
     (tmp_path / "tests").mkdir()
     (tmp_path / "tests/helper.py").write_text("from transformers.models import llama")

@@ -8,6 +8,7 @@ from pathlib import Path
 from running import Stage
 
 OPTIONAL_PACKAGES = ("hypothesis", "ml_dtypes", "torchao", "transformers")
+LEAST_COPY_SHARE = 0.92
 
 DESCRIBE_GPU = """
 import sys, torch
@@ -63,7 +64,9 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         "parallel/fsdp/test_values.py",
         "parallel/fsdp/test_against_stock.py",
     )
-    geometry = "tests/cuda/test_geometry.py"
+    geometry = "tests/cuda/test_geometry.py tests/unit/kernels/test_lists.py"
+    copy_share = "launch/helpers/gpu_check/copy_share.py", str(0 if is_small else LEAST_COPY_SHARE)
+    timed = (str(logs / f"{name}.json") for name in ("bandwidth", "reduce_over_8"))
     stages = [
         Stage("gpu", 0, ("-c", DESCRIBE_GPU, device), is_prerequisite=True),
         Stage("build", 0, (), wrapper=("sh", "-c", BUILD, sys.executable), is_prerequisite=True),
@@ -72,6 +75,7 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         script("doctor", 25, f"-m fp8comm doctor --device {device}"),
         bench("bandwidth", 25),
         bench("reduce_over_8", 20, "--kernels reduce --ranks 8"),
+        Stage("copy_share", 3, (*copy_share, *timed)),
         bench("stochastic", 20, "--kernels quantize --stochastic"),
         tests("kernels", 40, "tests/cuda tests/unit"),
         tests("device_id", 20, f"--device-id {eager}", ranks=2),
