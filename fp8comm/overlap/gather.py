@@ -26,7 +26,7 @@ from fp8comm.overlap.config import Route
 from fp8comm.overlap.entries import RING
 from fp8comm.overlap.jobs import Jobs
 from fp8comm.overlap.pieces import Region, Shards, Split, chunk_regions
-from fp8comm.runtime import Handle, Job
+from fp8comm.runtime import Handle, Job, record_stock
 from fp8comm.storage import QuantizedTensorStorage, Recipe
 
 
@@ -70,7 +70,7 @@ def all_gather(
         out = torch.empty(split.whole_shape(x.shape), dtype=x.dtype, device=x.device)
     if route.format is None:
         assert isinstance(x, torch.Tensor)
-        stock.all_gather(jobs.comm.group, x, split, out)
+        record_stock(stock.all_gather(jobs.comm.group, x, split, out), route.counters)
         return Gathering(out)
     shards, is_ring = split.shards(route.format, x.shape, x.dtype), route.method == RING
     source: Input = storage.dense(x) if isinstance(x, torch.Tensor) else [x]

@@ -36,7 +36,8 @@ from fp8comm.wire import Descriptor
 def reduce_scatter(jobs: Jobs, product: Product, split: Split, route: Route) -> torch.Tensor:
     out = product.new_empty(split.shard_shape(product.shape, jobs.comm.rank))
     if route.format is None:
-        stock.reduce_scatter(jobs.comm.group, product.compute(), split, out)
+        sent = stock.reduce_scatter(jobs.comm.group, product.compute(), split, out)
+        runtime.record_stock(sent, route.counters)
     else:
         method = _ring if route.method == RING else _pipeline
         runtime.record(method(jobs, product, split, route, out), route.counters)

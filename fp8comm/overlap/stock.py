@@ -6,24 +6,27 @@ import torch.distributed as dist
 from fp8comm.overlap.pieces import Split
 
 
-def all_gather(group: dist.ProcessGroup, x: torch.Tensor, split: Split, out: torch.Tensor) -> None:
+def all_gather(group: dist.ProcessGroup, x: torch.Tensor, split: Split, out: torch.Tensor) -> int:
+    """Both return the bytes that a ring would send."""
     mine = _padded(x, split)
     shards = [torch.empty_like(mine) for _ in split.lengths]
     if mine.numel():
         dist.all_gather(shards, mine, group=group)
     trimmed = [each.narrow(split.dim, 0, n) for each, n in zip(shards, split.lengths, strict=True)]
     torch.cat(trimmed, split.dim, out=out)
+    return mine.nbytes * (group.size() - 1)
 
 
 def reduce_scatter(
     group: dist.ProcessGroup, x: torch.Tensor, split: Split, out: torch.Tensor
-) -> None:
+) -> int:
     pieces = [_padded(piece, split) for piece in x.split(list(split.lengths), split.dim)]
     mine = out if out.shape == pieces[0].shape else torch.empty_like(pieces[0])
     if mine.numel():
         dist.reduce_scatter(mine, pieces, group=group)
     if mine is not out:
         out.copy_(mine.narrow(split.dim, 0, out.shape[split.dim]))
+    return mine.nbytes * (group.size() - 1)
 
 
 def _padded(shard: torch.Tensor, split: Split) -> torch.Tensor:

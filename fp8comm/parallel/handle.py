@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from fp8comm import _text
 from fp8comm.formats import Format
-from fp8comm.runtime import Counters
+from fp8comm.runtime import Counters, compared
 
 _STATE_VERSION = 1
 
@@ -148,4 +148,8 @@ def _table(subject: str, rows: Sequence[Row]) -> str:
 
     header = [subject, *(title for side in sides for title in (side, "before", "after"))]
     lines = [line(name, members) for name, members in by_name.items()]
-    return _text.table(header + ["residual"] * has_residuals, [*lines, line("total", rows, True)])
+    table = _text.table(header + ["residual"] * has_residuals, [*lines, line("total", rows, True)])
+    if any(row.plain_bytes and row.format is None for row in rows):
+        sent, plain = sum(row.bytes_sent for row in rows), sum(row.plain_bytes for row in rows)
+        table += f"\nIn all, with what stays stock: {compared(sent, plain)}."
+    return table

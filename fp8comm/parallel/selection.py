@@ -9,7 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import nn
 
-from fp8comm.formats import DTYPES, Format, FormatLike, get_format
+from fp8comm.exchange import Part
+from fp8comm.formats import DTYPES, Format, FormatLike, ceil_div, get_format
 from fp8comm.wire import Descriptor
 
 Overrides = Mapping[str, FormatLike] | Callable[[str, nn.Parameter], FormatLike | None]
@@ -94,6 +95,22 @@ def describe(fmt: Format, shape: Sequence[int], dtype: torch.dtype) -> Descripto
     if not fmt.is_exact and quantized.sections.nbytes < quantized.plain_bytes:
         return quantized
     return Descriptor(exact_like(fmt), (elements,), dtype)
+
+
+def replicated(
+    fmt: Format, shape: Sequence[int], dtype: torch.dtype, start: int, ranks: int
+) -> Part:
+    """How a gradient that begins at element `start` of a flat buffer is all-reduced."""
+    rows, *rest = shape or (1,)
+    shard = describe(fmt, (ceil_div(rows, ranks), *rest), dtype)
+    if len(shard.shape) == 1:
+        return Part(shard.format, 0, start, rows * math.prod(rest))
+    return Part(shard.format, 0, start, rows, shard.shape[1:])
+
+
+def all_reduce_bytes(nbytes: int, ranks: int) -> int:
+    """What each rank of a ring sends."""
+    return 2 * nbytes * (ranks - 1) // ranks
 
 
 def spelled(fmt: FormatLike | None) -> str:

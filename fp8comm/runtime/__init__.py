@@ -3,7 +3,7 @@
 from fp8comm.runtime import frames
 from fp8comm.runtime.agreement import Agreeing, Agreement, assume, compare, detect_topology
 from fp8comm.runtime.communicator import Communicator, communicator, process_group
-from fp8comm.runtime.counting import Counters, count, counters, record
+from fp8comm.runtime.counting import Counters, compared, count, counters, record, record_stock
 from fp8comm.runtime.feedback import ErrorFeedback, FeedbackStep
 from fp8comm.runtime.frames import Call
 from fp8comm.runtime.handle import Handle

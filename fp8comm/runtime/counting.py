@@ -24,6 +24,8 @@ class Counters:
         plain_bytes: What the plain collective, as a ring, would send in the tensors' own dtypes.
         bytes_between_nodes: The part of `bytes_sent` that left this node.
         plain_bytes_between_nodes: This rank's share of what that ring would send out of its node.
+        stock_bytes: What hooks have left to torch's own collectives, as a ring would send it. No
+            other counter includes it.
     """
 
     __module__ = "fp8comm"
@@ -34,6 +36,7 @@ class Counters:
     bytes_between_nodes: int = 0
     plain_bytes_between_nodes: int = 0
     _squares: torch.Tensor | None = dataclasses.field(default=None, repr=False)
+    stock_bytes: int = 0
 
     @property
     def bytes_within_nodes(self) -> int:
@@ -49,10 +52,14 @@ class Counters:
         return math.sqrt(error / original) if original else 0.0
 
     def __str__(self) -> str:
-        parts = [f"{self.calls} calls sent {_compared(self.bytes_sent, self.plain_bytes)}"]
+        parts = [f"{self.calls} calls sent {compared(self.bytes_sent, self.plain_bytes)}"]
         if self.plain_bytes_between_nodes:
-            between = _compared(self.bytes_between_nodes, self.plain_bytes_between_nodes)
+            between = compared(self.bytes_between_nodes, self.plain_bytes_between_nodes)
             parts.append(f"between nodes {between}")
+        if stock := self.stock_bytes:
+            parts.append(
+                f"with torch's own {compared(self.bytes_sent + stock, self.plain_bytes + stock)}"
+            )
         if self.relative_error is not None:
             parts.append(f"relative error {self.relative_error:.2%}")
         return "; ".join(parts)
@@ -104,6 +111,13 @@ def record(traffic: Traffic, also: Sequence[Counters] = ()) -> None:
             each.plain_bytes_between_nodes += traffic.plain_between_nodes
 
 
+def record_stock(nbytes: int, also: Sequence[Counters] = ()) -> None:
+    """Count what a hook leaves to torch."""
+    with _lock:
+        for each in (*_counting, *also):
+            each.stock_bytes += nbytes
+
+
 def measured(backend: Any) -> Any:
     """A backend of the kernels whose `pack` also adds what it loses to those `measuring`."""
 
@@ -118,6 +132,6 @@ def measured(backend: Any) -> Any:
     return types.SimpleNamespace(**vars(backend) | {"pack": pack})
 
 
-def _compared(sent: int, plain: int) -> str:
+def compared(sent: int, plain: int) -> str:
     ratio = f" ({sent / plain:.2f}×)" if plain else ""
     return f"{_text.size(sent)} in place of {_text.size(plain)}{ratio}"

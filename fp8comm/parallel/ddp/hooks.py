@@ -3,7 +3,6 @@
 # DDP inspects its hook's annotations, so they must not become strings.
 
 import itertools
-import math
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -15,11 +14,11 @@ from torch.nn.parallel import DistributedDataParallel
 from fp8comm import _torch_private, exchange
 from fp8comm.collectives import parse_op
 from fp8comm.exchange import Exchange, Part, Sums, Topology
-from fp8comm.formats import Format, ceil_div
+from fp8comm.formats import Format
 from fp8comm.parallel.gradients import Gradients, Lossy
 from fp8comm.parallel.handle import Hooks, Row
-from fp8comm.parallel.selection import Named, describe
-from fp8comm.runtime import Communicator, communicator
+from fp8comm.parallel.selection import Named, all_reduce_bytes, replicated
+from fp8comm.runtime import Communicator, communicator, record_stock
 
 
 class HookState:
@@ -63,7 +62,7 @@ def _hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[tor
             "with a communication hook, DDP divides gradients by the whole group's size, even "
             "under join(divide_by_initial_world_size=False)",
         )
-    started = state.hooks._start(bucket) if state.hooks and state.hooks.active else None
+    started = state.hooks._start(bucket) if state.hooks else None
     return allreduce_hook(state.group, bucket) if started is None else started
 
 
@@ -88,7 +87,8 @@ class DDPHooks(Hooks):
 
     def _row(self, each: Named) -> Row:
         if self._formats[each] is None:
-            return Row(each.name, "grads", None)
+            plain = all_reduce_bytes(each.parameter.nbytes, self._comm.size)
+            return Row(each.name, "grads", None, plain, plain)
         alone = self._lay_out([each])
         (sent, plain, *_), residual = alone.traffic, self._gradients.residual_bytes(alone)
         return Row(each.name, "grads", alone.stages[0].format, plain, sent, residual)
@@ -96,7 +96,10 @@ class DDPHooks(Hooks):
     def _start(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor] | None:
         """Average a bucket in the background. Returns None for one that stays stock."""
         flat, identity = bucket.buffer(), tuple(map(id, bucket.parameters()))
-        if identity[0] not in self._quantized:  # A bucket has one dtype, or one sparse gradient.
+        # A bucket has one dtype, or one sparse gradient, which counts as if it were dense.
+        if not self.active or identity[0] not in self._quantized:
+            nbytes = flat.numel() * flat.itemsize
+            record_stock(all_reduce_bytes(nbytes, self._comm.size), [self.counters])
             return None
         is_new = self._buckets.get(bucket.index(), [None])[0] != identity
         if is_new:
@@ -126,12 +129,9 @@ class DDPHooks(Hooks):
         )
 
     def _part(self, each: Named, start: int) -> Part:
-        fmt, (rows, *rest) = self._formats[each], each.parameter.shape or (1,)
+        fmt, held = self._formats[each], each.parameter
         assert fmt is not None
-        shard = describe(fmt, (ceil_div(rows, self._comm.size), *rest), each.parameter.dtype)
-        if len(shard.shape) == 1:
-            return Part(shard.format, 0, start, rows * math.prod(rest))
-        return Part(shard.format, 0, start, rows, shard.shape[1:])
+        return replicated(fmt, held.shape, held.dtype, start, self._comm.size)
 
     def _uninstall(self) -> None:
         self._hook_state.hooks = None
@@ -159,5 +159,5 @@ def _check_bucket(bucket: dist.GradBucket, members: Sequence[Named]) -> None:
         raise RuntimeError(
             f"DDP in torch {torch.__version__} does not work as fp8comm expects: a bucket has "
             f"{flat.numel()} elements of {flat.dtype} for parameters that have {expected} of "
-            f"{members[0].parameter.dtype}. Upgrade fp8comm, or use a torch from 2.11 to 2.14"
+            f"{members[0].parameter.dtype}. Upgrade fp8comm, or use a torch from 2.11 to 2.16"
         )

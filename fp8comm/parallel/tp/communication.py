@@ -79,6 +79,7 @@ class Communication:
         # For its weight gradient, a column layer gathers its input, and a row layer a gradient.
         wgrad = wgrad._replace(rounding=None if is_column else options.rounding)
         self.routes = Routes(ahead, back._replace(rounding=options.rounding), wgrad)
+        self.stock_routes = Routes(*[Route(counters=totals)] * 3)
         self.spelled, saved = ", ".join(map(str, routes)), routes.wgrad.format
         self._saved_as = saved.name if saved and not saved.is_exact else ""
         self.agreed: dict[int | None, Topology] = {}
@@ -112,7 +113,7 @@ class ModuleCall:
         self.module = module = _by_id[identity]
         self.comm = communicator(module.mesh.get_group())
         self.split: Any = None if dim < 0 else Split(dim, tuple(lengths))
-        self.routes = module.routes if self.is_active else Routes(Route(), Route(), Route())
+        self.routes = module.routes if self.is_active else module.stock_routes
         self.buffers = module.options.buffers if self.is_active else None
         if self.split and dim == ndim - 1:
             # A matmul needs whole rows, so there is nothing to interleave, nor tokens to size by.

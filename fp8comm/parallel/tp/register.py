@@ -66,7 +66,8 @@ class TensorParallelHooks(Hooks):
                 continue
             for side, route in zip(("activations", "grads", "wgrad"), each.routes, strict=True):
                 sent = route.counters[0]
-                rows.append(Row(name, side, route.format, sent.plain_bytes, sent.bytes_sent))
+                sizes = (sent.stock_bytes + part for part in (sent.plain_bytes, sent.bytes_sent))
+                rows.append(Row(name, side, route.format, *sizes))
         return rows
 
     def _uninstall(self) -> None:

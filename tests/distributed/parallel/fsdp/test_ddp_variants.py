@@ -36,7 +36,7 @@ def averaged(fmt):
 
 
 def assert_table_is_true(hooks):
-    assert hooks.counters.bytes_sent == sum(row.bytes_sent for row in hooks.rows())
+    assert hooks.counters.bytes_sent == sum(row.bytes_sent for row in hooks.rows() if row.format)
 
 
 def test_ignored_parameters_are_those_that_ddp_leaves_out_of_its_buckets(rank, device):
@@ -64,6 +64,9 @@ def test_delayed_parameters_leave_the_others_quantized(names, rank):
     hooks = fp8comm.register_ddp(model)
     oracle.assert_same(gradients(model, rank, "cpu")["first.weight"], averaged("mxfp8"))
     assert (models.formats(hooks, "grads")["second.weight"] == "stock") == (len(names) == 2)
+    left = sum(row.bytes_sent for row in hooks.rows() if not row.format)
+    # DDP puts a top-level parameter into a bucket all the same, and that is its row.
+    assert left == sum(each.nbytes for name, each in delayed if "." in name)
     assert_table_is_true(hooks)
 
 

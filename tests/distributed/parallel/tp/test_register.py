@@ -41,6 +41,23 @@ def test_the_table_names_formats_and_bytes(world, device):
     assert lines["norm1"][1] == "stock" and lines["mlp.fc1"][1] == "mxfp8"
 
 
+def test_a_stock_side_is_counted_apart(world, device):
+    counted = {}
+    for grads in ("exact", None):
+        model = models.build(device)
+        hooks = fp8comm.register_tp(model, world, models.sequence_plan(), grads=grads)
+        step(model, world, 16, Shard(1))
+        counted[grads] = hooks.counters
+    exact, stock = counted.values()
+    whole = exact.plain_bytes
+    assert exact.stock_bytes == 0 < stock.stock_bytes == whole - stock.plain_bytes
+    assert sum(row.plain_bytes for row in hooks.rows()) == whole
+    before = stock.stock_bytes
+    with hooks.suspended():
+        step(model, world, 16, Shard(1))
+    assert stock.stock_bytes - before == whole
+
+
 def test_suspended_or_removed_hooks_send_exactly_and_can_return(world, device):
     model, plan = models.build(device), models.sequence_plan()
     hooks = fp8comm.register_tp(model, world, plan, overlap={}, max_tokens=26)
