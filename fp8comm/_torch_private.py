@@ -196,26 +196,48 @@ class FSDPParameter:
         return self._policy.reduce_dtype or self.gather_dtype
 
 
-class FSDPUnit:
-    """The parameters that one `fully_shard` call made communicate together."""
+_COMMS = {
+    "weights": "_all_gather_comm",
+    "grads": "_reduce_scatter_comm",
+    "replicas": "_all_reduce_comm",
+}
 
-    def __init__(self, module: Any, group: Any, is_only_mesh: bool) -> None:
-        self.module, self.is_only_mesh, self._group = module, is_only_mesh, group
+
+class FSDPUnit:
+    """The parameters that one `fully_shard` call made communicate together, on one mesh."""
+
+    _listening = 0
+
+    def __init__(self, module: Any, group: Any) -> None:
+        self.module, self._group = module, group
         self.device: torch.device = group.device
         mesh = group.mesh_info
         self.shard_group: dist.ProcessGroup | None = getattr(mesh, "shard_process_group", None)
+        self.replica_group: Any = getattr(mesh, "replicate_process_group", None)
         self.groups = [mesh.mesh.get_group(dim) for dim in reversed(range(mesh.mesh.ndim))]
         """One for each dimension of its mesh."""
+        self.reducing: tuple[int, ...] | None = None
+        """While it listens and FSDP reduces: the positions of the parameters with gradients."""
 
     def read(self) -> None:
-        """Read every private attribute, so that a changed torch fails now and not in a step."""
+        """Look at all the rest, so that a torch that has changed fails now and not in a step."""
         raws = self._group.fsdp_params
         self.parameters = [FSDPParameter(raw) for raw in raws]
-        self.gather, self.scatter = self._group._all_gather_comm, self._group._reduce_scatter_comm
         self._positions = {id(raw): position for position, raw in enumerate(raws)}
-        _ = self.is_resharded, self.is_idle
-        if next(iter(inspect.signature(_fsdp_groups().foreach_reduce).parameters)) != "fsdp_params":
+        taken = list(inspect.signature(_fsdp_groups().foreach_reduce).parameters)
+        if taken[0] != "fsdp_params":
             raise AttributeError("foreach_reduce does not take fsdp_params first")
+        self._takes_all_reduce = "all_reduce_comm" in taken  # From torch 2.16.
+        if not self._takes_all_reduce:
+            vars(self._group).setdefault(_COMMS["replicas"], dist.all_reduce)
+        _ = self.is_resharded, self.is_idle, [self.comm(side) for side in _COMMS]
+
+    def comm(self, side: str) -> Any:
+        return getattr(self._group, _COMMS[side])
+
+    def set_comm(self, side: str, comm: object) -> None:
+        """As `set_custom_all_gather` and its like, which refuse a module with several meshes."""
+        setattr(self._group, _COMMS[side], comm)
 
     @property
     def is_resharded(self) -> bool:
@@ -237,8 +259,63 @@ class FSDPUnit:
     def hooks(self, value: object) -> None:
         self._group._fp8comm_hooks = value
 
-    def positions(self, raws: Sequence[Any]) -> tuple[int, ...]:
-        return tuple(self._positions[id(raw)] for raw in raws)
+    def listen(self) -> None:
+        """FSDP does not tell a comm whose gradients it holds, so wrap the function that knows."""
+        module = _fsdp_groups()
+        FSDPUnit._listening += 1
+        for raw in self._group.fsdp_params:
+            raw._fp8comm_unit = self
+        if hasattr(module.foreach_reduce, "_fp8comm_wraps"):
+            return
+        stock = module.foreach_reduce
+
+        @functools.wraps(stock)
+        def foreach_reduce(raws: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+            unit = getattr(raws[0], "_fp8comm_unit", None)
+            if unit is None:
+                return stock(raws, *args, **kwargs)
+            if unit.replica_group and not unit._takes_all_reduce:
+                diverted = _Diverted(unit.replica_group, unit.comm("replicas"))
+                args = tuple(diverted if each is unit.replica_group else each for each in args)
+            unit.reducing = tuple(unit._positions[id(raw)] for raw in raws)
+            try:
+                return stock(raws, *args, **kwargs)
+            finally:
+                unit.reducing = None
+
+        module.foreach_reduce = foreach_reduce
+        module.foreach_reduce._fp8comm_wraps = stock
+
+    def stop_listening(self) -> None:
+        module = _fsdp_groups()
+        FSDPUnit._listening -= 1
+        for raw in self._group.fsdp_params:
+            del raw._fp8comm_unit
+        wrapper = module.foreach_reduce
+        # Another library may have wrapped ours since; `functools.wraps` copies the mark.
+        is_ours = getattr(wrapper, "__wrapped__", None) is getattr(wrapper, "_fp8comm_wraps", ...)
+        if not FSDPUnit._listening and is_ours:
+            module.foreach_reduce = wrapper._fp8comm_wraps
+
+
+class _Diverted:
+    """Stands in for a process group, and hands its all-reduce to a comm as torch 2.16 does."""
+
+    def __init__(self, group: dist.ProcessGroup, comm: Any) -> None:
+        self._group, self._comm = group, comm
+
+    def allreduce(self, tensors: list[torch.Tensor], options: Any) -> None:
+        self._comm(tensor=tensors[0], group=self._group, op=options.reduceOp)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._group, name)
+
+    # To report an error, torch looks the group up in its tables.
+    def __eq__(self, other: object) -> bool:
+        return other is self._group
+
+    def __hash__(self) -> int:
+        return hash(self._group)
 
 
 def fsdp_units(model: torch.nn.Module) -> list[FSDPUnit]:
@@ -253,42 +330,8 @@ def fsdp_units(model: torch.nn.Module) -> list[FSDPUnit]:
             groups = state._fsdp_param_groups
         else:
             groups = [state._fsdp_param_group] if state._fsdp_param_group else []
-        units += [FSDPUnit(module, group, len(groups) == 1) for group in groups]
+        units += [FSDPUnit(module, group) for group in groups]
     return units
-
-
-class FSDPListener:
-    """A custom reduce-scatter that needs to know which parameters' gradients it is given."""
-
-    announced: Sequence[Any] | None = None
-    _count = 0
-
-    def listen(self) -> None:
-        """FSDP passes on only a flat buffer, so wrap the function that fills it."""
-        module = _fsdp_groups()
-        FSDPListener._count += 1
-        if hasattr(module.foreach_reduce, "_fp8comm_wraps"):
-            return
-        stock = module.foreach_reduce
-
-        @functools.wraps(stock)
-        def foreach_reduce(fsdp_params: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-            for argument in (*args, *kwargs.values()):
-                if isinstance(argument, FSDPListener):
-                    argument.announced = fsdp_params
-            return stock(fsdp_params, *args, **kwargs)
-
-        module.foreach_reduce = foreach_reduce
-        module.foreach_reduce._fp8comm_wraps = stock
-
-    def stop_listening(self) -> None:
-        module = _fsdp_groups()
-        FSDPListener._count -= 1
-        wrapper = module.foreach_reduce
-        # Another library may have wrapped ours since; `functools.wraps` copies the mark.
-        is_ours = getattr(wrapper, "__wrapped__", None) is getattr(wrapper, "_fp8comm_wraps", ...)
-        if not FSDPListener._count and is_ours:
-            module.foreach_reduce = wrapper._fp8comm_wraps
 
 
 def _fsdp_groups() -> Any:

@@ -1,12 +1,12 @@
 """Stochastic rounding and error feedback for a model's gradients, and their saved state."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from fp8comm.exchange import Exchange
+from fp8comm.exchange import Exchange, Input
 from fp8comm.formats import FormatLike
 from fp8comm.parallel.registration import Settings
 from fp8comm.parallel.selection import spelled
@@ -14,6 +14,7 @@ from fp8comm.runtime import ErrorFeedback, Job, Queue, Residual, Residuals
 from fp8comm.storage import Recipe, StochasticRounding
 
 _CPU = torch.device("cpu")
+_SIBLING_SEED = 0x5851F42D4C957F2D  # Far from the seeds that people choose.
 
 
 class Lossy(NamedTuple):
@@ -48,6 +49,7 @@ class Gradients:
             raise ValueError("error_feedback and rounding apply to gradients, but grads is None")
         template = ErrorFeedback() if error_feedback is True else error_feedback
         self.residuals = Residuals(template) if template else None
+        self._template = template
         self._format, self._rounding, self._recipe = fmt, rounding, Recipe(rounding=rounding)
 
     @property
@@ -58,17 +60,26 @@ class Gradients:
             "rounding": "stochastic" if self._rounding else "nearest",
         }
 
+    def sibling(self) -> "Gradients":
+        """The same options for use on another stream, which a shared counter would stall."""
+        rounding = None
+        if self._rounding:
+            state = self._rounding.state_dict()
+            rounding = StochasticRounding()
+            rounding.load_state_dict(state | {"seed": state["seed"] % 2**64 ^ _SIBLING_SEED})
+        return Gradients(self._format, self._template, rounding)
+
     def job(
         self,
         queue: Queue,
         exchange: Exchange,
         names: tuple[str, ...],
-        x: torch.Tensor,
+        x: Input,
         out: torch.Tensor,
         buffer: torch.Tensor | None = None,
     ) -> Job:
         """The reduction of `x`, which holds the gradients of `names`."""
-        feedback = self.residuals.step(names, exchange, x.device) if self.residuals else None
+        feedback = self.residuals.step(names, exchange, out.device) if self.residuals else None
         return Job(queue, exchange, [x], [out], buffer, self._recipe, feedback, out is x)
 
     def residual_bytes(self, alone: Exchange) -> int:
@@ -99,7 +110,10 @@ class Gradients:
                 state["residuals"][name] = dict(zip(found._fields, copies, strict=True))
         return state
 
-    def load(self, state: Mapping[str, Any], lossy: Mapping[str, Lossy], nodes: str) -> None:
+    def loader(
+        self, state: Mapping[str, Any], lossy: Mapping[str, Lossy], nodes: str
+    ) -> Callable[[], None]:
+        """Checks `state`. Calling the result loads it, and cannot fail."""
         for key, option, wanted in (
             ("rounding", "stochastic rounding", self._rounding is not None),
             ("residuals", "error feedback", self.residuals is not None),
@@ -111,9 +125,15 @@ class Gradients:
                 )
         loaded = _read(state, lossy, nodes, self.residuals.dtype) if self.residuals else {}
         if self._rounding:
-            self._rounding.load_state_dict(state["rounding"])
-        if self.residuals:
-            self.residuals.replace(loaded)
+            StochasticRounding().load_state_dict(state["rounding"])
+
+        def load() -> None:
+            if self._rounding:
+                self._rounding.load_state_dict(state["rounding"])
+            if self.residuals:
+                self.residuals.replace(loaded)
+
+        return load
 
 
 def _read(

@@ -141,7 +141,7 @@ class DDPHooks(Hooks):
         return self._gradients.state(self._lossy(), self._nodes.fingerprint)
 
     def _load(self, state: Mapping[str, Any]) -> None:
-        self._gradients.load(state, self._lossy(), self._nodes.fingerprint)
+        self._gradients.loader(state, self._lossy(), self._nodes.fingerprint)()
 
     def _lossy(self) -> dict[str, Lossy]:
         members = _trainable(self._quantized.values()) if self._gradients.residuals else ()

@@ -8,32 +8,19 @@ import torch.distributed as dist
 from fp8comm._torch_private import FSDPUnit
 from fp8comm.exchange import Topology
 from fp8comm.formats import Format
-from fp8comm.parallel.fsdp.comms import AllGather, ReduceScatter
+from fp8comm.parallel.fsdp.comms import SIDES, Comm
 from fp8comm.parallel.gradients import Gradients, Lossy
 from fp8comm.parallel.handle import Hooks, Row
 
 
 class Choice(NamedTuple):
-    """One unit's formats, by position. A side that stays stock has none."""
+    """One unit's formats, by side and position. A side that stays stock has none."""
 
     unit: FSDPUnit
     names: list[str]
-    weights: list[Format]
-    grads: list[Format]
-    caveat: str | None = None
+    formats: dict[str, list[Format]]
+    caveat: str | None
     """Why a side that the user asked for stays stock."""
-
-
-class _Hooked(NamedTuple):
-    unit: FSDPUnit
-    names: list[str]
-    gather: AllGather | None
-    scatter: ReduceScatter | None
-
-    def trainable(self) -> Iterator[tuple[int, str]]:
-        for position, name in enumerate(self.names):
-            if self.unit.parameters[position].parameter.requires_grad:
-                yield position, name
 
 
 class FSDPHooks(Hooks):
@@ -41,84 +28,96 @@ class FSDPHooks(Hooks):
         self,
         choices: Sequence[Choice],
         topologies: Mapping[dist.ProcessGroup, Topology],
-        gradients: Gradients,
+        gradients: Mapping[str, Gradients],
     ) -> None:
         super().__init__()
-        self._gradients = gradients
-        self._units: list[_Hooked] = []
-        for unit, names, weights, grads, _ in choices:
-            gather = scatter = None
-            if weights and unit.shard_group:
-                gather = AllGather(self, unit, unit.gather, weights, topologies[unit.shard_group])
-                unit.module.set_custom_all_gather(gather)
-            if grads and unit.shard_group:
-                nodes = topologies[unit.shard_group]
-                scatter = ReduceScatter(self, unit, unit.scatter, grads, nodes, names, gradients)
-                scatter.listen()
-                unit.module.set_custom_reduce_scatter(scatter)
+        self._gradients, self._units = gradients, [choice.unit for choice in choices]
+        self._comms: list[Comm] = []
+        for unit, names, formats, _ in choices:
+            for side, chosen in formats.items():
+                group = SIDES[side].group_of(unit)
+                nodes = topologies[group] if group else Topology([0])
+                options = gradients.get(side, gradients["grads"])
+                self._comms.append(SIDES[side](self, unit, names, chosen, nodes, options))
+                unit.set_comm(side, self._comms[-1])
             unit.hooks = self
-            self._units.append(_Hooked(unit, names, gather, scatter))
-        fingerprints = {each.scatter.nodes.fingerprint for each in self._units if each.scatter}
-        self._nodes = " ".join(sorted(fingerprints))
+            unit.listen()
         self._switched()
 
     def rows(self) -> list[Row]:
-        return [
-            row for each in self._units for row in (*_weight_rows(each), *self._grad_rows(each))
-        ]
+        return [row for comm in self._comms for row in _rows(comm)]
 
-    def _grad_rows(self, hooked: _Hooked) -> Iterator[Row]:
-        if hooked.scatter is None:
-            yield from (Row(name, "grads", None) for _, name in hooked.trainable())
-            return
-        parts = {name: hooked.scatter.alone(position) for position, name in hooked.trainable()}
-        # The residual mirrors the whole buffer, so exact gradients take up room in it too.
-        has_residual = any(each.loses(0) for each in parts.values())
-        for name, alone in parts.items():
-            (sent, plain, *_), fmt = alone.traffic, alone.stages[0].format
-            residual = self._gradients.residual_bytes(alone) * has_residual
-            yield Row(name, "grads", fmt, plain, sent, residual)
+    def __str__(self) -> str:
+        if "replicas" in self._gradients or all(each.side != "replicas" for each in self._comms):
+            return super().__str__()
+        hint = 'To quantize what replicas send each other, pass replicas="mxfp8" to register_fsdp.'
+        return f"{super().__str__()}\n{hint}"
 
     def _switched(self) -> None:
         # A unit that is still unsharded, as the root is after an evaluation, would keep the
         # weights that it gathered the other way.
-        for each in self._units:
-            if each.gather and each.unit.is_idle:
+        for each in self._comms:
+            if each.side == "weights" and each.formats and each.unit.is_idle:
                 each.unit.module.reshard()
 
     def _uninstall(self) -> None:
-        for unit, _, gather, scatter in self._units:
+        for each in self._comms:
+            if each.unit.comm(each.side) is each:
+                each.unit.set_comm(each.side, each.stock)
+        for unit in self._units:
             unit.hooks = None
-            if gather:
-                unit.module.set_custom_all_gather(gather.stock)
-            if scatter:
-                unit.module.set_custom_reduce_scatter(scatter.stock)
-                scatter.stop_listening()
-        self._gradients.clear()
+            unit.stop_listening()
+        for gradients in self._gradients.values():
+            gradients.clear()
 
     def _state(self) -> dict[str, Any]:
-        return self._gradients.state(self._lossy(only_trainable=True), self._nodes)
+        state, *more = (
+            gradients.state(*self._lossy(side, only_trainable=True))
+            for side, gradients in self._gradients.items()
+        )
+        return state | {"replicas": more[0]} if any(more) else state
 
     def _load(self, state: Mapping[str, Any]) -> None:
-        self._gradients.load(state, self._lossy(only_trainable=False), self._nodes)
+        parts = {"grads": state, "replicas": state.get("replicas", {})}
+        if state and bool(parts["replicas"]) != ("replicas" in self._gradients):
+            raise ValueError(
+                f"the state was saved {'with' if parts['replicas'] else 'without'} a format for "
+                "replicas; register the hooks as they were"
+            )
+        for load in [
+            gradients.loader(parts[side], *self._lossy(side, only_trainable=False))
+            for side, gradients in self._gradients.items()
+        ]:
+            load()
 
-    def _lossy(self, only_trainable: bool) -> dict[str, Lossy]:
-        lossy = {}
-        for each in self._units if self._gradients.residuals else ():
-            for position, name in each.trainable() if only_trainable else enumerate(each.names):
-                if each.scatter and (alone := each.scatter.alone(position)).loses(0):
-                    held = each.unit.parameters[position]
+    def _lossy(self, side: str, only_trainable: bool) -> tuple[dict[str, Lossy], str]:
+        """The gradients that have residuals on one side, and its division into nodes."""
+        comms, lossy = [each for each in self._comms if each.side == side and each.formats], {}
+        for comm in comms if self._gradients[side].residuals else ():
+            for position, name in _trainable(comm) if only_trainable else enumerate(comm.names):
+                if (alone := comm.alone(position)).loses(0):
+                    held = comm.unit.parameters[position]
                     shape = f"{tuple(held.parameter.shape)}, split along dim {held.shard_dim},"
                     lossy[name] = Lossy(alone, shape)
-        return lossy
+        return lossy, " ".join(sorted({comm.nodes.fingerprint for comm in comms}))
 
 
-def _weight_rows(hooked: _Hooked) -> Iterator[Row]:
-    gather = hooked.gather
-    for position, name in enumerate(hooked.names):
-        if gather is None:
-            yield Row(name, "weights", None)
-        else:
-            descriptor = gather.descriptor(position)
-            sent, plain, *_ = gather.gathering(gather.shard_comm, [descriptor]).traffic
-            yield Row(name, "weights", descriptor.format, plain, sent)
+def _trainable(comm: Comm) -> list[tuple[int, str]]:
+    held = comm.unit.parameters
+    return [(at, name) for at, name in enumerate(comm.names) if held[at].parameter.requires_grad]
+
+
+def _rows(comm: Comm) -> Iterator[Row]:
+    members = enumerate(comm.names) if comm.side == "weights" else _trainable(comm)
+    if not comm.formats:
+        for position, name in members:
+            yield Row(name, comm.side, None, *[comm.stock_bytes(position)] * 2)
+        return
+    parts = {name: comm.alone(position) for position, name in members}
+    # The residual mirrors the whole buffer, so exact gradients take up room in it too.
+    has_residual = comm.side != "weights" and any(each.loses(0) for each in parts.values())
+    for name, alone in parts.items():
+        (sent, plain, *_), fmt = alone.traffic, alone.stages[0].format
+        yield Row(
+            name, comm.side, fmt, plain, sent, comm.gradients.residual_bytes(alone) * has_residual
+        )

@@ -7,9 +7,10 @@ from torch import nn
 
 from fp8comm import _text, _torch_private
 from fp8comm._torch_private import FSDPUnit
-from fp8comm.formats import DTYPES, Format, FormatLike
+from fp8comm.exchange import consecutive
+from fp8comm.formats import DTYPES, Format, FormatLike, get_format
 from fp8comm.parallel import registration
-from fp8comm.parallel.fsdp.comms import changed_internals
+from fp8comm.parallel.fsdp.comms import SIDES, changed_internals
 from fp8comm.parallel.fsdp.hooks import Choice, FSDPHooks
 from fp8comm.parallel.gradients import Gradients
 from fp8comm.parallel.handle import Hooks
@@ -25,6 +26,7 @@ def register_fsdp(
     *,
     weights: FormatLike | None = "mxfp8",
     grads: FormatLike | None = "mxfp8",
+    replicas: FormatLike | None = None,
     weight_overrides: Overrides | None = None,
     grad_overrides: Overrides | None = None,
     error_feedback: bool | ErrorFeedback = False,
@@ -39,6 +41,8 @@ def register_fsdp(
         model: A module on which, or on whose parts, `fully_shard` has been called.
         weights: The format of the all-gather, or None for torch's own.
         grads: The format of the reduce-scatter, or None for torch's own.
+        replicas: The format of the all-reduce between the replicas of HSDP or of FSDP's
+            `replicate`, or None for torch's own. The options for gradients apply to it too.
         weight_overrides, grad_overrides: A dict from name patterns to formats, in which the first
             match wins, or a function of a name and a parameter that returns a format or None.
         error_feedback: True, or an `ErrorFeedback` that only supplies its dtype and loss scale.
@@ -58,24 +62,34 @@ def register_fsdp(
         comm.adopt(units[0].device)
     try:
         check_ranks_per_node(ranks_per_node)
-        gradients = Gradients(grads, error_feedback, rounding)
+        lossy = replicas if grads is None else grads
+        gradients = {"grads": Gradients(lossy, error_feedback, rounding)}
         names = Names(model)
         members = [_members(unit, names) for unit in units]
         everyone = [each for unit_members in members for each in unit_members]
-        gathered = select(everyone, "weights", weights, weight_overrides)
-        reduced = select(everyone, "grads", grads, grad_overrides)
-        choices = [
-            _choose(unit, unit_members, gathered, reduced)
-            for unit, unit_members in zip(units, members, strict=True)
-        ]
+        selected = {"weights": select(everyone, "weights", weights, weight_overrides)}
+        if replicas is not None:
+            gradients["replicas"] = gradients["grads"].sibling()
+            selected["replicas"] = select(everyone, "grads", get_format(replicas), grad_overrides)
+        if grads is not None or replicas is None:
+            selected["grads"] = select(everyone, "grads", grads, grad_overrides)
+        choices = [_choose(*each, selected) for each in zip(units, members, strict=True)]
     except Exception as error:
         raise registration.refuse(_OPERATION, comms, error) from error
 
-    settings = {"weights": spelled(weights), **gradients.settings, "ranks_per_node": ranks_per_node}
+    formats = {"weights": spelled(weights), "grads": spelled(grads), "replicas": spelled(replicas)}
+    settings = {**gradients["grads"].settings, **formats, "ranks_per_node": ranks_per_node}
     details = [_details(choices, group) for group in groups]
     found = registration.agree(_OPERATION, comms, settings, details)
+    topologies = dict(zip(groups, found, strict=True))
+    for unit in units:
+        if (group := unit.replica_group) and ranks_per_node:
+            shards = unit.shard_group.size() if unit.shard_group else 1
+            topologies[group] = consecutive(group.size(), max(ranks_per_node // shards, 1))
     _warn(choices, names)
-    return FSDPHooks(choices, dict(zip(groups, found, strict=True)), gradients)
+    if replicas is not None and not any("replicas" in choice.formats for choice in choices):
+        _text.warn("register_fsdp: no unit has several replicas, so replicas= does nothing")
+    return FSDPHooks(choices, topologies, gradients)
 
 
 def _units(model: nn.Module) -> list[FSDPUnit]:
@@ -111,52 +125,51 @@ def _members(unit: FSDPUnit, names: Names) -> list[Named]:
 
 
 def _choose(
-    unit: FSDPUnit,
-    members: Sequence[Named],
-    gathered: Mapping[Named, Format],
-    reduced: Mapping[Named, Format],
+    unit: FSDPUnit, members: Sequence[Named], selected: Mapping[str, Mapping[Named, Format]]
 ) -> Choice:
-    weights, grads = ([side[each] for each in members if side] for side in (gathered, reduced))
-    choice = Choice(unit, [each.name for each in members], weights, grads)
-    if not unit.is_only_mesh:
-        return Choice(unit, choice.names, [], [], "FSDP takes no hooks where meshes are mixed")
-    if unit.shard_group is None or unit.shard_group.size() == 1:
+    sizes = {
+        side: (group.size() if (group := kind.group_of(unit)) else 1)
+        for side, kind in SIDES.items()
+    }
+    formats: dict[str, list[Format]] = {}
+    for side, size in sizes.items():
+        if size > 1 or side != "replicas":
+            chosen = selected.get(side) if size > 1 else None
+            formats[side] = [chosen[each] for each in members] if chosen else []
+    caveat = None
+    if sizes["grads"] == 1 and not formats.get("replicas"):
         caveat = "the shard group has one rank, so nothing is sent within it"
-        return Choice(unit, choice.names, [], [], caveat)
-    if weights and any(each.gathers_itself for each in unit.parameters):
+        caveat += "; replicas= quantizes what its replicas send" * ("replicas" in formats)
+    if formats["weights"] and any(each.gathers_itself for each in unit.parameters):
         caveat = "weights stay stock, since a tensor subclass prepares its own all-gather"
-        choice = choice._replace(weights=[], caveat=caveat)
+        formats["weights"] = []
     dtypes = {each.reduce_dtype for each in unit.parameters if each.parameter.requires_grad}
-    if grads and not dtypes.issubset(DTYPES):
-        caveat = "gradients stay stock, since they are not float32, float16 or bfloat16"
-        choice = choice._replace(grads=[], caveat=caveat)
-    for formats, comm, side in (
-        (choice.weights, unit.gather, "weights"),
-        (choice.grads, unit.scatter, "grads"),
-    ):
-        if formats and not type(comm).__module__.startswith("torch."):
+    for side in ("grads", "replicas"):
+        if formats.get(side) and not dtypes.issubset(DTYPES):
+            caveat = "gradients stay stock, since they are not float32, float16 or bfloat16"
+            formats[side] = []
+    for side in formats:
+        if formats[side] and not unit.comm(side).__module__.startswith("torch."):
             raise ValueError(
-                f"the unit of {choice.names[0]} already sends its {side} through a custom "
-                f"{type(comm).__name__}; pass {side}=None to keep that"
+                f"the unit of {members[0].name} already sends its {side} through a custom "
+                f"{type(unit.comm(side)).__name__}; pass {side}=None to keep that"
             )
-    return choice
+    return Choice(unit, [each.name for each in members], formats, caveat)
 
 
 def _details(choices: Sequence[Choice], group: dist.ProcessGroup) -> dict[str, str]:
     details = {}
-    for unit, names, weights, grads, _ in choices:
+    for unit, names, formats, _ in choices:
         for position, name in enumerate(names if group in unit.groups else ()):
             each = unit.parameters[position]
             details[f"unit of {name}"] = f"the one that starts with {names[0]}"
             details[f"shard of {name}"] = f"{each.shard_shape} along dim {each.shard_dim}"
-            details[f"weights of {name}"] = _travels_as(weights, position, each.gather_dtype)
-            if each.parameter.requires_grad:
-                details[f"grads of {name}"] = _travels_as(grads, position, each.reduce_dtype)
+            for side, chosen in formats.items():
+                if side == "weights" or each.parameter.requires_grad:
+                    dtype = each.gather_dtype if side == "weights" else each.reduce_dtype
+                    fmt = chosen[position] if chosen else "stock"
+                    details[f"{side} of {name}"] = f"{fmt} from {dtype}"
     return details
-
-
-def _travels_as(formats: Sequence[Format], position: int, dtype: object) -> str:
-    return f"{formats[position] if formats else 'stock'} from {dtype}"
 
 
 def _warn(choices: Sequence[Choice], names: Names) -> None:

@@ -80,7 +80,7 @@ class TensorParallelHooks(Hooks):
         return self._gradients.state({}, "")
 
     def _load(self, state: Mapping[str, Any]) -> None:
-        self._gradients.load(state, {}, "")
+        self._gradients.loader(state, {}, "")()
 
 
 def register_tp(

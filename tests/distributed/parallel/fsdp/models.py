@@ -6,14 +6,17 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed._composable import replicate_with_fsdp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.fsdp._fully_shard import _fsdp_common
+from torch.distributed.tensor import DTensor, Shard
 
 import fp8comm
 
 WIDTH = 128
 TOKENS = 50
+MIXES_MESHES = hasattr(_fsdp_common, "ShardPlacementResult")  # From torch 2.13.
 
 
 class Block(nn.Module):
@@ -131,6 +134,27 @@ def shard(model, device, group=None, replicas=1, **options):
         if any(True for _ in unit.parameters()):
             fully_shard(unit, mesh=mesh_of(device, group, replicas), **options)
     return model
+
+
+def replicate_units(model, device, **options):
+    """FSDP's own `replicate`: the shard group has one rank."""
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    for unit in (*getattr(model, "blocks", ()), model):
+        replicate_with_fsdp.replicate(unit, mesh=mesh, **options)
+    return model
+
+
+def shard_on_two_meshes(model, device):
+    """As a mixture of experts does: each block's fc1 lies on 2×2 ranks, and all else on all 4."""
+    mesh = mesh_of(device, replicas=2)
+    elsewhere = _fsdp_common.HSDPMeshInfo(mesh, shard_mesh_dim=1, replicate_mesh_dim=0)
+
+    def place(parameter):
+        if len(parameter) == 96:
+            return _fsdp_common.ShardPlacementResult(Shard(0), elsewhere)
+        return None
+
+    return shard(model, device, shard_placement_fn=place)
 
 
 def replicate(model, device, group=None, **options):

@@ -134,6 +134,8 @@ FSDP = BOTH | {
     "several modules in a unit": Case(wrap=shard_blocks_together),
     "CPU offload": Case(options={"offload_policy": CPUOffloadPolicy(pin_memory=False)}),
 }
+if models.MIXES_MESHES:
+    FSDP["two meshes"] = Case(wrap=models.shard_on_two_meshes, ranks=(4,), microbatches=2, steps=1)
 DDP = {
     name: dataclasses.replace(case, wrap=models.replicate)
     for name, case in {

@@ -213,7 +213,7 @@ def test_remove_restores_stock_and_allows_another_registration(wrap, device):
 
 def test_the_last_removal_unwraps_torch(device, monkeypatch):
     monkeypatch.setattr(_fsdp_param_group, "foreach_reduce", _fsdp_collectives.foreach_reduce)
-    monkeypatch.setattr(fp8comm._torch_private.FSDPListener, "_count", 0)
+    monkeypatch.setattr(fp8comm._torch_private.FSDPUnit, "_listening", 0)
     (_, first), (model, second) = (models.hooked("fsdp", Language(), device) for _ in range(2))
     first.remove()
     models.backward(model, device)

@@ -2,12 +2,10 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
-from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_common, _fsdp_param_group
-from torch.distributed.tensor import Shard
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param_group
 
 import fp8comm
 from fp8comm import MismatchError, register_ddp, register_fsdp
@@ -194,26 +192,6 @@ def test_a_subclass_that_gathers_itself_keeps_doing_so(device):
         hooks = register_fsdp(model)
     found = models.formats(hooks, "weights")
     assert (found["blocks.0.fc2.weight"], found["blocks.1.fc2.weight"]) == ("stock", "mxfp8")
-
-
-if hasattr(_fsdp_common, "ShardPlacementResult"):  # From torch 2.13.
-
-    def test_a_unit_with_several_meshes_stays_stock_with_a_warning(device):
-        model, other = Language(), models.mesh_of(device, dist.new_group())
-        elsewhere = _fsdp_common.FSDPMeshInfo(other, shard_mesh_dim=0)
-
-        def place(parameter):
-            if parameter.shape == (96, 128):
-                return _fsdp_common.ShardPlacementResult(Shard(0), elsewhere)
-            return None
-
-        fully_shard(model.blocks[0], mesh=models.mesh_of(device), shard_placement_fn=place)
-        fully_shard(model, mesh=models.mesh_of(device))
-        with pytest.warns(UserWarning, match=r"'blocks\.0', FSDP takes no hooks where meshes"):
-            hooks = register_fsdp(model)
-        models.backward(model, device)
-        found = models.formats(hooks, "grads")
-        assert (found["blocks.0.fc2.weight"], found["blocks.1.fc2.weight"]) == ("stock", "mxfp8")
 
 
 def test_part_of_a_unit_cannot_be_registered(device):
