@@ -78,6 +78,7 @@ def compare_training(args: Namespace, job: jobs.Job) -> None:
     for side in ("weights", "grads", "activations"):
         setattr(args, side, getattr(args, side) or exact)
         setattr(plain, side, exact)
+    plain.replica_format = args.replica_format and exact
     plain.error_feedback = plain.stochastic_rounding = False
     jobs.say(f"\nTraining twice with one seed: {args.parallel.upper()}, {args.dtype}")
     results = [train.train(each, job.device) for each in (plain, args)]
@@ -90,7 +91,8 @@ def compare_training(args: Namespace, job: jobs.Job) -> None:
         return row(f"loss at step {step}", lambda run: run.losses[step - 1], "{:.4f}".format)
 
     def bytes_sent(run: train.Result) -> float:
-        return sum(hooks.counters.bytes_sent for hooks in run.hooks.values()) / args.steps
+        counters = [hooks.counters for hooks in run.hooks.values()]
+        return sum(each.bytes_sent + each.stock_bytes for each in counters) / args.steps
 
     rows = [
         *map(loss_at, sorted({max(1, args.steps * quarter // 4) for quarter in range(5)})),

@@ -32,12 +32,19 @@ part_10gbit() { launch/nodes.sh --rate 10gbit "${sweep[@]}" --seconds 1.5 "$@"; 
 part_loopback() { loopback "${sweep[@]}" --seconds 1.5 "$@"; }
 part_memory() { loopback -m fp8comm bench memory --device cpu --formats mxfp8 --seconds 0 "$@"; }
 part_fsdp() { launch/nodes.sh --rate 1gbit launch/fsdp_step.py --device cpu "$@"; }
+part_fsdp_256() { part_fsdp --tokens 256 --rounds 5 "$@"; }
+part_fsdp_loopback() { loopback launch/fsdp_step.py --device cpu "$@"; }
+part_fsdp_memory() { part_fsdp_loopback --reduce-dtype float32 --memory --rounds 1 "$@"; }
+part_hsdp() {
+    launch/nodes.sh --rate 1gbit --ranks-per-node 2 launch/fsdp_step.py --device cpu --replicas 2 "$@"
+}
 part_overlap() {
     launch/nodes.sh --rate 200mbit -m fp8comm bench overlap --device cpu --seconds 0 "$@"
 }
 part_plans() { python -m fp8comm bench plans "$@"; }
 
-parts=(kernels avx2 narrow torchao 1gbit 2x2 10gbit loopback memory fsdp overlap plans)
+parts=(kernels avx2 narrow torchao 1gbit 2x2 10gbit loopback memory overlap plans)
+parts+=(fsdp fsdp_256 fsdp_loopback fsdp_memory hsdp)
 for part in "$@"; do
     declare -F "part_$part" >/dev/null || { echo "no part '$part' among ${parts[*]}" >&2 && exit 2; }
 done

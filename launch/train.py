@@ -66,8 +66,9 @@ def parallelize(
     blocks = max((each for each in model.modules() if isinstance(each, nn.ModuleList)), key=size)
     for unit in (*blocks, model):
         fully_shard(unit, mesh=data_mesh, mp_policy=policy)
-    if not hooks or mesh["shard"].size() > 1:
-        hooks["fsdp"] = fp8comm.register_fsdp(model, weights=args.weights, **gradients)
+    if not hooks or mesh["shard"].size() > 1 or args.replica_format:
+        formats = {"weights": args.weights, "replicas": args.replica_format}
+        hooks["fsdp"] = fp8comm.register_fsdp(model, **formats, **gradients)
     return model, hooks
 
 

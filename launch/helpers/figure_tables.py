@@ -21,6 +21,11 @@ LINKS = {
     "10gbit": "10 Gbit/s",
     "loopback": "loopback",
 }
+FSDP_STEPS = (
+    ("fsdp", "1 Gbit/s", 1),
+    ("fsdp_256", "1 Gbit/s", 256),
+    ("fsdp_loopback", "loopback", 1),
+)
 FORMATS = ("mxfp8", "nvfp4")
 
 Row = dict[str, object]
@@ -68,9 +73,36 @@ def collectives(results: Results) -> Iterator[Row]:
 
 
 def fsdp(results: Results) -> Iterator[Row]:
-    for each in results["fsdp"]:
-        formats = {side: f"`{each[side]}`" for side in ("weights", "grads")}
-        yield {**formats, "step": duration(each["seconds"]), "speed-up": times(each["speed_up"])}
+    for part, link, tokens in FSDP_STEPS:
+        for each in results[part]:
+            yield {"link": link, "tokens": tokens, **step(each, "weights", "grads")}
+
+
+def fsdp_memory(results: Results) -> Iterator[Row]:
+    stock, *_ = measured = results["fsdp_memory"]
+    for each in measured:
+        peak = each["peak_bytes"]
+        ratio = times(peak / stock["peak_bytes"])
+        yield formats(each, "weights", "grads") | {"peak": size(peak), "of stock's": ratio}
+
+
+def hsdp(results: Results) -> Iterator[Row]:
+    for each in results["hsdp"]:
+        between = {"bytes between nodes": f"{each['times_exact']:.3f}×"}
+        yield step(each, "weights", "grads", "replicas") | between
+
+
+def formats(result: dict[str, Any], *sides: str) -> Row:
+    return {side: "stock" if result[side] == "stock" else f"`{result[side]}`" for side in sides}
+
+
+def step(result: dict[str, Any], *sides: str) -> Row:
+    return {
+        **formats(result, *sides),
+        "step": duration(result["seconds"]),
+        "speed-up": times(result["speed_up"]),
+        "over stock": times(result["speed_up_over_stock"]),
+    }
 
 
 def overlap(results: Results) -> Iterator[Row]:
@@ -141,6 +173,8 @@ def fill(page: str, results: Results) -> str:
         hardware,
         collectives,
         fsdp,
+        fsdp_memory,
+        hsdp,
         overlap,
         kernels,
         narrow,

@@ -28,6 +28,7 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     add("--replicas", type=positive, default=1, help="copies of the sharded model (HSDP)")
     add("--weights", type=format_or_none, default="mxfp8", help="FSDP's gathers; none is stock")
     add("--grads", type=format_or_none, default="mxfp8", help="reductions; none is stock")
+    add("--replica-format", type=format_or_none, help="between replicas; None is stock")
     add("--error-feedback", action="store_true", help="for gradients")
     add("--stochastic-rounding", action="store_true", help="for gradients")
 
@@ -69,7 +70,11 @@ def find_problem(args: argparse.Namespace) -> str | None:
         return "--overlap-config needs --tp 2 or more"
     if args.parallel == "ddp" and args.replicas > 1:
         return "--replicas is for FSDP; under DDP every rank is a replica"
-    if args.grads is None and (args.error_feedback or args.stochastic_rounding):
+    if args.replica_format and args.replicas == 1:
+        return "--replica-format needs --replicas 2 or more"
+    if not (args.grads or args.replica_format) and (
+        args.error_feedback or args.stochastic_rounding
+    ):
         return "--error-feedback and --stochastic-rounding need a format for --grads"
     if args.text and not args.text.is_file():
         return f"--text {args.text} is not a file"

@@ -75,7 +75,9 @@ def test_a_checkpoint_resumes_bit_for_bit_and_loads_without_fp8comm(parallel, tm
 def test_a_checkpoint_resumes_under_hsdp_at_another_world_size(tmp_path):
     flags = [*TINY, "--error-feedback", "--checkpoint", tmp_path, "--resume"]
     first = torchrun("train.py", *flags, "--steps", "20")
-    second = torchrun("train.py", *flags, "--steps", "30", "--replicas", "2", ranks=4)
+    hsdp = ["--replicas", "2", "--replica-format", "mxfp4"]
+    second = torchrun("train.py", *flags, "--steps", "30", *hsdp, ranks=4)
+    assert re.search(r"weight +mxfp8 .* mxfp8 .* mxfp4 ", second.stdout)
     assert "20/30" in second.stderr and "10/30" not in second.stderr
     assert held_out_loss(second) < held_out_loss(first)
 
@@ -110,6 +112,8 @@ def test_the_convergence_study_and_the_step_benchmark_run(tmp_path):
     assert "nvfp4 gradients, error feedback" in first.stdout
     assert (tmp_path / "loss.png").stat().st_size
     assert re.search(r"exact +exact .* 1\.00x", torchrun("fsdp_step.py", "--width", "64").stdout)
+    hsdp = torchrun("fsdp_step.py", "--width", "64", "--replicas", "2", "--memory")
+    assert re.search(r"mxfp8 +mxfp8 +nvfp4 ", hsdp.stdout)
 
 
 @pytest.mark.parametrize(
@@ -118,6 +122,7 @@ def test_the_convergence_study_and_the_step_benchmark_run(tmp_path):
         (["--grads", "mxfp9"], "unknown format 'mxfp9'"),
         (["--steps", "0"], "expected a positive integer"),
         (["--replicas", "3"], "does not divide the 2 ranks"),
+        (["--replica-format", "fp8"], "needs --replicas 2 or more"),
         (["--grads", "none", "--error-feedback"], "need a format for --grads"),
         (["--text", "missing.txt"], "missing.txt is not a file"),
         (["--resume"], "needs --checkpoint"),
