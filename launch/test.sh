@@ -63,4 +63,8 @@ for ranks in 2 3; do
         tests/distributed/{checked,collectives,overlap,parallel} "$@"
 done
 
+echo "== replicas and FSDP across nodes under the stream checker, at $SECONDS s"
+run env CUDA_VISIBLE_DEVICES= mpiexec -n 4 python -m pytest -q --with-mpi --ranks 4 \
+    --stream-checker tests/distributed/parallel/fsdp/test_{buffers,replicas}.py "$@"
+
 finish

@@ -72,12 +72,11 @@ class Exchange:
 
     def check(self, inputs: Sequence[Input], outputs: Outputs, device: torch.device) -> None:
         """Native code sees only pointers, so this checks once for all of a run's launches."""
-        reads, writes = self._extents
-        for index, tensor in enumerate(inputs):
-            if isinstance(tensor, torch.Tensor):
-                kernels.check_buffer("input", tensor, reads.get(index, 0), device)
-        for index, out in outputs.items() if isinstance(outputs, dict) else enumerate(outputs):
-            kernels.check_buffer("output", out, writes.get(index, 0), device)
+        for (is_output, index, home), nbytes in self._extents.items():
+            tensors: Any = outputs if is_output else inputs
+            if index in (tensors if isinstance(tensors, dict) else range(len(tensors))):
+                tensor = tensors[index] if home is None else tensors[index][home]
+                kernels.check_buffer("output" if is_output else "input", tensor, nbytes, device)
 
     @property
     def tables(self) -> list[Table]:
@@ -131,20 +130,21 @@ class Exchange:
         return by_output
 
     @functools.cached_property
-    def _extents(self) -> tuple[dict[int, int], dict[int, int]]:
-        """How many bytes of each input and each output the tables reach."""
-        reads, writes = collections.Counter[int](), collections.Counter[int]()
+    def _extents(self) -> dict[tuple[bool, int, int | None], int]:
+        """How many bytes the tables reach, by direction, tensor and place in its list."""
+        reached = collections.Counter[tuple[bool, int, int | None]]()
         for step in self.steps:
             if isinstance(step, Launch):
-                extents, is_sum = step.table.extents, isinstance(step, Reduce)
+                table, extents = step.table, step.table.extents
                 assert extents.message <= self.nbytes
-                side = writes if isinstance(step, Unpack) else reads
-                side[step.tensor] = max(
-                    side[step.tensor], extents.own if is_sum else extents.tensor
-                )
+                flat = {None: extents.own if isinstance(step, Reduce) else extents.tensor}
+                for home, nbytes in (table.home_extents if table.homes else flat).items():
+                    key = isinstance(step, Unpack), step.tensor, home
+                    reached[key] = max(reached[key], nbytes)
             if isinstance(step, Reduce) and step.is_final:
-                writes[step.target] = max(writes[step.target], step.table.sum_extent(step.itemsize))
-        return reads, writes
+                key = True, step.target, None
+                reached[key] = max(reached[key], step.table.sum_extent(step.itemsize))
+        return reached
 
 
 def take(steps: Iterable[Step], run: Run) -> None:

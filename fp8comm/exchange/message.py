@@ -122,12 +122,12 @@ def whole_tensors(descriptors: Iterable[Descriptor], first: int = 0) -> Message:
     return Message([Piece(each, i, each.dtype) for i, each in enumerate(descriptors, first)])
 
 
-def back_to_back(descriptors: Iterable[Descriptor]) -> Message:
-    """The message whose pieces follow one another in one tensor."""
+def back_to_back(descriptors: Iterable[Descriptor], dtype: torch.dtype | None = None) -> Message:
+    """The message whose pieces follow one another in one tensor, as `dtype` or as their own."""
     pieces, offset = [], 0
     for descriptor in descriptors:
-        pieces.append(Piece(descriptor, 0, descriptor.dtype, offset))
-        offset += descriptor.plain_bytes
+        pieces.append(Piece(descriptor, 0, dtype or descriptor.dtype, offset))
+        offset += math.prod(descriptor.shape) * pieces[-1].dtype.itemsize
     return Message(pieces)
 
 

@@ -11,9 +11,10 @@ from fp8comm.storage import QuantizedTensorStorage
 from fp8comm.transport import Transfer
 from fp8comm.wire import Descriptor
 
-Input = torch.Tensor | Sequence[QuantizedTensorStorage]
-"""A contiguous tensor to quantize, or its pieces already quantized, one for each message."""
-Outputs = Sequence[torch.Tensor] | dict[int, torch.Tensor]
+Input = torch.Tensor | list[torch.Tensor] | Sequence[QuantizedTensorStorage]
+"""A contiguous tensor to quantize, its `Columns`, or its pieces already quantized."""
+Outputs = Sequence[Any] | dict[int, torch.Tensor]
+"""Each a contiguous tensor, or its `Columns`."""
 
 BUFFER = -1
 """In place of a tensor's index: the buffer itself."""

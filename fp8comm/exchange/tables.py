@@ -136,7 +136,9 @@ def _segments(slots: Sequence[Slot], chunk_bytes: int) -> list[dict[_Kind, list[
         for index, chunk in enumerate(slot.message.chunks(chunk_bytes)):
             kinds = chunks.setdefault(index, {})
             for cut in chunk.cuts:
-                kinds.setdefault(_kind(cut), []).append(_shifted(cut.segment, slot))
+                kinds.setdefault(_kind(cut), []).append(
+                    shifted(cut.segment, slot.shift, slot.offset)
+                )
     return list(chunks.values())
 
 
@@ -146,7 +148,8 @@ def _kind(cut: Cut) -> _Kind:
     return _Kind(piece.tensor, fmt, piece.dtype, wire_dtype if fmt.is_exact else piece.dtype)
 
 
-def _shifted(segment: Segment, slot: Slot) -> Segment:
+def shifted(segment: Segment, shift: int, offset: int) -> Segment:
+    """Moved by `shift` in the plain tensor, and by `offset` in the buffer."""
     *shape, tensor, data, scales, amax, sum_offset = segment
-    packed = (data + slot.offset, scales + slot.offset, amax + slot.offset)
-    return Segment._make((*shape, tensor + slot.shift, *packed, sum_offset))
+    packed = (data + offset, scales + offset, amax + offset)
+    return Segment._make((*shape, tensor + shift, *packed, sum_offset))

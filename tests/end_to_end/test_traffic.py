@@ -79,3 +79,17 @@ def test_the_doctor_sees_the_nodes(two_by_two):
     report = two_by_two[0]
     assert re.search(r"two levels\s+node 0: ranks 0-1\s+node 1: ranks 2-3\n", report)
     assert re.search(r"collectives +30 cases equal the reference", report)
+
+
+def test_hsdp_sends_between_nodes_what_its_table_says(nodes, pytestconfig, tmp_path):
+    result = nodes(
+        *("--rate", "none", "--ranks-per-node", 2, pytestconfig.rootpath / "launch/fsdp_step.py"),
+        *("--device", "cpu", "--replicas", 2, "--width", 384, "--depth", 1, "--rounds", 1),
+        *("--json", tmp_path / "step.json"),
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    _, *hooked = json.loads((tmp_path / "step.json").read_text())["results"]
+    rows = {row["replicas"]: row for row in hooked}
+    for row in hooked:
+        assert row["table_bytes"] <= row["interface_bytes"] <= 1.03 * row["table_bytes"]
+    assert rows["mxfp8"]["interface_bytes"] <= 0.53 * rows["stock"]["interface_bytes"]

@@ -5,12 +5,16 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from fp8comm._torch_private import FSDPUnit
+from fp8comm._torch_private.fsdp import FSDPUnit
 from fp8comm.exchange import Topology
 from fp8comm.formats import Format
-from fp8comm.parallel.fsdp.comms import SIDES, Comm
+from fp8comm.parallel.fsdp.comm import Comm
+from fp8comm.parallel.fsdp.gather import AllGather
+from fp8comm.parallel.fsdp.reduce import AllReduce, ReduceScatter
 from fp8comm.parallel.gradients import Gradients, Lossy
 from fp8comm.parallel.handle import Hooks, Row
+
+SIDES: dict[str, type[Comm]] = {each.side: each for each in (AllGather, ReduceScatter, AllReduce)}
 
 
 class Choice(NamedTuple):

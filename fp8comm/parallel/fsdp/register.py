@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 import torch.distributed as dist
 from torch import nn
 
-from fp8comm import _text, _torch_private
-from fp8comm._torch_private import FSDPUnit
+from fp8comm import _text
+from fp8comm._torch_private.fsdp import FSDPUnit, fsdp_units
 from fp8comm.exchange import consecutive
 from fp8comm.formats import DTYPES, Format, FormatLike, get_format
 from fp8comm.parallel import registration
-from fp8comm.parallel.fsdp.comms import SIDES, changed_internals
-from fp8comm.parallel.fsdp.hooks import Choice, FSDPHooks
+from fp8comm.parallel.fsdp.comm import changed_internals
+from fp8comm.parallel.fsdp.hooks import SIDES, Choice, FSDPHooks
 from fp8comm.parallel.gradients import Gradients
 from fp8comm.parallel.handle import Hooks
 from fp8comm.parallel.selection import Named, Names, Overrides, select, spelled
@@ -96,7 +96,7 @@ def _units(model: nn.Module) -> list[FSDPUnit]:
     """These errors come before any exchange: without units there is no group to exchange on."""
     registration.check_model(model, _OPERATION)
     try:
-        units = _torch_private.fsdp_units(model)
+        units = fsdp_units(model)
     except AttributeError as error:
         raise changed_internals(error) from error
     if not units:

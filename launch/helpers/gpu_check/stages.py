@@ -61,6 +61,7 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         "collectives/test_one_sender.py",
         "collectives/test_two_levels.py",
         "overlap/test_matmul.py",
+        "parallel/fsdp/test_buffers.py",
         "parallel/fsdp/test_values.py",
         "parallel/fsdp/test_against_stock.py",
     )

@@ -5,6 +5,7 @@ import functools
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fp8comm.parallel.fsdp.buffers import StandIn
 from tests.cuda.checker import faults, host, memory, nccl
 
 _OPENED = ("fp8comm", "_c10d_functional")
@@ -21,7 +22,7 @@ class Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if any(hasattr(each, "__tensor_flatten__") for each in types):
+        if any(hasattr(each, "__tensor_flatten__") or each is StandIn for each in types):
             return NotImplemented  # The subclass unwraps itself, and we see what it then does.
         if not isinstance(op, torch._ops.OpOverload):
             return op(*args, **kwargs)

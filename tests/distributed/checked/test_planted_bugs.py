@@ -14,7 +14,8 @@ import fp8comm
 from fp8comm import _streams
 from fp8comm.kernels import Segment, Table, cuda
 from fp8comm.overlap import gather, jobs
-from fp8comm.parallel.fsdp import comms
+from fp8comm.parallel.fsdp.gather import AllGather
+from fp8comm.parallel.fsdp.reduce import ReduceScatter
 from fp8comm.runtime import Handle, Job, handle
 from fp8comm.storage import state
 from fp8comm.transport import CollectiveTransport
@@ -198,12 +199,15 @@ BUGS = {
     "FSDP's gather runs in the background unasked": Bug(
         "race",
         training("fsdp"),
-        comms.AllGather.__call__,
+        AllGather.__call__,
         "in_background, [self.hooks.counters])",
         "True, [self.hooks.counters]) and None",
     ),
     "FSDP's reduction runs in the background": Bug(
-        "race", training("fsdp"), comms.ReduceScatter.__call__, "None, False,", "None, True,"
+        "race", training("fsdp"), ReduceScatter._reduce, "None, False,", "None, True,"
+    ),
+    "FSDP's gradients are dropped once their packing is enqueued": Bug(
+        "early free", training("fsdp"), ReduceScatter.__call__, "return None", "buffer.tensors = []"
     ),
     "a capture waits for earlier work": Bug(
         "capture",

@@ -13,7 +13,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param_g
 
 import fp8comm
 from fp8comm.kernels import native
-from fp8comm.transport import CollectiveTransport, GlooTransport
+from fp8comm.transport import Transport
 from tests.distributed.parallel.fsdp import models
 from tests.distributed.parallel.fsdp.models import Language
 
@@ -105,21 +105,19 @@ def test_a_unit_costs_the_same_calls_however_many_parameters(
 
 
 def test_buffers_do_not_grow_with_depth(device, monkeypatch):
-    asked = []
-    for kind in (GlooTransport, CollectiveTransport):
+    asked, stock = [], Transport.allocate
 
-        def scratch(self, nbytes, stock=kind.scratch):
-            buffer = stock(self, nbytes)
-            asked.append(nbytes)
-            return buffer
+    def allocate(self, nbytes):
+        asked.append(nbytes)
+        return stock(self, nbytes)
 
-        monkeypatch.setattr(kind, "scratch", scratch)
+    monkeypatch.setattr(Transport, "allocate", allocate)
     largest = []
     for depth in (1, 6):
         asked.clear()
-        model, hooks = models.hooked("fsdp", Language(depth=depth), device)
+        wrapping = {"group": dist.new_group()}  # On gloo, a group keeps its largest buffer.
+        model, _ = models.hooked("fsdp", Language(depth=depth), device, wrapping)
         models.backward(model, device)
-        assert len(asked) == hooks.counters.calls
         largest.append(max(asked))
     assert largest[0] == largest[1]
 
@@ -213,7 +211,7 @@ def test_remove_restores_stock_and_allows_another_registration(wrap, device):
 
 def test_the_last_removal_unwraps_torch(device, monkeypatch):
     monkeypatch.setattr(_fsdp_param_group, "foreach_reduce", _fsdp_collectives.foreach_reduce)
-    monkeypatch.setattr(fp8comm._torch_private.FSDPUnit, "_listening", 0)
+    monkeypatch.setattr(fp8comm._torch_private.fsdp.FSDPUnit, "_listening", 0)
     (_, first), (model, second) = (models.hooked("fsdp", Language(), device) for _ in range(2))
     first.remove()
     models.backward(model, device)

@@ -12,11 +12,16 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
 
 import fp8comm
 
 SAMPLES = Path(__file__).parent / "samples/v1"
+POLICIES = {
+    "widened": MixedPrecisionPolicy(torch.bfloat16, torch.float32),
+    "divided": MixedPrecisionPolicy(torch.float16),
+}
 pytestmark = pytest.mark.ranks(2)
 
 
@@ -42,6 +47,35 @@ def train(model, steps):
     return grad.to_local() if hasattr(grad, "to_local") else grad
 
 
+class Unit(nn.Module):
+    """Uneven shards, a vector and a `Shard(1)`, whose offsets in FSDP's buffer index the state."""
+
+    def __init__(self):
+        super().__init__()
+        shapes = [(3, 64), (7,), (2, 128), (1, 96), (4, 32)]
+        self.each = nn.ParameterList(torch.zeros(shape) for shape in shapes)
+
+    def forward(self, step):
+        values = gradient(step).flatten()
+        return sum((p.flatten() * values[at:][: p.numel()]).sum() for at, p in enumerate(self.each))
+
+
+def train_unit(name, steps, state=None):
+    model = fully_shard(
+        Unit(),
+        mesh=dist.init_device_mesh("cpu", (2,)),
+        mp_policy=POLICIES[name],
+        shard_placement_fn=lambda p: Shard(1) if p.shape == (2, 128) else None,
+    )
+    options = {"error_feedback": True, "rounding": fp8comm.StochasticRounding(3)}
+    hooks = fp8comm.register_fsdp(model, grads="nvfp4", **options)
+    if state:
+        hooks.load_state_dict(state)
+    for step in steps:
+        model(step).backward()
+    return hooks.state_dict(), torch.cat([p.grad.to_local().flatten() for p in model.parameters()])
+
+
 def reduce(feedback, step):
     return fp8comm.all_reduce(gradient(step), "nvfp4", error_feedback=feedback)
 
@@ -53,6 +87,13 @@ def test_a_distributed_checkpoint_of_hooks(wrap, rank):
     dcp.load(state, checkpoint_id=SAMPLES / wrap)
     hooks.load_state_dict(state)
     assert torch.equal(train(model, [2, 3]), torch.load(SAMPLES / f"expected-{rank}.pt")[wrap])
+
+
+@pytest.mark.parametrize("name", POLICIES)
+def test_a_unit_of_several_parameters(name, rank):
+    state, expected = torch.load(SAMPLES / f"units-{rank}.pt")[name]
+    _, found = train_unit(name, [2, 3], state)
+    assert torch.equal(found, expected)
 
 
 @pytest.mark.unchecked
@@ -80,7 +121,16 @@ def write(folder):
     )
 
 
+def write_units(folder):
+    saved = {}
+    for name in POLICIES:
+        state, _ = train_unit(name, [0, 1])
+        saved[name] = state, train_unit(name, [2, 3], state)[1]
+    torch.save(saved, folder / f"units-{dist.get_rank()}.pt")
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     write(Path(sys.argv[1]))
+    write_units(Path(sys.argv[1]))
     dist.destroy_process_group()

@@ -1,0 +1,184 @@
+"""FSDP2's private state: its units, their parameters, and the comms that they call."""
+
+import functools
+import importlib
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+class FSDPParameter:
+    """What FSDP2 knows of one parameter. Building one reads every private name but the dtypes."""
+
+    def __init__(self, raw: Any) -> None:
+        self._raw = raw
+        info = raw._module_info
+        self.owners: list[tuple[torch.nn.Module, str]] = [
+            (info.module, info.param_name),
+            *zip(info.shared_modules, info.shared_param_names, strict=True),
+        ]
+        self.shard_shape = tuple(raw.padded_sharded_param_size)
+        self.shard_dim: int = raw.fsdp_placement.dim
+        self.gathers_itself = hasattr(raw._sharded_local_tensor, "fsdp_pre_all_gather")
+        self._policy = raw.mp_policy
+
+    @property
+    def parameter(self) -> torch.nn.Parameter:
+        """The sharded parameter. FSDP replaces it on `to_empty` and on loading a checkpoint."""
+        return self._raw.sharded_param
+
+    @property
+    def gather_dtype(self) -> torch.dtype:
+        dtype = self.parameter.dtype
+        # FSDP settles `param_dtype` at the first forward pass; until then the policy predicts it.
+        predicted = self._policy.param_dtype if dtype.is_floating_point else None
+        return getattr(self._raw, "param_dtype", predicted) or dtype
+
+    @property
+    def reduce_dtype(self) -> torch.dtype:
+        return self._policy.reduce_dtype or self.gather_dtype
+
+
+_COMMS = {
+    "weights": "_all_gather_comm",
+    "grads": "_reduce_scatter_comm",
+    "replicas": "_all_reduce_comm",
+}
+
+
+class FSDPUnit:
+    """The parameters that one `fully_shard` call made communicate together, on one mesh."""
+
+    _listening = 0
+
+    def __init__(self, module: Any, group: Any) -> None:
+        self.module, self._group = module, group
+        self.device: torch.device = group.device
+        mesh = group.mesh_info
+        self.shard_group: dist.ProcessGroup | None = getattr(mesh, "shard_process_group", None)
+        self.replica_group: Any = getattr(mesh, "replicate_process_group", None)
+        self.groups = [mesh.mesh.get_group(dim) for dim in reversed(range(mesh.mesh.ndim))]
+        """One for each dimension of its mesh."""
+        self.reducing: tuple[int, ...] | None = None
+        """While it listens and FSDP reduces: the positions of the parameters with gradients."""
+
+    def read(self) -> None:
+        """Look at all the rest, so that a torch that has changed fails now and not in a step."""
+        raws = self._group.fsdp_params
+        self.parameters = [FSDPParameter(raw) for raw in raws]
+        self._positions = {id(raw): position for position, raw in enumerate(raws)}
+        taken = list(inspect.signature(_fsdp_groups().foreach_reduce).parameters)
+        if taken[0] != "fsdp_params":
+            raise AttributeError("foreach_reduce does not take fsdp_params first")
+        self._takes_all_reduce = "all_reduce_comm" in taken  # From torch 2.16.
+        if not self._takes_all_reduce:
+            vars(self._group).setdefault(_COMMS["replicas"], dist.all_reduce)
+        _ = self.is_resharded, self.is_idle, [self.comm(side) for side in _COMMS]
+
+    def comm(self, side: str) -> Any:
+        return getattr(self._group, _COMMS[side])
+
+    def set_comm(self, side: str, comm: object) -> None:
+        """As `set_custom_all_gather` and its like, which refuse a module with several meshes."""
+        setattr(self._group, _COMMS[side], comm)
+
+    @property
+    def is_resharded(self) -> bool:
+        """Whether it is spread over the smaller group of an integer `reshard_after_forward`."""
+        return self._group.is_sharded_post_forward
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether neither its forward nor its backward pass is under way."""
+        state = self._group._training_state
+        return state is type(state).IDLE
+
+    @property
+    def hooks(self) -> object:
+        """Whoever has registered this unit, or None."""
+        return getattr(self._group, "_fp8comm_hooks", None)
+
+    @hooks.setter
+    def hooks(self, value: object) -> None:
+        self._group._fp8comm_hooks = value
+
+    def listen(self) -> None:
+        """FSDP does not tell a comm whose gradients it holds, so wrap the function that knows."""
+        module = _fsdp_groups()
+        FSDPUnit._listening += 1
+        for raw in self._group.fsdp_params:
+            raw._fp8comm_unit = self
+        if hasattr(module.foreach_reduce, "_fp8comm_wraps"):
+            return
+        stock = module.foreach_reduce
+
+        @functools.wraps(stock)
+        def foreach_reduce(raws: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+            unit = getattr(raws[0], "_fp8comm_unit", None)
+            if unit is None:
+                return stock(raws, *args, **kwargs)
+            if unit.replica_group and not unit._takes_all_reduce:
+                diverted = _Diverted(unit.replica_group, unit.comm("replicas"))
+                args = tuple(diverted if each is unit.replica_group else each for each in args)
+            unit.reducing = tuple(unit._positions[id(raw)] for raw in raws)
+            try:
+                return stock(raws, *args, **kwargs)
+            finally:
+                unit.reducing = None
+
+        module.foreach_reduce = foreach_reduce
+        module.foreach_reduce._fp8comm_wraps = stock
+
+    def stop_listening(self) -> None:
+        module = _fsdp_groups()
+        FSDPUnit._listening -= 1
+        for raw in self._group.fsdp_params:
+            del raw._fp8comm_unit
+        wrapper = module.foreach_reduce
+        # Another library may have wrapped ours since; `functools.wraps` copies the mark.
+        is_ours = getattr(wrapper, "__wrapped__", None) is getattr(wrapper, "_fp8comm_wraps", ...)
+        if not FSDPUnit._listening and is_ours:
+            module.foreach_reduce = wrapper._fp8comm_wraps
+
+
+class _Diverted:
+    """Stands in for a process group, and hands its all-reduce to a comm as torch 2.16 does."""
+
+    def __init__(self, group: dist.ProcessGroup, comm: Any) -> None:
+        self._group, self._comm = group, comm
+
+    def allreduce(self, tensors: list[torch.Tensor], options: Any) -> None:
+        self._comm(tensor=tensors[0], group=self._group, op=options.reduceOp)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._group, name)
+
+    # To report an error, torch looks the group up in its tables.
+    def __eq__(self, other: object) -> bool:
+        return other is self._group
+
+    def __hash__(self) -> int:
+        return hash(self._group)
+
+
+def fsdp_units(model: torch.nn.Module) -> list[FSDPUnit]:
+    from torch.distributed.fsdp import FSDPModule
+
+    # `fully_shard([a, b])` gives several modules one state.
+    states = {id(m._get_fsdp_state()): m for m in model.modules() if isinstance(m, FSDPModule)}
+    units = []
+    for module in states.values():
+        state: Any = module._get_fsdp_state()
+        if hasattr(state, "_fsdp_param_groups"):  # From torch 2.13.
+            groups = state._fsdp_param_groups
+        else:
+            groups = [state._fsdp_param_group] if state._fsdp_param_group else []
+        units += [FSDPUnit(module, group) for group in groups]
+    return units
+
+
+def _fsdp_groups() -> Any:
+    return importlib.import_module("torch.distributed.fsdp._fully_shard._fsdp_param_group")

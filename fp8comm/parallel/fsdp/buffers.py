@@ -1,0 +1,156 @@
+"""Flat buffers that hold no memory.
+
+FSDP copies a unit's tensors into one buffer before a collective, and out of it after. Given a
+`StandIn` for that buffer, it shows us those tensors instead, and the kernels use them where they
+lie. At any other use the buffer becomes real, and catches up on the copies that were left out.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fp8comm import _torch_private, storage
+from fp8comm.formats import DTYPES
+
+_CHUNK_CAT = ("fsdp::chunk_cat", "fsdp::chunk_cat_mixed_dtype")
+
+
+class Buffer:
+    """What a stand-in and its views share. `allocate` gets the name of the use that needs it."""
+
+    def __init__(
+        self,
+        numel: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        allocate: Callable[[str], torch.Tensor],
+    ) -> None:
+        self.numel, self.dtype, self.device, self._allocate = numel, dtype, device, allocate
+        self.tensors: list[torch.Tensor] = []
+        """What FSDP has copied in. FSDP holds the buffer until no stream reads it, and so these."""
+        self.flat: torch.Tensor | None = None
+
+    def real(self, use: str) -> torch.Tensor:
+        if self.flat is None:
+            self.flat = self._allocate(use)
+            if self.tensors:
+                self._catch_up(self.flat)
+        return self.flat
+
+    def take(self, name: str, whole: "StandIn", *args: Any, **kwargs: Any) -> Any:
+        """The result of an operator on all of the buffer, or `NotImplemented`."""
+        raise NotImplementedError
+
+    def _catch_up(self, real: torch.Tensor) -> None:
+        raise NotImplementedError
+
+
+class GatherBuffer(Buffer):
+    decode: Callable[[Any], None] | None = None
+    """Once the gather has begun: decodes into the flat tensor, or into a list of its columns."""
+
+    def take(self, name: str, whole: "StandIn", *args: Any, **kwargs: Any) -> Any:
+        is_copy_in = name == "fsdp::all_gather_copy_in" and len(args) == 5
+        if is_copy_in and not self.tensors and _are_plain(args[0], whole):
+            self.tensors, _, self._sizes, numel, self._rank = args
+            return StandIn(self, (numel,), numel * self._rank), whole
+        if name == "fsdp::split_with_sizes_copy" and self.decode:
+            outs, shapes = kwargs["out"], [(len(whole), size) for size in self._sizes]
+            if (
+                args[2:] == (1,)
+                and [out.shape for out in outs] == shapes
+                and _are_plain(outs, whole)
+            ):
+                return self.decode(outs)
+        return NotImplemented
+
+    def _catch_up(self, real: torch.Tensor) -> None:
+        if self.decode:
+            self.decode(real)
+        else:
+            torch.cat(self.tensors, out=real.view(-1, sum(self._sizes))[self._rank])
+
+
+class ScatterBuffer(Buffer):
+    _divisor: float | None = None
+
+    def take(self, name: str, whole: "StandIn", *args: Any, **kwargs: Any) -> Any:
+        if name in _CHUNK_CAT and len(args) == 3 and not self.tensors:
+            gradients, dim, self._rows = args
+            if dim == 0 and all(map(_torch_private.is_real, gradients)):
+                # The kernels widen to float32 as they read. Any other conversion rounds.
+                own, *others = {each.dtype for each in gradients}
+                widens = self.dtype == torch.float32 and own in DTYPES and not others
+                self.tensors = [
+                    storage.dense(each.to(own if widens else self.dtype)) for each in gradients
+                ]
+                return None
+        is_first_division = name == "aten::div_" and self.tensors and self._divisor is None
+        if is_first_division and isinstance(args[1], int | float) and not kwargs:
+            self._divisor = args[1]
+            return whole
+        return NotImplemented
+
+    def gradients(self) -> list[torch.Tensor]:
+        if self._divisor is None:
+            return self.tensors
+        # Not in place: a gradient may share its memory with another, or with an activation's.
+        return [each.to(self.dtype) / self._divisor for each in self.tensors]
+
+    def _catch_up(self, real: torch.Tensor) -> None:
+        gradients = [each.to(real.dtype) for each in self.gradients()]
+        torch.ops.fsdp.chunk_cat(gradients, 0, self._rows, out=real.view(self._rows, -1))
+
+
+class StandIn(torch.Tensor):
+    """A contiguous part of a `Buffer`, from the element `start` on."""
+
+    buffer: Buffer
+    start: int
+    __torch_function__ = _torch_private.NO_TORCH_FUNCTION
+
+    def __new__(cls, buffer: Buffer, shape: Sequence[int], start: int = 0) -> "StandIn":
+        made: Any = _torch_private.make_wrapper_subclass(
+            cls, shape, dtype=buffer.dtype, device=buffer.device
+        )
+        made.buffer, made.start = buffer, start
+        return made
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, name = kwargs or {}, op.name().partition(".")[0]
+        found = [each for each in (*args, *kwargs.values()) if isinstance(each, cls)]
+        if len(found) == 1 and (buffer := (x := found[0]).buffer).flat is None:
+            if op is torch.ops.aten.view.default:
+                known = max(abs(math.prod(args[1])), 1)
+                return cls(buffer, [n if n >= 0 else x.numel() // known for n in args[1]], x.start)
+            if x.numel() == buffer.numel:
+                result = buffer.take(name, x, *args, **kwargs)
+                if result is not NotImplemented:
+                    return result
+        args, kwargs = _torch_private.tree_map_only(cls, lambda x: real(x, name), (args, kwargs))
+        return op(*args, **kwargs)
+
+
+def real(
+    x: torch.Tensor, use: str = "a collective on a buffer that it has not filled"
+) -> torch.Tensor:
+    """`x`, with memory behind it."""
+    if not isinstance(x, StandIn):
+        return x
+    return x.buffer.real(use)[x.start : x.start + x.numel()].view(x.shape)
+
+
+def deferred(tensor: torch.Tensor) -> Any:
+    """The buffer of a stand-in that has been copied into, and still has no memory; else None."""
+    buffer = tensor.buffer if isinstance(tensor, StandIn) else None
+    return buffer if buffer and buffer.tensors and buffer.flat is None else None
+
+
+def _are_plain(tensors: Sequence[torch.Tensor], like: torch.Tensor) -> bool:
+    return all(
+        each.dtype == like.dtype and _torch_private.is_real(each) and storage.is_dense(each)
+        for each in tensors
+    )

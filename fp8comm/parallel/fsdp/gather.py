@@ -1,0 +1,111 @@
+"""A unit's all-gather: packed from its shards, and decoded into its unsharded parameters."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fp8comm import _streams, exchange, kernels
+from fp8comm._torch_private.fsdp import FSDPParameter
+from fp8comm.exchange import Columns, Exchange, Run
+from fp8comm.parallel.fsdp.buffers import GatherBuffer, deferred, real
+from fp8comm.parallel.fsdp.comm import Comm, check_size, flat_rows
+from fp8comm.parallel.selection import exact_like
+from fp8comm.runtime import Communicator, Job, communicator
+from fp8comm.wire import Descriptor
+
+
+class AllGather(Comm):
+    side = "weights"
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Any:
+        return self._stand_in(GatherBuffer, size, dtype, device)
+
+    def __call__(
+        self,
+        output_tensor: torch.Tensor,
+        input_tensor: torch.Tensor,
+        group: dist.ProcessGroup,
+        async_op: bool = False,
+    ) -> dist.Work | None:
+        x, out = input_tensor, output_tensor
+        if not self.quantizes:
+            return self._call_stock(
+                x, output_tensor=out, input_tensor=x, group=group, async_op=async_op
+            )
+        comm = communicator(group)
+        lay_out = functools.partial(self._exchange, comm, self.unit.is_resharded, x.dtype, x.nbytes)
+        queue, buffer = comm.queue(x.device), deferred(out)
+        if is_deferred := buffer is not None and buffer is deferred(x):
+            arrived = queue.transport.allocate(lay_out(True).nbytes)
+            job = Job(queue, lay_out(True), [buffer.tensors], buffer=arrived)
+        else:
+            job = Job(queue, lay_out(False), [real(x)], [real(out)])
+        # On CUDA, FSDP has put us on a stream of its own. On the CPU it would block on a prefetch.
+        in_background = async_op or not _streams.has_streams(x.device)
+        handle = job.submit("fsdp_all_gather", None, in_background, [self.hooks.counters])
+
+        def decode(outs: Any) -> None:
+            if handle:
+                handle.wait()
+            gather = lay_out(isinstance(outs, list))
+            gather.check((), [outs], arrived.device)
+            gather.finish(Run(None, arrived, kernels.backend(arrived), outputs=[outs]))
+
+        if is_deferred:
+            buffer.decode = decode
+        return handle and handle.work()
+
+    def alone(self, position: int) -> Exchange:
+        return self._gathering(self.whole, [self._descriptor(position)], on_columns=False)
+
+    def _dtype(self, position: int) -> torch.dtype:
+        return self.unit.parameters[position].gather_dtype
+
+    def _lay_out(
+        self,
+        comm: Communicator,
+        is_resharded: bool,
+        dtype: torch.dtype,
+        nbytes: int,
+        on_columns: bool,
+    ) -> Exchange:
+        # A uint8 buffer holds a mixture of dtypes.
+        common = None if dtype == torch.uint8 else dtype
+        descriptors = [self._descriptor(position, common) for position in range(len(self.formats))]
+        if is_resharded:
+            shards = self.whole.size // comm.size
+            pairs = zip(self.unit.parameters, descriptors, strict=True)
+            descriptors = [_regathered(each, first, shards) for each, first in pairs]
+        check_size("all-gather", descriptors, nbytes)
+        return self._gathering(comm, descriptors, on_columns)
+
+    def _gathering(
+        self, comm: Communicator, descriptors: Sequence[Descriptor], on_columns: bool
+    ) -> Exchange:
+        network = self._network(comm)
+
+        def build() -> Exchange:
+            rows = flat_rows(descriptors, comm.size)
+            gather = exchange.all_gather(network, rows[0].message, rows)
+            widths = tuple(each.plain_bytes for each in descriptors)
+            columns = Columns(comm.size, widths, tuple(comm.size * each for each in widths))
+            return columns.applied(gather) if on_columns else gather
+
+        return comm.cache.get((AllGather, network, tuple(descriptors), on_columns), build)
+
+
+def _regathered(each: FSDPParameter, first: Descriptor, shards: int) -> Descriptor:
+    """Several shards that have been decoded once, as the backward pass gathers them again.
+
+    It must see the forward pass's weights. Quantizing twice keeps them only where the blocks are
+    the same and their scales are powers of two.
+    """
+    fmt, shape, dtype = first
+    same_blocks = len(shape) == 2 and each.shard_dim == 0 and fmt.block_rows == 1
+    if same_blocks and fmt.survives_requantization:
+        return first.with_length(0, shape[0] * shards)
+    return Descriptor(exact_like(fmt), (math.prod(shape) * shards,), dtype)
