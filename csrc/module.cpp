@@ -64,12 +64,16 @@ void bind_enums(py::module_& module) {
       .value("e4m3", Element::kE4M3)
       .value("e5m2", Element::kE5M2)
       .value("e2m1", Element::kE2M1)
+      .value("int2", Element::kInt2)
+      .value("int4", Element::kInt4)
+      .value("int6", Element::kInt6)
       .value("int8", Element::kInt8)
       .value("exact", Element::kExact);
   py::enum_<Rule>(module, "Rule")
       .value("float", Rule::kFloat)
       .value("mx", Rule::kMx)
       .value("nv", Rule::kNv)
+      .value("hadamard", Rule::kHadamard)
       .value("none", Rule::kNone);
 }
 

@@ -16,11 +16,17 @@ WHOLE = 0
 
 ELEMENT_MAX = {"e4m3": 448.0, "e5m2": 57344.0, "e2m1": 6.0, "int8": 127.0}
 
+_NARROW_BITS = {"int2": 2, "e2m1": 4, "int4": 4, "int6": 6}
+_SCALE_DTYPES = {"float": torch.float32, "hadamard": torch.bfloat16}
+
 # The pairs that every backend implements. csrc/codec/supported.h has the same list.
 RULES_OF_ELEMENT = {
     "e4m3": ("float", "mx"),
     "e5m2": ("float", "mx"),
-    "int8": ("float",),
+    "int2": ("hadamard",),
+    "int4": ("hadamard",),
+    "int6": ("hadamard",),
+    "int8": ("float", "hadamard"),
     "e2m1": ("mx", "nv"),
     "exact": ("none",),
 }
@@ -33,10 +39,10 @@ class Format:
 
     Attributes:
         name: The name in the format table, such as "mxfp8".
-        element: The type of one value: "e4m3", "e5m2", "e2m1", "int8" or "exact".
+        element: The type of one value: "e4m3", "e5m2", "e2m1", "int2" to "int8" or "exact".
         block_rows: How many rows share a scale; 0 is all of them.
         block_cols: How many columns share a scale; 0 is all of them.
-        rule: How a block's scale is chosen and stored: "float", "mx", "nv" or "none".
+        rule: How a block's scale is chosen and stored: "float", "mx", "nv", "hadamard" or "none".
         pow2: Whether float32 scales are rounded to powers of two.
         scale_rounding: How MX scales are rounded: "up" or "floor".
         nonfinite: What becomes of NaN and Inf: "propagate" or "zero".
@@ -62,9 +68,19 @@ class Format:
         return self.element in ("e4m3", "e5m2")
 
     @property
-    def packs_nibbles(self) -> bool:
-        """Whether a byte holds two values. Each row then starts a new byte."""
-        return self.element == "e2m1"
+    def is_rotated(self) -> bool:
+        """Whether each code mixes all of a block's values, so that a short block costs a whole."""
+        return self.rule == "hadamard"
+
+    @property
+    def code_bits(self) -> int:
+        """The width of one value's code; 8 for `exact`, which counts bytes."""
+        return _NARROW_BITS.get(self.element, 8)
+
+    @property
+    def row_padding(self) -> int:
+        """Each row's codes are filled up to a multiple of this many."""
+        return self.block_cols if self.is_rotated else 8 // self.code_bits
 
     @property
     def has_single_scale(self) -> bool:
@@ -89,7 +105,7 @@ class Format:
     @property
     def scale_dtype(self) -> torch.dtype:
         """The dtype of a storage's `scale_inv`."""
-        return torch.float32 if self.rule == "float" else torch.uint8
+        return _SCALE_DTYPES.get(self.rule, torch.uint8)
 
     @property
     def choices(self) -> dict[str, tuple[Any, ...]]:
@@ -114,13 +130,13 @@ class Format:
         """Payload bytes of one row. Only `exact` looks at `dtype`."""
         if self.is_exact:
             return cols * dtype.itemsize
-        return ceil_div(cols, 2) if self.packs_nibbles else cols
+        return ceil_div(cols, self.row_padding) * self.row_padding * self.code_bits // 8
 
     def data_shape(self, shape: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
         """The shape of the uint8 payload of a tensor of this shape and dtype."""
         if self.is_exact:
             return (math.prod(shape) * dtype.itemsize,)
-        if self.packs_nibbles:
+        if self.row_padding > 1:
             return (*shape[:-1], self.row_bytes(as_matrix(shape)[1], dtype))
         return tuple(shape)
 
@@ -161,6 +177,10 @@ _ROWS = (
     (7, Format("mxfp4", "e2m1", 1, 32, "mx"), "MXFP4TensorStorage"),
     (8, Format("nvfp4", "e2m1", 1, 16, "nv"), "NVFP4TensorStorage"),
     (9, Format("nvfp4_tile", "e2m1", 16, 16, "nv"), "NVFP4TensorStorage"),
+    (10, Format("int2_hadamard", "int2", 1, 64, "hadamard"), "HadamardTensorStorage"),
+    (11, Format("int4_hadamard", "int4", 1, 64, "hadamard"), "HadamardTensorStorage"),
+    (12, Format("int6_hadamard", "int6", 1, 64, "hadamard"), "HadamardTensorStorage"),
+    (13, Format("int8_hadamard", "int8", 1, 64, "hadamard"), "HadamardTensorStorage"),
     (0, Format("exact", "exact", 1, 1, "none"), "ExactTensorStorage"),
 )
 TABLE = {row[1].name: Listing(*row) for row in _ROWS}
@@ -202,10 +222,20 @@ def check_is_implemented(fmt: Format) -> None:
     fits = fmt.is_exact or (has_sides and rows * cols <= 2048)  # What one GPU warp holds.
     if fmt.rule == "float" and fmt.is_fp8:
         fits = has_sides or block in ((1, WHOLE), (WHOLE, WHOLE))
+    if fmt.is_rotated:
+        fits = block == (1, 64)
     if not fits or fmt.rule not in RULES_OF_ELEMENT.get(fmt.element, ()):
         raise ValueError(
             f"no kernel takes element {fmt.element!r} with rule {fmt.rule!r} in blocks of "
             f"{rows}×{cols}; docs/kernels.md lists what they take"
+        )
+
+
+def check_takes_rounding(fmt: Format) -> None:
+    if fmt.is_rotated:
+        raise ValueError(
+            f"{fmt} cannot round stochastically, since its scale is fitted to the nearest codes; "
+            "leave rounding out, and use error feedback against an error that repeats"
         )
 
 

@@ -17,13 +17,18 @@ inline bool is_implemented(const Codec& codec) {
   const bool blocks = any_blocks && rows * cols <= 2048;  // What one GPU warp holds.
   const bool by_row = rows == 1 && cols == kWhole;
   const bool by_tensor = rows == kWhole && cols == kWhole;
+  const bool rotated = codec.rule == Rule::kHadamard && rows == 1 && cols == 64;
   switch (codec.element) {
     case Element::kE4M3:
     case Element::kE5M2:
       if (codec.rule == Rule::kFloat) return any_blocks || by_row || by_tensor;
       return codec.rule == Rule::kMx && blocks;
     case Element::kInt8:
-      return codec.rule == Rule::kFloat && blocks;
+      return (codec.rule == Rule::kFloat && blocks) || rotated;
+    case Element::kInt2:
+    case Element::kInt4:
+    case Element::kInt6:
+      return rotated;
     case Element::kE2M1:
       return (codec.rule == Rule::kMx || codec.rule == Rule::kNv) && blocks;
     case Element::kExact:

@@ -37,9 +37,11 @@ Shorts load_signed_bytes_as_shorts(const uint8_t* from) {
 
 Floats load_float16(const uint8_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 
+Ints load_nibbles(const uint8_t* from) { return splat(load<int32_t>(from)) >> lane_numbers() * 4; }
+
 Floats load_e2m1(const uint8_t* from) {
   constexpr Words kLane = {0, 1, 2, 3, 4, 5, 6, 7};
-  const Words codes = Words(splat(load<int32_t>(from))) >> kLane * 4;
+  const Words codes = Words(load_nibbles(from));
   // The shifted code brings the sign, and the table holds the rest of it to cancel that.
   const Words sizes = load<Words>(kE2M1Values) ^ kLane << 28;
   return Floats(Words(shuffle_lanes(Floats(sizes), Ints(codes))) ^ codes << 28);
@@ -49,6 +51,22 @@ void store_nibbles(uint8_t* to, Bytes nibbles) {
   const __m256i pairs = _mm256_maddubs_epi16(__m256i(nibbles), _mm256_set1_epi16(0x1001));
   store(to, _mm_packus_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1)));
 }
+
+void store_crumbs(uint8_t* to, Bytes crumbs) {
+  const __m256i pairs = _mm256_maddubs_epi16(__m256i(crumbs), _mm256_set1_epi16(0x0401));
+  const __m128i nibbles =
+      _mm_packus_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256(pairs, 1));
+  const __m128i quads = _mm_maddubs_epi16(nibbles, _mm_set1_epi16(0x1001));
+  store(to, _mm_cvtsi128_si64(_mm_packus_epi16(quads, quads)));
+}
+
+Pair widen_shorts(SignedShorts shorts) {
+  const auto widen = [](__m128i half) { return _mm256_cvtepi32_ps(_mm256_cvtepi16_epi32(half)); };
+  return {widen(_mm256_castsi256_si128(__m256i(shorts))),
+          widen(_mm256_extracti128_si256(__m256i(shorts), 1))};
+}
+
+Ints floor_ints(Floats values) { return Ints(_mm256_cvttps_epi32(_mm256_floor_ps(values))); }
 
 Pair widen_float16(Shorts halves) {
   return {_mm256_cvtph_ps(_mm256_castsi256_si128(__m256i(halves))),
@@ -96,6 +114,10 @@ Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b,
 
 Ints add_halves(Ints lanes, int weight) {
   return Ints(_mm256_madd_epi16(__m256i(lanes), __m256i(splat(1 << 16 | weight))));
+}
+
+Ints multiply_pairs(SignedShorts a, SignedShorts b) {
+  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 }
 
 Floats shuffle_lanes(Floats values, Ints order) {

@@ -31,16 +31,35 @@ Shorts load_signed_bytes_as_shorts(const uint8_t* from) {
 
 Floats load_float16(const uint8_t* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 
-Floats load_e2m1(const uint8_t* from) {
+Ints load_nibbles(const uint8_t* from) {
   constexpr Ints kShifts = {0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28};
   const __m512i words =
       _mm512_mask_set1_epi32(__m512i(splat(load<int32_t>(from))), 0xFF00, load<int32_t>(from + 4));
-  return _mm512_permutexvar_ps(__m512i(Ints(words) >> kShifts), load<Floats>(kE2M1Values));
+  return Ints(words) >> kShifts;
+}
+
+Floats load_e2m1(const uint8_t* from) {
+  return shuffle_lanes(load<Floats>(kE2M1Values), load_nibbles(from));
 }
 
 void store_nibbles(uint8_t* to, Bytes nibbles) {
   store(to,
         _mm512_cvtepi16_epi8(_mm512_maddubs_epi16(__m512i(nibbles), _mm512_set1_epi16(0x1001))));
+}
+
+void store_crumbs(uint8_t* to, Bytes crumbs) {
+  const __m512i nibbles = _mm512_maddubs_epi16(__m512i(crumbs), _mm512_set1_epi16(0x0401));
+  store(to, _mm512_cvtepi32_epi8(_mm512_madd_epi16(nibbles, _mm512_set1_epi32(0x00100001))));
+}
+
+Pair widen_shorts(SignedShorts shorts) {
+  const auto widen = [](__m256i half) { return _mm512_cvtepi32_ps(_mm512_cvtepi16_epi32(half)); };
+  return {widen(_mm512_castsi512_si256(__m512i(shorts))),
+          widen(_mm512_extracti64x4_epi64(__m512i(shorts), 1))};
+}
+
+Ints floor_ints(Floats values) {
+  return Ints(_mm512_cvt_roundps_epi32(values, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC));
 }
 
 Pair widen_float16(Shorts halves) {
@@ -79,6 +98,10 @@ Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b,
 
 Ints add_halves(Ints lanes, int weight) {
   return Ints(_mm512_madd_epi16(__m512i(lanes), __m512i(splat(1 << 16 | weight))));
+}
+
+Ints multiply_pairs(SignedShorts a, SignedShorts b) {
+  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 }
 
 Floats shuffle_lanes(Floats values, Ints order) {

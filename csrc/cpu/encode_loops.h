@@ -77,6 +77,8 @@ uint32_t measure_granules(Values in, int count, uint32_t* amax) {
   const uint8_t* const end = in.bytes + count * kSize;
   Ints overall = {};
   for (const uint8_t* from = in.bytes; from < end; from += kLanes * kGranuleBytes, amax += kLanes) {
+    // The start of the next patch, or memory would be idle until `encode` fetches the rest.
+    prefetch(in.bytes + (from - in.bytes) / 4, kLanes * kGranuleBytes / 4, kPatchSize * kSize);
     Ints sizes;
     if constexpr (kGranuleBytes < 4) {
       sizes = magnitudes(in.dtype == DType::kFloat16 ? load_float16(from) : load_bfloat16(from));

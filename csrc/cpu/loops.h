@@ -92,6 +92,13 @@ struct Loops {
                  uint8_t* out);
   // `out` may be one of the terms.
   void (*add_up)(Element element, const Sum& sum, int count, DType dtype, uint8_t* out);
+
+  // Whole blocks of a rotated format. As `measure` does, encoding reports the largest magnitude of
+  // each block after its rotation, and of all. A block with a NaN or Inf must be encoded again.
+  uint32_t (*encode_rotated)(Element element, Values in, int count, uint8_t* codes, uint8_t* scales,
+                             uint32_t* amax);
+  void (*decode_rotated)(Element element, const uint8_t* codes, const uint8_t* scales, int count,
+                         DType dtype, uint8_t* out);
 };
 
 extern const Loops kAvx512Loops, kAvx2Loops, kPortableLoops;

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <numeric>
 
+#include "codec/rotated.h"
 #include "cpu/loops.h"
 
 namespace fp8comm::cpu {
@@ -53,7 +54,8 @@ class Matrix {
   Matrix(const Codec& codec, const Segment& segment, bool blocks)
       : segment(segment), item_size_(item_size(codec.dtype)) {
     blocks = blocks && codec.rule != Rule::kNone && codec.block_rows != kWhole;
-    nibbles_ = codec.element == Element::kE2M1;
+    code_bits_ = code_bits(codec.element);
+    code_padding_ = codec.rule == Rule::kHadamard ? kRotatedBlock : 8 / code_bits_;
     if (blocks) choose_granule(codec);
     const bool whole_blocks =
         granule_is_block_ && row_shift_ == 0 && segment.cols % row_padding_ == 0;
@@ -155,7 +157,9 @@ class Matrix {
   // The number of elements before a region, where the segment is dense.
   int64_t position(const Region& region) const { return region.row * segment.cols + region.col; }
 
-  int64_t code_bytes(int64_t count) const { return nibbles_ ? (count + 1) / 2 : count; }
+  int64_t code_bytes(int64_t count) const {
+    return round_up(count, code_padding_) * code_bits_ / 8;
+  }
   int64_t code_offset(const Region& region) const {
     return segment.data_offset + region.row * code_bytes(segment.cols) + code_bytes(region.col);
   }
@@ -167,7 +171,7 @@ class Matrix {
   // The widest granule that fits in a block and does not pad rows needlessly.
   void choose_granule(const Codec& codec) {
     const int widest = codec.block_cols == kWhole ? kMaxShift : __builtin_ctz(codec.block_cols);
-    shift_ = nibbles_ ? 1 : 0;
+    shift_ = __builtin_ctz(code_padding_);
     while (shift_ < widest && (1 << shift_) < segment.cols) ++shift_;
     const bool short_rows = segment.cols <= 1 << shift_;
     const bool long_blocks = codec.block_cols == kWhole && !short_rows;
@@ -211,7 +215,8 @@ class Matrix {
   }
 
   int item_size_;
-  bool nibbles_;
+  int code_bits_;
+  int code_padding_;  // Each row's codes are filled up to a multiple of this many.
   int shift_ = kMaxShift;
   int row_padding_ = 1;
   int row_shift_ = kAll;

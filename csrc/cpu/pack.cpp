@@ -31,8 +31,9 @@ uint32_t Worker::amax(const Matrix& matrix, const Peer& peer, Region strip) {
 }
 
 uint32_t Worker::pack(const Matrix& matrix, const Peer& peer, const Region& group) {
-  if (codec_.rule == Rule::kNone) {
-    pack_exact(matrix, peer, matrix.padded(group));
+  if (codec_.rule == Rule::kNone || is_rotated()) {
+    const Patch patch = matrix.padded(group);
+    is_rotated() ? pack_rotated(matrix, peer, patch) : pack_exact(matrix, peer, patch);
     return 0;
   }
   const Tiling patches = matrix.patches(group);
@@ -134,6 +135,27 @@ void Worker::pack_exact(const Matrix& matrix, const Peer& peer, const Patch& pat
   loops_.narrow(values_, count, codec_.wire_dtype, wire);
 }
 
+// A short block's padding has codes too, so these are always written in place.
+void Worker::pack_rotated(const Matrix& matrix, const Peer& peer, const Patch& patch) {
+  uint8_t* scales = scales_at(matrix, peer, patch);
+  const auto encode = [&](Values values, uint32_t* amax) {
+    uint8_t* codes = codes_at(matrix, peer, patch);
+    return loops_.encode_rotated(codec_.element, values, patch.size, codes, scales, amax);
+  };
+  const Values values = load_source(matrix, peer, patch);
+  if (encode(values, block_worst_) >= kInfBits) {
+    met_nonfinite_ = true;
+    encode(without_nonfinite(values, patch.size), block_amax_);
+    for (int i = 0; i < patch.size / kRotatedBlock && !codec_.zero_nonfinite; ++i) {
+      if (block_worst_[i] >= kInfBits) memcpy(scales + 2 * i, &kRotatedNanScale, 2);
+    }
+  }
+  if (operands_.residual) {
+    decode(matrix, peer, patch, DType::kFloat32, bytes(spare_));
+    keep_residual(matrix, peer, patch);
+  }
+}
+
 // From `block_amax_`. Also fills `enc_`, and for error feedback `dec_`.
 void Worker::write_scales(const Matrix& matrix, const Peer& peer, const Region& group,
                           bool nonfinite) {
@@ -186,14 +208,19 @@ void Worker::encode(const Matrix& matrix, const Peer& peer, const Patch& patch, 
   if (nonfinite && !codec_.zero_nonfinite && is_fp8(codec_.element)) {
     for (int i = 0; i < patch.size; ++i) codes[i] = is_finite(values_[i]) ? codes[i] : kFp8Nan;
   }
-  if (patch.is_padded()) unpad(patch, code_bits(), codes, payload);
+  if (patch.is_padded()) unpad(patch, code_bits(codec_.element), codes, payload);
 }
 
 // Follows `encode`, which left the codes of a padded patch in `codes_`.
 void Worker::feed_back(const Matrix& matrix, const Peer& peer, const Patch& patch, Factors dec) {
   const uint8_t* codes = patch.is_padded() ? codes_[0] : codes_at(matrix, peer, patch);
-  const DType dtype = operands_.residual_dtype;
   loops_.decode(codec_.element, codes, patch.size, dec, DType::kFloat32, bytes(spare_));
+  keep_residual(matrix, peer, patch);
+}
+
+// What the decoded values in `spare_` miss of `values_`.
+void Worker::keep_residual(const Matrix& matrix, const Peer& peer, const Patch& patch) {
+  const DType dtype = operands_.residual_dtype;
   loops_.keep_loss(values_, patch.size, dtype, spare_);
   if (patch.is_padded()) unpad(patch, 32, spare_, staged_);
   const float* lost = patch.is_padded() ? staged_ : spare_;

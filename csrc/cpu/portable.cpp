@@ -4,12 +4,6 @@
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "messages are little-endian");
 
-#if defined(__clang__)
-#define FP8COMM_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define FP8COMM_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a){__VA_ARGS__})
-#endif
-
 namespace fp8comm::cpu {
 namespace {
 
@@ -72,6 +66,10 @@ Floats load_float16(const uint8_t* from) {
   return widen_halves(Ints(doubled(Shorts(Longs{load<uint64_t>(from)}))));
 }
 
+Ints load_nibbles(const uint8_t* from) {
+  return Ints{from[0], from[0] >> 4, from[1], from[1] >> 4};
+}
+
 Floats load_e2m1(const uint8_t* from) {
   return Floats{kE2M1Values[from[0] & 15], kE2M1Values[from[0] >> 4], kE2M1Values[from[1] & 15],
                 kE2M1Values[from[1] >> 4]};
@@ -80,6 +78,24 @@ Floats load_e2m1(const uint8_t* from) {
 void store_nibbles(uint8_t* to, Bytes nibbles) {
   const Bytes pairs = Bytes(Shorts(nibbles) | Shorts(nibbles) >> 4);
   store(to, Longs(low_bytes(pairs, pairs))[0]);
+}
+
+void store_crumbs(uint8_t* to, Bytes crumbs) {
+  const Shorts nibbles = Shorts(crumbs) | Shorts(crumbs) >> 6;
+  const Bytes pairs = low_bytes(Bytes(nibbles), Bytes(nibbles));
+  const Bytes quads = Bytes(Shorts(pairs) | Shorts(pairs) >> 4);
+  store(to, Words(low_bytes(quads, quads))[0]);
+}
+
+Pair widen_shorts(SignedShorts shorts) {
+  const Pair high = unpack_bfloat16(Shorts(shorts));
+  return {__builtin_convertvector(Ints(high.first) >> 16, Floats),
+          __builtin_convertvector(Ints(high.second) >> 16, Floats)};
+}
+
+Ints floor_ints(Floats values) {
+  const Ints truncated = __builtin_convertvector(values == values ? values : Floats{}, Ints);
+  return truncated + (values < __builtin_convertvector(truncated, Floats));
 }
 
 Pair widen_float16(Shorts halves) {
@@ -110,6 +126,11 @@ Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
 Ints add_halves(Ints lanes, int weight) {
   return (lanes >> 16) + (Ints(Words(lanes) << 16) >> 16) * weight;
+}
+
+Ints multiply_pairs(SignedShorts a, SignedShorts b) {
+  const auto low = [](SignedShorts v) { return Ints(Words(v) << 16) >> 16; };
+  return low(a) * low(b) + (Ints(a) >> 16) * (Ints(b) >> 16);
 }
 
 Floats shuffle_lanes(Floats values, Ints order) {

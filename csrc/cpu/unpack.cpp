@@ -8,20 +8,30 @@ namespace fp8comm::cpu {
 void Worker::unpack(const Matrix& matrix, const Peer& peer, const Region& region) {
   const Patch patch = matrix.padded(region);
   if (codec_.rule == Rule::kNone) return unpack_exact(matrix, peer, patch);
-  const uint8_t* codes = load_codes(matrix, peer, patch, 0);
-  const Factors dec = load_factors(matrix, peer, patch, 0);
   uint8_t* tensor = plain(matrix, peer);
   // Each step writes to the tensor if no other must follow.
   const bool is_contiguous = matrix.is_contiguous(patch);
   uint8_t* dense = is_contiguous ? tensor + matrix.tensor_offset(patch) : bytes(staged_);
   uint8_t* decoded = patch.is_padded() ? bytes(values_) : dense;
-  loops_.decode(codec_.element, codes, patch.size, dec, codec_.dtype, decoded);
+  decode(matrix, peer, patch, codec_.dtype, decoded);
   if (patch.is_padded()) unpad(patch, bits(codec_.dtype), decoded, dense);
   if (is_contiguous) return;
   const int size = item_size(codec_.dtype);
   matrix.for_each_run(patch, [&](int64_t offset, int position, int count) {
     memcpy(tensor + offset, dense + position * size, count * size);
   });
+}
+
+// With the patch's padding.
+void Worker::decode(const Matrix& matrix, const Peer& peer, const Patch& patch, DType dtype,
+                    uint8_t* out) {
+  if (is_rotated()) {
+    return loops_.decode_rotated(codec_.element, codes_at(matrix, peer, patch),
+                                 scales_at(matrix, peer, patch), patch.size, dtype, out);
+  }
+  const uint8_t* codes = load_codes(matrix, peer, patch, 0);
+  loops_.decode(codec_.element, codes, patch.size, load_factors(matrix, peer, patch, 0), dtype,
+                out);
 }
 
 void Worker::reduce(const Matrix& matrix, const Region& region) {
@@ -51,7 +61,7 @@ void Worker::reduce(const Matrix& matrix, const Region& region) {
   unpad(patch, bits(dtype), finite_, out);
 }
 
-// What cannot be read where it lies is staged in `spare_` or `codes_[slot]`.
+// What cannot be read where it lies is staged in `spare_`, `codes_[slot]` or `decoded_[slot]`.
 Term Worker::load_term(const Matrix& matrix, const Peer& peer, const Patch& patch, int slot) {
   Values values;
   if (peer.packed_offset == kOwn) {
@@ -65,6 +75,9 @@ Term Worker::load_term(const Matrix& matrix, const Peer& peer, const Patch& patc
     }
   } else if (codec_.rule == Rule::kNone) {
     values = {wire_at(matrix, peer, patch), codec_.wire_dtype};
+  } else if (is_rotated()) {
+    decode(matrix, peer, patch, DType::kFloat32, bytes(decoded_[slot]));
+    return {floats(decoded_[slot]), {}};
   } else {
     const Values codes = {load_codes(matrix, peer, patch, slot), DType::kBytes};
     return {codes, load_factors(matrix, peer, patch, slot)};
@@ -110,7 +123,7 @@ const uint8_t* Worker::load_codes(const Matrix& matrix, const Peer& peer, const 
                                   int slot) {
   const uint8_t* payload = codes_at(matrix, peer, patch);
   if (!patch.is_padded()) return payload;
-  pad(patch, code_bits(), payload, codes_[slot]);
+  pad(patch, code_bits(codec_.element), payload, codes_[slot]);
   return codes_[slot];
 }
 

@@ -3,6 +3,7 @@
 
 #include "cpu/decode_loops.h"
 #include "cpu/encode_loops.h"
+#include "cpu/rotated_loops.h"
 #include "cpu/row_loops.h"
 
 namespace fp8comm::cpu {
@@ -67,9 +68,10 @@ void keep_loss(const float* values, int count, DType dtype, float* decoded) {
   }
 }
 
-constexpr Loops kLoops = {widen,     accumulate, narrow, zero_nonfinite, clamp_finite, keep_loss,
-                          roll_dice, repitch,    raise,  choose_scales,  read_scales,  find_largest,
-                          measure,   snap,       encode, decode,         add_up};
+constexpr Loops kLoops = {widen,       accumulate,   narrow,         zero_nonfinite, clamp_finite,
+                          keep_loss,   roll_dice,    repitch,        raise,          choose_scales,
+                          read_scales, find_largest, measure,        snap,           encode,
+                          decode,      add_up,       encode_rotated, decode_rotated};
 
 }  // namespace
 }  // namespace fp8comm::cpu

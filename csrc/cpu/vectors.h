@@ -10,6 +10,12 @@
 
 #include "cpu/loops.h"
 
+#if defined(__clang__)
+#define FP8COMM_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define FP8COMM_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, decltype(a){__VA_ARGS__})
+#endif
+
 namespace fp8comm::cpu {
 namespace {
 
@@ -84,8 +90,12 @@ FP8COMM_INLINE Floats load_bfloat16(const uint8_t* from);
 FP8COMM_INLINE Ints load_signed_bytes(const uint8_t* from);
 FP8COMM_INLINE Shorts load_signed_bytes_as_shorts(const uint8_t* from);
 FP8COMM_INLINE Floats load_float16(const uint8_t* from);
+FP8COMM_INLINE Ints load_nibbles(const uint8_t* from);  // Any bits may lie above each.
 FP8COMM_INLINE Floats load_e2m1(const uint8_t* from);
 FP8COMM_INLINE void store_nibbles(uint8_t* to, Bytes nibbles);
+FP8COMM_INLINE void store_crumbs(uint8_t* to, Bytes crumbs);  // A crumb is two bits.
+FP8COMM_INLINE Pair widen_shorts(SignedShorts shorts);
+FP8COMM_INLINE Ints floor_ints(Floats values);
 FP8COMM_INLINE Pair widen_float16(Shorts halves);
 FP8COMM_INLINE Shorts narrow_to_float16(Pair values);
 FP8COMM_INLINE Shorts narrow_to_bfloat16(Pair values);
@@ -96,6 +106,8 @@ FP8COMM_INLINE Ints odd_lanes(Ints a, Ints b);
 FP8COMM_INLINE Floats multiply_add(Floats a, Floats b, Floats c);
 // Each lane's high half plus `weight` times its low half, both signed.
 FP8COMM_INLINE Ints add_halves(Ints lanes, int weight);
+// The sums of neighbouring products.
+FP8COMM_INLINE Ints multiply_pairs(SignedShorts a, SignedShorts b);
 
 // One level of a tree that reduces kLanes vectors to a lane each, in order. `a` and `b` stand for
 // `leaves` of them together. Lanes that meet in the result come from the same leaf.

@@ -37,15 +37,19 @@ class Worker {
   void stage_plain(const Matrix& matrix, const Peer& peer, const Patch& patch, float* out);
   Values without_nonfinite(Values values, int count);
   void pack_exact(const Matrix& matrix, const Peer& peer, const Patch& patch);
+  void pack_rotated(const Matrix& matrix, const Peer& peer, const Patch& patch);
   void write_scales(const Matrix& matrix, const Peer& peer, const Region& group, bool nonfinite);
   void encode(const Matrix& matrix, const Peer& peer, const Patch& patch, Values values,
               Factors enc, bool nonfinite);
   void feed_back(const Matrix& matrix, const Peer& peer, const Patch& patch, Factors dec);
+  void keep_residual(const Matrix& matrix, const Peer& peer, const Patch& patch);
 
   // unpack.cpp
   ScaleRule scale_rule(const Matrix& matrix, const Peer& peer) const;
   Factors load_factors(const Matrix& matrix, const Peer& peer, const Patch& patch, int slot);
   const uint8_t* load_codes(const Matrix& matrix, const Peer& peer, const Patch& patch, int slot);
+  void decode(const Matrix& matrix, const Peer& peer, const Patch& patch, DType dtype,
+              uint8_t* out);
   void unpack_exact(const Matrix& matrix, const Peer& peer, const Patch& patch);
   Term load_term(const Matrix& matrix, const Peer& peer, const Patch& patch, int slot);
 
@@ -106,8 +110,8 @@ class Worker {
     return amax;
   }
 
-  int scale_size() const { return codec_.rule == Rule::kFloat ? 4 : 1; }
-  int code_bits() const { return codec_.element == Element::kE2M1 ? 4 : 8; }
+  int scale_size() const { return codec_.rule == Rule::kFloat ? 4 : is_rotated() ? 2 : 1; }
+  bool is_rotated() const { return codec_.rule == Rule::kHadamard; }
   static int bits(DType dtype) { return 8 * item_size(dtype); }
   static Values floats(const float* values) {
     return {reinterpret_cast<const uint8_t*>(values), DType::kFloat32};
@@ -126,6 +130,7 @@ class Worker {
   alignas(64) float spare_[kPatchSize];
   alignas(64) float staged_[kPatchSize];  // On their way to being padded, or from there.
   alignas(64) uint8_t codes_[kMaxTerms][kPatchSize];
+  alignas(64) float decoded_[kMaxTerms][kPatchSize];
 
   // By granule or block.
   alignas(64) uint32_t granule_amax_[kMaxGranules];

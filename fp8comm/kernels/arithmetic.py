@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 
 from fp8comm.formats import ELEMENT_MAX, Format
-from fp8comm.kernels import stochastic
+from fp8comm.kernels import rotated, stochastic
 
 FLT_MAX = torch.finfo(torch.float32).max
 
 _FP8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 _FP8_NAN = 0x7F
-_SCALE_NAN = {"float": math.nan, "mx": 0xFF, "nv": _FP8_NAN}
+_SCALE_NAN = {"float": math.nan, "mx": 0xFF, "nv": _FP8_NAN, "hadamard": math.nan}
 _MANTISSA = 0x007FFFFF
 
 
@@ -29,6 +29,9 @@ def encode(
     """Return the payload and scales of a float32 matrix; with `uniform`, rounded stochastically."""
     nonfinite = ~values.isfinite()
     values = zero_nonfinite(values)
+    if fmt.is_rotated:
+        data, scales = rotated.encode(fmt.code_bits, values)
+        return data, _mark_blocks(fmt, scales, nonfinite)
     if static_scale is not None:
         scales = static_scale.view(1, 1)
         enc = divide(1.0, scales)
@@ -48,10 +51,10 @@ def encode(
         scaled = stochastic.snap(fmt.element, scaled, uniform)
     codes = _encode_elements(fmt.element, scaled)
 
-    if fmt.nonfinite == "propagate" and fmt.element in _FP8_DTYPES:
-        codes = codes.masked_fill(nonfinite, _FP8_NAN)
+    if not fmt.is_fp8:
+        scales = _mark_blocks(fmt, scales, nonfinite)
     elif fmt.nonfinite == "propagate":
-        scales = scales.masked_fill(_block_max(fmt, nonfinite.float()) > 0, _SCALE_NAN[fmt.rule])
+        codes = codes.masked_fill(nonfinite, _FP8_NAN)
     return (_pack_nibbles(codes) if fmt.element == "e2m1" else codes), scales
 
 
@@ -63,6 +66,9 @@ def decode(
     cols: int,
     dtype: torch.dtype,
 ) -> torch.Tensor:
+    limit = torch.finfo(dtype).max
+    if fmt.is_rotated:
+        return rotated.decode(fmt.code_bits, data, scales, cols).clamp(-limit, limit).to(dtype)
     if fmt.rule == "mx":
         dec = _power_of_two(scales.int() - 127).masked_fill(scales == _SCALE_NAN["mx"], math.nan)
     elif fmt.rule == "nv":
@@ -72,7 +78,6 @@ def decode(
         dec = scales
     codes = _unpack_nibbles(data, cols) if fmt.element == "e2m1" else data
     values = _decode_elements(fmt.element, codes) * _spread(fmt, dec, codes.shape)
-    limit = torch.finfo(dtype).max
     return values.clamp(-limit, limit).to(dtype)
 
 
@@ -186,6 +191,13 @@ def _unpack_nibbles(data: torch.Tensor, cols: int) -> torch.Tensor:
 
 
 # Blocks.
+
+
+def _mark_blocks(fmt: Format, scales: torch.Tensor, nonfinite: torch.Tensor) -> torch.Tensor:
+    """An element type without NaN propagates it through the block's scale."""
+    if fmt.nonfinite == "zero":
+        return scales
+    return scales.masked_fill(_block_max(fmt, nonfinite.float()) > 0, _SCALE_NAN[fmt.rule])
 
 
 def _block_max(fmt: Format, magnitudes: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ This runs on every launch, and is much of a small one's time.
 import torch
 
 from fp8comm._torch_private import is_real
+from fp8comm.formats import check_takes_rounding
 from fp8comm.kernels.table import NO_OPTIONS, OWN, Messages, PackOptions, Plain, Table
 
 _OPTION_DTYPES = {
@@ -80,6 +81,8 @@ def _check_options(table: Table, device: torch.device, options: PackOptions) -> 
         check_buffer(name, value, value.itemsize, device)
     if options.scale is not None and table.format.block_rows and not table.format.is_exact:
         raise ValueError(f"{table.format} has no single scale to replace")
+    if options.key is not None:
+        check_takes_rounding(table.format)
     if options.residual is not None:
         elements = (table.extents.tensor - max(table.addends)) // table.dtype.itemsize
         check_buffer("residual", options.residual, elements * options.residual.itemsize, device)

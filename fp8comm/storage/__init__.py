@@ -5,6 +5,7 @@ from fp8comm.storage.classes import (
     ExactTensorStorage,
     Float8BlockwiseQTensorStorage,
     Float8TensorStorage,
+    HadamardTensorStorage,
     Int8TensorStorage,
     MXFP4TensorStorage,
     MXFP8TensorStorage,

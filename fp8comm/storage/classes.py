@@ -256,6 +256,12 @@ class NVFP4TensorStorage(QuantizedTensorStorage):
     __slots__ = ()
 
 
+class HadamardTensorStorage(QuantizedTensorStorage):
+    """`int2_hadamard` to `int8_hadamard`: a bfloat16 scale for each 64 rotated integers."""
+
+    __slots__ = ()
+
+
 class ExactTensorStorage(QuantizedTensorStorage):
     """`exact`: the input's own bytes."""
 

@@ -121,7 +121,7 @@ def to_torchao(quantized: QuantizedTensorStorage | QuantizedTensor) -> torch.Ten
         )
     element = _MX_ELEMENTS[fmt.element]
     return MXTensor(
-        storage.data if fmt.packs_nibbles else storage.data.view(element),
+        storage.data if fmt.code_bits == 4 else storage.data.view(element),
         scales.view(torch.float8_e8m0fnu),
         elem_dtype=element,
         block_size=fmt.block_cols,

@@ -57,7 +57,7 @@ def view_obstacle(fmt: Format, old: Shape, new: Shape) -> str | None:
     run = _block_run(fmt, old)
     if run is None or run != _block_run(fmt, new):
         return f"the boundaries of its blocks ({describe_block(fmt)})"
-    if fmt.packs_nibbles and (old_cols % 2 or new_cols % 2):
+    if old_cols % fmt.row_padding or new_cols % fmt.row_padding:
         return "values between bytes, since each row starts a new byte"
     return None
 

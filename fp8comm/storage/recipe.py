@@ -12,7 +12,7 @@ import torch
 from fp8comm import kernels
 from fp8comm._streams import is_capturing
 from fp8comm._torch_private import is_shape_only
-from fp8comm.formats import Format
+from fp8comm.formats import Format, check_takes_rounding
 from fp8comm.storage import checks, layout
 from fp8comm.storage.state import MIN_SCALE, DelayedScaling, StochasticRounding
 
@@ -35,6 +35,7 @@ class Recipe:
                 raise TypeError(
                     f"rounding must be None or a StochasticRounding(seed), not {self.rounding!r}"
                 )
+            check_takes_rounding(fmt)
             if not fmt.is_exact:
                 _check_capture(self.rounding, device)
         if self.scale is None:
@@ -62,6 +63,7 @@ class Recipe:
         """The rounding's part of a step alone, which needs no context."""
         if self.rounding is None or fmt.is_exact:
             return kernels.NO_OPTIONS
+        check_takes_rounding(fmt)
         return kernels.PackOptions(key=self.rounding._next_key(x.device))
 
     @contextlib.contextmanager

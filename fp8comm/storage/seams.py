@@ -90,7 +90,7 @@ def _cut(rows: torch.Tensor, before: layout.Shape, shape: layout.Shape) -> torch
 
 
 def _check_seam(fmt: Format, shape: torch.Size, dim: int, seam: int, verb: str) -> None:
-    """Every 4-bit format has blocks of even width, so a seam between blocks is between bytes."""
+    """Every format's blocks fill whole bytes, so a seam between blocks is between bytes."""
     if not _has_block_scales(fmt):
         return
     if dim < len(shape) - 1:

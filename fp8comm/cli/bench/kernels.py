@@ -83,6 +83,9 @@ def run(args: argparse.Namespace) -> int:
     results: list[Result] = []
     notes, status = [LEGEND], 0
     for name in report.progress(dict.fromkeys(args.formats), "formats"):
+        if args.stochastic and get_format(name).is_rotated:
+            notes.append(f"{name} has no stochastic rounding.")
+            continue
         try:
             results += _measure(get_format(name), x, args, notes)
         except WrongResult as error:

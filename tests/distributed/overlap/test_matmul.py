@@ -46,7 +46,7 @@ def small_chunks(monkeypatch):
 
 @pytest.mark.parametrize("method", GATHERS)
 def test_gather_multiplies_each_shard_quantized_once(method, group, device, rank, size):
-    for fmt, dtype in zip(FORMATS, oracle.DTYPES * 4, strict=False):
+    for fmt, dtype in zip(FORMATS, oracle.DTYPES * 5, strict=False):
         xs = [oracle.values(peer, (3, LENGTHS[peer], 70), dtype) for peer in range(size)]
         weight = picker(70, 45, dtype)
         x, local_weight = xs[rank].to(device), weight.to(device)

@@ -40,6 +40,7 @@ _SIDES = list(itertools.product((1, 2, 4, 8, 16, 32, 64, 128), (16, 32, 64, 128)
 BLOCKS = {
     "fixed": [block for block in _SIDES if math.prod(block) <= 2048],
     "large": [block for block in _SIDES if math.prod(block) > 2048],
+    "rotated": [(1, 64)],
     "row": [(1, WHOLE)],
     "tensor": [(WHOLE, WHOLE)],
 }
@@ -282,7 +283,7 @@ def _random_options(rng, data, case, feedback):
         options["scale"] = scalar(rng.choice((1.0, 0.013, 2.0**-20, 3e30, 1e-37)))
         if rng.random() < 0.7:
             options["seen_amax"] = scalar(rng.choice((0.0, 2.5)))
-    if rng.random() < 0.3:
+    if rng.random() < 0.3 and not table.format.is_rotated:
         options["key"] = scalar(rng.getrandbits(64) - 2**63, torch.int64)
     if feedback:
         count = table.extents.tensor // table.dtype.itemsize

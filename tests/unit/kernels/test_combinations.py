@@ -18,7 +18,7 @@ def python_table(fmt):
 
 
 def native_table(fmt):
-    element = getattr(_C.Element, fmt.element, _C.Element(7))
+    element = getattr(_C.Element, fmt.element, _C.Element(15))
     options = False, False, False, _C.DType.float32, _C.DType.float32
     codec = _C.Codec(element, getattr(_C.Rule, fmt.rule), fmt.block_rows, fmt.block_cols, *options)
     return _C.Table(codec, [Segment(1, 32, 1)], [(0, 0)], [0])
@@ -26,13 +26,14 @@ def native_table(fmt):
 
 @pytest.mark.parametrize("step", [5, pytest.param(1, marks=pytest.mark.slow)])
 def test_the_documented_combinations_match_the_reference(device, step):
-    assert len(DOCUMENTED) == 7 * 26 + 2 * (6 + 2)
+    assert len(DOCUMENTED) == 7 * 26 + 2 * (6 + 2) + 4
     check_combinations(DOCUMENTED[::step], device)
 
 
 @pytest.mark.parametrize("make_table", [python_table, native_table])
 def test_no_other_combination_gets_a_table(make_table):
-    elements, rules = ("e4m3", "e5m2", "e2m1", "int8", "e3m4"), ("float", "mx", "nv", "none")
+    elements = "e4m3", "e5m2", "e2m1", "int2", "int4", "int6", "int8", "e3m4"
+    rules = "float", "mx", "nv", "hadamard", "none"
     accepted = set()
     for fields in itertools.product(elements, EXTENTS, EXTENTS, rules):
         fmt = Unlisted("unlisted", *fields)

@@ -20,7 +20,8 @@ def test_backends_agree_on_all_65536_values(fmt, dtype, device):
         assert decoded.isfinite().all()
     else:
         assert not decoded[~x.isfinite()].isfinite().any()
-    assert not (decoded.float() * x.float() < 0).any()
+    if not fmt.is_rotated:  # There a block's error can outweigh its small elements.
+        assert not (decoded.float() * x.float() < 0).any()
 
 
 @pytest.mark.parametrize("out_dtype", DTYPES, ids=str)

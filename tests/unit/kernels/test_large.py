@@ -52,7 +52,9 @@ def test_offsets_and_strides_may_exceed_32_bits(name, memory, device):
     expected = message, near.unpack(message, x.dtype), summed
     for actual, wanted in zip(on_every_backend(device, compute), expected, strict=True):
         assert_same_bits(actual, wanted.cpu())
-    on_every_backend(device, lambda: compute(PackOptions(key=torch.tensor([7], device=device))))
+    if not table.format.is_rotated:
+        key = torch.tensor([7], device=device)
+        on_every_backend(device, lambda: compute(PackOptions(key=key)))
 
 
 @pytest.mark.slow

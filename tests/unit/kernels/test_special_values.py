@@ -84,14 +84,18 @@ def test_exact_keeps_or_zeroes_each_nonfinite_value(dtype, device):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("fmt", PROPAGATING, ids=str)
-class TestFiniteExtremes:
-    def test_zeros_come_back_with_their_sign(self, fmt, dtype, device):
-        zeros = normal(3, 200, dtype=dtype) * 0
-        expected = zeros.abs() if fmt.element == "int8" else zeros
-        assert_same_bits(round_trip(zeros, fmt, device).values, expected)
-        beside_others = torch.cat((normal(3, 128, dtype=dtype), zeros), dim=1)
-        assert_same_bits(round_trip(beside_others, fmt, device).values[:, 128:], expected)
+def test_zeros_come_back_with_their_sign_unless_codes_are_integers(fmt, dtype, device):
+    zeros = normal(3, 200, dtype=dtype) * 0
+    expected = zeros.abs() if fmt.element.startswith("int") else zeros
+    assert_same_bits(round_trip(zeros, fmt, device).values, expected)
+    beside_others = torch.cat((normal(3, 128, dtype=dtype), zeros), dim=1)
+    assert_same_bits(round_trip(beside_others, fmt, device).values[:, 128:], expected)
 
+
+# A rotated format's error belongs to the block, not to an element: see test_rotated.py.
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("fmt", [fmt for fmt in PROPAGATING if not fmt.is_rotated], ids=str)
+class TestFiniteExtremes:
     def test_subnormals_come_back_no_further_off_than_their_size(self, fmt, dtype, device):
         info = torch.finfo(dtype)
         for size in (info.tiny * info.eps, info.tiny / 2):

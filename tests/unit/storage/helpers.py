@@ -8,7 +8,8 @@ import fp8comm
 from fp8comm.formats import FORMAT_NAMES
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-LOSSY = tuple(name for name in FORMAT_NAMES if name != "exact")
+ROTATED = tuple(name for name in FORMAT_NAMES if name.endswith("hadamard"))
+STOCHASTIC = tuple(name for name in FORMAT_NAMES if name not in ("exact", *ROTATED))
 VARIANTS = (
     fp8comm.get_format("fp8", element="e5m2", pow2=True),
     fp8comm.get_format("fp8_block", pow2=False),

@@ -22,6 +22,10 @@ from tests.unit.storage.helpers import assert_equal, every_format, values
         ("mxfp4", "MXFP4TensorStorage", 151, (130, 10), torch.uint8),
         ("nvfp4", "NVFP4TensorStorage", 151, (130, 19), torch.uint8),
         ("nvfp4_tile", "NVFP4TensorStorage", 151, (9, 19), torch.uint8),
+        ("int2_hadamard", "HadamardTensorStorage", 80, (130, 5), torch.bfloat16),
+        ("int4_hadamard", "HadamardTensorStorage", 160, (130, 5), torch.bfloat16),
+        ("int6_hadamard", "HadamardTensorStorage", 240, (130, 5), torch.bfloat16),
+        ("int8_hadamard", "HadamardTensorStorage", 320, (130, 5), torch.bfloat16),
     ],
 )
 def test_each_format_has_its_class_and_parts(name, kind, data_cols, scale_shape, scale_dtype):
@@ -119,6 +123,6 @@ def test_a_format_has_the_capabilities_that_it_states(fmt):
     q = quantize(x, fmt)
     assert (q.amax is not None) == fmt.stores_amax
     assert (q.scale_inv.numel() == 1) == fmt.has_single_scale
-    assert (2 * q.data.numel() == x.numel()) == fmt.packs_nibbles
+    assert 8 * q.data.numel() == x.numel() * (16 if fmt.is_exact else fmt.code_bits)
     if fmt.survives_requantization:
         assert_equal(quantize(q.dequantize(), fmt).dequantize(), q.dequantize())

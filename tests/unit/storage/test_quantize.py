@@ -18,7 +18,8 @@ def test_values_come_back_close_and_in_their_own_dtype(fmt, dtype, device):
     x = values(3, 5, 67, dtype=dtype, device=device)
     y = quantize(x, fmt).dequantize()
     assert (y.dtype, y.shape, y.device) == (dtype, x.shape, device)
-    bound = {"exact": 0, "int8": 0.02, "e4m3": 0.04, "e5m2": 0.08, "e2m1": 0.2}[fmt.element]
+    bounds = {"exact": 0, "int8": 0.02, "e4m3": 0.04, "e5m2": 0.08, "e2m1": 0.2}
+    bound = (bounds | {"int6": 0.03, "int4": 0.11, "int2": 0.4})[fmt.element]
     assert (y.double() - x).norm() <= bound * x.double().norm()
 
 
@@ -26,7 +27,8 @@ def test_values_come_back_close_and_in_their_own_dtype(fmt, dtype, device):
 @pytest.mark.parametrize("shape", [(), (1,), (0,), (0, 5), (5, 0), (2, 0, 3), (1,) * 64], ids=len)
 def test_degenerate_shapes_round_trip(fmt, shape, device):
     x = torch.full(shape, -4.0, dtype=torch.float16, device=device)
-    assert_equal(quantize(x, fmt).dequantize(), x)
+    rounded_scale = 2**-8 * fmt.is_rotated
+    torch.testing.assert_close(quantize(x, fmt).dequantize(), x, rtol=rounded_scale, atol=0)
 
 
 @every_format

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from fp8comm import DelayedScaling, StochasticRounding, get_format, quantize
-from tests.unit.storage.helpers import LOSSY, assert_equal, reloaded, values
+from tests.unit.storage.helpers import STOCHASTIC, assert_equal, reloaded, values
 
 
 def draw(rounding, device="cpu"):
@@ -14,7 +14,7 @@ def draw(rounding, device="cpu"):
     return tuple(q.data.tolist())
 
 
-@pytest.mark.parametrize("fmt", [*LOSSY, get_format("mxfp8", element="e5m2")], ids=str)
+@pytest.mark.parametrize("fmt", [*STOCHASTIC, get_format("mxfp8", element="e5m2")], ids=str)
 def test_the_mean_over_calls_and_positions_is_the_input(fmt, device):
     row, rounding = values(128, dtype=torch.float32, device=device), StochasticRounding(1)
     x = row.expand(128, 128)
