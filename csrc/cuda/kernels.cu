@@ -8,6 +8,7 @@
 #include "cuda/aligned_unpack.cuh"
 #include "cuda/kernels.h"
 #include "cuda/pack.cuh"
+#include "cuda/rotated.cuh"
 #include "cuda/unpack.cuh"
 
 namespace fp8comm::cuda {
@@ -20,7 +21,7 @@ constexpr int kDefaultSharedBytes = 48 * 1024;  // A kernel has to ask for more.
 constexpr int kAmaxBytes = sizeof(float) << kLogMaxWarps;
 constexpr uint32_t kMaxGridY = 65535;
 constexpr int kMaxAlignedTerms = 128;  // Of a sum. Each takes room in every warp's shared memory.
-static_assert(kLogUsualWarps <= kLogReduceWarps);
+static_assert(kLogUsualWarps <= kLogHeavyWarps);
 
 // Before CUDA 12.1, a kernel's arguments have at most 4 KiB.
 struct ShiftBatch {
@@ -67,7 +68,14 @@ Kernels quantizing_kernels() {
           reduce_kernel<kElement>};
 }
 
-Kernels kernels_of(Element element) {
+Kernels kernels_of(const Codec& codec) {
+  const Element element = codec.element;
+  if (codec.rule == Rule::kHadamard) {
+    const KernelFunction packs[] = {pack_rotated_kernel<2, false>, pack_rotated_kernel<4, false>,
+                                    pack_rotated_kernel<6, false>, pack_rotated_kernel<8, false>};
+    return {packs[code_bits(element) / 2 - 1], pack_rotated_kernel<0, true>, unpack_rotated_kernel,
+            reduce_rotated_kernel};
+  }
   if (element == Element::kE4M3) return quantizing_kernels<Element::kE4M3>();
   if (element == Element::kE5M2) return quantizing_kernels<Element::kE5M2>();
   if (element == Element::kE2M1) return quantizing_kernels<Element::kE2M1>();
@@ -90,7 +98,7 @@ Kernels aligned_kernels(DType dtype) {
   return of(std::integral_constant<DType, DType::kBFloat16>());
 }
 
-// For any codec but `exact`.
+// For any codec but `exact` and the rotated ones.
 Kernels aligned_kernels_of(const Codec& codec) {
   const Element element = codec.element;
   if (codec.rule == Rule::kNv) return aligned_kernels<Element::kE2M1, Rule::kNv>(codec.dtype);
@@ -235,9 +243,10 @@ class Launcher {
   }
 
   void run_general(Kernel kernel, const Patches& patches) {
+    const bool is_heavy = kernel == Kernel::kReduce || layout_.codec.rule == Rule::kHadamard;
     plan(patches, plan_stages(kernel, layout_, launch_.operands),
-         kernel == Kernel::kReduce ? kLogReduceWarps : kLogMaxWarps);
-    launch(kernel, kernels_of(layout_.codec.element));
+         is_heavy ? kLogHeavyWarps : kLogMaxWarps);
+    launch(kernel, kernels_of(layout_.codec));
   }
 
  private:
@@ -355,7 +364,7 @@ void load(const Layout& layout, int device) {
   const auto load_four = [&](const Kernels& kernels) {
     load_all(kernels.pack, kernels.pack_with_extras, kernels.unpack, kernels.reduce);
   };
-  load_four(kernels_of(layout.codec.element));
+  load_four(kernels_of(layout.codec));
   if (!layout.aligned.empty()) load_four(aligned_kernels_of(layout.codec));
   load_all(amax_kernel, visit_slots_kernel<Visit::kClear>,
            visit_slots_kernel<Visit::kTurnIntoScale>, write_shifts_kernel);

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "codec/floats.h"
+#include "codec/rotated.h"
 
 namespace fp8comm::cuda {
 namespace {
@@ -27,7 +27,10 @@ int ceil_log2(int64_t value) {
   return log;
 }
 
-int scale_size(const Codec& codec) { return codec.rule == Rule::kFloat ? sizeof(float) : 1; }
+// A rotated block has all its codes, however few of its values there are.
+int64_t padded(const Codec& codec, int64_t cols) {
+  return codec.rule == Rule::kHadamard ? ceil_div(cols, kRotatedBlock) * kRotatedBlock : cols;
+}
 
 BlockShape block_shape(const Codec& codec) {
   if (codec.block_rows == kWhole || codec.rule == Rule::kNone) return {kLogWhole, kLogWhole, 0};
@@ -59,9 +62,9 @@ Tiling reshape(const Codec& codec, Segment segment) {
   } else if (segment.rows_per_run < segment.rows) {
     tiling.run_gap = segment.run_stride - segment.rows_per_run * tiling.row_stride;
   }
-  tiling.data_stride = codec.element == Element::kExact ? segment.cols * item_size(codec.wire_dtype)
-                       : codec.element == Element::kE2M1 ? ceil_div(segment.cols, 2)
-                                                         : segment.cols;
+  tiling.data_stride = codec.element == Element::kExact
+                           ? segment.cols * item_size(codec.wire_dtype)
+                           : ceil_div(padded(codec, segment.cols) * code_bits(codec.element), 8);
   const int64_t blocks = codec.block_cols == kWhole ? 1 : ceil_div(segment.cols, codec.block_cols);
   tiling.scale_stride = blocks * scale_size(codec);
   tiling.tensor_offset = segment.tensor_offset;
@@ -91,7 +94,7 @@ BlockSlots block_slots(const BlockShape& block, int log_patch_width) {
 
 // Chooses the patches' shape.
 Tiling cut(const Codec& codec, const BlockShape& block, Tiling tiling) {
-  const int64_t chunks = ceil_div(tiling.cols, kChunk);
+  const int64_t chunks = ceil_div(padded(codec, tiling.cols), kChunk);
   if (codec.block_rows > 1) {
     // As high as a tile, if that leaves it as wide as one.
     tiling.log_width = std::clamp(kLogSlots - block.log_rows, block.log_chunks, kLogTileWidth);
@@ -180,8 +183,10 @@ Layout::Layout(const Table& table)
     packed_bits |= is_own ? 0 : peer.packed_offset;
     peer_numbers.push_back(peer.tensor_offset / table.peer_stride);
   }
-  // `exact` only moves bytes, which the general kernels do at no cost in instructions.
-  const bool may_align = codec.element != Element::kExact && packed_bits % kAlignment == 0;
+  // `exact` only moves bytes, which the general kernels do at no cost in instructions. The
+  // rotated formats have kernels of their own.
+  const bool may_align = codec.element != Element::kExact && codec.rule != Rule::kHadamard &&
+                         packed_bits % kAlignment == 0;
   const bool may_split = codec.block_rows == kWhole || codec.block_cols != kWhole;
 
   std::vector<Tiling> aligned_tilings, edge_tilings;

@@ -33,6 +33,10 @@ constexpr int kMaxInline = 16;
 // So do up to this many base addresses. More are written to device memory first.
 constexpr int kMaxInlineShifts = 48;
 
+constexpr int scale_size(const Codec& codec) {
+  return codec.rule == Rule::kFloat ? 4 : codec.rule == Rule::kHadamard ? 2 : 1;
+}
+
 // Which slots of a patch share a scale: some adjacent steps of some lanes.
 struct BlockSlots {
   int32_t steps;

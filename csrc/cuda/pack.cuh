@@ -43,10 +43,9 @@ FP8COMM_DEVICE uint64_t element_index(const Launch& launch, const Rect& flat, in
 }
 
 // Replaces a staged float32 chunk by what its codes lose.
-template <Element kElement>
-FP8COMM_DEVICE void stage_loss(Staged source, int step, const Codes<kElement>& codes, float dec) {
-  Values decoded, values;
-  decode_chunk<kElement>(codes, dec, kFloatMax, decoded);
+template <typename Step>
+FP8COMM_DEVICE void stage_loss(Staged source, Step step, const Values& decoded) {
+  Values values;
   read_values(source, step, values);
 #pragma unroll
   for (int i = 0; i < kChunk; ++i) values[i] -= decoded[i];
@@ -141,7 +140,8 @@ FP8COMM_DEVICE void pack_patch(const Work& work, const IndexedPeer& peer) {
     write_words(work.spare, step, codes);
 
     if (feedback) {
-      stage_loss<kElement>(source, step, codes, scale.dec);
+      decode_chunk<kElement>(codes, scale.dec, kFloatMax, values);
+      stage_loss(source, step, values);
       if (chunk.nonfinite != 0) *operands.overflowed = 1;
     }
   }

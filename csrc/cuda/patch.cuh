@@ -180,7 +180,7 @@ struct Patch {
 
   // The scales of all blocks that the patch touches.
   FP8COMM_DEVICE Rect scales(int64_t shift) const {
-    const int log_bytes = launch.codec.rule == Rule::kFloat ? 2 : 0;
+    const int log_bytes = scale_size(launch.codec) / 2;
     const int64_t offset = tiling.scale_offset + shift +
                            (row >> launch.block.log_rows) * tiling.scale_stride +
                            (col >> kLogChunk >> launch.block.log_chunks << log_bytes);

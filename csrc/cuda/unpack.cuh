@@ -7,13 +7,17 @@
 
 namespace fp8comm::cuda {
 
-constexpr int kLogReduceWarps = 2;  // A warp holds the sums of a whole patch in registers.
-constexpr int kReduceDepth = 4;     // Peers whose bytes are staged or on their way.
+constexpr int kLogHeavyWarps = 2;  // For kernels whose warps hold a whole patch in registers.
+constexpr int kReduceDepth = 4;    // Peers whose bytes are staged or on their way.
 
 // One peer's packed patch in a stage: scales, then codes.
 template <Element kElement>
 class PackedStage {
  public:
+  using Step = int;
+
+  static FP8COMM_DEVICE int steps(const Patch& patch) { return patch.steps; }
+
   FP8COMM_DEVICE PackedStage(const Patch& patch, Stage stage) : patch_(patch), stage_(stage) {}
 
   FP8COMM_DEVICE void request(const Peer& peer) const {
@@ -120,26 +124,28 @@ FP8COMM_DEVICE void scale_sums(const Buffers& operands, Values& sums) {
 }
 
 // Takes over the warp's whole share of shared memory: float32 sums first, rounded ones after them.
+template <typename Step>
 FP8COMM_DEVICE void flush_sums(const Work& work, const Values (&sums)[kSteps]) {
   const Buffers& operands = work.patch.launch.operands;
   const Staged exact = {work.values, DType::kFloat32};
   const int rounded_at = operands.sum_dtype == DType::kFloat32 ? 0 : kPatchElements * sizeof(float);
   const Staged rounded = {work.values + rounded_at, operands.sum_dtype};
 #pragma unroll
-  for (int step = 0; step < kSteps; ++step) write_values(exact, step, sums[step]);
+  for (int step = 0; step < kSteps; ++step) write_values(exact, Step{step}, sums[step]);
+  __syncwarp();
 
   rewrite(exact, rounded, work.patch.steps, [&](Values& sums) { scale_sums(operands, sums); });
   flush(work.patch.sum(), rounded.stage);
 }
 
-template <Element kElement>
+template <typename Packed>
 FP8COMM_DEVICE void reduce_patch(const Work& work) {
+  using Step = typename Packed::Step;
   const Patch& patch = work.patch;
   const Launch& launch = patch.launch;
   if (patch.steps == 0) return;
   const auto stage_of = [&](uint32_t peer) {
-    return PackedStage<kElement>(patch,
-                                 work.packed + peer % kReduceDepth * launch.stages.packed_bytes);
+    return Packed(patch, work.packed + peer % kReduceDepth * launch.stages.packed_bytes);
   };
   const auto request_peer = [&](int index) {
     if (index < launch.num_peers && index != launch.own_peer) {
@@ -158,9 +164,11 @@ FP8COMM_DEVICE void reduce_patch(const Work& work) {
     own = stage_plain<false>(work, launch.peer(launch.own_peer));
     if (launch.codec.zero_nonfinite) {
       rewrite(own, own, patch.steps, [](Values& values) { make_finite(values); });
+      __syncwarp();
     }
   }
 
+  const int steps = Packed::steps(patch);
   Values sums[kSteps];
 #pragma unroll
   for (Values& step : sums) {
@@ -172,23 +180,23 @@ FP8COMM_DEVICE void reduce_patch(const Work& work) {
     request_peer(index + kReduceDepth - 1);
     await_requests<kReduceDepth - 1>();
     if (index == launch.own_peer) {
-      accumulate(sums, patch.steps,
-                 [&](int step, Values& values) { read_values(own, step, values); });
-    } else {
-      PackedStage<kElement> packed = stage_of(index);
+      accumulate(sums, steps,
+                 [&](int step, Values& values) { read_values(own, Step{step}, values); });
+    } else if (steps > 0) {
+      Packed packed = stage_of(index);
       packed.open();
-      accumulate(sums, patch.steps,
+      accumulate(sums, steps,
                  [&](int step, Values& values) { packed.decode(step, kFloatMax, values); });
     }
     __syncwarp();  // The next request overwrites this stage.
   }
-  flush_sums(work, sums);
+  flush_sums<Step>(work, sums);
 }
 
 template <Element kElement>
-__global__ void __launch_bounds__(kLanes << kLogReduceWarps, 3)
+__global__ void __launch_bounds__(kLanes << kLogHeavyWarps, 3)
     reduce_kernel(const __grid_constant__ Launch launch) {
-  for_each_patch<Work>(launch, [](const Work& work) { reduce_patch<kElement>(work); });
+  for_each_patch<Work>(launch, [](const Work& work) { reduce_patch<PackedStage<kElement>>(work); });
 }
 
 }  // namespace fp8comm::cuda

@@ -36,8 +36,20 @@ FP8COMM_DEVICE Word& chunk_part(Stage stage, int step, int at) {
   return (stage + step * kLanes * kBytes).unswizzled<Word>(swizzle(lane() * kBytes) ^ at);
 }
 
-template <int kWords>
-FP8COMM_DEVICE void read_words(Stage stage, int step, uint32_t (&words)[kWords]) {
+// In place of a step: one of the four adjacent chunks of a lane that works on a whole block.
+struct Quarter {
+  int index;
+};
+
+template <typename Word, int kBytes>
+FP8COMM_DEVICE Word& chunk_part(Stage stage, Quarter quarter, int at) {
+  // The swizzle is linear, so only the lane's part of it takes instructions.
+  const int within = quarter.index * kBytes + at;
+  return stage.unswizzled<Word>(swizzle(lane() * kSteps * kBytes) ^ swizzle(within));
+}
+
+template <typename Step, int kWords>
+FP8COMM_DEVICE void read_words(Stage stage, Step step, uint32_t (&words)[kWords]) {
   if constexpr (kWords == 2) {
     const uint2 pair = chunk_part<uint2, sizeof words>(stage, step, 0);
     words[0] = pair.x, words[1] = pair.y;
@@ -50,8 +62,8 @@ FP8COMM_DEVICE void read_words(Stage stage, int step, uint32_t (&words)[kWords])
   }
 }
 
-template <int kWords>
-FP8COMM_DEVICE void write_words(Stage stage, int step, const uint32_t (&words)[kWords]) {
+template <typename Step, int kWords>
+FP8COMM_DEVICE void write_words(Stage stage, Step step, const uint32_t (&words)[kWords]) {
   if constexpr (kWords == 2) {
     chunk_part<uint2, sizeof words>(stage, step, 0) = {words[0], words[1]};
   } else {
@@ -83,7 +95,8 @@ FP8COMM_DEVICE void widen(const Words<kDType>& words, Values& values) {
   }
 }
 
-FP8COMM_DEVICE void read_values(Staged from, int step, Values& values) {
+template <typename Step>
+FP8COMM_DEVICE void read_values(Staged from, Step step, Values& values) {
   if (from.dtype == DType::kFloat32) {
     Words<DType::kFloat32> words;
     read_words(from.stage, step, words);
@@ -98,7 +111,8 @@ FP8COMM_DEVICE void read_values(Staged from, int step, Values& values) {
   }
 }
 
-FP8COMM_DEVICE void write_values(Staged to, int step, const Values& values) {
+template <typename Step>
+FP8COMM_DEVICE void write_values(Staged to, Step step, const Values& values) {
   if (to.dtype == DType::kFloat32) {
     uint32_t words[kChunk];
 #pragma unroll

@@ -13,6 +13,9 @@ GENERAL = {
     *(f"{kernel} {element}" for kernel in ("unpack", "reduce") for element in ELEMENTS),
     *(f"pack {element}{extras}" for element in ELEMENTS[:4] for extras in ("", " with extras")),
     "pack_exact",
+    *(f"{kernel}_rotated" for kernel in ("unpack", "reduce")),
+    *(f"pack_rotated {bits} bits" for bits in (2, 4, 6, 8)),
+    "pack_rotated with extras",
 }
 ALIGNED = {
     f"{kernel}_aligned {codec} {dtype}{extras}"

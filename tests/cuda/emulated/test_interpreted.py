@@ -69,6 +69,7 @@ def issued(gpu):
         ("reduce", "mxfp8", 48),
         ("reduce", "nvfp4", 52),
         ("stochastic pack", "mxfp8", 42),
+        *((kernel, f"int{bits}_hadamard", 26) for kernel in ("pack", "unpack") for bits in "2468"),
     ],
 )
 def test_instructions_for_each_element(issued, kernel, name, most):

@@ -45,7 +45,7 @@ def test_random_aligned_launches(gpu, kernel, name, seeds):
         check(random_case(rng, kernel, rng.choice(variants(name)), 20_000, layout="aligned"), CPU)
 
 
-@pytest.mark.parametrize("name", QUANTIZING)
+@pytest.mark.parametrize("name", [name for name in QUANTIZING if not get_format(name).is_rotated])
 @pytest.mark.parametrize("shift", [0, 1])
 def test_only_a_misaligned_tensor_is_staged_in_shared_memory(gpu, name, shift):
     table = dense_table(name, [(3, 2048)], peers=2)

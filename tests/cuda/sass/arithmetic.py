@@ -111,7 +111,8 @@ def vimnmx(r, flags, out, *operands):
     *terms, b, wants_least = operands
     a, b = sum(map(r.word, terms)) & WORD, _integer(r, flags, b)
     a = a if "U32" in flags else signed(a)
-    return np.where(r.flag(wants_least) == (a < b), a, b)
+    result = np.where(r.flag(wants_least) == (a < b), a, b)
+    return np.maximum(result, 0) if "RELU" in flags else result
 
 
 def _rounded(flags, a, b):
@@ -176,6 +177,8 @@ def i2f(r, flags, out, a):
 
 
 def f2i(r, flags, out, a):
+    if "FLOOR" in flags:
+        return np.floor(np.nan_to_num(r.real(a))).clip(-(2**31), 2**31 - 1).astype(np.int64)
     whole = np.nan_to_num(r.real(a)).clip(0, 2.0**64 - 2048).astype(np.uint64)
     return r.set_wide(out, whole.view(np.int64)) if "U64" in flags else np.minimum(whole, WORD)
 

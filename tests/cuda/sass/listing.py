@@ -41,6 +41,7 @@ def short_name(symbol):
     words = [re.search(r"\d([a-z_]+)_kernel", symbol)[1]]
     for kind, number in re.findall(r"(Element|Rule|DType|Visit)E(\d)E", symbol):
         words.append(_TEMPLATE_ARGUMENTS[kind][int(number)])
+    words += [f"{bits} bits" for bits in re.findall(r"ILi([1-8])E", symbol)]
     return " ".join(words) + " with extras" * ("Lb1" in symbol)
 
 

@@ -60,6 +60,8 @@ inline void atomicMax(int* address, int value) { *address = max(*address, value)
 
 inline float __saturatef(float value) { return value > 0.0f ? min(value, 1.0f) : 0.0f; }
 
+inline int __float2int_rd(float value) { return static_cast<int>(floorf(value)); }
+
 inline int __ffsll(long long bits) { return __builtin_ffsll(bits); }
 
 inline float __fmaf_ru(float a, float b, float c) {

@@ -1,0 +1,334 @@
+// The rotated formats. A patch has as many blocks as a warp has lanes, so each lane takes a whole
+// one and the transform needs no shuffle. Only the codes' planes depend on the width.
+#pragma once
+
+#include "codec/rotated.h"
+#include "cuda/pack.cuh"
+#include "cuda/unpack.cuh"
+
+namespace fp8comm::cuda {
+
+static_assert(kRotatedBlock == kSteps * kChunk);
+
+using Block = Values[kSteps];
+using ByteCodes = uint32_t[kRotatedBlock / 4];  // One code in each byte.
+
+FP8COMM_DEVICE float& at(Block& block, int index) { return block[index / kChunk][index % kChunk]; }
+
+FP8COMM_DEVICE float with_sign(int index, float value) {
+  return kRotatedSignBits >> index & 1 ? -value : value;
+}
+
+FP8COMM_DEVICE void transform(Block& block) {
+#pragma unroll
+  for (int stride = 1; stride < kRotatedBlock; stride *= 2) {
+#pragma unroll
+    for (int i = 0; i < kRotatedBlock; ++i) {
+      if (i & stride) continue;
+      const float low = at(block, i), high = at(block, i + stride);
+      at(block, i) = low + high, at(block, i + stride) = low - high;
+    }
+  }
+}
+
+// This lane's block of a patch, and where a stage has its codes.
+class LaneBlock {
+ public:
+  FP8COMM_DEVICE explicit LaneBlock(const Patch& patch, int known_bits = 0)
+      : bits(known_bits != 0 ? known_bits : code_bits(patch.launch.codec.element)),
+        patch_(patch),
+        log_across_(patch.tiling.log_width - 2),
+        log_pitch_(log_across_ + (bits == 6 ? 6 : bits / 4 + 4)) {}
+
+  FP8COMM_DEVICE bool exists() const {
+    return row() < patch_.rows && column() * kRotatedBlock < patch_.cols;
+  }
+
+  // Of the whole patch. A short block's codes are all there.
+  FP8COMM_DEVICE Rect data(int64_t shift) const {
+    const Tiling& tiling = patch_.tiling;
+    const int64_t offset =
+        tiling.data_offset + shift + patch_.row * tiling.data_stride + (patch_.col >> 3) * bits;
+    const int width = (patch_.cols + kRotatedBlock - 1) / kRotatedBlock * bytes();
+    return {patch_.launch.operands.data + offset,
+            tiling.data_stride,
+            patch_.rows,
+            width,
+            log_pitch_,
+            ((patch_.rows - 1) << log_pitch_) + width,
+            {}};
+  }
+
+  FP8COMM_DEVICE void write(Stage stage, const ByteCodes& codes) const {
+    if (bits == 8) return write_plane<8>(stage, 0, codes, 0);
+    if (bits >= 4) write_plane<4>(stage, 0, codes, bits - 4);
+    if (bits != 4) write_plane<2>(stage, 8 * (bits - 2), codes, 0);
+  }
+
+  FP8COMM_DEVICE void read(Stage stage, ByteCodes& codes) const {
+    for (uint32_t& word : codes) word = 0;
+    if (bits == 8) return read_plane<8>(stage, 0, codes);
+    if (bits >= 4) read_plane<4>(stage, 0, codes);
+    if (bits != 4) read_plane<2>(stage, 8 * (bits - 2), codes);
+  }
+
+  const int bits;
+
+ private:
+  FP8COMM_DEVICE int row() const { return lane() >> log_across_; }
+  FP8COMM_DEVICE int column() const { return lane() & ((1 << log_across_) - 1); }
+  FP8COMM_DEVICE int bytes() const { return bits * kRotatedBlock / 8; }
+
+  FP8COMM_DEVICE uint4& vector(Stage stage, int offset) const {
+    return stage.word<uint4>((row() << log_pitch_) + column() * bytes() + offset);
+  }
+
+  // Stages `kWidth` bits of each code, from bit `shift` up.
+  template <int kWidth>
+  FP8COMM_DEVICE void write_plane(Stage stage, int offset, const ByteCodes& codes,
+                                  int shift) const {
+    const auto part = [&](int i) {
+      return bits == kWidth ? codes[i] : codes[i] >> shift & 0x01010101u * ((1 << kWidth) - 1);
+    };
+    const auto word = [&](int i) {
+      if constexpr (kWidth == 8) {
+        return codes[i];
+      } else if constexpr (kWidth == 4) {
+        const auto pairs = [&](int k) { return part(2 * i + k) + (part(2 * i + k) >> 4); };
+        return __byte_perm(pairs(0), pairs(1), 0x6420);
+      } else {
+        // The product lines up a word's four codes in its high byte.
+        const auto four = [&](int k) { return part(4 * i + k) * 0x01041040u >> 24; };
+        return low_bytes({four(0), four(1), four(2), four(3)});
+      }
+    };
+#pragma unroll
+    for (int i = 0; i < 2 * kWidth; i += 4) {
+      store_shared(vector(stage, offset + 4 * i), {word(i), word(i + 1), word(i + 2), word(i + 3)});
+    }
+  }
+
+  // Appends `kWidth` low bits to each code.
+  template <int kWidth>
+  FP8COMM_DEVICE void read_plane(Stage stage, int offset, ByteCodes& codes) const {
+#pragma unroll
+    for (int first = 0; first < 2 * kWidth; first += 4) {
+      const uint4 four = vector(stage, offset + 4 * first);
+      const uint32_t words[] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+      for (int i = 0; i < 4 * 8 / kWidth; ++i) {
+        const uint32_t word = words[i / (8 / kWidth)];
+        uint32_t& code = codes[first * 8 / kWidth + i];
+        if constexpr (kWidth == 8) {
+          code = word;
+        } else if constexpr (kWidth == 4) {
+          code = __byte_perm(word, word >> 4, i % 2 ? 0x7362 : 0x5140) & 0x0F0F0F0Fu;
+        } else {
+          const uint32_t halves = __byte_perm(word, word >> 4, 0x4400 + 0x1111 * (i % 4));
+          code = code * 4 + (__byte_perm(halves, halves >> 2, 0x6240) & 0x03030303u);
+        }
+      }
+    }
+  }
+
+  const Patch& patch_;
+  const int log_across_;
+  const int log_pitch_;
+};
+
+FP8COMM_DEVICE void multiply(Block& block, float factor) {
+#pragma unroll
+  for (Values& values : block) change_each(values, [&](float value) { return value * factor; });
+}
+
+// A block after its transform.
+class Rotated {
+ public:
+  FP8COMM_DEVICE explicit Rotated(Staged source) {
+    // A 16-bit value's 64th is exact. So the division can wait, unless a sum overflows without it.
+    bool divides = source.dtype == DType::kFloat32;
+    read(source);
+#pragma unroll 1
+    for (;; divides = true) {
+      if (divides) multiply(block_, 1.0f / kRotatedBlock);
+      unit_ = divides ? 1.0f : 1.0f / kRotatedBlock;
+      amax_ = rotate() * unit_;
+      if (is_finite(amax_)) break;
+      read(source);
+#pragma unroll
+      for (Values& values : block_) had_nonfinite |= make_finite(values).nonfinite != 0;
+    }
+  }
+
+  // Returns the scale that is stored.
+  FP8COMM_DEVICE uint16_t encode(int bits, ByteCodes& codes) {
+    if (rotated_boost(amax_) != 1.0f) multiply(block_, kBoost);
+    const float enc = rotated_enc(bits, amax_), factor = enc * unit_;
+    const int dropped = dropped_bits(bits), half = 1 << (bits - 1);
+    uint32_t squares = 0, products = 0, total = 0;
+#pragma unroll
+    for (int first = 0; first < kRotatedBlock; first += 4) {
+      uint32_t four[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int fine = __float2int_rd(at(block_, first + i) * factor);
+        const int code = (fine >> dropped) + half;
+        four[i] = bits == 2 ? max(min(code, 3), 0) : code;  // Only this width clips.
+        squares += fine * fine, products += fine * four[i], total += fine;
+      }
+      codes[first / 4] = low_bytes(four);
+    }
+    const int with_middles = (2 * products + total * (1 - 2 * half)) << (dropped - 1);
+    const float scale = rotated_scale<float>(squares, with_middles, amax_, enc);
+    return bit_cast<uint32_t>(__floats2bfloat162_rn(scale, 0.0f));
+  }
+
+  bool had_nonfinite = false;
+
+ private:
+  FP8COMM_DEVICE void read(Staged source) {
+#pragma unroll
+    for (int quarter = 0; quarter < kSteps; ++quarter) {
+      read_values(source, Quarter{quarter}, block_[quarter]);
+    }
+  }
+
+  // Returns the largest magnitude, which is not finite if a value was not.
+  FP8COMM_DEVICE float rotate() {
+#pragma unroll
+    for (int i = 0; i < kRotatedBlock; ++i) at(block_, i) = with_sign(i, at(block_, i));
+    transform(block_);
+    float amax = 0.0f;
+#pragma unroll
+    for (int i = 0; i < kRotatedBlock; ++i) amax = max_or_nan(amax, fabsf(at(block_, i)));
+    return amax;
+  }
+
+  Block block_;
+  float unit_;  // What it has yet to be multiplied by.
+  float amax_;
+};
+
+// A block between its inverse transform, which is exact, and its scaling.
+class Unrotated {
+ public:
+  FP8COMM_DEVICE void open(int bits, const ByteCodes& codes, uint16_t stored) {
+    // In the second byte of this float, a code counts in ones.
+    constexpr float kBase = 0x1p15f;
+    const float offset = 1 - (1 << bits) - 2 * kBase;
+#pragma unroll
+    for (int i = 0; i < kRotatedBlock; ++i) {
+      const uint32_t raised = __byte_perm(codes[i / 4], to_bits(kBase), 0x7604 + 16 * (i % 4));
+      at(sums_, i) = fmaf(from_bits(raised), 2.0f, offset);
+    }
+    transform(sums_);
+    dec_ = rotated_dec(bits, stored);
+  }
+
+  FP8COMM_DEVICE void decode(int quarter, float limit, Values& values) const {
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      values[i] = fmaf(with_sign(quarter * kChunk + i, sums_[quarter][i]), dec_, 0.0f);  // No -0.
+    }
+    if (fabsf(dec_) * (256 * kRotatedBlock) <= limit) return;
+    change_each(values, [&](float value) { return clamp_or_nan(value, limit); });
+  }
+
+ private:
+  Block sums_;
+  float dec_;
+};
+
+// With error feedback, one kernel serves all widths, and `kBits` is 0.
+template <int kBits, bool kFeedback>
+FP8COMM_DEVICE void pack_rotated_patch(const Work& work, const IndexedPeer& peer) {
+  const Patch& patch = work.patch;
+  if (patch.steps == 0) return;
+  const Staged source = stage_plain<kFeedback>(work, peer);
+  const LaneBlock own(patch, kBits);
+  if (own.exists()) {
+    Rotated block(source);
+    ByteCodes codes;
+    uint16_t stored = block.encode(own.bits, codes);
+    if (block.had_nonfinite && !patch.launch.codec.zero_nonfinite) stored = kRotatedNanScale;
+    own.write(work.spare, codes);
+    work.packed.unswizzled<uint16_t>(lane() * sizeof stored) = stored;
+
+    if constexpr (kFeedback) {
+      if (block.had_nonfinite) *patch.launch.operands.overflowed = 1;
+      Unrotated sent;
+      sent.open(own.bits, codes, stored);
+#pragma unroll
+      for (int quarter = 0; quarter < kSteps; ++quarter) {
+        Values decoded;
+        sent.decode(quarter, kFloatMax, decoded);
+        stage_loss(source, Quarter{quarter}, decoded);
+      }
+    }
+  }
+  flush(own.data(peer.packed_offset), work.spare);
+  flush(patch.scales(peer.packed_offset), work.packed);
+  if (kFeedback) flush_residual(work, source, peer);
+}
+
+// As `PackedStage`, whose steps are here the quarters of the lane's block.
+class RotatedStage : public Unrotated {
+ public:
+  using Step = Quarter;
+
+  static FP8COMM_DEVICE int steps(const Patch& patch) { return LaneBlock(patch).exists() * kSteps; }
+
+  FP8COMM_DEVICE RotatedStage(const Patch& patch, Stage stage) : patch_(patch), stage_(stage) {}
+
+  FP8COMM_DEVICE void request(const Peer& peer) const {
+    cuda::request(LaneBlock(patch_).data(peer.packed_offset), stage_ + kScaleStageBytes);
+    cuda::request(patch_.scales(peer.packed_offset), stage_);
+  }
+
+  FP8COMM_DEVICE void open() {
+    const LaneBlock own(patch_);
+    ByteCodes codes;
+    own.read(stage_ + kScaleStageBytes, codes);
+    Unrotated::open(own.bits, codes, stage_.unswizzled<uint16_t>(lane() * sizeof(uint16_t)));
+  }
+
+ private:
+  const Patch& patch_;
+  Stage stage_;
+};
+
+FP8COMM_DEVICE void unpack_rotated_patch(const Work& work, const IndexedPeer& peer) {
+  if (work.patch.steps == 0) return;
+  RotatedStage packed(work.patch, work.packed);
+  packed.request(peer);
+  await_requests();
+  if (LaneBlock(work.patch).exists()) {
+    const DType dtype = work.patch.launch.codec.dtype;
+    packed.open();
+#pragma unroll
+    for (int quarter = 0; quarter < kSteps; ++quarter) {
+      Values values;
+      packed.decode(quarter, largest_finite(dtype), values);
+      write_values({work.values, dtype}, Quarter{quarter}, values);
+    }
+  }
+  flush(work.patch.plain(peer), work.values);
+}
+
+template <int kBits, bool kFeedback>
+__global__ void __launch_bounds__(kLanes << kLogHeavyWarps, kFeedback ? 2 : 4)
+    pack_rotated_kernel(const __grid_constant__ Launch launch) {
+  for_each_peer_and_patch<Work, pack_rotated_patch<kBits, kFeedback>>(launch);
+}
+
+__global__ void __launch_bounds__(kLanes << kLogHeavyWarps, 3)
+    unpack_rotated_kernel(const __grid_constant__ Launch launch) {
+  for_each_peer_and_patch<Work, unpack_rotated_patch>(launch);
+}
+
+__global__ void __launch_bounds__(kLanes << kLogHeavyWarps, 2)
+    reduce_rotated_kernel(const __grid_constant__ Launch launch) {
+  for_each_patch<Work>(launch, [](const Work& work) { reduce_patch<RotatedStage>(work); });
+}
+
+}  // namespace fp8comm::cuda
