@@ -68,6 +68,7 @@ def parallelize(
         fully_shard(unit, mesh=data_mesh, mp_policy=policy)
     if not hooks or mesh["shard"].size() > 1 or args.replica_format:
         formats = {"weights": args.weights, "replicas": args.replica_format}
+        formats["weight_differences"] = args.weight_differences
         hooks["fsdp"] = fp8comm.register_fsdp(model, **formats, **gradients)
     return model, hooks
 

@@ -76,7 +76,7 @@ class FSDPUnit:
         self._takes_all_reduce = "all_reduce_comm" in taken  # From torch 2.16.
         if not self._takes_all_reduce:
             vars(self._group).setdefault(_COMMS["replicas"], dist.all_reduce)
-        _ = self.is_resharded, self.is_idle, [self.comm(side) for side in _COMMS]
+        _ = self.is_resharded, self.is_idle, self.is_in_backward, *map(self.comm, _COMMS)
 
     def comm(self, side: str) -> Any:
         return getattr(self._group, _COMMS[side])
@@ -95,6 +95,12 @@ class FSDPUnit:
         """Whether neither its forward nor its backward pass is under way."""
         state = self._group._training_state
         return state is type(state).IDLE
+
+    @property
+    def is_in_backward(self) -> bool:
+        """Also true while another unit's backward pass prefetches this one."""
+        state = self._group._training_state
+        return state is type(state).PRE_BACKWARD
 
     @property
     def hooks(self) -> object:

@@ -1,13 +1,14 @@
 """Stochastic rounding and error feedback for a model's gradients, and their saved state."""
 
+import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from fp8comm.exchange import Exchange, Input
-from fp8comm.formats import FormatLike
+from fp8comm.formats import Format, FormatLike, check_takes_rounding
 from fp8comm.parallel.registration import Settings
 from fp8comm.parallel.selection import spelled
 from fp8comm.runtime import ErrorFeedback, Job, Queue, Residual, Residuals
@@ -59,6 +60,11 @@ class Gradients:
             "error_feedback": str(self.residuals.dtype) if self.residuals else "none",
             "rounding": "stochastic" if self._rounding else "nearest",
         }
+
+    def check(self, formats: Iterable[Format]) -> None:
+        """Refuse, before any step, formats that cannot take these options."""
+        for fmt in formats if self._rounding else ():
+            check_takes_rounding(fmt)
 
     def sibling(self) -> "Gradients":
         """The same options for use on another stream, which a shared counter would stall."""
@@ -154,16 +160,17 @@ def _read(
                 f"the residual of {name!r} was saved for a gradient of {descriptions[name]}, but "
                 f"here that has {lossy[name]}; do not load it"
             )
-        values = _tensor(name, saved, "values", lossy[name].elements, dtype)
-        loaded[name] = Residual(values, _tensor(name, saved, "loss_scale", 1, torch.float32))
+        read = functools.partial(saved_tensor, f"the residual of {name!r}", saved)
+        values = read("values", (lossy[name].elements,), dtype)
+        loaded[name] = Residual(values, read("loss_scale", (1,), torch.float32))
     return loaded
 
 
-def _tensor(name: str, saved: object, key: str, count: int, dtype: torch.dtype) -> torch.Tensor:
+def saved_tensor(
+    subject: str, saved: object, key: str, shape: tuple[int, ...], dtype: torch.dtype
+) -> torch.Tensor:
     tensor = saved.get(key) if isinstance(saved, Mapping) else None
-    if not isinstance(tensor, torch.Tensor) or tensor.shape != (count,):
+    if not isinstance(tensor, torch.Tensor) or tensor.shape != shape:
         found = tuple(tensor.shape) if isinstance(tensor, torch.Tensor) else tensor
-        raise ValueError(
-            f"the residual of {name!r} needs {key} of shape ({count},), but has {found}"
-        )
-    return tensor.detach().to(_CPU, dtype, copy=True)
+        raise ValueError(f"{subject} needs {key} of shape {shape}, but has {found}")
+    return tensor.detach().to(_CPU, dtype, copy=True, memory_format=torch.contiguous_format)

@@ -24,7 +24,7 @@ class Row(NamedTuple):
     plain_bytes: int = 0
     bytes_sent: int = 0
     residual_bytes: int = 0
-    """The memory that error feedback keeps for it."""
+    """The memory that error feedback or weight differences keep for it."""
 
 
 class Hooks:
@@ -66,6 +66,13 @@ class Hooks:
             if self.active:
                 self._switched()
 
+    def refresh(self) -> None:
+        """With weight differences, make the next gather exact. All ranks call it.
+
+        Call it after changing weights by much more than a step does. The model's
+        `load_state_dict` needs no such call.
+        """
+
     def remove(self) -> None:
         """Give the model its stock communication back. It may then be registered again."""
         if not self._removed:
@@ -74,7 +81,7 @@ class Hooks:
             self._switched()
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's residuals and rounding counters, as CPU tensors and plain values.
+        """This rank's residuals, counters and kept weights, as CPU tensors and plain values.
 
         The key names the rank, since a distributed checkpoint keeps one copy of each name.
         """
@@ -148,7 +155,9 @@ def _table(subject: str, rows: Sequence[Row]) -> str:
 
     header = [subject, *(title for side in sides for title in (side, "before", "after"))]
     lines = [line(name, members) for name, members in by_name.items()]
-    table = _text.table(header + ["residual"] * has_residuals, [*lines, line("total", rows, True)])
+    keeps_weights = any(row.residual_bytes for row in rows if row.side == "weights")
+    header += ["memory" if keeps_weights else "residual"] * has_residuals
+    table = _text.table(header, [*lines, line("total", rows, True)])
     if any(row.plain_bytes and row.format is None for row in rows):
         sent, plain = sum(row.bytes_sent for row in rows), sum(row.plain_bytes for row in rows)
         table += f"\nIn all, with what stays stock: {compared(sent, plain)}."

@@ -27,6 +27,7 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     add("--parallel", choices=("fsdp", "ddp"), default="fsdp", help="shard or replicate the model")
     add("--replicas", type=positive, default=1, help="copies of the sharded model (HSDP)")
     add("--weights", type=format_or_none, default="mxfp8", help="FSDP's gathers; none is stock")
+    add("--weight-differences", action="store_true", help="gather the weights' changes")
     add("--grads", type=format_or_none, default="mxfp8", help="reductions; none is stock")
     add("--replica-format", type=format_or_none, help="between replicas; None is stock")
     add("--error-feedback", action="store_true", help="for gradients")
@@ -70,6 +71,8 @@ def find_problem(args: argparse.Namespace) -> str | None:
         return "--overlap-config needs --tp 2 or more"
     if args.parallel == "ddp" and args.replicas > 1:
         return "--replicas is for FSDP; under DDP every rank is a replica"
+    if args.weight_differences and (args.parallel == "ddp" or not args.weights):
+        return "--weight-differences needs FSDP, and a format for --weights"
     if args.replica_format and args.replicas == 1:
         return "--replica-format needs --replicas 2 or more"
     if not (args.grads or args.replica_format) and (

@@ -50,6 +50,7 @@ def register_ddp(
         bucketed, delayed = _torch_private.ddp_parameters(ddp)
         parameters, unquantizable = _parameters(module, bucketed | delayed)
         formats = select(parameters, "grads", grads, grad_overrides)
+        gradients.check(formats.values())
     except Exception as error:
         raise registration.refuse(_OPERATION, [comm], error) from error
 

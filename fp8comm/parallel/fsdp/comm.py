@@ -66,6 +66,10 @@ class Comm:
         """One parameter's share of the unit's collective."""
         raise NotImplementedError
 
+    def kept_bytes(self, position: int) -> int:
+        """The memory that weight differences keep for one parameter."""
+        return 0
+
     def stock_bytes(self, position: int) -> int:
         """What torch sends for one parameter."""
         elements = math.prod(self.unit.parameters[position].shard_shape)

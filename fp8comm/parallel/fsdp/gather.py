@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -36,34 +36,58 @@ class AllGather(Comm):
             return self._call_stock(
                 x, output_tensor=out, input_tensor=x, group=group, async_op=async_op
             )
-        comm = communicator(group)
+        return self._gather(communicator(group), x, out, async_op)
+
+    def _gather(
+        self, comm: Communicator, x: torch.Tensor, out: torch.Tensor, async_op: bool
+    ) -> dist.Work | None:
         lay_out = functools.partial(self._exchange, comm, self.unit.is_resharded, x.dtype, x.nbytes)
-        queue, buffer = comm.queue(x.device), deferred(out)
-        if is_deferred := buffer is not None and buffer is deferred(x):
-            arrived = queue.transport.allocate(lay_out(True).nbytes)
-            job = Job(queue, lay_out(True), [buffer.tensors], buffer=arrived)
+        buffer = deferred(out)
+        if buffer is not None and buffer is deferred(x):
+            handle, buffer.decode = self._start(comm, lay_out, buffer.tensors, async_op)
         else:
-            job = Job(queue, lay_out(False), [real(x)], [real(out)])
-        # On CUDA, FSDP has put us on a stream of its own. On the CPU it would block on a prefetch.
-        in_background = async_op or not _streams.has_streams(x.device)
-        handle = job.submit("fsdp_all_gather", None, in_background, [self.hooks.counters])
+            job = Job(comm.queue(x.device), lay_out(False), [real(x)], [real(out)])
+            handle = self._submit(job, async_op)
+        return handle and handle.work()
+
+    def _start(
+        self,
+        comm: Communicator,
+        lay_out: Callable[[bool], Exchange],
+        shards: list[torch.Tensor],
+        async_op: bool,
+    ) -> tuple[Any, Callable[[Any], None]]:
+        """Sends `shards`. Returns the handle, and a function that decodes what arrives."""
+        queue = comm.queue(shards[0].device)
+        arrived = queue.transport.allocate(lay_out(True).nbytes)
+        job = Job(queue, lay_out(True), [shards], buffer=arrived)
+        handle, is_shape_only = self._submit(job, async_op), job.is_shape_only
 
         def decode(outs: Any) -> None:
             if handle:
                 handle.wait()
-            gather = lay_out(isinstance(outs, list))
-            gather.check((), [outs], arrived.device)
-            gather.finish(Run(None, arrived, kernels.backend(arrived), outputs=[outs]))
+            if not is_shape_only:
+                gather = lay_out(isinstance(outs, list))
+                gather.check((), [outs], arrived.device)
+                gather.finish(Run(None, arrived, kernels.backend(arrived), outputs=[outs]))
 
-        if is_deferred:
-            buffer.decode = decode
-        return handle and handle.work()
+        return handle, decode
+
+    def _submit(self, job: Job, async_op: bool) -> Any:
+        # On CUDA, FSDP has put us on a stream of its own. On the CPU it would block on a prefetch.
+        in_background = async_op or not _streams.has_streams(self.unit.device)
+        return job.submit("fsdp_all_gather", None, in_background, [self.hooks.counters])
 
     def alone(self, position: int) -> Exchange:
         return self._gathering(self.whole, [self._descriptor(position)], on_columns=False)
 
     def _dtype(self, position: int) -> torch.dtype:
         return self.unit.parameters[position].gather_dtype
+
+    def _descriptors(self, dtype: torch.dtype) -> list[Descriptor]:
+        # A uint8 buffer holds a mixture of dtypes.
+        common = None if dtype == torch.uint8 else dtype
+        return [self._descriptor(position, common) for position in range(len(self.formats))]
 
     def _lay_out(
         self,
@@ -73,9 +97,7 @@ class AllGather(Comm):
         nbytes: int,
         on_columns: bool,
     ) -> Exchange:
-        # A uint8 buffer holds a mixture of dtypes.
-        common = None if dtype == torch.uint8 else dtype
-        descriptors = [self._descriptor(position, common) for position in range(len(self.formats))]
+        descriptors = self._descriptors(dtype)
         if is_resharded:
             shards = self.whole.size // comm.size
             pairs = zip(self.unit.parameters, descriptors, strict=True)
@@ -104,8 +126,12 @@ def _regathered(each: FSDPParameter, first: Descriptor, shards: int) -> Descript
     It must see the forward pass's weights. Quantizing twice keeps them only where the blocks are
     the same and their scales are powers of two.
     """
-    fmt, shape, dtype = first
+    fmt, shape, _ = first
     same_blocks = len(shape) == 2 and each.shard_dim == 0 and fmt.block_rows == 1
     if same_blocks and fmt.survives_requantization:
         return first.with_length(0, shape[0] * shards)
-    return Descriptor(exact_like(fmt), (math.prod(shape) * shards,), dtype)
+    return exactly(first, shards)
+
+
+def exactly(shard: Descriptor, shards: int = 1) -> Descriptor:
+    return Descriptor(exact_like(shard.format), (math.prod(shard.shape) * shards,), shard.dtype)

@@ -9,6 +9,7 @@ from fp8comm._torch_private.fsdp import FSDPUnit
 from fp8comm.exchange import Topology
 from fp8comm.formats import Format
 from fp8comm.parallel.fsdp.comm import Comm
+from fp8comm.parallel.fsdp.differences import DifferenceGather
 from fp8comm.parallel.fsdp.gather import AllGather
 from fp8comm.parallel.fsdp.reduce import AllReduce, ReduceScatter
 from fp8comm.parallel.gradients import Gradients, Lossy
@@ -33,6 +34,7 @@ class FSDPHooks(Hooks):
         choices: Sequence[Choice],
         topologies: Mapping[dist.ProcessGroup, Topology],
         gradients: Mapping[str, Gradients],
+        weight_differences: bool,
     ) -> None:
         super().__init__()
         self._gradients, self._units = gradients, [choice.unit for choice in choices]
@@ -42,10 +44,19 @@ class FSDPHooks(Hooks):
                 group = SIDES[side].group_of(unit)
                 nodes = topologies[group] if group else Topology([0])
                 options = gradients.get(side, gradients["grads"])
-                self._comms.append(SIDES[side](self, unit, names, chosen, nodes, options))
+                sends_differences = weight_differences and side == "weights" and chosen
+                kind = DifferenceGather if sends_differences else SIDES[side]
+                self._comms.append(kind(self, unit, names, chosen, nodes, options))
                 unit.set_comm(side, self._comms[-1])
             unit.hooks = self
             unit.listen()
+        self._differences = [each for each in self._comms if isinstance(each, DifferenceGather)]
+        self._watching = [watch for each in self._differences for watch in each.watch_loading()]
+        self._switched()
+
+    def refresh(self) -> None:
+        for each in self._differences:
+            each.refresh()
         self._switched()
 
     def rows(self) -> list[Row]:
@@ -73,26 +84,36 @@ class FSDPHooks(Hooks):
             unit.stop_listening()
         for gradients in self._gradients.values():
             gradients.clear()
+        for watch in self._watching:
+            watch.remove()
+        for each in self._differences:
+            each.clear()
 
     def _state(self) -> dict[str, Any]:
         state, *more = (
             gradients.state(*self._lossy(side, only_trainable=True))
             for side, gradients in self._gradients.items()
         )
-        return state | {"replicas": more[0]} if any(more) else state
+        if any(more):
+            state["replicas"] = more[0]
+        if kept := {name: it for each in self._differences for name, it in each.state().items()}:
+            state["weights"] = kept
+        return state
 
     def _load(self, state: Mapping[str, Any]) -> None:
-        parts = {"grads": state, "replicas": state.get("replicas", {})}
-        if state and bool(parts["replicas"]) != ("replicas" in self._gradients):
-            raise ValueError(
-                f"the state was saved {'with' if parts['replicas'] else 'without'} a format for "
-                "replicas; register the hooks as they were"
-            )
-        for load in [
-            gradients.loader(parts[side], *self._lossy(side, only_trainable=False))
-            for side, gradients in self._gradients.items()
-        ]:
+        parts = {"grads": {key: state[key] for key in state if key != "weights"}}
+        parts["replicas"], kept = state.get("replicas", {}), state.get("weights", {})
+        if parts["grads"] and bool(parts["replicas"]) != ("replicas" in self._gradients):
+            raise _saved_otherwise(parts["replicas"], "a format for replicas")
+        if bool(kept) != any(each.lossy() for each in self._differences):
+            raise _saved_otherwise(kept, "weight differences")
+        loaders = [each.loader(kept) for each in self._differences]
+        for side, gradients in self._gradients.items():
+            loaders.append(gradients.loader(parts[side], *self._lossy(side, only_trainable=False)))
+        for load in loaders:
             load()
+        if kept:
+            self._switched()
 
     def _lossy(self, side: str, only_trainable: bool) -> tuple[dict[str, Lossy], str]:
         """The gradients that have residuals on one side, and its division into nodes."""
@@ -106,6 +127,13 @@ class FSDPHooks(Hooks):
         return lossy, " ".join(sorted({comm.nodes.fingerprint for comm in comms}))
 
 
+def _saved_otherwise(saved: object, option: str) -> ValueError:
+    return ValueError(
+        f"the state was saved {'with' if saved else 'without'} {option}; "
+        "register the hooks as they were"
+    )
+
+
 def _trainable(comm: Comm) -> list[tuple[int, str]]:
     held = comm.unit.parameters
     return [(at, name) for at, name in enumerate(comm.names) if held[at].parameter.requires_grad]
@@ -117,11 +145,10 @@ def _rows(comm: Comm) -> Iterator[Row]:
         for position, name in members:
             yield Row(name, comm.side, None, *[comm.stock_bytes(position)] * 2)
         return
-    parts = {name: comm.alone(position) for position, name in members}
+    parts = {position: comm.alone(position) for position, _ in members}
     # The residual mirrors the whole buffer, so exact gradients take up room in it too.
     has_residual = comm.side != "weights" and any(each.loses(0) for each in parts.values())
-    for name, alone in parts.items():
+    for position, alone in parts.items():
         (sent, plain, *_), fmt = alone.traffic, alone.stages[0].format
-        yield Row(
-            name, comm.side, fmt, plain, sent, comm.gradients.residual_bytes(alone) * has_residual
-        )
+        kept = comm.gradients.residual_bytes(alone) if has_residual else comm.kept_bytes(position)
+        yield Row(comm.names[position], comm.side, fmt, plain, sent, kept)

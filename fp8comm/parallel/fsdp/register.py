@@ -27,6 +27,7 @@ def register_fsdp(
     weights: FormatLike | None = "mxfp8",
     grads: FormatLike | None = "mxfp8",
     replicas: FormatLike | None = None,
+    weight_differences: bool = False,
     weight_overrides: Overrides | None = None,
     grad_overrides: Overrides | None = None,
     error_feedback: bool | ErrorFeedback = False,
@@ -43,6 +44,8 @@ def register_fsdp(
         grads: The format of the reduce-scatter, or None for torch's own.
         replicas: The format of the all-reduce between the replicas of HSDP or of FSDP's
             `replicate`, or None for torch's own. The options for gradients apply to it too.
+        weight_differences: Send each weight's change in the format `weights`. Every rank then
+            keeps an unsharded copy of the weights, and the backward pass's gathers send nothing.
         weight_overrides, grad_overrides: A dict from name patterns to formats, in which the first
             match wins, or a function of a name and a parameter that returns a format or None.
         error_feedback: True, or an `ErrorFeedback` that only supplies its dtype and loss scale.
@@ -62,6 +65,7 @@ def register_fsdp(
         comm.adopt(units[0].device)
     try:
         check_ranks_per_node(ranks_per_node)
+        _check_differences(weight_differences, weights)
         lossy = replicas if grads is None else grads
         gradients = {"grads": Gradients(lossy, error_feedback, rounding)}
         names = Names(model)
@@ -73,12 +77,16 @@ def register_fsdp(
             selected["replicas"] = select(everyone, "grads", get_format(replicas), grad_overrides)
         if grads is not None or replicas is None:
             selected["grads"] = select(everyone, "grads", grads, grad_overrides)
+        for side, options in gradients.items():
+            options.check(selected.get(side, {}).values())
         choices = [_choose(*each, selected) for each in zip(units, members, strict=True)]
     except Exception as error:
         raise registration.refuse(_OPERATION, comms, error) from error
 
     formats = {"weights": spelled(weights), "grads": spelled(grads), "replicas": spelled(replicas)}
     settings = {**gradients["grads"].settings, **formats, "ranks_per_node": ranks_per_node}
+    if weight_differences:
+        settings["weights"] = f"differences in {formats['weights']}"
     details = [_details(choices, group) for group in groups]
     found = registration.agree(_OPERATION, comms, settings, details)
     topologies = dict(zip(groups, found, strict=True))
@@ -89,7 +97,16 @@ def register_fsdp(
     _warn(choices, names)
     if replicas is not None and not any("replicas" in choice.formats for choice in choices):
         _text.warn("register_fsdp: no unit has several replicas, so replicas= does nothing")
-    return FSDPHooks(choices, topologies, gradients)
+    return FSDPHooks(choices, topologies, gradients, weight_differences)
+
+
+def _check_differences(wanted: object, weights: FormatLike | None) -> None:
+    if not isinstance(wanted, bool):
+        raise TypeError(
+            f"weight_differences is True or False, but got {wanted!r}; weights= is their format"
+        )
+    if wanted and weights is None:
+        raise ValueError("weight_differences needs a format for weights, but weights is None")
 
 
 def _units(model: nn.Module) -> list[FSDPUnit]:

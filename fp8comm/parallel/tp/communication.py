@@ -79,6 +79,9 @@ class Communication:
         # For its weight gradient, a column layer gathers its input, and a row layer a gradient.
         wgrad = wgrad._replace(rounding=None if is_column else options.rounding)
         self.routes = Routes(ahead, back._replace(rounding=options.rounding), wgrad)
+        options.gradients.check(
+            each.format for each in self.routes if each.format and each.rounding
+        )
         self.stock_routes = Routes(*[Route(counters=totals)] * 3)
         self.spelled, saved = ", ".join(map(str, routes)), routes.wgrad.format
         self._saved_as = saved.name if saved and not saved.is_exact else ""

@@ -1,0 +1,200 @@
+"""A unit's all-gather that sends changes of the weights, and adds them to a copy on every rank.
+
+The owner sends its shard minus that copy, so what one gather loses is in the next one's difference.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.hooks import RemovableHandle
+
+from fp8comm import _streams
+from fp8comm.exchange import Traffic
+from fp8comm.parallel.fsdp.buffers import deferred, real
+from fp8comm.parallel.fsdp.comm import check_size
+from fp8comm.parallel.fsdp.gather import AllGather, exactly
+from fp8comm.parallel.gradients import saved_tensor
+from fp8comm.runtime import Communicator, record
+from fp8comm.wire import Descriptor
+
+_BITS = {2: torch.int16, 4: torch.int32}
+Tensors = list[torch.Tensor]
+
+
+class DifferenceGather(AllGather):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._guard = _streams.StreamGuard()
+        self.clear()
+
+    def clear(self) -> None:
+        self._layout: list[Descriptor] = []
+        self._copies: Tensors = []
+        """Of each parameter, with a row for each rank's shard. All ranks have the same bits."""
+        self._last_sent: dict[int, torch.Tensor] = {}
+        """This rank's true shards at the last gather, for those that travel as differences."""
+        self._arriving: Callable[[Tensors], None] | None = None
+        """Decodes the last gather into tensors like the copies, and brings both up to date."""
+        self.refresh()
+
+    def refresh(self) -> None:
+        self._loaded: dict[int, Tensors] = {}
+        """This rank's row of the copy and its shard as last sent, until the next gather."""
+        self._is_stale = True
+
+    def watch_loading(self) -> list[RemovableHandle]:
+        """After the model's `load_state_dict` the copy is stale. What `loader` has loaded stays,
+        since a distributed checkpoint may load the hooks first."""
+        owners = {module for each in self.unit.parameters for module, _ in each.owners}
+        return [
+            module.register_load_state_dict_post_hook(lambda *_: setattr(self, "_is_stale", True))
+            for module in owners
+        ]
+
+    def kept_bytes(self, position: int) -> int:
+        first = self._descriptor(position)
+        return first.plain_bytes * (self.nodes.size + (not first.format.is_exact))
+
+    def state(self) -> dict[str, Any]:
+        """Every entry is there from the start, since a distributed checkpoint loads in place."""
+        self._settle()
+        state = {}
+        for position, (_, shape, dtype) in self.lossy().items():
+            tensors = self._loaded.get(position)
+            if not (tensors or self._is_stale):
+                tensors = [self._copies[position][self.whole.rank], self._last_sent[position]]
+            zeros = [torch.zeros(shape, dtype=dtype, device="cpu")] * 2
+            copy, sent = (each.to("cpu", copy=True).view(shape) for each in tensors or zeros)
+            state[self.names[position]] = {"copy": copy, "sent": sent, "is_kept": bool(tensors)}
+        return state
+
+    def loader(self, state: Mapping[str, Any]) -> Callable[[], None]:
+        """Checks this unit's entries of `state`. Calling the result loads them, and cannot fail."""
+        loaded = {}
+        for position, (_, shape, dtype) in self.lossy().items():
+            name, saved = self.names[position], state.get(self.names[position])
+            tensors = [
+                saved_tensor(f"the kept weight {name!r}", saved, key, shape, dtype).view(-1)
+                for key in ("copy", "sent")
+            ]
+            if state[name].get("is_kept"):
+                loaded[position] = tensors
+
+        def load() -> None:
+            self._loaded, self._is_stale = loaded, True
+
+        return load
+
+    def lossy(self) -> dict[int, Descriptor]:
+        described = enumerate(map(self._descriptor, range(len(self.formats))))
+        return {position: each for position, each in described if not each.format.is_exact}
+
+    def _gather(
+        self, comm: Communicator, x: torch.Tensor, out: torch.Tensor, async_op: bool
+    ) -> dist.Work | None:
+        self._settle()
+        buffer, handle = deferred(out), None
+        is_deferred = buffer is not None and buffer is deferred(x)
+        if self._copies and (self.unit.is_in_backward or self.unit.is_resharded):
+            plain = self._exchange(comm, self.unit.is_resharded, x.dtype, x.nbytes, True).traffic
+            record(Traffic(0, plain.plain, 0, plain.plain_between_nodes), [self.hooks.counters])
+        elif self.unit.is_resharded:  # Its forward pass ran before these hooks, or suspended.
+            return super()._gather(comm, x, out, async_op)
+        else:
+            layout = self._descriptors(x.dtype)
+            check_size("all-gather", layout, x.nbytes)
+            parts = buffer.tensors if is_deferred else _columns(real(x), layout, 1, 1)
+            shards = [
+                (part if is_deferred else part.flatten().clone()).view(each.dtype)
+                for part, each in zip(parts, layout, strict=True)
+            ]
+            handle = self._send(comm, layout, shards, async_op and is_deferred)
+        if is_deferred:
+            buffer.decode = functools.partial(self._deliver, comm.size)
+            return handle and handle.work()
+        self._deliver(comm.size, real(out))
+        return None
+
+    def _send(
+        self, comm: Communicator, layout: list[Descriptor], shards: Tensors, async_op: bool
+    ) -> Any:
+        lossy = [position for position, each in enumerate(layout) if not each.format.is_exact]
+        if self._is_stale or layout != self._layout:
+            loaded, self._loaded, self._is_stale, self._layout = self._loaded, {}, False, layout
+            self._copies = [each.new_empty(comm.size, len(each)) for each in shards]
+            self._last_sent = {position: shards[position].clone() for position in lossy}
+            first = [*shards]
+            for position in loaded.keys() & lossy:
+                copy, last = loaded[position]
+                first[position] = copy.to(shards[position])
+                self._last_sent[position].copy_(last)
+            handle = self._post(comm, first, [], async_op)
+            if not loaded:
+                return handle
+            self._settle()
+        sent = [*shards]
+        for position in lossy:
+            shard, last = shards[position], self._last_sent[position]
+            # Sending again would refine the copy, between a forward pass and its backward pass.
+            bits = _BITS[shard.itemsize]
+            is_same = ~(shard.view(bits) ^ last.view(bits)).view(torch.uint8).amax().bool()
+            sent[position] = (shard - self._copies[position][comm.rank]).masked_fill_(is_same, 0)
+            last.copy_(shard)
+        return self._post(comm, sent, lossy, async_op)
+
+    def _post(
+        self, comm: Communicator, sent: Tensors, differences: Sequence[int], async_op: bool
+    ) -> Any:
+        layout = [
+            each if position in differences else exactly(each)
+            for position, each in enumerate(self._layout)
+        ]
+        handle, decode = self._start(
+            comm, functools.partial(self._gathering, comm, layout), sent, async_op
+        )
+
+        def arrive(outs: Tensors) -> None:
+            decode(outs)
+            for position, (out, copy) in enumerate(zip(outs, self._copies, strict=True)):
+                copy.copy_(out.add_(copy) if position in differences else out)
+
+        self._arriving = arrive
+        self._acquire()
+        return handle
+
+    def _settle(self) -> None:
+        """FSDP may drop a prefetched gather, whose differences count all the same."""
+        self._acquire()
+        if self._arriving:
+            self._deliver(self.nodes.size, [torch.empty_like(each) for each in self._copies])
+
+    def _deliver(self, rows: int, outs: torch.Tensor | Tensors) -> None:
+        """Write the weights into FSDP's unsharded parameters, or into its flat buffer."""
+        self._acquire()
+        if isinstance(outs, torch.Tensor):
+            self._settle()
+            columns = _columns(outs, self._layout, self.nodes.size // rows, rows)
+            for column, copy in zip(columns, self._copies, strict=True):
+                column.copy_(copy.view(torch.uint8).view(column.shape))
+            return
+        outs = [
+            out.view(-1).view(copy.dtype).view(copy.shape)
+            for out, copy in zip(outs, self._copies, strict=True)
+        ]
+        arrive, self._arriving = self._arriving, None
+        if arrive:
+            arrive(outs)
+        else:
+            torch._foreach_copy_(outs, self._copies)
+
+    def _acquire(self) -> None:
+        self._guard.acquire(self.unit.device, (*self._copies, *self._last_sent.values()))
+
+
+def _columns(flat: torch.Tensor, layout: Sequence[Descriptor], shards: int, rows: int) -> Tensors:
+    """The bytes of each parameter in a flat buffer, whose rows hold `shards` shards of each."""
+    widths = [each.plain_bytes * shards for each in layout]
+    return list(flat.view(torch.uint8).view(rows, -1).split(widths, 1))
