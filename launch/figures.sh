@@ -15,7 +15,7 @@ export OMP_NUM_THREADS=1 PYTHON=python
 
 kernels() { python -m fp8comm bench kernels --device cpu "$@"; }
 loopback() { python -m torch.distributed.run --standalone --nproc-per-node 2 "$@"; }
-sweep=(-m fp8comm bench collectives --device cpu)
+sweep=(-m fp8comm bench collectives --device cpu --formats mxfp8 nvfp4 int4_hadamard)
 
 part_kernels() { kernels --baselines --seconds 2 "$@"; }
 part_avx2() { FP8COMM_ISA=avx2 kernels --baselines --kernels quantize dequantize "$@"; }

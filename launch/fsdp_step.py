@@ -10,6 +10,7 @@ interface's own count.
 import argparse
 import math
 import os
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -28,6 +29,7 @@ from fp8comm.cli.options import add_device, add_files
 SIDES = ("weights", "grads", "replicas")
 COLUMNS = (
     *((side, side, str) for side in SIDES),
+    ("gathers", "gathers", str),
     ("step", "seconds", report.duration),
     ("speed-up", "speed_up", report.ratio),
     ("over stock", "speed_up_over_stock", report.ratio),
@@ -39,32 +41,51 @@ COLUMNS = (
     ("peak", "peak_bytes", _text.size),
 )
 LEGEND = """\
+gathers: weights travel twice in a step, once (reshard_after_forward=False), or as differences.
 speed-up: over `exact`, which is bfloat16 on the same transport. A step includes AdamW.
 table: what a rank sends to other nodes in a step, by the hooks' table.
 interface: its share of what its node really sent; / exact compares that with `exact`'s.
 peak: how far memory rises in a first forward and backward pass, on the worst rank."""
-STOCK, EXACT = (None, None, None), ("exact", "exact", "exact")
-SHARDED = (("mxfp8", "mxfp8", None), ("mxfp8", "nvfp4", None))
-REPLICATED = (("mxfp8", "mxfp8", None), ("mxfp8", "mxfp8", "mxfp8"), ("mxfp8", "mxfp8", "nvfp4"))
 LOSS_TOLERANCE = 0.02
 
 
+class Setting(NamedTuple):
+    weights: str | None = None
+    grads: str | None = None
+    replicas: str | None = None
+    gathers: str = "twice"
+
+
+STOCK, EXACT = Setting(), Setting("exact", "exact", "exact")
+SHARDED = (
+    Setting("mxfp8", "mxfp8"),
+    Setting("mxfp8", "nvfp4"),
+    Setting("exact", "exact", gathers="once"),
+    Setting("mxfp8", "mxfp8", gathers="once"),
+    Setting("int4_hadamard", "int4_hadamard", gathers="differences"),
+)
+REPLICATED = tuple(Setting("mxfp8", "mxfp8", replicas) for replicas in (None, "mxfp8", "nvfp4"))
+
+
 class Trainer:
-    def __init__(
-        self, args: argparse.Namespace, job: jobs.Job, formats: tuple[str | None, ...]
-    ) -> None:
+    def __init__(self, args: argparse.Namespace, job: jobs.Job, setting: Setting) -> None:
         torch.manual_seed(0)
-        self.job, self.replicas = job, args.replicas
+        self.job, self.replicas, self.gathers = job, args.replicas, setting.gathers
         self.model = model = Transformer(args.width, args.depth, args.tokens)
         policy = MixedPrecisionPolicy(torch.bfloat16, getattr(torch, args.reduce_dtype))
         mesh = new_mesh(job, args.replicas)
+        reshards = self.gathers != "once"
         for unit in (*model.blocks, model):
-            fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+            fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=reshards)
         # On the CPU, only an explicit prefetch runs ahead in the forward pass.
         for unit, following in zip((model, *model.blocks), model.blocks, strict=False):
             unit.set_modules_to_forward_prefetch([following])
-        self.formats = dict(zip(SIDES[: 2 + (args.replicas > 1)], formats, strict=False))
-        self.rows = fp8comm.register_fsdp(model, **self.formats).rows() if any(formats) else []
+        self.formats = dict(zip(SIDES[: 2 + (args.replicas > 1)], setting, strict=False))
+        self.rows = []
+        if setting != STOCK:
+            differences = self.gathers == "differences"
+            hooks = fp8comm.register_fsdp(model, **self.formats, weight_differences=differences)
+            self.rows = hooks.rows()
         self.optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
         torch.manual_seed(mesh.get_rank())
         self.tokens = torch.randint(VOCABULARY, (1, args.tokens + 1)).to(mesh.device_type)
@@ -90,8 +111,9 @@ class Trainer:
             or nodes not in {job.size, self.replicas} - {1}
         ):
             return None, None
-        # Weights are gathered twice: for the forward pass, and again for the backward pass.
-        calls = {"weights": 2, "grads": 1, "replicas": 1} if nodes == job.size else {"replicas": 1}
+        calls = {"replicas": 1}
+        if nodes == job.size:
+            calls |= {"weights": 2 if self.gathers == "twice" else 1, "grads": 1}
         table = sum(row.bytes_sent * calls.get(row.side, 0) for row in self.rows)
         return table or None, traffic.interface_bytes(job, interface, self.step) // job.size
 
@@ -122,28 +144,29 @@ def main() -> None:
         if job.size % args.replicas:
             parser.error(f"--replicas {args.replicas} does not divide the {job.size} ranks")
         compared = (STOCK, EXACT, *(REPLICATED if args.replicas > 1 else SHARDED))
-        trainers = {formats: Trainer(args, job, formats) for formats in compared}
-        first_losses = {formats: trainer.step() for formats, trainer in trainers.items()}
-        steps = {formats: trainer.step for formats, trainer in trainers.items()}
+        trainers = {setting: Trainer(args, job, setting) for setting in compared}
+        first_losses = {setting: trainer.step() for setting, trainer in trainers.items()}
+        steps = {setting: trainer.step for setting, trainer in trainers.items()}
         timings = timing.interleave(steps, job.device, seconds=0, min_rounds=args.rounds)
-        sent = {formats: trainer.bytes_between_nodes() for formats, trainer in trainers.items()}
+        sent = {setting: trainer.bytes_between_nodes() for setting, trainer in trainers.items()}
         results = []
-        for formats, trainer in trainers.items():
-            first, last = first_losses[formats], trainer.step()
+        for setting, trainer in trainers.items():
+            first, last = first_losses[setting], trainer.step()
             is_close = math.isclose(first, first_losses[STOCK], rel_tol=LOSS_TOLERANCE)
             if not (is_close and last < first):
-                raise SystemExit(f"{formats} does not train: its loss went from {first} to {last}")
-            (table, interface), (_, exact), peak = sent[formats], sent[EXACT], None
+                raise SystemExit(f"{setting} does not train: its loss went from {first} to {last}")
+            (table, interface), (_, exact), peak = sent[setting], sent[EXACT], None
             if args.memory:
-                fresh = Trainer(args, job, formats)
+                fresh = Trainer(args, job, setting)
                 peak = int(jobs.largest(memory.peak_bytes(job.device, fresh.backward)))
             results.append(
                 {
                     **dict.fromkeys(SIDES),
                     **{side: fmt or "stock" for side, fmt in trainer.formats.items()},
-                    "seconds": timings[formats].median,
-                    "speed_up": timings[EXACT].times(timings[formats]),
-                    "speed_up_over_stock": timings[STOCK].times(timings[formats]),
+                    "gathers": setting.gathers,
+                    "seconds": timings[setting].median,
+                    "speed_up": timings[EXACT].times(timings[setting]),
+                    "speed_up_over_stock": timings[STOCK].times(timings[setting]),
                     "first_loss": first,
                     "table_bytes": table,
                     "interface_bytes": interface,

@@ -26,7 +26,7 @@ FSDP_STEPS = (
     ("fsdp_256", "1 Gbit/s", 256),
     ("fsdp_loopback", "loopback", 1),
 )
-FORMATS = ("mxfp8", "nvfp4")
+FORMATS = ("mxfp8", "nvfp4", "int4_hadamard")
 
 Row = dict[str, object]
 
@@ -75,7 +75,12 @@ def collectives(results: Results) -> Iterator[Row]:
 def fsdp(results: Results) -> Iterator[Row]:
     for part, link, tokens in FSDP_STEPS:
         for each in results[part]:
-            yield {"link": link, "tokens": tokens, **step(each, "weights", "grads")}
+            yield {
+                "link": link,
+                "tokens": tokens,
+                **formats(each, "weights", "grads"),
+                **step(each),
+            }
 
 
 def fsdp_memory(results: Results) -> Iterator[Row]:
@@ -83,22 +88,26 @@ def fsdp_memory(results: Results) -> Iterator[Row]:
     for each in measured:
         peak = each["peak_bytes"]
         ratio = times(peak / stock["peak_bytes"])
-        yield formats(each, "weights", "grads") | {"peak": size(peak), "of stock's": ratio}
+        yield formats(each, "weights", "grads") | {
+            "gathers": each["gathers"],
+            "peak": size(peak),
+            "of stock's": ratio,
+        }
 
 
 def hsdp(results: Results) -> Iterator[Row]:
     for each in results["hsdp"]:
         between = {"bytes between nodes": f"{each['times_exact']:.3f}×"}
-        yield step(each, "weights", "grads", "replicas") | between
+        yield formats(each, "weights", "grads", "replicas") | step(each) | between
 
 
 def formats(result: dict[str, Any], *sides: str) -> Row:
     return {side: "stock" if result[side] == "stock" else f"`{result[side]}`" for side in sides}
 
 
-def step(result: dict[str, Any], *sides: str) -> Row:
+def step(result: dict[str, Any]) -> Row:
     return {
-        **formats(result, *sides),
+        "gathers": result["gathers"],
         "step": duration(result["seconds"]),
         "speed-up": times(result["speed_up"]),
         "over stock": times(result["speed_up_over_stock"]),

@@ -127,6 +127,14 @@ def device(request, _world):
 
 
 @pytest.fixture
+def shared_path(tmp_path):
+    """Rank 0's `tmp_path`, on all ranks."""
+    paths = [tmp_path]
+    dist.broadcast_object_list(paths)
+    return paths[0]
+
+
+@pytest.fixture
 def rank():
     return dist.get_rank()
 

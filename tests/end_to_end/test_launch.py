@@ -1,5 +1,6 @@
 """The scripts in launch/, as users run them."""
 
+import contextlib
 import importlib
 import os
 import re
@@ -107,6 +108,7 @@ def test_the_demo_shows_every_format_and_both_runs():
 @pytest.mark.slow
 def test_the_convergence_study_and_the_step_benchmark_run(tmp_path):
     files = ["--results", tmp_path / "runs.json", "--plot", tmp_path / "loss.png"]
+    files += ["--seeds", "0"]
     first, again = (torchrun("convergence.py", *TINY, "--steps", "2", *files) for _ in range(2))
     assert first.stdout == again.stdout and "2/2" not in again.stderr
     assert "nvfp4 gradients, error feedback" in first.stdout
@@ -117,12 +119,24 @@ def test_the_convergence_study_and_the_step_benchmark_run(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("differences", "control", "message"),
+    [(2.004, 2.03, None), (2.008, 2.03, r"end \+0.40% from stock"), (2.0, 2.004, "too blunt")],
+)
+def test_the_convergence_study_can_fail(differences, control, message, script):
+    study = script("convergence")
+    losses = {study.STOCK: 2.0, study.DIFFERENCES: differences, study.CONTROL: control}
+    with pytest.raises(SystemExit, match=message) if message else contextlib.nullcontext():
+        study.verdict({name: [{"held_out": loss}] for name, loss in losses.items()})
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--grads", "mxfp9"], "unknown format 'mxfp9'"),
         (["--steps", "0"], "expected a positive integer"),
         (["--replicas", "3"], "does not divide the 2 ranks"),
         (["--replica-format", "fp8"], "needs --replicas 2 or more"),
+        (["--weights", "none", "--weight-differences"], "and a format for --weights"),
         (["--grads", "none", "--error-feedback"], "need a format for --grads"),
         (["--text", "missing.txt"], "missing.txt is not a file"),
         (["--resume"], "needs --checkpoint"),

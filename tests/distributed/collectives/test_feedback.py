@@ -44,15 +44,18 @@ def test_the_mean_of_200_is_ten_times_closer(call, dtype, gradient, total, nodes
 
 
 @pytest.mark.ranks(2)
-def test_each_step_sends_the_input_plus_what_the_last_one_lost(rank, device, group, small_chunks):
+@pytest.mark.parametrize("fmt", ["nvfp4", "int2_hadamard", "int6_hadamard"])
+def test_each_step_sends_the_input_plus_what_the_last_one_lost(
+    fmt, rank, device, group, small_chunks
+):
     feedback, lost = ErrorFeedback(), torch.zeros(45, 256)
     for seed in range(3):
         inputs = oracle.everyone(2, (90, 256), torch.float32, seed)
         mine, theirs = (inputs[r].chunk(2)[rank] for r in (rank, 1 - rank))
-        sent = oracle.decoded(theirs + lost, "nvfp4")
+        sent = oracle.decoded(theirs + lost, fmt)
         lost = theirs + lost - sent
         x = inputs[rank].to(device)
-        y = fp8comm.reduce_scatter(x, "nvfp4", error_feedback=feedback, group=group)
+        y = fp8comm.reduce_scatter(x, fmt, error_feedback=feedback, group=group)
         assert_same(y, mine + sent)
 
 

@@ -3,6 +3,7 @@
 import gc
 import os
 import threading
+import time
 import warnings
 import weakref
 
@@ -83,9 +84,13 @@ def test_creating_and_closing_50_times_leaks_nothing(device):
         buffers.close()
         assert buffers.nbytes == 0 and not any(each() is not None for each in memory)
 
-    def held():
+    def live_tensors():
+        time.sleep(0.05)  # gloo's threads drop their tensors only after a wait has returned.
         gc.collect()
-        tensors = sum(issubclass(type(each), torch.Tensor) for each in gc.get_objects())
+        return sum(issubclass(type(each), torch.Tensor) for each in gc.get_objects())
+
+    def held():
+        tensors = min(live_tensors() for _ in range(3))
         on_gpu = torch.cuda.memory_allocated() if device.type == "cuda" else 0
         return tensors, on_gpu, threading.active_count(), len(os.listdir("/dev/fd"))
 

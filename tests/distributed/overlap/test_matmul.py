@@ -17,7 +17,7 @@ from tests.distributed.oracle import FORMATS, assert_same
 
 GATHERS = ["ring_exchange", "bulk"]
 SCATTERS = ["ring_exchange", "pipeline", "bulk"]
-ROW_BLOCKS = ["fp8_row", "fp8_block", "int8_block", "mxfp8", "mxfp4", "exact"]
+ROW_BLOCKS = ["fp8_row", "fp8_block", "int8_block", "mxfp8", "mxfp4", "int6_hadamard", "exact"]
 LENGTHS = (5, 0, 19, 2)
 
 
@@ -82,7 +82,7 @@ def test_pipeline_scales_each_part_by_itself(num_splits, device, rank, size):
     ("shape", "dim"), [((301, 96), 0), ((1, 290, 96), 1), ((7, 43, 96), 1), ((1, 4100), 0)]
 )
 def test_rings_in_chunks_give_the_same_values(shape, dim, small_chunks, device, rank, size):
-    for fmt in ("mxfp8", "fp8", "fp8_tile", "nvfp4", "exact"):
+    for fmt in ("mxfp8", "fp8", "fp8_tile", "nvfp4", "int4_hadamard", "exact"):
         xs, weight = oracle.everyone(size, shape, torch.float32), picker(shape[-1], 9)
         y = fp8comm.all_gather_matmul(xs[rank].to(device), weight.to(device), fmt, dim=dim)
         assert_same(y, oracle.gathered(xs, fmt, dim) @ weight)

@@ -39,6 +39,14 @@ def assert_table_is_true(hooks):
     assert hooks.counters.bytes_sent == sum(row.bytes_sent for row in hooks.rows() if row.format)
 
 
+@pytest.mark.parametrize("fmt", ["int2_hadamard", "int6_hadamard"])
+def test_rotated_formats(fmt, rank, device):
+    model = models.replicate(Nested(), device)
+    hooks = fp8comm.register_ddp(model, grads=fmt)
+    oracle.assert_same(gradients(model, rank, device)["first.weight"], averaged(fmt))
+    assert_table_is_true(hooks)
+
+
 def test_ignored_parameters_are_those_that_ddp_leaves_out_of_its_buckets(rank, device):
     model = Nested()
     ignored = ["bias", "second.weight"]  # DDP does not ignore a top-level name.

@@ -42,6 +42,17 @@ def test_a_second_registration_is_refused(wrap, register, device):
     assert hooks.counters.calls
 
 
+@WRAPS
+@pytest.mark.parametrize(
+    "options", [{"grads": "int4_hadamard"}, {"grad_overrides": lambda *_: "int4_hadamard"}]
+)
+def test_stochastic_rounding_of_a_rotated_format_is_refused(wrap, register, options, device):
+    model = wrap(Language(), device)
+    with pytest.raises(MismatchError, match="int4_hadamard cannot round stochastically"):
+        register(model, rounding=fp8comm.StochasticRounding(), **options)
+    register(model, **options)
+
+
 def test_registering_around_a_registered_block_is_refused(device):
     model = models.shard(Language(), device)
     register_fsdp(model.blocks[1])

@@ -60,7 +60,7 @@ def all_reduced(terms, fmt, nodes=None):
     return oracle.gathered(sums, fmt)
 
 
-@pytest.mark.parametrize("fmt", ["mxfp8", "nvfp4", "fp8"])
+@pytest.mark.parametrize("fmt", ["mxfp8", "nvfp4", "fp8", "int4_hadamard"])
 def test_each_shard_is_quantized_by_itself_and_all_replicas_get_its_bits(fmt, rank, device):
     model = models.shard(models.Probe(**SHAPES), device, **HSDP)
     # A node holds one replica, so the replicas' sum has one level.
@@ -106,13 +106,11 @@ def lossy_model(device, seed=5, **options):
 
 
 @pytest.mark.parametrize("grads", ["mxfp8", None])
-def test_a_run_resumes_bit_for_bit(grads, device, tmp_path):
-    folder = [tmp_path]
-    dist.broadcast_object_list(folder)
+def test_a_run_resumes_bit_for_bit(grads, device, shared_path):
     (model, hooks), (resumed, loading) = (lossy_model(device, s, grads=grads) for s in (5, 6))
     models.backward(model, device)
-    dcp.save({"hooks": hooks}, checkpoint_id=folder[0])
-    dcp.load({"hooks": loading}, checkpoint_id=folder[0])
+    dcp.save({"hooks": hooks}, checkpoint_id=shared_path)
+    dcp.load({"hooks": loading}, checkpoint_id=shared_path)
     models.assert_same(models.backward(resumed, device, 1), models.backward(model, device, 1))
 
 

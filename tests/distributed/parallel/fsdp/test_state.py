@@ -1,11 +1,9 @@
 """Error feedback, stochastic rounding, and carrying them through checkpoints."""
 
 import copy
-import tempfile
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
@@ -26,15 +24,6 @@ def gradients_of(rank, names=SHAPES):
 
 def truth(name, size):
     return sum(gradients_of(rank)[name] for rank in range(size)) / size
-
-
-@pytest.fixture
-def folder(rank):
-    with tempfile.TemporaryDirectory() as mine:
-        shared = [mine]
-        dist.broadcast_object_list(shared)
-        yield shared[0]
-        dist.barrier()
 
 
 @WRAPS
@@ -95,7 +84,7 @@ def test_residuals_follow_the_loss_scale(wrap, rank, device):
 
 @WRAPS
 @pytest.mark.ranks(2, 4)
-def test_a_resumed_run_continues_bit_for_bit(wrap, device, folder):
+def test_a_resumed_run_continues_bit_for_bit(wrap, device, shared_path):
     def start():
         model, hooks = models.hooked(
             wrap,
@@ -118,14 +107,14 @@ def test_a_resumed_run_continues_bit_for_bit(wrap, device, folder):
     model, optimizer, hooks = start()
     train(model, optimizer, (0, 1))
     weights, moments = get_state_dict(model, optimizer)
-    dcp.save({"model": weights, "optimizer": moments, "hooks": hooks}, checkpoint_id=folder)
+    dcp.save({"model": weights, "optimizer": moments, "hooks": hooks}, checkpoint_id=shared_path)
     expected = train(model, optimizer, (2, 3))
 
     model, optimizer, hooks = start()
     if wrap == "ddp":
         models.backward(model, device)  # Random bits depend on the buckets, which this settles.
     weights, moments = get_state_dict(model, optimizer)
-    dcp.load({"model": weights, "optimizer": moments, "hooks": hooks}, checkpoint_id=folder)
+    dcp.load({"model": weights, "optimizer": moments, "hooks": hooks}, checkpoint_id=shared_path)
     set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
     models.assert_same(train(model, optimizer, (2, 3)), expected)
 

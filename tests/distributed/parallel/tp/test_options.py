@@ -68,6 +68,14 @@ def test_rounding_spares_the_activations_and_resumes_from_its_state(world, devic
         plain_hooks.load_state_dict(state)
 
 
+@pytest.mark.ranks(2)
+def test_rounding_goes_with_rotated_activations_but_not_gradients(world):
+    style, rounding = parallel.ColwiseParallel(), fp8comm.StochasticRounding()
+    identity(world, style, activations="int8_hadamard", grads="mxfp8", rounding=rounding)
+    with pytest.raises(ValueError, match="int8_hadamard cannot round stochastically"):
+        identity(world, style, grads="int8_hadamard", rounding=rounding)
+
+
 @pytest.mark.ranks(4)
 def test_ranks_per_node_gives_the_two_level_sum(world, device, rank):
     x, style = oracle.values(rank, (8, 32), torch.float32).to(device), parallel.RowwiseParallel
