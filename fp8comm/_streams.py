@@ -31,6 +31,12 @@ def download(tensor: torch.Tensor) -> bytes:
     return tensor.cpu().numpy().tobytes()
 
 
+def keep_alive(tensor: torch.Tensor) -> None:
+    """Keep the allocator from reusing `tensor`'s memory while the current stream may use it."""
+    if has_streams(tensor.device):
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+
+
 def future(device: torch.device) -> torch.futures.Future[Any]:
     """A future that orders its readers' streams behind the stream that completes it."""
     return torch.futures.Future(devices=[device] if device.type == "cuda" else None)

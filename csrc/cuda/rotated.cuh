@@ -60,9 +60,9 @@ class LaneBlock {
   }
 
   FP8COMM_DEVICE void write(Stage stage, const ByteCodes& codes) const {
-    if (bits == 8) return write_plane<8>(stage, 0, codes, 0);
-    if (bits >= 4) write_plane<4>(stage, 0, codes, bits - 4);
-    if (bits != 4) write_plane<2>(stage, 8 * (bits - 2), codes, 0);
+    if (bits == 8) return write_plane<8>(stage, 0, codes);
+    if (bits >= 4) write_plane<4>(stage, 0, codes);
+    if (bits != 4) write_plane<2>(stage, 8 * (bits - 2), codes);
   }
 
   FP8COMM_DEVICE void read(Stage stage, ByteCodes& codes) const {
@@ -83,23 +83,26 @@ class LaneBlock {
     return stage.word<uint4>((row() << log_pitch_) + column() * bytes() + offset);
   }
 
-  // Stages `kWidth` bits of each code, from bit `shift` up.
+  // Stages `kWidth` bits of each code. Of six, those are the high four or the low two.
   template <int kWidth>
-  FP8COMM_DEVICE void write_plane(Stage stage, int offset, const ByteCodes& codes,
-                                  int shift) const {
-    const auto part = [&](int i) {
-      return bits == kWidth ? codes[i] : codes[i] >> shift & 0x01010101u * ((1 << kWidth) - 1);
-    };
+  FP8COMM_DEVICE void write_plane(Stage stage, int offset, const ByteCodes& codes) const {
     const auto word = [&](int i) {
       if constexpr (kWidth == 8) {
         return codes[i];
       } else if constexpr (kWidth == 4) {
-        const auto pairs = [&](int k) { return part(2 * i + k) + (part(2 * i + k) >> 4); };
+        const auto pairs = [&](int k) {
+          // The product's high half shifts by 2 and by 6, and adds, in one instruction.
+          if (bits == 6) return __umulhi(codes[2 * i + k] & 0x3C3C3C3Cu, 17u << 26);
+          return codes[2 * i + k] + (codes[2 * i + k] >> 4);
+        };
         return __byte_perm(pairs(0), pairs(1), 0x6420);
       } else {
         // The product lines up a word's four codes in its high byte.
-        const auto four = [&](int k) { return part(4 * i + k) * 0x01041040u >> 24; };
-        return low_bytes({four(0), four(1), four(2), four(3)});
+        const auto four = [&](int k) {
+          return (bits == 2 ? codes[4 * i + k] : codes[4 * i + k] & 0x03030303u) * 0x01041040u;
+        };
+        const auto eight = [&](int k) { return __byte_perm(four(k), four(k + 1), 0x73); };
+        return __byte_perm(eight(0), eight(2), 0x5410);
       }
     };
 #pragma unroll

@@ -16,6 +16,9 @@ from fp8comm.exchange.steps import Launch, Step
 from fp8comm.exchange.tables import shifted
 from fp8comm.kernels import OWN, Home, Peer, Table
 
+_MAX_ROWS_WITH_TAILS = 16
+"""Tails cost a table a segment for each peer and tensor, so larger groups pad whole tensors."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
@@ -29,6 +32,8 @@ class Columns:
 
     def padded(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """`tensors`, and for each that is short, a copy of its last part and one part of zeros."""
+        if self.rows > _MAX_ROWS_WITH_TAILS:
+            return list(map(self._padded_whole, tensors, self.widths))
         tails = []
         for index in self._tails:
             flat, width = tensors[index].view(-1), self.widths[index] // tensors[index].itemsize
@@ -46,6 +51,10 @@ class Columns:
             return step
 
         return dataclasses.replace(exchange, steps=list(map(moved, exchange.steps)))
+
+    def _padded_whole(self, tensor: torch.Tensor, width: int) -> torch.Tensor:
+        missing = self.rows * width // tensor.itemsize - tensor.numel()
+        return torch.nn.functional.pad(tensor.view(-1), (0, missing)) if missing else tensor
 
     def _table(self, table: Table) -> Table:
         segments, peers, shift = table.segments, table.peers, 0
@@ -70,7 +79,7 @@ class Columns:
         row, column = divmod(offset, self._starts[-1])
         index = bisect.bisect(self._starts, column) - 1
         width, within = self.widths[index], column - self._starts[index]
-        if (beyond := row - self.lengths[index] // width) >= 0:
+        if index in self._tails and (beyond := row - self.lengths[index] // width) >= 0:
             return Home(self._tails[index], min(beyond, 1) * width + within)
         return Home(index, row * width + within, width)
 
@@ -81,5 +90,7 @@ class Columns:
     @functools.cached_property
     def _tails(self) -> dict[int, int]:
         """For each short tensor, its tail's place in the padded list."""
+        if self.rows > _MAX_ROWS_WITH_TAILS:
+            return {}
         short = [i for i, width in enumerate(self.widths) if self.lengths[i] < self.rows * width]
         return {index: place for place, index in enumerate(short, len(self.widths))}

@@ -1,6 +1,5 @@
 """An exchange: one rank's side of a collective, prepared once and run any number of times."""
 
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -72,11 +71,11 @@ class Exchange:
 
     def check(self, inputs: Sequence[Input], outputs: Outputs, device: torch.device) -> None:
         """Native code sees only pointers, so this checks once for all of a run's launches."""
-        for (is_output, index, home), nbytes in self._extents.items():
-            tensors: Any = outputs if is_output else inputs
-            if index in (tensors if isinstance(tensors, dict) else range(len(tensors))):
-                tensor = tensors[index] if home is None else tensors[index][home]
-                kernels.check_buffer("output" if is_output else "input", tensor, nbytes, device)
+        for name, given in (("input", inputs), ("output", outputs)):
+            for index, each in given.items() if isinstance(given, dict) else enumerate(given):
+                for home, nbytes in self._extents.get((name, index), {}).items():
+                    tensor: Any = each if home is None else each[home]
+                    kernels.check_buffer(name, tensor, nbytes, device)
 
     @property
     def tables(self) -> list[Table]:
@@ -130,20 +129,24 @@ class Exchange:
         return by_output
 
     @functools.cached_property
-    def _extents(self) -> dict[tuple[bool, int, int | None], int]:
-        """How many bytes the tables reach, by direction, tensor and place in its list."""
-        reached = collections.Counter[tuple[bool, int, int | None]]()
+    def _extents(self) -> dict[tuple[str, int], dict[int | None, int]]:
+        """How many bytes the tables reach, by direction and tensor, then by place in its list."""
+        reached: dict[tuple[str, int], dict[int | None, int]] = {}
+
+        def reach(name: str, index: int, home: int | None, nbytes: int) -> None:
+            homes = reached.setdefault((name, index), {})
+            homes[home] = max(homes.get(home, 0), nbytes)
+
         for step in self.steps:
             if isinstance(step, Launch):
                 table, extents = step.table, step.table.extents
                 assert extents.message <= self.nbytes
                 flat = {None: extents.own if isinstance(step, Reduce) else extents.tensor}
+                name = "output" if isinstance(step, Unpack) else "input"
                 for home, nbytes in (table.home_extents if table.homes else flat).items():
-                    key = isinstance(step, Unpack), step.tensor, home
-                    reached[key] = max(reached[key], nbytes)
+                    reach(name, step.tensor, home, nbytes)
             if isinstance(step, Reduce) and step.is_final:
-                key = True, step.target, None
-                reached[key] = max(reached[key], step.table.sum_extent(step.itemsize))
+                reach("output", step.target, None, step.table.sum_extent(step.itemsize))
         return reached
 
 

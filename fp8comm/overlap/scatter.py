@@ -52,7 +52,8 @@ def reduce(jobs: Jobs, product: Product, split: Split | None, route: Route) -> t
     if split:
         return reduce_scatter(jobs, product, split, route)
     if route.format is None:
-        torch.distributed.all_reduce(total := product.compute(), group=jobs.comm.group)
+        total = product.compute()
+        runtime.record_stock(stock.all_reduce(jobs.comm.group, total), route.counters)
         return total
     out, flat = product.new_empty(product.shape), product.select(matrix)
     split = Split.like_shard(flat.shape, 0, jobs.comm.size)

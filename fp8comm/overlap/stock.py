@@ -7,7 +7,7 @@ from fp8comm.overlap.pieces import Split
 
 
 def all_gather(group: dist.ProcessGroup, x: torch.Tensor, split: Split, out: torch.Tensor) -> int:
-    """Both return the bytes that a ring would send."""
+    """All three return the bytes that a ring would send."""
     mine = _padded(x, split)
     shards = [torch.empty_like(mine) for _ in split.lengths]
     if mine.numel():
@@ -27,6 +27,11 @@ def reduce_scatter(
     if mine is not out:
         out.copy_(mine.narrow(split.dim, 0, out.shape[split.dim]))
     return mine.nbytes * (group.size() - 1)
+
+
+def all_reduce(group: dist.ProcessGroup, x: torch.Tensor) -> int:
+    dist.all_reduce(x, group=group)
+    return 2 * x.nbytes * (group.size() - 1) // group.size()
 
 
 def _padded(shard: torch.Tensor, split: Split) -> torch.Tensor:

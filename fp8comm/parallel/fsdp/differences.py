@@ -152,11 +152,12 @@ class DifferenceGather(AllGather):
             each if position in differences else exactly(each)
             for position, each in enumerate(self._layout)
         ]
-        handle, decode = self._start(
+        handle, decode, arrived = self._start(
             comm, functools.partial(self._gathering, comm, layout), sent, async_op
         )
 
         def arrive(outs: Tensors) -> None:
+            _streams.keep_alive(arrived)  # It is freed before FSDP's streams have met again.
             decode(outs)
             for position, (out, copy) in enumerate(zip(outs, self._copies, strict=True)):
                 copy.copy_(out.add_(copy) if position in differences else out)

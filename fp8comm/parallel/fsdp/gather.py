@@ -44,7 +44,7 @@ class AllGather(Comm):
         lay_out = functools.partial(self._exchange, comm, self.unit.is_resharded, x.dtype, x.nbytes)
         buffer = deferred(out)
         if buffer is not None and buffer is deferred(x):
-            handle, buffer.decode = self._start(comm, lay_out, buffer.tensors, async_op)
+            handle, buffer.decode, _ = self._start(comm, lay_out, buffer.tensors, async_op)
         else:
             job = Job(comm.queue(x.device), lay_out(False), [real(x)], [real(out)])
             handle = self._submit(job, async_op)
@@ -56,8 +56,8 @@ class AllGather(Comm):
         lay_out: Callable[[bool], Exchange],
         shards: list[torch.Tensor],
         async_op: bool,
-    ) -> tuple[Any, Callable[[Any], None]]:
-        """Sends `shards`. Returns the handle, and a function that decodes what arrives."""
+    ) -> tuple[Any, Callable[[Any], None], torch.Tensor]:
+        """Sends `shards`. Returns the handle, a function that decodes, and the buffer it reads."""
         queue = comm.queue(shards[0].device)
         arrived = queue.transport.allocate(lay_out(True).nbytes)
         job = Job(queue, lay_out(True), [shards], buffer=arrived)
@@ -71,7 +71,7 @@ class AllGather(Comm):
                 gather.check((), [outs], arrived.device)
                 gather.finish(Run(None, arrived, kernels.backend(arrived), outputs=[outs]))
 
-        return handle, decode
+        return handle, decode, arrived
 
     def _submit(self, job: Job, async_op: bool) -> Any:
         # On CUDA, FSDP has put us on a stream of its own. On the CPU it would block on a prefetch.

@@ -31,6 +31,7 @@ def install():
         module.Stream, module.Event = streams.Stream, streams.Event
         module.stream, module.current_stream = streams.use, streams.current
         module.synchronize = functools.partial(streams.synchronize)  # Dynamo wants two objects.
+    torch.accelerator.current_stream = functools.partial(streams.current)
     torch.cuda.device = type("device", (contextlib.nullcontext,), {})
     torch.cuda.is_current_stream_capturing = streams.is_capturing
 

@@ -80,6 +80,8 @@ inline uint32_t __funnelshift_rc(uint32_t low, uint32_t high, uint32_t shift) {
   return (uint64_t{high} << 32 | low) >> min(shift, 32u);
 }
 
+inline uint32_t __umulhi(uint32_t a, uint32_t b) { return uint64_t{a} * b >> 32; }
+
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
   const uint64_t bytes = uint64_t{high} << 32 | low;
   uint32_t result = 0;

@@ -91,7 +91,7 @@ BODY = bytes(16 + 64)
     [
         (header(version=2) + BODY, "version 2.*upgrade fp8comm"),
         (header(version=0) + BODY, "version field has the unknown value 0"),
-        (header(fmt=10) + BODY, "format field has the unknown value 10"),
+        (header(fmt=200) + BODY, "format field has the unknown value 200"),
         (header(dtype=3) + BODY, "dtype field"),
         (header(options=16) + BODY, "options field"),
         (header(reserved=1) + BODY, "reserved field"),

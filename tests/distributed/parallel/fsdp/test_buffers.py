@@ -12,10 +12,12 @@ from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.utils.flop_counter import FlopCounterMode
 
 import fp8comm
+from fp8comm.exchange import columns
 from fp8comm.parallel.fsdp import buffers
 from fp8comm.parallel.fsdp.comm import Comm
 from fp8comm.parallel.fsdp.gather import AllGather
 from fp8comm.parallel.fsdp.reduce import ReduceScatter
+from fp8comm.runtime import communicator
 from fp8comm.transport import GlooTransport
 from tests.distributed.parallel.fsdp import models
 from tests.distributed.parallel.fsdp import test_against_stock as stock
@@ -93,6 +95,14 @@ def through_flat_buffers(case, device, monkeypatch, fmt="nvfp4"):
 def test_values_and_residuals_are_those_of_flat_buffers(case, device, monkeypatch):
     expected = through_flat_buffers(case, device, monkeypatch)
     monkeypatch.delattr(buffers.Buffer, "real")
+    models.assert_same(outcome(case, device), expected)
+
+
+def test_so_they_are_where_a_large_group_pads_whole_gradients(device, monkeypatch):
+    case = CASES["uneven and empty shards"]
+    expected = through_flat_buffers(case, device, monkeypatch)
+    monkeypatch.setattr(columns, "_MAX_ROWS_WITH_TAILS", 2)
+    monkeypatch.setattr(communicator(None), "cache", type(communicator(None).cache)())
     models.assert_same(outcome(case, device), expected)
 
 

@@ -47,8 +47,10 @@ def test_a_side_without_a_format_is_left_to_torch(sides, world):
     for plan, layout in [(models.sequence_plan(), Shard(1)), (models.plain_plan(), None)]:
         model, hooks = registered(world, plan=plan, activations=sides[0], grads=sides[1])
         assert_close(step(model, world, 13, layout), expected(13))
-        sending = {row.side for row in hooks.rows() if row.bytes_sent} - {"wgrad"}
-        assert sending == {s for s, fmt in zip(("activations", "grads"), sides, strict=True) if fmt}
+        sending = {(row.side, bool(row.format)) for row in hooks.rows() if row.bytes_sent}
+        formats = {("activations", bool(sides[0])), ("grads", bool(sides[1]))}
+        assert {each for each in sending if each[0] != "wgrad"} == formats
+        assert bool(hooks.counters.bytes_sent) == any(sides) and hooks.counters.stock_bytes
 
 
 @pytest.mark.parametrize("overlap", ["off", "defaults", "rings"])
