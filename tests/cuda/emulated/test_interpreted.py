@@ -21,6 +21,7 @@ from tests.unit.kernels.cases import GUARD, check, random_case, variants
 pytestmark = pytest.mark.skipif(
     _C.cuda.runtime_version() != 13000, reason="the interpreter knows CUDA 13.0's instructions"
 )
+QUICK = ("fp8_row", "mxfp8", "nvfp4", "int6_hadamard")  # All formats together take minutes.
 Runner = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
 
 
@@ -86,7 +87,9 @@ def test_instructions_for_each_element(issued, kernel, name, most):
     assert each <= most
 
 
-@pytest.mark.parametrize("name", FORMAT_NAMES)
+@pytest.mark.parametrize(
+    "name", [it if it in QUICK else pytest.param(it, marks=pytest.mark.slow) for it in FORMAT_NAMES]
+)
 @pytest.mark.parametrize("kernel", ["pack", "unpack", "reduce"])
 @pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 12), marks=pytest.mark.slow)])
 def test_random_launches(issued, kernel, name, seeds):

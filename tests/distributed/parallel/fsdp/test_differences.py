@@ -20,7 +20,7 @@ from tests.distributed.parallel.fsdp import test_against_stock as stock
 from tests.distributed.parallel.fsdp.models import Language, assert_same
 from tests.distributed.parallel.fsdp.test_against_stock import FSDP, policy
 
-pytestmark = pytest.mark.ranks(2, 3)
+pytestmark = pytest.mark.ranks(2)
 FOUR_BITS = "int4_hadamard"
 RESHARDED = {"reshard_after_forward": True}
 
@@ -81,6 +81,7 @@ def advanced(kept, true, fmt):
     return kept + torch.cat([oracle.decoded(each, fmt, each.dtype) for each in padded])[: len(kept)]
 
 
+@pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("fmt", fp8comm.formats.FORMAT_NAMES)
 def test_the_first_gather_is_exact_and_each_later_one_adds_a_quantized_difference(
@@ -336,7 +337,11 @@ def trained(case, device, register):
     return stock.run(moving, device, register)[0]
 
 
-@stock.cases(FSDP)
+QUICK = {"uneven and empty shards", "activation checkpointing", "mixed dtypes", "Shard(1)"}
+QUICK |= {"accumulation without sync", "resharded to 2", "HSDP", "two meshes", "CPU offload"}
+
+
+@stock.cases({name: dataclasses.replace(it, slow=name not in QUICK) for name, it in FSDP.items()})
 def test_every_kind_of_unit_follows_its_weights(case, device, monkeypatch):
     differences = partial(register, grads="exact")
     actual = trained(case, device, differences)
