@@ -137,12 +137,8 @@ class DifferenceGather(AllGather):
             self._settle()
         sent = [*shards]
         for position in lossy:
-            shard, last = shards[position], self._last_sent[position]
-            # Sending again would refine the copy, between a forward pass and its backward pass.
-            bits = _BITS[shard.itemsize]
-            is_same = ~(shard.view(bits) ^ last.view(bits)).view(torch.uint8).amax().bool()
-            sent[position] = (shard - self._copies[position][comm.rank]).masked_fill_(is_same, 0)
-            last.copy_(shard)
+            copy = self._copies[position][comm.rank]
+            sent[position] = _difference(shards[position], copy, self._last_sent[position])
         return self._post(comm, sent, lossy, async_op)
 
     def _post(
@@ -193,6 +189,20 @@ class DifferenceGather(AllGather):
 
     def _acquire(self) -> None:
         self._guard.acquire(self.unit.device, (*self._copies, *self._last_sent.values()))
+
+
+def _difference(shard: torch.Tensor, copy: torch.Tensor, last: torch.Tensor) -> torch.Tensor:
+    """`shard - copy`, or zeros if the shard is as it was `last`, which it then becomes.
+
+    Sending it again would refine the copy, between a forward pass and its backward pass.
+    """
+    as_bits = _BITS[shard.itemsize]
+    bits = shard.view(as_bits) ^ last.view(as_bits)
+    has_changed = bits.view(torch.uint8).amax().bool().to(as_bits)  # The host must not wait for it.
+    last.copy_(shard)
+    difference = torch.sub(shard, copy, out=bits.view(shard.dtype))
+    bits.mul_(has_changed)
+    return difference
 
 
 def _columns(flat: torch.Tensor, layout: Sequence[Descriptor], shards: int, rows: int) -> Tensors:
