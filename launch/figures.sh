@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Measures the timed figures of docs/performance.md. Run it on an idle machine.
 #
-#   launch/figures.sh [part ...]    by default all parts: about 10 minutes on 2 cores
+#   launch/figures.sh [part ...]    by default all parts: about 25 minutes on 2 cores
 #
 # Each part's output and JSON go to build/figures. It then rewrites that page's tables and the plot,
 # docs/collectives.png. RESULTS= and DOCS= name other folders.
@@ -24,7 +24,7 @@ part_torchao() {
     kernels --baselines torchao --formats mxfp8 mxfp4 nvfp4 --kernels quantize dequantize "$@"
 }
 part_1gbit() {
-    launch/nodes.sh --rate 1gbit "${sweep[@]}" --seconds 1 --plot "$DOCS/collectives.png" \
+    launch/nodes.sh --rate 1gbit "${sweep[@]}" --seconds 4 --plot "$DOCS/collectives.png" \
         --title "2 ranks on a link of 1 Gbit/s (gloo, one CPU core each)" "$@"
 }
 part_2x2() { launch/nodes.sh --rate 1gbit --ranks-per-node 2 "${sweep[@]}" --sizes 32MiB "$@"; }

@@ -54,8 +54,13 @@ def run(args: argparse.Namespace) -> int:
         results: list[Result] = []
         for _, group in itertools.groupby(workload.selected(job, args), lambda w: w.collective):
             works = list(group)
-            for fmt, planned in itertools.product(dict.fromkeys(args.formats), (True, False)):
-                results += _compare(works, fmt, planned, args.seconds)
+            # Memory first: checking results leaves holes in malloc's heap, which would inflate it.
+            extras = {
+                case: {work: _extra_bytes(work, *case) for work in works}
+                for case in itertools.product(dict.fromkeys(args.formats), (True, False))
+            }
+            for case, measured in extras.items():
+                results += _compare(measured, *case, args.seconds)
         report.publish(args, job.device, job.settings, COLUMNS, results, [LEGEND])
     return 0
 
@@ -84,10 +89,10 @@ def _resident_peak() -> int:
     return int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) << 10
 
 
-def _compare(works: list[Workload], fmt: str, planned: bool, seconds: float) -> Iterator[Result]:
-    job, smallest = works[0].job, works[0]
-    extras = {work: _extra_bytes(work, fmt, planned) for work in works}
-    calls = {work: work.call(fmt, planned=planned) for work in works}
+def _compare(extras: dict[Workload, int], fmt: str, planned: bool, seconds: float) -> Iterator[Result]:
+    smallest = next(iter(extras))
+    job = smallest.job
+    calls = {work: work.call(fmt, planned=planned) for work in extras}
     timings = timing.interleave(calls, job.device, seconds)
     for work, extra in extras.items():
         with count() as counted:
