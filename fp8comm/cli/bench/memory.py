@@ -89,7 +89,9 @@ def _resident_peak() -> int:
     return int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) << 10
 
 
-def _compare(extras: dict[Workload, int], fmt: str, planned: bool, seconds: float) -> Iterator[Result]:
+def _compare(
+    extras: dict[Workload, int], fmt: str, planned: bool, seconds: float
+) -> Iterator[Result]:
     smallest = next(iter(extras))
     job = smallest.job
     calls = {work: work.call(fmt, planned=planned) for work in extras}
