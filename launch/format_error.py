@@ -92,9 +92,12 @@ def errors(
         relative_error(of_grads.sum(0)),
         max(map(relative_error, of_grads)),
         float(of_grads[:, 2].sum()) / sum(grad.numel() for grad in grads),
-        relative_error(tally(grads, fmt, fp8comm.StochasticRounding(seed=0)).sum(0)),
     )
-    return [f"{share:.2%}" for share in shares]
+    cells = [f"{share:.2%}" for share in shares]
+    if fmt.is_rotated:  # These cannot round stochastically.
+        return [*cells, "–"]
+    drawn = tally(grads, fmt, fp8comm.StochasticRounding(seed=0))
+    return [*cells, f"{relative_error(drawn.sum(0)):.2%}"]
 
 
 def tally(

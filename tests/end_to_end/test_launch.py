@@ -113,6 +113,8 @@ def test_the_convergence_study_and_the_step_benchmark_run(tmp_path):
     assert first.stdout == again.stdout and "2/2" not in again.stderr
     assert "nvfp4 gradients, error feedback" in first.stdout
     assert (tmp_path / "loss.png").stat().st_size
+    ahead = run(sys.executable, LAUNCH / "look_ahead.py", "--steps", "10").stdout
+    assert len(set(re.findall(r"(?:differences|quantizing) \| (\S+)", ahead))) == 1
     assert re.search(r"exact +exact .* 1\.00x", torchrun("fsdp_step.py", "--width", "64").stdout)
     hsdp = torchrun("fsdp_step.py", "--width", "64", "--replicas", "2", "--memory")
     assert re.search(r"mxfp8 +mxfp8 +nvfp4 ", hsdp.stdout)
