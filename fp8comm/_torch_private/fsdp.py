@@ -39,7 +39,10 @@ class FSDPParameter:
 
     @property
     def reduce_dtype(self) -> torch.dtype:
-        return self._policy.reduce_dtype or self.gather_dtype
+        default = self.gather_dtype
+        if hasattr(self._raw, "sharded_grad_dtype"):  # From torch 2.15, `param_dtype` has no say.
+            default = self.parameter.grad_dtype or self.parameter.dtype
+        return self._policy.reduce_dtype or default
 
 
 _COMMS = {

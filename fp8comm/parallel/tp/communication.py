@@ -103,9 +103,11 @@ class Communication:
 
     def reference(self) -> Reference:
         is_active = self.options.hooks is None or self.options.hooks.active
-        output_key = self._keys[is_active and not self.options.exact_logits]
+        stock, ours = self._keys
+        key = ours if is_active else stock
+        output_key = stock if self.options.exact_logits else key
         kind = "compiled shard" if torch.compiler.is_compiling() else "shard"
-        return self._keys[is_active], output_key, self._saved_as if is_active else "", kind
+        return key, output_key, self._saved_as if is_active else "", kind
 
 
 class ModuleCall:

@@ -20,7 +20,7 @@ import fp8comm
 SAMPLES = Path(__file__).parent / "samples/v1"
 POLICIES = {
     "widened": MixedPrecisionPolicy(torch.bfloat16, torch.float32),
-    "divided": MixedPrecisionPolicy(torch.float16),
+    "divided": MixedPrecisionPolicy(torch.float16, torch.float16),
 }
 pytestmark = pytest.mark.ranks(2)
 
@@ -56,7 +56,8 @@ class Unit(nn.Module):
         self.each = nn.ParameterList(torch.zeros(shape) for shape in shapes)
 
     def forward(self, step):
-        values = gradient(step).flatten()
+        # Rounded here, since torch 2.16 would keep a float32 gradient of a bfloat16 parameter.
+        values = gradient(step).flatten().to(self.each[0].dtype)
         return sum((p.flatten() * values[at:][: p.numel()]).sum() for at, p in enumerate(self.each))
 
 

@@ -131,7 +131,7 @@ def test_a_state_that_does_not_fit_the_replicas_changes_nothing(device):
 
 @pytest.mark.parametrize("options", [{}, {"replicas": "mxfp8"}, {"weights": None, "grads": None}])
 def test_the_table_and_the_counters_hold_all_traffic(options, device):
-    wrapping = HSDP | {"mp_policy": MixedPrecisionPolicy(torch.bfloat16)}
+    wrapping = HSDP | {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16)}
     model, hooks = models.hooked("fsdp", models.Probe(w=(64, 1024)), device, wrapping, **options)
     shard_bytes, counters = 32 * 1024 * 2, hooks.counters
     assert [(row.side, row.plain_bytes) for row in hooks.rows()] == [
@@ -146,6 +146,14 @@ def test_the_table_and_the_counters_hold_all_traffic(options, device):
     assert ('pass replicas="mxfp8"' in str(hooks)) == ("replicas" not in options)
     if not options:
         assert "stock: 130.00 KiB in place of 192.00 KiB (0.68×)" in str(hooks)
+
+
+def test_the_table_follows_torchs_default_for_the_reduce_dtype(device):
+    wrapping = HSDP | {"mp_policy": MixedPrecisionPolicy(torch.bfloat16)}
+    model, hooks = models.hooked("fsdp", models.Probe(w=(64, 1024)), device, wrapping)
+    predicted = sum(row.plain_bytes for row in hooks.rows())
+    model({"w": torch.ones(64, 1024, device=device)}).backward()
+    assert hooks.counters.plain_bytes + hooks.counters.stock_bytes == predicted
 
 
 def test_removal_gives_the_replicas_back_to_torch(device):
