@@ -5,6 +5,7 @@
 `parallelize` holds all that fp8comm needs. docs/training.md has the flags and a Slurm script.
 """
 
+import contextlib
 import math
 import time
 from argparse import Namespace
@@ -110,11 +111,11 @@ def train(args: Namespace, device: torch.device) -> Result:
         if args.checkpoint and ((step + 1) % args.save_every == 0 or step + 1 == args.steps):
             checkpoint.save(args.checkpoint, step + 1, model, optimizer, hooks)
 
-    # Without the hooks, the loss is that of the weights as a checkpoint has them.
-    for each in hooks.values():
-        each.remove()
     batches = corpus.held_out(ranks * HELD_OUT_BATCHES * args.batch)[rank::ranks].split(args.batch)
-    with torch.no_grad():
+    with torch.no_grad(), contextlib.ExitStack() as stack:
+        for each in hooks.values():
+            stack.callback(each.remove)
+            stack.enter_context(each.suspended())  # So the loss is that of the true weights.
         total = sum(loss_of(model.eval(), batch.to(device), args) for batch in batches)
     return Result(losses, seconds, mean_over_ranks(total / len(batches)), hooks)
 
