@@ -71,7 +71,7 @@ def test_suspended_or_removed_hooks_send_exactly_and_can_return(world, device):
 
     hooks.remove()
     with fp8comm.count() as sent:
-        assert_close(step(model, world, 37, Shard(1)), expected(37))
+        assert_close(step(model, world, 38, Shard(1)), expected(38))
     assert sent.calls == 0 and hooks.buffers.closed
     with pytest.raises(ValueError, match="sharded by another plan"):
         fp8comm.register_tp(model, world, models.plain_plan())
