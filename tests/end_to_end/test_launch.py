@@ -53,6 +53,7 @@ def script(monkeypatch):
 @pytest.mark.parametrize("parallel", ["fsdp", pytest.param("ddp", marks=pytest.mark.slow)])
 def test_a_checkpoint_resumes_bit_for_bit_and_loads_without_fp8comm(parallel, tmp_path, script):
     flags = [*TINY, "--parallel", parallel, "--grads", "nvfp4", "--error-feedback"]
+    flags += ["--weights", "int4_hadamard", "--weight-differences"] * (parallel == "fsdp")
     flags += ["--stochastic-rounding", "--steps", "6", "--save-every", "3", "--resume"]
     whole, resumed = tmp_path / "whole", tmp_path / "resumed"
     first = torchrun("train.py", *flags, "--checkpoint", whole)

@@ -56,7 +56,11 @@ def test_ddp_shapes_hold(rank):
     assert 0 < hooks.counters.bytes_between_nodes < hooks.counters.plain_bytes_between_nodes
 
 
-@pytest.mark.parametrize("options", [{}, {"error_feedback": True, "ranks_per_node": 8}], ids=len)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"weight_differences": True}, {"error_feedback": True, "ranks_per_node": 8}],
+    ids=len,
+)
 def test_a_hooked_model_runs_on_fake_tensors(options, rank, monkeypatch):
     monkeypatch.delattr(kernels.native, "_run")
     mesh = init_device_mesh("cpu", (RANKS,))
