@@ -55,11 +55,13 @@ done
 
 for ranks in 2 3; do
     echo "== $ranks ranks under the stream checker, at $SECONDS s"
-    left_out=() # These have tests for two ranks only, and take seconds to import.
-    ((ranks == 2)) ||
-        left_out=(--ignore=tests/distributed/parallel/tp/test_{compile,hugging_face,llama}.py)
+    # The checker makes tests several times slower, so the longest files wait for --slow.
+    left_out=(tp/test_{compile,llama}.py)
+    ((ranks == 2)) || left_out+=(tp/test_{hugging_face,styles}.py)
+    ((ranks == 2)) || left_out+=(fsdp/test_{against_stock,buffers,differences}.py)
+    [[ " $* " != *" --slow "* ]] || left_out=()
     run env CUDA_VISIBLE_DEVICES= mpiexec -n "$ranks" python -m pytest -q --with-mpi \
-        --ranks "$ranks" --stream-checker "${left_out[@]}" \
+        --ranks "$ranks" --stream-checker "${left_out[@]/#/--ignore=tests/distributed/parallel/}" \
         tests/distributed/{checked,collectives,overlap,parallel} "$@"
 done
 

@@ -179,12 +179,10 @@ def test_a_package_is_found_behind_a_helper(running, tmp_path):
     assert found == ["tests/test_a.py"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "selection",
-    [
-        ["--stages", "demo,fsdp_step,doctor,reduce_over_8,stochastic,device_id,racecheck"],
-        pytest.param([], marks=pytest.mark.slow),
-    ],
+    [["--stages", "demo,fsdp_step,doctor,reduce_over_8,stochastic,device_id,racecheck"], []],
     ids=["some", "all"],
 )
 def test_the_stages_run_and_a_failing_one_stops_nothing(tmp_path, selection):

@@ -79,7 +79,7 @@ def test_all_ranks_issue_one_sequence_and_wait_issues_nothing(ranks_per_node, is
 
 def mixed_call(step, choices, rank, size):
     """Starts one call. Returns a function that waits for it and checks the result."""
-    kind, rows = choices.randrange(5), size * choices.randrange(1, 300)
+    kind, rows = choices.randrange(5), size * choices.randrange(1, 300, 37)
     agree = choices.random() < 0.3
     # Multiples of a power of two up to 16, which MXFP8 holds exactly, as it does their sums.
     pattern = (torch.arange(rows * 32).view(rows, 32) * 7 % 5 - 2) * 2.0 ** (step % 9)
@@ -115,9 +115,11 @@ def live_bytes():
 
 @pytest.mark.ranks(3)
 @pytest.mark.unchecked
-def test_5000_mixed_calls_with_a_slow_rank_and_the_users_own_messages(rank, size):
+@pytest.mark.parametrize("half", [600, pytest.param(2500, marks=pytest.mark.slow)])
+def test_mixed_calls_with_a_slow_rank_and_the_users_own_messages(half, rank, size):
+    """The shapes are few, so that the cache of layouts has them all by halfway."""
     shared, private, in_flight, held = random.Random(0), random.Random(rank), [], []
-    for step in range(5000):
+    for step in range(2 * half):
         if rank == 1 and step % 50 == 0:
             time.sleep(0.01)
         in_flight.append(mixed_call(step, shared, rank, size))
@@ -127,10 +129,10 @@ def test_5000_mixed_calls_with_a_slow_rank_and_the_users_own_messages(rank, size
             dist.send(torch.full((3,), step + 0.5), (rank - 1) % size)
             receiving.wait()
             assert_same(note, torch.full((3,), step + 0.5))
-        while len(in_flight) > (0 if step % 2500 == 2499 else 6):
+        while len(in_flight) > (0 if step % half == half - 1 else 6):
             in_flight.pop(private.randrange(len(in_flight)))()
-        if step % 2500 == 2499:
+        if step % half == half - 1:
             held.append((live_bytes(), len(gc.get_objects())))
     (bytes_halfway, objects_halfway), (bytes_at_end, objects_at_end) = held
     assert bytes_at_end - bytes_halfway < 2**18
-    assert objects_at_end - objects_halfway < 2500  # Fewer than one for each call.
+    assert objects_at_end - objects_halfway < half  # Fewer than one for each call.
