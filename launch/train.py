@@ -112,11 +112,14 @@ def train(args: Namespace, device: torch.device) -> Result:
             checkpoint.save(args.checkpoint, step + 1, model, optimizer, hooks)
 
     batches = corpus.held_out(ranks * HELD_OUT_BATCHES * args.batch)[rank::ranks].split(args.batch)
+    trained = {each: each.counters.stock_bytes for each in hooks.values()}
     with torch.no_grad(), contextlib.ExitStack() as stack:
         for each in hooks.values():
-            stack.callback(each.remove)
             stack.enter_context(each.suspended())  # So the loss is that of the true weights.
         total = sum(loss_of(model.eval(), batch.to(device), args) for batch in batches)
+    for each, stock_bytes in trained.items():
+        each.remove()
+        each.counters.stock_bytes = stock_bytes  # The counters are of the training steps.
     return Result(losses, seconds, mean_over_ranks(total / len(batches)), hooks)
 
 

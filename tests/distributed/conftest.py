@@ -16,7 +16,8 @@ import torch.distributed as dist
 from fp8comm.cli.job import claim_gpu
 from fp8comm.runtime import communicator
 
-DEFAULT_WORLD_SIZES = (1, 2, 3, 4)
+DEFAULT_WORLD_SIZES = (1, 2, 3)
+SLOW_WORLD_SIZES = (1, 2, 3, 4)
 HANG_SECONDS = 300
 SLOW_HANG_SECONDS = 1800
 _stderr = pytest.StashKey[int]()
@@ -55,7 +56,8 @@ def pytest_collection_modifyitems(config, items):
 
     def runs(item):
         marker = item.get_closest_marker("ranks")
-        sizes = marker.args if marker else DEFAULT_WORLD_SIZES
+        default = SLOW_WORLD_SIZES if config.getoption("--slow") else DEFAULT_WORLD_SIZES
+        sizes = marker.args if marker else default
         if max(sizes) > 4 and item.path.parent.name != "collectives":
             raise pytest.UsageError(f"launch/test.sh would never give {item.nodeid} its ranks")
         return not _is_here(item) or size in sizes
