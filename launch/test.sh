@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Sets up, builds, and runs all tests: in one process, then under MPI at each world size.
 # Arguments go to pytest, for example --slow or -k fsdp. FP8COMM_TORCH=2.11.0 selects a torch.
-# --quick runs only the unit tests, and the collectives and FSDP's values on two ranks.
+# --quick runs only the kernels' parity, the storages, and the main collectives on two ranks.
 set -euo pipefail
 
 FP8COMM_EXTRAS=${FP8COMM_EXTRAS:-test}
@@ -29,7 +29,7 @@ run() {
 report=$(mktemp)
 trap 'kill $(jobs -p) 2>/dev/null || true; rm -f "$report"' EXIT
 folder=tests
-((is_quick)) && folder=tests/unit
+((is_quick)) && folder="tests/unit/kernels/test_parity.py tests/unit/storage"
 python -m pytest -q -o "testpaths=$folder" "$@" >"$report" 2>&1 &
 one_process=$!
 
@@ -41,7 +41,7 @@ finish() {
 
 if ((is_quick)); then
     run mpiexec -n 2 python -m pytest -q --with-mpi --ranks 2 \
-        tests/distributed/{collectives,parallel/fsdp/test_values.py} "$@"
+        tests/distributed/collectives/test_{all_gather,reduce_scatter,plans}.py "$@"
     finish
     exit
 fi
