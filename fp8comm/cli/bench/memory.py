@@ -59,8 +59,8 @@ def run(args: argparse.Namespace) -> int:
                 case: {work: _extra_bytes(work, *case) for work in works}
                 for case in itertools.product(dict.fromkeys(args.formats), (True, False))
             }
-            for case, measured in extras.items():
-                results += _compare(measured, *case, args.seconds)
+            for (fmt, planned), measured in extras.items():
+                results += _compare(measured, fmt, planned, args.seconds)
         report.publish(args, job.device, job.settings, COLUMNS, results, [LEGEND])
     return 0
 
