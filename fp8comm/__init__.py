@@ -22,7 +22,14 @@ from fp8comm.collectives import (
 from fp8comm.formats import Format, get_format
 from fp8comm.kernels import use_backend
 from fp8comm.overlap import OverlapConfig, Userbuffers, all_gather_matmul, matmul_reduce_scatter
-from fp8comm.parallel import Hooks, register_ddp, register_fsdp
+from fp8comm.parallel import (
+    Hooks,
+    QuantizedGroup,
+    compare_formats,
+    register,
+    register_ddp,
+    register_fsdp,
+)
 from fp8comm.runtime import (
     Counters,
     ErrorFeedback,
@@ -54,6 +61,7 @@ from fp8comm.storage import (
 )
 
 if TYPE_CHECKING:
+    from fp8comm.parallel.pipeline import PipelineStage
     from fp8comm.parallel.tp import (
         ColwiseParallel,
         PrepareModuleInput,
@@ -82,7 +90,9 @@ __all__ = [
     "MismatchError",
     "NVFP4TensorStorage",
     "OverlapConfig",
+    "PipelineStage",
     "PrepareModuleInput",
+    "QuantizedGroup",
     "QuantizedTensor",
     "QuantizedTensorStorage",
     "ReduceScatterPlan",
@@ -96,6 +106,7 @@ __all__ = [
     "all_reduce",
     "all_to_all",
     "broadcast",
+    "compare_formats",
     "count",
     "counters",
     "deserialize",
@@ -108,6 +119,7 @@ __all__ = [
     "quantize_linear_weights",
     "recv",
     "reduce_scatter",
+    "register",
     "register_ddp",
     "register_fsdp",
     "register_tp",
@@ -120,9 +132,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # Importing DTensor takes as long as importing torch, so tensor parallelism loads on first use.
+    # Importing DTensor takes as long as importing torch, so what needs it loads on first use.
     if name in __all__:
-        return getattr(importlib.import_module("fp8comm.parallel.tp"), name)
+        module = "pipeline" if name == "PipelineStage" else "tp"
+        return getattr(importlib.import_module(f"fp8comm.parallel.{module}"), name)
     raise AttributeError(f"module 'fp8comm' has no attribute {name!r}")
 
 

@@ -1,4 +1,4 @@
-"""Differentiable `all_gather` and `reduce_scatter`: each is the other's backward.
+"""Differentiable collectives, whose backward passes are quantized too.
 
 They are custom ops, so they work under `torch.compile(fullgraph=True)` and activation
 checkpointing. They run with `agree=False`: the caller promises that all ranks make the same call.
@@ -6,17 +6,18 @@ checkpointing. They run with `agree=False`: the caller promises that all ranks m
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from fp8comm import _torch_private, collectives
-from fp8comm.collectives import Op, gather_shards, parse_op
+from fp8comm.collectives import Op, exchange_rows, gather_shards, parse_op
 from fp8comm.formats import Format, FormatLike, check_dtype, get_format
 from fp8comm.runtime import process_group
 
-__all__ = ["all_gather", "reduce_scatter"]
+__all__ = ["all_gather", "all_reduce", "all_to_all", "reduce_scatter"]
 
 
 def all_gather(
@@ -70,12 +71,59 @@ def reduce_scatter(
         This rank's piece.
     """
     group, dim = process_group(group), _checked_dim(x, dim)
-    if op not in ("sum", "avg"):
-        op, _ = parse_op(op, group.size())
-    if op not in ("sum", "avg"):
-        raise ValueError(f"op must be 'sum' or 'avg', but is {op}; multiply x by the factor")
-    name = _torch_private.group_name(group)
+    op, name = _checked_op(op, group), _torch_private.group_name(group)
     return _kept(_reduce_scatter(x, _spell(fmt), _spell(grads or fmt), op, dim, name))
+
+
+def all_reduce(
+    x: torch.Tensor,
+    fmt: FormatLike,
+    op: Op = "sum",
+    *,
+    grads: FormatLike | None = None,
+    group: dist.ProcessGroup | None = None,
+) -> torch.Tensor:
+    """Sum `x` over the ranks, sending it quantized. The backward pass is an all-reduce too.
+
+    Args:
+        x: A float32, float16 or bfloat16 tensor, of the same shape on all ranks.
+        op: "sum" or "avg".
+        fmt, grads, group: As for `functional.all_gather`.
+
+    Returns:
+        A new tensor, with the same bits on all ranks.
+    """
+    group = process_group(group)
+    _check_tensor(x)
+    op, name = _checked_op(op, group), _torch_private.group_name(group)
+    return _all_reduce(x, _spell(fmt), _spell(grads or fmt), op, name)
+
+
+def all_to_all(
+    x: torch.Tensor,
+    fmt: FormatLike,
+    output_splits: Sequence[int] | None = None,
+    input_splits: Sequence[int] | None = None,
+    *,
+    grads: FormatLike | None = None,
+    group: dist.ProcessGroup | None = None,
+) -> torch.Tensor:
+    """Send each rank some rows of `x`, quantized. The backward pass sends their gradients back.
+
+    Args:
+        x: A float32, float16 or bfloat16 tensor, which is cut along dim 0.
+        output_splits: How many rows come from each rank; by default equally many.
+        input_splits: How many rows go to each rank; by default equally many. Any may be 0.
+        fmt, grads, group: As for `functional.all_gather`.
+
+    Returns:
+        The decoded rows from all ranks, in their order.
+    """
+    group, _ = process_group(group), _checked_dim(x, 0)
+    received = _listed(output_splits, "output_splits", x, group.size())
+    sent = _listed(input_splits, "input_splits", x, group.size())
+    name = _torch_private.group_name(group)
+    return _kept(_all_to_all(x, _spell(fmt), _spell(grads or fmt), received, sent, name))
 
 
 @torch.library.custom_op("fp8comm::all_gather_op", mutates_args=())
@@ -95,6 +143,26 @@ def _reduce_scatter(
     _parse(grads)
     members = _torch_private.group_by_name(group)
     return collectives.reduce_scatter(x, _parse(fmt), op=op, dim=dim, group=members, agree=False)
+
+
+@torch.library.custom_op("fp8comm::all_reduce_op", mutates_args=())
+def _all_reduce(x: torch.Tensor, fmt: str, grads: str, op: str, group: str) -> torch.Tensor:
+    _parse(grads)
+    total = x.clone(memory_format=torch.contiguous_format)
+    members = _torch_private.group_by_name(group)
+    return collectives.all_reduce(total, _parse(fmt), op=op, group=members, agree=False)
+
+
+@torch.library.custom_op("fp8comm::all_to_all_op", mutates_args=())
+def _all_to_all(
+    x: torch.Tensor, fmt: str, grads: str, received: Sequence[int], sent: Sequence[int], group: str
+) -> torch.Tensor:
+    _parse(grads)
+    return exchange_rows(x, _parse(fmt), sent, received, _torch_private.group_by_name(group))
+
+
+_all_reduce.register_fake(lambda x, *_: x.new_empty(x.shape))
+_all_to_all.register_fake(lambda x, fmt, grads, received, *_: _resized(x, 0, sum(received)))
 
 
 @_all_gather.register_fake
@@ -127,6 +195,18 @@ def _scatter_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None
     return whole, *[None] * 5
 
 
+def _reduce_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    fmt, grads, op, group = ctx.arguments
+    return _all_reduce(grad, grads, fmt, op, group), *[None] * 4
+
+
+def _rows_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    fmt, grads, received, sent, group = ctx.arguments
+    return _kept(_all_to_all(grad, grads, fmt, sent, received, group)), *[None] * 5
+
+
+_all_reduce.register_autograd(_reduce_backward, setup_context=_save)
+_all_to_all.register_autograd(_rows_backward, setup_context=_save)
 _all_gather.register_autograd(_gather_backward, setup_context=_save)
 _reduce_scatter.register_autograd(_scatter_backward, setup_context=_save)
 
@@ -145,15 +225,43 @@ def _kept(result: torch.Tensor) -> torch.Tensor:
 
     The collectives cannot have the effect themselves: torch then fails to recompute them.
     """
-    if result.numel() == 0:
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # It is slow to import.
+
+    if guard_or_false(result.numel() == 0):  # A size that depends on data is never assumed empty.
         _keep(result.detach())
     return result
 
 
-def _checked_dim(x: torch.Tensor, dim: int) -> int:
+def _checked_op(op: Op, group: dist.ProcessGroup) -> str:
+    if op not in ("sum", "avg"):
+        op, _ = parse_op(op, group.size())
+    if op not in ("sum", "avg"):
+        raise ValueError(f"op must be 'sum' or 'avg', but is {op}; multiply x by the factor")
+    return str(op)
+
+
+def _listed(splits: Sequence[int] | None, name: str, x: torch.Tensor, ranks: int) -> list[int]:
+    if splits is None:
+        if x.shape[0] % ranks:
+            raise ValueError(
+                f"{x.shape[0]} rows do not split evenly over {ranks} ranks; pass {name}"
+            )
+        return [x.shape[0] // ranks] * ranks
+    if not isinstance(splits, list | tuple):
+        raise TypeError(
+            f"{name} is a list of ints, but got a {type(splits).__name__}; use .tolist()"
+        )
+    return list(splits)
+
+
+def _check_tensor(x: torch.Tensor) -> None:
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"x must be a tensor, but is {type(x).__name__}")
     check_dtype(x.dtype, "x")
+
+
+def _checked_dim(x: torch.Tensor, dim: int) -> int:
+    _check_tensor(x)
     if not -x.ndim <= dim < x.ndim:
         raise ValueError(f"dim {dim} is out of range for shape {tuple(x.shape)}")
     return dim % x.ndim

@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import fp8comm
 
 PAGE = Path(__file__).parents[1] / "docs/api.md"
@@ -21,7 +19,7 @@ Every public name. `python launch/api_reference.py` writes this page from the do
 
 In signatures, `FormatLike` is a format's name or a `Format`. `Value` is a tensor, a storage or a
 `QuantizedTensor`, and `Values` a list of them. With `async_op=True`, a call returns a `Handle` of
-its result.
+its result. The adapters in `fp8comm.integrations` are in [Recipes](recipes.md#training-frameworks).
 """
 SECTIONS = {
     "Hooks and styles": ("parallel",),
@@ -42,12 +40,13 @@ def public_names() -> dict[str, Any]:
 def members(cls: type) -> dict[str, Any]:
     """Its methods and properties, less those of torch's classes and of other public ones."""
     public, found = public_names().values(), {}
+    extends_torch = any(each.__module__.partition(".")[0] == "torch" for each in cls.__mro__)
     for owner in cls.__mro__:
         if owner.__module__.startswith("fp8comm") and (owner is cls or owner not in public):
             for name, member in vars(owner).items():
                 is_public = name == "__call__" or not name.startswith("_")
                 if is_public and inspect.isfunction(function_of(member)):
-                    is_torchs = issubclass(cls, torch.Tensor) and not function_of(member).__doc__
+                    is_torchs = extends_torch and not function_of(member).__doc__
                     found.setdefault(name, None if is_torchs else member)
     return {name: member for name, member in found.items() if member}
 

@@ -5,6 +5,8 @@ import copy
 import functools
 import importlib
 import inspect
+import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,6 +42,28 @@ def group_name(group: dist.ProcessGroup) -> str:
             group._set_group_name(name)  # type: ignore[arg-type]
             torch._C._distributed_c10d._register_process_group(name, group)  # type: ignore[arg-type]
     return group.group_name
+
+
+def register_wrapper(wrapper: Any, inner: Any) -> None:
+    """Enter a Python group in torch's tables, with the ranks and backends of `inner`."""
+    c10d: Any = dist.distributed_c10d
+    world, kinds, stem = c10d._world, c10d.Backend.backend_type_map, group_name(inner)
+    # Compiled code is cached by this name, so it should be the same in every run.
+    name = f"{stem}-fp8comm-{next(_wrappers.setdefault(inner, itertools.count()))}"
+    custom = dist.ProcessGroup.BackendType.CUSTOM
+    for device in inner._device_types:
+        kind = kinds.get(_backend(inner, device.type).name(), custom)
+        wrapper._register_backend(device, kind, inner._get_backend(device))
+    wrapper.bound_device_id, wrapper._name = inner.bound_device_id, name
+    c10d._register_process_group(name, wrapper)
+    if inner in world.pg_map:
+        for table in (world.pg_map, world.pg_group_ranks, world.pg_backend_config):
+            table[wrapper] = table[inner]
+        world.pg_names[wrapper], world.pg_to_tag[wrapper] = name, f"user:{name}"
+        world.tags_to_pg[f"user:{name}"] = [wrapper]
+
+
+_wrappers = weakref.WeakKeyDictionary[dist.ProcessGroup, Any]()
 
 
 def compares_calls(group: dist.ProcessGroup) -> bool:
@@ -184,11 +208,17 @@ def ddp_parameters(ddp: Any) -> tuple[set[torch.Tensor], set[torch.Tensor]]:
     return set(build()[0]), set(ddp._delay_all_reduce_params)
 
 
+def is_under_replicate(module: torch.nn.Module) -> bool:
+    from torch.distributed._composable.replicate import DDP
+
+    return isinstance(module, DDP)
+
+
 def ddp_under_replicate(module: torch.nn.Module) -> Any:
     """The `DistributedDataParallel` that the composable `replicate` keeps for it, or None."""
-    from torch.distributed._composable.replicate import DDP, replicate
+    from torch.distributed._composable.replicate import replicate
 
-    if not isinstance(module, DDP):
+    if not is_under_replicate(module):
         return None
     state = replicate.state(module)  # type: ignore[attr-defined]
     if not state.has_initialized:

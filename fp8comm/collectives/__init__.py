@@ -5,8 +5,8 @@ import sys
 from fp8comm import exchange, runtime
 from fp8comm.collectives.all_gather import AllGatherPlan, all_gather, gather_shards
 from fp8comm.collectives.all_reduce import AllReducePlan, all_reduce
-from fp8comm.collectives.all_to_all import all_to_all
-from fp8comm.collectives.arguments import Value, describe
+from fp8comm.collectives.all_to_all import all_to_all, exchange_rows
+from fp8comm.collectives.arguments import Value, describe, share_memory
 from fp8comm.collectives.broadcast import broadcast
 from fp8comm.collectives.gathered import GatheredStorage
 from fp8comm.collectives.options import Op

@@ -15,7 +15,8 @@ from fp8comm.collectives.arguments import Arguments, Value
 from fp8comm.collectives.gathered import GatheredStorage, Layout
 from fp8comm.collectives.options import Async, Blocking, Fmt, Splitting
 from fp8comm.exchange import Network, by_peer, shard_lengths, slices
-from fp8comm.runtime import Agreeing, Agreement, Handle, communicator
+from fp8comm.formats import FormatLike
+from fp8comm.runtime import PLAIN, Agreeing, Agreement, Handle, communicator
 from fp8comm.storage import Recipe, StochasticRounding
 
 
@@ -75,17 +76,50 @@ def all_to_all(
     return result
 
 
+def exchange_rows(
+    x: torch.Tensor,
+    fmt: FormatLike,
+    sent: Sequence[int],
+    received: Sequence[int],
+    group: dist.ProcessGroup,
+) -> torch.Tensor:
+    """Returns the decoded rows that arrive. All ranks know their sizes, so none need agree."""
+    comm = communicator(group)
+    args = Arguments(comm, x, fmt)
+    (whole,), collective = args.descriptors, _AllToAll(args, PLAIN, comm.assumed_topology())
+    sent = _checked_splits(sent, x.shape[0], comm.size, "input_splits")
+    if len(received) != comm.size or min(received) < 0 or received[comm.rank] != sent[comm.rank]:
+        raise ValueError(
+            f"output_splits must be {comm.size} lengths, one for each rank, with the "
+            f"{sent[comm.rank]} rows that rank {comm.rank} sends itself, but is {list(received)}"
+        )
+
+    def lay_out() -> Layout:
+        outgoing, incoming = ([whole.with_length(0, n) for n in each] for each in (sent, received))
+        messages = by_peer([slices(outgoing, 0, 0, whole.dtype)])
+        build = functools.partial(exchange.all_to_all, collective.network, messages)
+        return Layout([incoming], [0], build)
+
+    collective.accept(comm.cache.get((whole, sent, tuple(received), collective.network), lay_out))
+    out = x.new_empty(collective.out_shapes[0])
+    collective.run(x, args.inputs(), [out], async_op=False)
+    collective.warn()
+    return out
+
+
 class _AllToAll(Gather):
     name = "all_to_all"
 
 
-def _checked_splits(splits: Sequence[int] | None, length: int, size: int) -> tuple[int, ...]:
+def _checked_splits(
+    splits: Sequence[int] | None, length: int, size: int, name: str = "splits"
+) -> tuple[int, ...]:
     if splits is None:
         return tuple(shard_lengths(length, size))
     lengths = tuple(map(operator.index, splits))
     if len(lengths) != size or min(lengths) < 0 or sum(lengths) != length:
         raise ValueError(
-            f"splits must be {size} lengths, one for each rank, that add up to {length}, "
+            f"{name} must be {size} lengths, one for each rank, that add up to {length}, "
             f"but is {list(lengths)}"
         )
     return lengths

@@ -7,7 +7,7 @@ steps, from which `gather`, `reduce`, `all_reduce` and `ring` build exchanges.
 from fp8comm.exchange.all_reduce import Part, all_reduce
 from fp8comm.exchange.columns import Columns
 from fp8comm.exchange.exchange import Exchange, Traffic, profiled, take
-from fp8comm.exchange.gather import all_gather, all_to_all, broadcast, send_recv
+from fp8comm.exchange.gather import all_gather, all_to_all, broadcast, carried, send_recv
 from fp8comm.exchange.message import (
     Message,
     Piece,

@@ -1,5 +1,6 @@
 """An exchange: one rank's side of a collective, prepared once and run any number of times."""
 
+import bisect
 import contextlib
 import dataclasses
 import functools
@@ -95,6 +96,11 @@ class Exchange:
         """Whether the piece at this position of every message is quantized."""
         return not self.stages[0].slots[0].message.pieces[position].descriptor.format.is_exact
 
+    def position_at(self, stage: int, offset: int) -> int:
+        """Which piece of a message lies at this byte of a stage, if each piece is in one run."""
+        places = self._places[stage]
+        return places[bisect.bisect(places, (offset + 1,)) - 1][1]
+
     def residual_places(self, position: int) -> list[slice]:
         """The parts of the residual that line up with one piece of every message."""
         places, base = [], 0
@@ -115,6 +121,18 @@ class Exchange:
         transfers = [step.transfer for step in self.steps if isinstance(step, Post)]
         spans = sum(len(chunk) for each in transfers for chunk in (*each.sends, *each.receives))
         return tables + 160 * spans + 200 * len(self.steps)
+
+    @functools.cached_property
+    def _places(self) -> list[list[tuple[int, int]]]:
+        return [
+            sorted(
+                (shift + piece.offset, position)
+                for message, shift, _ in stage.slots
+                for position, piece in enumerate(message.pieces)
+                if piece.descriptor.plain_bytes
+            )
+            for stage in self.stages
+        ]
 
     @functools.cached_property
     def _starting(self) -> list[Step]:

@@ -117,6 +117,17 @@ def send_recv(
     )
 
 
+def carried(network: Network, peer: int, message: Message) -> Exchange:
+    """A message that the caller moves: `start` packs it for `peer`, and `finish` decodes it."""
+    slots = [Slot(message)]
+    steps, packs = tables.packing(slots, 0)
+    steps += transfers.interleaved(packs, tables.unpacking(slots, 0))
+    sends = [(peer, slots[0])]
+    traffic = transfers.sent(network, transfers.transfer(network, Pattern.ONE_WAY, sends, []))
+    traffic = traffic.plus(transfers.unquantized(network, sends))
+    return Exchange(message.nbytes, steps, traffic, tables.stages(slots))
+
+
 def _spread(network: Network, slots: Sequence[Slot]) -> tuple[Transfer, Transfer | None]:
     """Point to point: a message enters each other node once, and is relayed there unchanged."""
     rank, nodes, home = network.rank, network.topology, network.node

@@ -1,12 +1,12 @@
 """The steps that exchanges are made of. Each is plain data, with the one thing that it does."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from fp8comm.kernels import NO_OPTIONS, Packed, PackOptions, Table
+from fp8comm.kernels import NO_OPTIONS, Packed, PackOptions, Table, measure
 from fp8comm.storage import QuantizedTensorStorage
 from fp8comm.transport import Transfer
 from fp8comm.wire import Descriptor
@@ -47,7 +47,10 @@ class Run:
         outputs: Outputs = (),
         options: Sequence[PackOptions] = (),
         views: Sequence[View] = (),
+        measured: Callable[[int, int, torch.Tensor], None] | None = None,
     ) -> None:
+        self.measured = measured
+        """Is given the stage, the offset and the `kernels.squares` of all that is quantized."""
         self.kernels, self.via, self.buffer, self.options = kernels, via, buffer, options
         self.packed = tuple.__new__(Packed, (buffer, buffer, buffer))  # Spares a Python call.
         self.tensors: list[Any] = [*inputs]
@@ -85,7 +88,12 @@ class Pack(Launch):
     """The index of the stage whose rounding, scale and residual it uses."""
 
     def run(self, run: Run) -> None:
-        run.kernels.pack(self.table, run.tensors[self.tensor], run.packed, run.options[self.stage])
+        arguments = self.table, run.tensors[self.tensor], run.packed, run.options[self.stage]
+        if run.measured is None or self.table.format.is_exact:
+            run.kernels.pack(*arguments)
+        else:
+            for offset, squares in measure(run.kernels.pack, *arguments):
+                run.measured(self.stage, offset, squares)
 
 
 class Amax(Pack):

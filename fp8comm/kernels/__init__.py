@@ -12,7 +12,7 @@ import torch
 from fp8comm.kernels import arithmetic, checks, native, reference
 from fp8comm.kernels.checks import check_buffer
 from fp8comm.kernels.memory import empty
-from fp8comm.kernels.reference import squared_error
+from fp8comm.kernels.reference import measure, squares
 from fp8comm.kernels.table import (
     NO_OPTIONS,
     OWN,

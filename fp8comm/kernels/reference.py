@@ -1,6 +1,6 @@
 """The kernels in plain PyTorch, for any device: walks a table and applies `arithmetic`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -50,14 +50,23 @@ def reduce(
 
 
 @torch.no_grad()
-def squared_error(table: Table, x: Plain, packed: Messages) -> torch.Tensor:
-    """The sums of squares of what packing lost and of the values, over the finite ones."""
-    squares = []
-    for cell in _cells(table, x, packed):
-        values = cell.values().double()
-        lost = values - cell.decode(torch.float32)
-        squares.append(arithmetic.zero_nonfinite(torch.stack((lost, values))).square().sum((1, 2)))
-    return sum(squares[1:], start=squares[0])
+def measure(
+    pack: Callable[..., None], table: Table, x: Plain, packed: Messages, options: PackOptions
+) -> list[tuple[int, torch.Tensor]]:
+    """Call a backend's `pack`. Returns each part's offset in `x`, and its `squares`."""
+    cells = list(_cells(table, x, packed))
+    sources = [cell.source(options) for cell in cells]  # Packing overwrites the residual.
+    pack(table, x, packed, options)
+    return [
+        (cell.segment.tensor_offset + cell.peer.tensor_offset, squares(x, cell.decode(x.dtype)))
+        for cell, x in zip(cells, sources, strict=True)
+    ]
+
+
+def squares(true: torch.Tensor, decoded: torch.Tensor) -> torch.Tensor:
+    """The sums of squares of the error and of the true values, over the finite ones."""
+    both = arithmetic.zero_nonfinite(torch.stack((true.float() - decoded, true.float())))
+    return torch.linalg.vector_norm(both.view(2, true.numel()), dim=1, dtype=torch.float64).square()
 
 
 class _Cell:

@@ -8,7 +8,7 @@ from fp8comm import _text
 from fp8comm.formats import Format, FormatLike, get_format
 from fp8comm.overlap import entries, loading
 from fp8comm.overlap.entries import BULK, COLUMN_LAYERS, GATHER, METHODS, PIPELINE, RING, Entry
-from fp8comm.runtime import Counters
+from fp8comm.runtime import Counters, Meter
 from fp8comm.storage import StochasticRounding
 
 SECTIONS = ("ub_tp_comm_overlap_cfg", "tp_comm_overlap_cfg")
@@ -25,6 +25,7 @@ class Route(NamedTuple):
     num_splits: int | None = None
     counters: tuple[Counters, ...] = ()
     rounding: StochasticRounding | None = None
+    meter: Meter | None = None
 
     def __str__(self) -> str:
         splits = self.num_splits and f"in {self.num_splits}"

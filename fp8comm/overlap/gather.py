@@ -77,7 +77,8 @@ def all_gather(
     build = _BUILDERS[is_ring, not isinstance(x, torch.Tensor)]
     gather = jobs.exchange(build, shards, split.dim)
     buffer = jobs.buffer(build, shards[0], gather.nbytes, is_ring)
-    job = Job(jobs.queue, gather, [source], [out], buffer, Recipe(None, route.rounding))
+    recipe = Recipe(None, route.rounding)
+    job = Job(jobs.queue, gather, [source], [out], buffer, recipe, meter=route.meter)
     runtime.record(gather.traffic, route.counters)
     if is_ring and not job.is_shape_only:
         gathering: Gathering = (ring := _Ring(out, shards, split, jobs, job.begin(buffer)))

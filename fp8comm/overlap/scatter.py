@@ -59,7 +59,9 @@ def reduce(jobs: Jobs, product: Product, split: Split | None, route: Route) -> t
     split = Split.like_shard(flat.shape, 0, jobs.comm.size)
     sums = reduce_scatter(jobs, flat, split, route)
     # A bulk gather reads its input inside its job, which follows those that write the sums.
-    all_gather(jobs, sums, split, route._replace(method=route.method and BULK), matrix(out))
+    meter = route.meter and route.meter._replace(stage=1)
+    again = route._replace(method=route.method and BULK, meter=meter)
+    all_gather(jobs, sums, split, again, matrix(out))
     return out
 
 
@@ -83,7 +85,7 @@ def _pipeline(
         tokens = functools.partial(_joined, regions, dim)
         partial = (product if count == 1 else product.select(tokens)).compute()
         sums = parts[jobs.comm.rank].region(index).of(out)
-        job = Job(jobs.queue, scatter, [partial], [sums], buffer, recipe)
+        job = Job(jobs.queue, scatter, [partial], [sums], buffer, recipe, meter=route.meter)
         jobs.submit(job, route.method is not None and not job.is_shape_only)
     return functools.reduce(Traffic.plus, (each.traffic for each in scatters))
 
@@ -98,9 +100,8 @@ def _ring(jobs: Jobs, product: Product, split: Split, route: Route, out: torch.T
     sizes = [math.prod(shard.shape) for shard in shards]
     memory = product.new_empty([max(sizes)])
     pieces = [memory[:size].view(shard.shape) for size, shard in zip(sizes, shards, strict=True)]
-    job = Job(
-        jobs.queue, ring, pieces[rank:] + pieces[:rank], [out], buffer, Recipe(None, route.rounding)
-    )
+    inputs, recipe = pieces[rank:] + pieces[:rank], Recipe(None, route.rounding)
+    job = Job(jobs.queue, ring, inputs, [out], buffer, recipe, meter=route.meter)
     if job.is_shape_only:
         return ring.traffic
     run, steps = job.begin(buffer), iter(ring.steps)

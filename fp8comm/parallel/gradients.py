@@ -11,7 +11,7 @@ from fp8comm.exchange import Exchange, Input
 from fp8comm.formats import Format, FormatLike, check_takes_rounding
 from fp8comm.parallel.registration import Settings
 from fp8comm.parallel.selection import spelled
-from fp8comm.runtime import ErrorFeedback, Job, Queue, Residual, Residuals
+from fp8comm.runtime import ErrorFeedback, Job, Meter, Queue, Residual, Residuals
 from fp8comm.storage import Recipe, StochasticRounding
 
 _CPU = torch.device("cpu")
@@ -79,14 +79,17 @@ class Gradients:
         self,
         queue: Queue,
         exchange: Exchange,
-        names: tuple[str, ...],
+        meter: Meter,
         x: Input,
         out: torch.Tensor,
         buffer: torch.Tensor | None = None,
     ) -> Job:
-        """The reduction of `x`, which holds the gradients of `names`."""
+        """The reduction of `x`, which holds the gradients that `meter` names."""
+        names = tuple(meter.names)
         feedback = self.residuals.step(names, exchange, out.device) if self.residuals else None
-        return Job(queue, exchange, [x], [out], buffer, self._recipe, feedback, out is x)
+        return Job(
+            queue, exchange, [x], [out], buffer, self._recipe, feedback, out is x, None, meter
+        )
 
     def residual_bytes(self, alone: Exchange) -> int:
         itemsize = self.residuals.dtype.itemsize if self.residuals else 0

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from fp8comm import _text
 from fp8comm.formats import Format
-from fp8comm.runtime import Counters, compared
+from fp8comm.runtime import Counters, Errors, compared
 
 _STATE_VERSION = 1
 
@@ -40,7 +40,7 @@ class Hooks:
         world = dist.group.WORLD or group
         rank, self._world_size = (world.rank(), world.size()) if world else (0, 1)
         self._key = f"rank_{rank}_of_{self._world_size}"
-        self.counters = Counters()
+        self.counters, self._errors = Counters(), Errors()
         self._suspensions = 0  # Not thread-local: CUDA's backward runs on another thread.
         self._removed = False
 
@@ -56,15 +56,35 @@ class Hooks:
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
         """Communicate unquantized inside the block. Residuals and rounding counters stand still."""
-        self._suspensions += 1
         try:
-            if self._suspensions == 1 and not self._removed:
-                self._switched()
+            self._suspend()
             yield
         finally:
             self._suspensions -= 1
             if self.active:
                 self._switched()
+
+    @contextlib.contextmanager
+    def measuring(self) -> Iterator[None]:
+        """Measure `errors()` anew inside the block. It is slow, and changes no value.
+
+        Nothing more is sent, so one rank may do this alone.
+        """
+        with self._errors.measuring():
+            yield
+
+    def errors(self) -> dict[tuple[str, str], float]:
+        """The relative error of what this rank sent in the last `measuring()` block.
+
+        The keys are a row's name and side. A row that travels exactly has 0, and a quantized one
+        that sent nothing is left out. The dict is empty if nothing quantized was sent.
+        """
+        measured = self._errors.relative()
+        return {
+            key: measured.get(key, 0.0)
+            for row in (self.rows() if measured else ())
+            if (key := (row.name, row.side)) in measured or not row.format or row.format.is_exact
+        }
 
     def refresh(self) -> None:
         """With weight differences, make the next gather exact. All ranks call it.
@@ -110,11 +130,16 @@ class Hooks:
         self._load({name: value for name, value in mine.items() if name != "version"})
 
     def __str__(self) -> str:
-        return _table(self._subject, self.rows())
+        return _table(self._subject, self.rows(), self.errors())
 
     def __repr__(self) -> str:
         status = "removed" if self._removed else "active" if self.active else "suspended"
         return f"<{type(self).__name__}, {status}: {self.counters}>"
+
+    def _suspend(self) -> None:
+        self._suspensions += 1
+        if self._suspensions == 1 and not self._removed:
+            self._switched()
 
     def _switched(self) -> None:
         """Called when `active` has changed."""
@@ -130,7 +155,7 @@ class Hooks:
             raise ValueError(f"these hooks keep no state, but were given {', '.join(state)}")
 
 
-def _table(subject: str, rows: Sequence[Row]) -> str:
+def _table(subject: str, rows: Sequence[Row], errors: Mapping[tuple[str, str], float]) -> str:
     """One line for each name, with the sides next to each other, and a line of totals."""
     sides = list(dict.fromkeys(row.side for row in rows))
     has_residuals = any(row.residual_bytes for row in rows)
@@ -150,10 +175,14 @@ def _table(subject: str, rows: Sequence[Row]) -> str:
                 label = str(found[0].format or "stock") if found else ""
             sizes = [_text.size(plain), _text.size(sent)] if plain else ["-", "-"]
             cells += [label, *sizes]
+            if errors:
+                error = None if is_total else errors.get((name, side))
+                cells.append("-" if error is None else f"{error:.2%}")
         residual = sum(row.residual_bytes for row in members)
         return [*cells, _text.size(residual)] if has_residuals else cells
 
-    header = [subject, *(title for side in sides for title in (side, "before", "after"))]
+    titles = ["before", "after", "error"] if errors else ["before", "after"]
+    header = [subject, *(title for side in sides for title in (side, *titles))]
     lines = [line(name, members) for name, members in by_name.items()]
     keeps_weights = any(row.residual_bytes for row in rows if row.side == "weights")
     header += ["memory" if keeps_weights else "residual"] * has_residuals

@@ -25,11 +25,23 @@ class Named:
 
     names: tuple[str, ...]
     parameter: nn.Parameter
-    is_embedding: bool
+    owners: Sequence[nn.Module]
+
+    @property
+    def is_embedding(self) -> bool:
+        return any(isinstance(each, nn.Embedding | nn.EmbeddingBag) for each in self.owners)
 
     @property
     def name(self) -> str:
         return self.names[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class Sparing:
+    """In place of `overrides`: those, and more names that are exact unless overridden."""
+
+    names: frozenset[str]
+    overrides: Overrides | None
 
 
 class Names:
@@ -57,15 +69,27 @@ class Names:
                 f"{type(module).__name__}.{attribute} is sharded together with this module but "
                 "lies outside it; register a module that holds the whole unit"
             )
-        is_embedding = any(isinstance(each, nn.Embedding | nn.EmbeddingBag) for each, _ in owners)
-        return Named(tuple(dict.fromkeys(names)), parameter, is_embedding)
+        return Named(tuple(dict.fromkeys(names)), parameter, [module for module, _ in owners])
+
+    def all_of(self, model: nn.Module) -> list[Named]:
+        owners: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}
+        for module in model.modules():
+            for attribute, each in module.named_parameters(recurse=False, remove_duplicate=False):
+                owners.setdefault(each, []).append((module, attribute))
+        return [self.of(parameter, held) for parameter, held in owners.items()]
 
 
 def select(
-    parameters: Sequence[Named], side: str, default: FormatLike | None, overrides: Overrides | None
+    parameters: Sequence[Named],
+    side: str,
+    default: FormatLike | None,
+    overrides: Overrides | Sparing | None,
 ) -> dict[Named, Format]:
     """Each parameter's format on the side "weights" or "grads"; nothing if that side is stock."""
     option = f"{side.removesuffix('s')}_overrides"
+    spared = frozenset[str]()
+    if isinstance(overrides, Sparing):
+        spared, overrides = overrides.names, overrides.overrides
     if default is None:
         if overrides is not None:
             raise ValueError(
@@ -80,7 +104,8 @@ def select(
 
     def by_default(each: Named) -> Format:
         is_vector = sum(size > 1 for size in each.parameter.shape) <= 1
-        return exact_like(fmt) if is_vector or (side == "weights" and each.is_embedding) else fmt
+        is_spared = (side == "weights" and each.is_embedding) or not spared.isdisjoint(each.names)
+        return exact_like(fmt) if is_vector or is_spared else fmt
 
     return {each: chosen.get(each) or by_default(each) for each in parameters}
 

@@ -123,7 +123,8 @@ def communicator(group: dist.ProcessGroup | None) -> Communicator:
     group = process_group(group)
     found = _communicators.get(group)
     if found is None:
-        found = _communicators[group] = Communicator(group)
+        inner = getattr(group, "_fp8comm_inner", None)  # A `QuantizedGroup` has one.
+        found = _communicators[group] = communicator(inner) if inner else Communicator(group)
     return found
 
 

@@ -4,13 +4,11 @@ import contextlib
 import dataclasses
 import math
 import threading
-import types
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 
-from fp8comm import _text, kernels
+from fp8comm import _text
 from fp8comm.exchange import Traffic
 
 
@@ -45,7 +43,10 @@ class Counters:
 
     @property
     def relative_error(self) -> float | None:
-        """‖sent − original‖ / ‖original‖ over what was quantized under `count(error=True)`."""
+        """‖sent − original‖ / ‖original‖ over what was quantized under `count(error=True)`.
+
+        With error feedback, the original includes the residual.
+        """
         if self._squares is None:
             return None
         error, original = self._squares.tolist()
@@ -118,18 +119,10 @@ def record_stock(nbytes: int, also: Sequence[Counters] = ()) -> None:
             each.stock_bytes += nbytes
 
 
-def measured(backend: Any) -> Any:
-    """A backend of the kernels whose `pack` also adds what it loses to those `measuring`."""
-
-    def pack(table: kernels.Table, x: torch.Tensor, packed: kernels.Packed, options: Any) -> None:
-        backend.pack(table, x, packed, options)
-        if not table.format.is_exact:
-            squares = kernels.squared_error(table, x, packed).cpu()
-            with _lock:
-                for each in measuring:
-                    each._squares = squares if each._squares is None else each._squares + squares
-
-    return types.SimpleNamespace(**vars(backend) | {"pack": pack})
+def record_error(squares: torch.Tensor, blocks: Sequence[Counters]) -> None:
+    with _lock:
+        for each in blocks:
+            each._squares = squares if each._squares is None else each._squares + squares
 
 
 def compared(sent: int, plain: int) -> str:

@@ -9,8 +9,9 @@ from fp8comm import _torch_private, kernels
 from fp8comm._streams import StreamGuard
 from fp8comm.exchange import Exchange, Input, Run, profiled, take
 from fp8comm.kernels import NO_OPTIONS, PackOptions
-from fp8comm.runtime import counting
+from fp8comm.runtime import counting, errors
 from fp8comm.runtime.counting import Counters
+from fp8comm.runtime.errors import Meter
 from fp8comm.runtime.feedback import FeedbackStep
 from fp8comm.runtime.queues import Queue
 from fp8comm.storage import QuantizedTensorStorage, Recipe
@@ -26,6 +27,7 @@ class Job:
         buffer: By default, scratch memory of the transport's.
         in_place: Whether `outs` may share memory with the inputs, which must outlast a failure.
         guard: Orders the streams that use `buffer` and `outs`, where the caller cannot.
+        meter: Takes the error of what is quantized, while that is being measured.
     """
 
     def __init__(
@@ -39,7 +41,9 @@ class Job:
         feedback: FeedbackStep | None = None,
         in_place: bool = False,
         guard: StreamGuard | None = None,
+        meter: Meter | None = None,
     ) -> None:
+        self._measured = errors.listener(exchange, meter) if meter or counting.measuring else None
         self.queue, self._exchange, self._inputs, self._buffer = queue, exchange, inputs, buffer
         self._scale, self._feedback, self._guard = recipe.scale, feedback, guard
         self._in_place, self._outs, self._written = in_place, outs, [*outs]
@@ -106,10 +110,10 @@ class Job:
         for each in options:
             for name, tensor in () if each is NO_OPTIONS else each._asdict().items():
                 kernels.check_buffer(name, tensor, tensor is not None, buffer.device)
-        if counting.measuring:
-            backend = counting.measured(backend)
         via, views = self.queue.transport, self._exchange.views
-        return Run(via, buffer, backend, self._inputs, self._written, options, views)
+        return Run(
+            via, buffer, backend, self._inputs, self._written, options, views, self._measured
+        )
 
     def _run(self, run: Run) -> None:
         if self._outs and not self._in_place:

@@ -18,7 +18,7 @@ from fp8comm.formats import Format
 from fp8comm.parallel.gradients import Gradients, Lossy
 from fp8comm.parallel.handle import Hooks, Row
 from fp8comm.parallel.selection import Named, all_reduce_bytes, replicated
-from fp8comm.runtime import Communicator, communicator, record_stock
+from fp8comm.runtime import Communicator, Meter, communicator, record_stock
 
 
 class HookState:
@@ -111,7 +111,8 @@ class DDPHooks(Hooks):
         queue = self._comm.queue(flat.device)
         # The first step's bucket holds the whole model: too much to keep as scratch memory.
         buffer = queue.transport.allocate(average.nbytes) if is_new else None
-        job = self._gradients.job(queue, average, names, flat, flat, buffer)
+        meter = Meter(self._errors, "grads", names)
+        job = self._gradients.job(queue, average, meter, flat, flat, buffer)
         done = job.submit("ddp_all_reduce", None, True, [self.counters]).work().get_future()
         return done.then(lambda future: future.value()[0])
 

@@ -100,17 +100,12 @@ def _unwrap(model: nn.Module) -> tuple[DistributedDataParallel, nn.Module]:
 
 def _parameters(model: nn.Module, reduced: set[Any]) -> tuple[list[Named], set[Named]]:
     """The parameters that DDP may reduce, and those whose gradients the kernels cannot take."""
-    owners: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}
-    for module in model.modules():
-        for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            # One that is frozen now may have been given a bucket before.
-            if parameter in reduced or not parameter.requires_grad:
-                owners.setdefault(parameter, []).append((module, attribute))
-    names = Names(model)
-    parameters = [names.of(parameter, held) for parameter, held in owners.items()]
+    every = Names(model).all_of(model)
+    # One that is frozen now may have been given a bucket before.
+    parameters = [e for e in every if e.parameter in reduced or not e.parameter.requires_grad]
     return parameters, {
         each
         for each in parameters
         if each.parameter.dtype not in DTYPES
-        or (each.is_embedding and any(getattr(m, "sparse", 0) for m, _ in owners[each.parameter]))
+        or (each.is_embedding and any(getattr(m, "sparse", 0) for m in each.owners))
     }

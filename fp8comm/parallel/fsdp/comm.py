@@ -21,7 +21,7 @@ from fp8comm.parallel.fsdp.buffers import Buffer, StandIn
 from fp8comm.parallel.gradients import Gradients
 from fp8comm.parallel.handle import Hooks
 from fp8comm.parallel.selection import describe
-from fp8comm.runtime import Communicator, communicator, record_stock
+from fp8comm.runtime import Communicator, Meter, communicator, record_stock
 from fp8comm.wire import Descriptor
 
 _EXCHANGES_KEPT = 32
@@ -90,6 +90,9 @@ class Comm:
         if self.quantizes and _torch_private.is_real(torch.empty(0, device=device)):
             return StandIn(kind(math.prod(size), dtype, device, allocate), size)
         return self.stock.allocate(size, dtype=dtype, device=device)
+
+    def _meter(self, names: Sequence[str]) -> Meter:
+        return Meter(self.hooks._errors, self.side, names)
 
     def _ring_bytes(self, shard_bytes: int, ranks: int) -> int:
         return shard_bytes * (ranks - 1)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.hooks import RemovableHandle
 
-from fp8comm import _streams
+from fp8comm import _streams, kernels
 from fp8comm.exchange import Traffic
 from fp8comm.parallel.fsdp.buffers import deferred, real
 from fp8comm.parallel.fsdp.comm import check_size
@@ -157,6 +157,10 @@ class DifferenceGather(AllGather):
             decode(outs)
             for position, (out, copy) in enumerate(zip(outs, self._copies, strict=True)):
                 copy.copy_(out.add_(copy) if position in differences else out)
+            # What matters is how far the copy is from the weights, and not the difference's error.
+            for position, true in self._last_sent.items() if self.hooks._errors.is_on else ():
+                squares = kernels.squares(true, self._copies[position][comm.rank])
+                self.hooks._errors.add(self.names[position], self.side, squares.cpu())
 
         self._arriving = arrive
         self._acquire()

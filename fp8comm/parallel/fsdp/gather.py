@@ -14,7 +14,7 @@ from fp8comm.exchange import Columns, Exchange, Run
 from fp8comm.parallel.fsdp.buffers import GatherBuffer, deferred, real
 from fp8comm.parallel.fsdp.comm import Comm, check_size, flat_rows
 from fp8comm.parallel.selection import exact_like
-from fp8comm.runtime import Communicator, Job, communicator
+from fp8comm.runtime import Communicator, Job, Meter, communicator
 from fp8comm.wire import Descriptor
 
 
@@ -42,11 +42,12 @@ class AllGather(Comm):
         self, comm: Communicator, x: torch.Tensor, out: torch.Tensor, async_op: bool
     ) -> dist.Work | None:
         lay_out = functools.partial(self._exchange, comm, self.unit.is_resharded, x.dtype, x.nbytes)
-        buffer = deferred(out)
+        # Decoded weights that are gathered again lose nothing more.
+        buffer, meter = deferred(out), None if self.unit.is_resharded else self._meter(self.names)
         if buffer is not None and buffer is deferred(x):
-            handle, buffer.decode, _ = self._start(comm, lay_out, buffer.tensors, async_op)
+            handle, buffer.decode, _ = self._start(comm, lay_out, buffer.tensors, async_op, meter)
         else:
-            job = Job(comm.queue(x.device), lay_out(False), [real(x)], [real(out)])
+            job = Job(comm.queue(x.device), lay_out(False), [real(x)], [real(out)], meter=meter)
             handle = self._submit(job, async_op)
         return handle and handle.work()
 
@@ -56,11 +57,12 @@ class AllGather(Comm):
         lay_out: Callable[[bool], Exchange],
         shards: list[torch.Tensor],
         async_op: bool,
+        meter: Meter | None = None,
     ) -> tuple[Any, Callable[[Any], None], torch.Tensor]:
         """Sends `shards`. Returns the handle, a function that decodes, and the buffer it reads."""
         queue = comm.queue(shards[0].device)
         arrived = queue.transport.allocate(lay_out(True).nbytes)
-        job = Job(queue, lay_out(True), [shards], buffer=arrived)
+        job = Job(queue, lay_out(True), [shards], buffer=arrived, meter=meter)
         handle, is_shape_only = self._submit(job, async_op), job.is_shape_only
 
         def decode(outs: Any) -> None:

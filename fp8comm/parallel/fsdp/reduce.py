@@ -50,7 +50,7 @@ class _Reduction(Comm):
     def _reduce(self, call: _Call, x: Input, out: torch.Tensor) -> None:
         reduce = self._exchange(call, out.nbytes)
         names = tuple(self.names[position] for position in call.positions)
-        job = self.gradients.job(call.comm.queue(out.device), reduce, names, x, out)
+        job = self.gradients.job(call.comm.queue(out.device), reduce, self._meter(names), x, out)
         # FSDP never waits for it, so it must be complete, or on FSDP's stream, on return.
         job.submit(self.operation, None, False, [self.hooks.counters])
 

@@ -22,7 +22,7 @@ from fp8comm.formats import FormatLike, check_dtype, get_format
 from fp8comm.overlap import BULK, Channel, Jobs, OverlapConfig, Route, Routes, Split, Userbuffers
 from fp8comm.parallel.gradients import Gradients
 from fp8comm.parallel.handle import Hooks
-from fp8comm.runtime import Agreeing, Call, Counters, MismatchError, communicator
+from fp8comm.runtime import Agreeing, Call, Counters, Meter, MismatchError, communicator
 from fp8comm.storage import StochasticRounding
 from fp8comm.wire import Descriptor
 
@@ -30,6 +30,9 @@ Overlap = OverlapConfig | Mapping[str, Any] | str | os.PathLike[str] | None
 Reference = tuple[Tensor, Tensor, str, str]
 """A `Communication` in terms that a graph can hold: its key, the key for gathering its output, the
 format in which a sharded input is saved ("" for as it is), and that input's `kind` for `agree`."""
+
+SIDES = ("activations", "grads", "wgrad")
+"""What the table of `register_tp` calls a module's routes."""
 
 _by_id = weakref.WeakValueDictionary[int, "Communication"]()
 
@@ -68,14 +71,19 @@ class Options:
 class Communication:
     """One module's routes, counters and topology."""
 
-    def __init__(self, mesh: DeviceMesh, options: Options, style: object) -> None:
+    def __init__(self, mesh: DeviceMesh, options: Options, style: object, name: str = "") -> None:
         self.mesh, self.options, self.style = mesh, options, type(style).__name__
         is_column = not isinstance(style, RowwiseParallel)
         routes = Routes.without_overlap(is_column, *options.formats)
         if isinstance(options.overlap, OverlapConfig) and options.layer:
             routes = options.overlap._routes(options.layer, *options.formats)
-        totals = (options.hooks.counters,) if options.hooks else ()
-        ahead, back, wgrad = (each._replace(counters=(Counters(), *totals)) for each in routes)
+        hooks = options.hooks
+        totals = (hooks.counters,) if hooks else ()
+        meters = (Meter(hooks._errors, side, [name]) if hooks else None for side in SIDES)
+        ahead, back, wgrad = (
+            each._replace(counters=(Counters(), *totals), meter=meter)
+            for each, meter in zip(routes, meters, strict=True)
+        )
         # For its weight gradient, a column layer gathers its input, and a row layer a gradient.
         wgrad = wgrad._replace(rounding=None if is_column else options.rounding)
         self.routes = Routes(ahead, back._replace(rounding=options.rounding), wgrad)

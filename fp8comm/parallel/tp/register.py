@@ -16,7 +16,7 @@ from fp8comm.parallel import registration
 from fp8comm.parallel.handle import Hooks, Row
 from fp8comm.parallel.selection import Names
 from fp8comm.parallel.tp import hugging_face, styles
-from fp8comm.parallel.tp.communication import Communication, Options, Overlap
+from fp8comm.parallel.tp.communication import SIDES, Communication, Options, Overlap
 from fp8comm.runtime import communicator
 from fp8comm.storage import StochasticRounding
 
@@ -64,7 +64,7 @@ class TensorParallelHooks(Hooks):
             if each is None:
                 rows += [Row(name, side, None) for side in ("activations", "grads")]
                 continue
-            for side, route in zip(("activations", "grads", "wgrad"), each.routes, strict=True):
+            for side, route in zip(SIDES, each.routes, strict=True):
                 sent = route.counters[0]
                 sizes = (sent.stock_bytes + part for part in (sent.plain_bytes, sent.bytes_sent))
                 rows.append(Row(name, side, route.format, *sizes))
@@ -179,8 +179,9 @@ def _match(model: nn.Module, mesh: Any, plan: Any, options: Options, layers: Any
                 styles.check_layer(layer, style)
                 own = dataclasses.replace(options, layer=layer, exact_logits=True)
                 unused -= set(patterns)
-        communication = Communication(mesh, own, style) if own else None
-        matches.append(_Match(name or type(model).__name__, module, style, communication))
+        name = name or type(model).__name__
+        communication = Communication(mesh, own, style, name) if own else None
+        matches.append(_Match(name, module, style, communication))
     if not any(each.communication for each in matches):
         raise ValueError(
             "the plan gives no nn.Linear a ColwiseParallel or RowwiseParallel, so nothing would "

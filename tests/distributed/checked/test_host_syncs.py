@@ -62,6 +62,33 @@ def test_send_recv_does_not_drain_the_callers_stream(rank, size):
     assert drains(lambda: fp8comm.send_recv(values(), after, before, "mxfp8")) == [False]
 
 
+def test_expert_dispatch_never_waits(rank, size):
+    def step():
+        x = values((sum(range(size)), 64)).requires_grad_()
+        y = fp8comm.functional.all_to_all(x, "nvfp4", [rank] * size, [*range(size)])
+        fp8comm.functional.all_reduce(y.sum(0), "nvfp4").sum().backward()
+
+    assert drains(step) == []
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+def test_a_quantized_group_never_waits(async_op):
+    group = fp8comm.QuantizedGroup(all_reduce="nvfp4", all_to_all="mxfp8", min_bytes=64)
+
+    def step():
+        options = {"group": group, "async_op": async_op}
+        works = [
+            torch.distributed.all_reduce(values(), **options),
+            torch.distributed.all_to_all_single(values(), values(), **options),
+            torch.distributed.all_reduce(values(()), **options),
+        ]
+        for work in works * async_op:
+            work.wait()
+
+    assert drains(step) == []
+    assert group.counters.calls == 2
+
+
 @pytest.mark.parametrize("wrap", ["fsdp", "ddp"])
 def test_a_training_step_never_waits(wrap, device):
     options = {"error_feedback": True, "rounding": fp8comm.StochasticRounding()}

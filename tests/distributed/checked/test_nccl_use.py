@@ -37,6 +37,11 @@ def test_a_ring_of_send_recv_arrives_in_batches_with_its_neighbours(rank, size, 
     assert seen == [("batch", {after, before})] * 2
 
 
+def test_a_quantized_group_refuses_sends_that_torch_would_not_batch(rank, size):
+    with pytest.raises(RuntimeError, match=r"pass its \.inner group"):
+        dist.isend(values(), (rank + 1) % size, fp8comm.QuantizedGroup(all_reduce="mxfp8"))
+
+
 @pytest.mark.ranks(3)
 def test_the_two_level_sum_names_only_the_peers_of_each_hop(rank):
     plan = fp8comm.ReduceScatterPlan(values(), "mxfp8", ranks_per_node=2)

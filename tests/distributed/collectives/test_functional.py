@@ -35,6 +35,64 @@ def test_a_reduce_scatters_backward_is_a_gather(shape, dim, op, rank, size, devi
     assert_same(x.grad, oracle.gathered(grads, "mxfp4", dim) / (1 if op == "sum" else size))
 
 
+@pytest.mark.parametrize("op", ["sum", "avg"])
+def test_an_all_reduces_backward_is_an_all_reduce(op, rank, size, device, group):
+    inputs, grads = (oracle.everyone(size, (40, 9), seed=seed) for seed in (0, 1))
+    x = inputs[rank].to(device, copy=True).requires_grad_()
+    y = functional.all_reduce(x, "mxfp4", op, grads=E5M2, group=group)
+    y.backward(grads[rank].to(device))
+    assert_same(x, inputs[rank])
+    assert_same(y, oracle.reduced(inputs, "mxfp4", op))
+    assert_same(x.grad, oracle.reduced(grads, E5M2, op))
+
+
+@pytest.mark.parametrize("fmt", ["mxfp8", "nvfp4", "int4_hadamard"])
+@pytest.mark.parametrize(
+    "rows",
+    [lambda src, dst: 3, lambda src, dst: (2 * src + 3 * dst) % 4, lambda src, dst: 5 * (dst == 0)],
+    ids=["even", "uneven", "all to one"],
+)
+def test_an_all_to_alls_backward_returns_each_row(rows, fmt, rank, size, device, group):
+    def piece(src, dst, seed):
+        return oracle.values(src * size + dst, (rows(src, dst), 2, 70), seed=seed)
+
+    sent, received = ([piece(*pair, 0) for pair in pairs] for pairs in directions(rank, size))
+    returning, returned = ([piece(*pair, 1) for pair in pairs] for pairs in directions(rank, size))
+    splits = [len(each) for each in received], [len(each) for each in sent]
+    x = torch.cat(sent).to(device).requires_grad_()
+    y = functional.all_to_all(x, fmt, *splits * (rows(0, 0) != 3), grads=E5M2, group=group)
+    y.backward(torch.cat(returned).to(device))
+    assert_same(y, oracle.gathered(received, fmt))
+    assert_same(x.grad, oracle.gathered(returning, E5M2))
+
+
+def directions(rank, size):
+    return [(rank, peer) for peer in range(size)], [(peer, rank) for peer in range(size)]
+
+
+def experts(x, counts):
+    """Its sizes depend on data, as those of a mixture of experts do."""
+    received, sent = counts.tolist()
+    y = functional.all_to_all(x, "mxfp8", received, sent, grads=E5M2).relu()
+    return functional.all_reduce(functional.all_to_all(y, "fp8", sent, received), "mxfp8", "avg")
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_one_graph_dispatches_any_number_of_tokens(backend, rank, device):
+    torch.compiler.reset()
+    compiled = torch.compile(experts, fullgraph=True, backend=backend)
+    for step, table in enumerate([[[2, 4], [3, 3]], [[6, 0], [6, 0]], [[1, 5], [0, 6]]]):
+        counts, results = torch.tensor(table), []
+        for function in (compiled, experts):
+            x = oracle.values(rank, (6, 64), torch.float32).to(device).requires_grad_()
+            with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+                y = function(x, torch.stack((counts[:, rank], counts[rank])))
+            y.backward(oracle.values(rank, (6, 64), torch.float32, seed=1).to(device))
+            results.append(torch.stack((y, x.grad)))
+        assert_same(*results)
+
+
 def block(x, weight, length, group):
     whole = functional.all_gather(x, "mxfp8", grads=E5M2, length=length, group=group)
     return functional.reduce_scatter((whole @ weight).relu(), E5M2, grads="fp8", group=group) * 2
@@ -90,8 +148,14 @@ def test_one_compiled_graph_equals_eager(function, backend, device):
         (lambda x: functional.reduce_scatter(x, 8), "a name or a Format"),
         (lambda x: functional.reduce_scatter(x, "fp8", op="max"), "'sum' or 'avg'"),
         (lambda x: functional.reduce_scatter(x, "fp8", dim=2), "dim 2 is out of range"),
+        (lambda x: functional.all_reduce(x, "fp8", "max"), "'sum' or 'avg'"),
+        (lambda x: functional.all_reduce(x.long(), "fp8"), "int64"),
+        (lambda x: functional.all_to_all(x[:3], "fp8"), "3 rows do not split evenly"),
+        (lambda x: functional.all_to_all(x, "fp8", [2, 2], [2, 3]), "input_splits .* add up to 4"),
+        (lambda x: functional.all_to_all(x, "fp8", [3, 3], [2, 2]), "the 2 rows .* sends itself"),
+        (lambda x: functional.all_to_all(x, "fp8", torch.tensor([2, 2])), "use .tolist"),
     ],
-    ids=range(6),
+    ids=range(12),
 )
 def test_bad_input_is_refused_before_anything_is_sent(call, cause, device):
     with pytest.raises((TypeError, ValueError), match=cause):

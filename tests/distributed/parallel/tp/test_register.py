@@ -41,6 +41,21 @@ def test_the_table_names_formats_and_bytes(world, device):
     assert lines["norm1"][1] == "stock" and lines["mlp.fc1"][1] == "mxfp8"
 
 
+@pytest.mark.parametrize("overlap", ["off", "rings", "pipelines"])
+def test_measuring_gives_each_modules_errors(overlap, world, device):
+    model, formats = models.build(device), {"activations": "mxfp8", "grads": "nvfp4"}
+    plan, overlap = models.sequence_plan(), models.OVERLAPS[overlap]
+    hooks = fp8comm.register_tp(model, world, plan, overlap=overlap, **formats)
+    unmeasured = step(model, world, 16, Shard(1))
+    with hooks.measuring():
+        torch.testing.assert_close(step(model, world, 16, Shard(1)), unmeasured, rtol=0, atol=0)
+    errors = hooks.errors()
+    for name in ("attention", "attention.proj", "mlp.fc1", "mlp.fc2"):
+        # On Gaussian values these formats lose 2.7% and 9.5%.
+        assert errors[name, "activations"] == pytest.approx(0.027, rel=0.25)
+        assert errors[name, "grads"] == pytest.approx(0.095, rel=0.25)
+
+
 def test_a_stock_side_is_counted_apart(world, device):
     counted = {}
     for grads in ("exact", None):

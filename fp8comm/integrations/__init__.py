@@ -1,0 +1,1 @@
+"""Adapters for training frameworks. Only an adapter's own module imports its framework."""

@@ -1,0 +1,105 @@
+"""`register`: finds out how a model is parallelized, and quantizes all that it sends."""
+
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from fp8comm import _text, _torch_private
+from fp8comm._torch_private.fsdp import fsdp_units
+from fp8comm.formats import FormatLike
+from fp8comm.parallel import registration
+from fp8comm.parallel.ddp import register_ddp
+from fp8comm.parallel.fsdp import register_fsdp
+from fp8comm.parallel.handle import Hooks
+from fp8comm.parallel.routers import routers
+from fp8comm.parallel.selection import Overrides, Sparing
+from fp8comm.runtime import ErrorFeedback
+from fp8comm.storage import StochasticRounding
+
+_AS_GRADS = "grads"
+
+
+def register(
+    model: nn.Module,
+    *,
+    weights: FormatLike | None = "int8_hadamard",
+    grads: FormatLike | None = "int8_hadamard",
+    replicas: FormatLike | None = "grads",
+    weight_differences: bool = False,
+    weight_overrides: Overrides | None = None,
+    grad_overrides: Overrides | None = None,
+    error_feedback: bool | ErrorFeedback = False,
+    rounding: StochasticRounding | None = None,
+    ranks_per_node: int | None = None,
+) -> Hooks:
+    """Quantize all that FSDP2, HSDP, `replicate` or DDP sends for `model`. All its ranks call this.
+
+    Vectors, the weights of embeddings, and mixture-of-experts routers travel exactly unless an
+    override names them.
+
+    Args:
+        model: The parallel model, or a module that holds it, such as `torch.compile` returns.
+        weights: The format of FSDP's all-gather, or None for torch's own.
+        grads: The format of FSDP's reduce-scatter or DDP's all-reduce, or None for torch's own.
+        replicas: The format between the replicas of HSDP or of FSDP's `replicate`, or None for
+            torch's own. By default that of `grads`.
+        weight_differences, weight_overrides, grad_overrides: As for `register_fsdp`.
+        error_feedback, rounding, ranks_per_node: As for `register_fsdp`.
+
+    Returns:
+        The `Hooks`, which keep the residuals. Print them for a table of formats and bytes.
+
+    Raises:
+        ValueError: If the model is under neither FSDP2 nor DDP, or under both.
+        MismatchError: On every rank, if options or models differ, or one rank has a bad argument.
+    """
+    registration.check_model(model, "register")
+    units, replicated = fsdp_units(model), under_ddp(model)
+    if units and replicated:
+        raise ValueError(
+            f"this {type(model).__name__} has parts under both fully_shard and DDP; "
+            "register each by itself"
+        )
+    if not (units or replicated):
+        raise ValueError(
+            f"this {type(model).__name__} is under neither fully_shard nor DDP; call register "
+            "after those, on the module that they return"
+        )
+    spared = routers(replicated[0] if replicated else model)
+    options: dict[str, Any] = {"grads": grads, "grad_overrides": Sparing(spared, grad_overrides)}
+    options |= {"error_feedback": error_feedback, "rounding": rounding}
+    options["ranks_per_node"] = ranks_per_node
+    if replicated:
+        hooks = register_ddp(model, **options)
+        idle = {
+            "weights": weights not in ("int8_hadamard", None),
+            "replicas": replicas not in (_AS_GRADS, None),
+            "weight_differences": weight_differences,
+            "weight_overrides": weight_overrides is not None,
+        }
+        if given := ", ".join(f"{name}=" for name in idle if idle[name]):
+            _text.warn(f"register: DDP sends only gradients, in grads=, so it ignores {given}")
+        return hooks
+    if replicas == _AS_GRADS:
+        has_replicas = any(unit.replica_group and unit.replica_group.size() > 1 for unit in units)
+        replicas = grads if has_replicas else None
+    options |= {"weights": weights, "weight_overrides": Sparing(spared, weight_overrides)}
+    return register_fsdp(model, replicas=replicas, weight_differences=weight_differences, **options)
+
+
+def is_data_parallel(model: nn.Module) -> bool:
+    """Whether any part of it is under FSDP, in either version, or DDP."""
+    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+
+    is_sharded = any(isinstance(m, FSDPModule | FullyShardedDataParallel) for m in model.modules())
+    return is_sharded or bool(under_ddp(model))
+
+
+def under_ddp(model: nn.Module) -> list[nn.Module]:
+    """The modules in it whose gradients a DDP averages."""
+    return [
+        each.module if isinstance(each, DistributedDataParallel) else each
+        for each in model.modules()
+        if isinstance(each, DistributedDataParallel) or _torch_private.is_under_replicate(each)
+    ]

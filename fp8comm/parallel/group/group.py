@@ -1,0 +1,290 @@
+"""`QuantizedGroup`: decides which calls are quantized, from what all ranks know of them."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fp8comm import _streams, storage
+from fp8comm.collectives import parse_op, share_memory
+from fp8comm.exchange import Exchange, Scaling
+from fp8comm.formats import DTYPES, FormatLike, get_format
+from fp8comm.parallel import registration
+from fp8comm.parallel.group import flat
+from fp8comm.parallel.group.flat import Flat
+from fp8comm.parallel.group.passing import PassingGroup, Works, nbytes
+from fp8comm.parallel.selection import all_reduce_bytes, spelled
+from fp8comm.runtime import Handle, Job, communicator, resolved
+
+_OPERATION = "QuantizedGroup"
+_OLD_NAMES = {
+    "all_gather_single": "_allgather_base",
+    "all_gather_single_coalesced": "allgather_into_tensor_coalesced",
+    "all_to_all_single": "alltoall_base",
+    "reduce_scatter_single": "_reduce_scatter_base",
+    "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
+}
+_NAMES = {new: new if hasattr(dist.ProcessGroup, new) else old for new, old in _OLD_NAMES.items()}
+"""What this version of torch calls a method. 2.13 renamed them."""
+Tensors = Sequence[Tensor]
+
+
+class QuantizedGroup(PassingGroup):
+    """A process group over `group` whose large float collectives are quantized. All ranks build it.
+
+    Pass it wherever torch.distributed takes a group. All else passes through bit for bit: other
+    operations, small tensors, integers, float64, and reductions other than sums and averages.
+
+    Args:
+        group: The process group that moves the bytes; by default the world.
+        all_reduce, reduce_scatter, all_gather, all_to_all: That operation's format, or None to
+            leave it to torch.
+        min_bytes: A smaller tensor passes through. An all-to-all's piece is exact if it is smaller
+            than one rank's share of this.
+
+    Attributes:
+        inner: The group that it was built over.
+        counters: What this rank has sent; `stock_bytes` is what passed through.
+
+    Raises:
+        MismatchError: On every rank, if options differ or one rank has a bad argument.
+    """
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None = None,
+        *,
+        all_reduce: FormatLike | None = None,
+        reduce_scatter: FormatLike | None = None,
+        all_gather: FormatLike | None = None,
+        all_to_all: FormatLike | None = None,
+        min_bytes: int = 65536,
+    ) -> None:
+        comm = communicator(group)
+        given = {"all_reduce": all_reduce, "reduce_scatter": reduce_scatter}
+        given |= {"all_gather": all_gather, "all_to_all": all_to_all}
+        try:
+            if isinstance(group, QuantizedGroup):
+                raise TypeError("group is a QuantizedGroup already; pass its .inner")
+            if type(min_bytes) is not int or min_bytes < 0:
+                raise ValueError(f"min_bytes must be an integer of 0 or more, but is {min_bytes!r}")
+            settings = {name: spelled(fmt) for name, fmt in given.items()}
+        except Exception as error:
+            raise registration.refuse(_OPERATION, [comm], error) from error
+        (nodes,) = registration.agree(
+            _OPERATION, [comm], {**settings, "min_bytes": min_bytes}, [{}]
+        )
+        super().__init__(comm.group)
+        self._comm, self._nodes, self._min_bytes = comm, nodes, min_bytes
+        self._formats = {name: get_format(f) for name, f in given.items() if f and comm.size > 1}
+
+    def __repr__(self) -> str:
+        formats = "".join(f"{name}={fmt}, " for name, fmt in self._formats.items())
+        return f"QuantizedGroup({formats}min_bytes={self._min_bytes})"
+
+    def allreduce(self, tensors: Any, *args: Any, **kwargs: Any) -> dist.Work:
+        listed = [tensors] if isinstance(tensors, Tensor) else tensors
+        if len(listed) == 1 and self._takes("all_reduce", listed[0], listed[0], args, kwargs):
+            return self._quantize("all_reduce", listed, listed, args, kwargs)
+        sent = all_reduce_bytes(nbytes(listed), self._ranks)
+        return self._pass("allreduce", sent, tensors, *args, **kwargs)
+
+    def allreduce_coalesced(self, tensors: Tensors, *args: Any, **kwargs: Any) -> dist.Work:
+        def stock(_: Tensors, rest: Tensors) -> dist.Work:
+            sent = all_reduce_bytes(nbytes(rest), self._ranks)
+            return self._pass("allreduce_coalesced", sent, rest, *args, **kwargs)
+
+        return self._divide("all_reduce", tensors, tensors, stock, args, kwargs)
+
+    def all_gather_single(self, out: Tensor, x: Tensor, *args: Any, **kwargs: Any) -> dist.Work:
+        if self._takes("all_gather", out, x, args, kwargs):
+            return self._quantize("all_gather", [out], [x], args, kwargs)
+        sent = nbytes(x) * (self._ranks - 1)
+        return self._pass(_NAMES["all_gather_single"], sent, out, x, *args, **kwargs)
+
+    def all_gather_single_coalesced(
+        self, outs: Tensors, xs: Tensors, *args: Any, **kwargs: Any
+    ) -> dist.Work:
+        def stock(outs: Tensors, xs: Tensors) -> dist.Work:
+            method, sent = _NAMES["all_gather_single_coalesced"], nbytes(xs) * (self._ranks - 1)
+            return self._pass(method, sent, outs, xs, *args, **kwargs)
+
+        return self._divide("all_gather", outs, xs, stock, args, kwargs)
+
+    def allgather(self, outs: Any, xs: Any, *args: Any, **kwargs: Any) -> dist.Work:
+        if found := self._listed("all_gather", outs, xs):
+            pieces, x = found
+            layout = (Flat.of_list(pieces),)
+            return self._run("all_gather", flat.all_gather, (layout,), pieces, [x], args, kwargs)
+        return self._pass("allgather", nbytes(xs) * (self._ranks - 1), outs, xs, *args, **kwargs)
+
+    def reduce_scatter_single(self, out: Tensor, x: Tensor, *args: Any, **kwargs: Any) -> dist.Work:
+        if self._takes("reduce_scatter", out, x, args, kwargs):
+            return self._quantize("reduce_scatter", [out], [x], args, kwargs)
+        sent = nbytes(out) * (self._ranks - 1)
+        return self._pass(_NAMES["reduce_scatter_single"], sent, out, x, *args, **kwargs)
+
+    def reduce_scatter_single_coalesced(
+        self, outs: Tensors, xs: Tensors, *args: Any, **kwargs: Any
+    ) -> dist.Work:
+        def stock(outs: Tensors, xs: Tensors) -> dist.Work:
+            method = _NAMES["reduce_scatter_single_coalesced"]
+            return self._pass(method, nbytes(outs) * (self._ranks - 1), outs, xs, *args, **kwargs)
+
+        return self._divide("reduce_scatter", outs, xs, stock, args, kwargs)
+
+    def reduce_scatter(self, outs: Any, xs: Any, *args: Any, **kwargs: Any) -> dist.Work:
+        found = self._listed("reduce_scatter", xs, outs)
+        if found and (scaling := self._scaling(args, kwargs)):
+            pieces, out = found
+            layout = (Flat.of_list(pieces)._replace(is_list=False),), scaling
+            x = torch.cat([each.detach().flatten() for each in pieces])
+            return self._run(
+                "reduce_scatter", flat.reduce_scatter, layout, [out], [x], args, kwargs
+            )
+        return self._pass("reduce_scatter", nbytes(xs) - nbytes(outs), outs, xs, *args, **kwargs)
+
+    def all_to_all_single(
+        self, out: Tensor, x: Tensor, out_splits: Any, in_splits: Any, *args: Any, **kwargs: Any
+    ) -> dist.Work:
+        sent, received = self._split(x, in_splits), self._split(out, out_splits)
+        if sent and received and self._swaps([out, x], sent, received):
+            layout = sent, received, self._min_bytes
+            return self._run("all_to_all", flat.all_to_all, layout, [out], [x], args, kwargs)
+        method, kept = _NAMES["all_to_all_single"], sent.lengths[self._comm.rank] if sent else 0
+        leaving = nbytes(x) - kept * x.itemsize
+        return self._pass(method, leaving, out, x, out_splits, in_splits, *args, **kwargs)
+
+    def alltoall(self, outs: Tensors, xs: Tensors, *args: Any, **kwargs: Any) -> dist.Work:
+        if len(outs) == len(xs) == self._ranks:
+            sent, received = Flat.of_list(xs), Flat.of_list(outs)
+            if self._swaps([*outs, *xs], sent, received):
+                layout = sent, received, self._min_bytes
+                return self._run("all_to_all", flat.all_to_all, layout, outs, xs, args, kwargs)
+        leaving = nbytes(xs) - nbytes(xs[self._comm.rank : self._comm.rank + 1])
+        return self._pass("alltoall", leaving, outs, xs, *args, **kwargs)
+
+    def _takes(self, operation: str, out: Tensor, x: Tensor, args: Any, kwargs: Any) -> bool:
+        """A call whose sizes do not fit passes through, so that torch reports it."""
+        whole, part = (out, x) if operation == "all_gather" else (x, out)
+        return (
+            operation in self._formats
+            and nbytes(whole) >= max(self._min_bytes, 1)
+            and _are_floats([out, x])
+            and whole.numel() == part.numel() * (1 if operation == "all_reduce" else self._ranks)
+            and (operation == "all_gather" or self._scaling(args, kwargs) is not None)
+        )
+
+    def _listed(self, operation: str, pieces: Any, own: Any) -> tuple[Tensors, Tensor] | None:
+        """A tensor for each rank and this rank's own, if a call with such a list is quantized."""
+        if not isinstance(own, Tensor):
+            if not len(pieces) == len(own) == 1:
+                return None
+            (pieces,), (own,) = pieces, own
+        takes = (
+            operation in self._formats
+            and nbytes(pieces) >= max(self._min_bytes, 1)
+            and _are_floats([*pieces, own])
+            and len(pieces) == self._ranks
+            and pieces[self._comm.rank].numel() == own.numel()
+        )
+        return (pieces, own) if takes else None
+
+    def _swaps(self, tensors: Tensors, sent: Flat, received: Flat) -> bool:
+        """Sizes have no say here: no rank knows those of the others."""
+        fits = sent.lengths[self._comm.rank] == received.lengths[self._comm.rank]
+        return "all_to_all" in self._formats and _are_floats(tensors) and fits
+
+    def _split(self, x: Tensor, splits: Sequence[int] | None) -> Flat | None:
+        rows = x.shape[0] if x.ndim else -1
+        splits = splits or [rows // self._ranks] * self._ranks
+        if len(splits) != self._ranks or sum(splits) != rows or min(splits) < 0:
+            return None
+        return Flat(tuple(int(each) * math.prod(x.shape[1:]) for each in splits), x.dtype)
+
+    def _scaling(self, args: Any, kwargs: Any) -> Scaling | None:
+        """None for a reduction that is no sum."""
+        options = _options(args, kwargs)
+        try:
+            op = "sum" if options is None else getattr(options, "reduceOp", options)
+            return parse_op(op, self._ranks)[1]
+        except ValueError:
+            return None
+
+    def _divide(
+        self,
+        operation: str,
+        outs: Tensors,
+        xs: Tensors,
+        stock: Callable[[Tensors, Tensors], dist.Work],
+        args: Any,
+        kwargs: Any,
+    ) -> dist.Work:
+        """A coalesced call: one exchange for the tensors that it takes, one call for the rest."""
+        pairs = list(zip(outs, xs, strict=False))
+        taken = [self._takes(operation, out, x, args, kwargs) for out, x in pairs]
+        if not any(taken) or len(outs) != len(xs):
+            return stock(outs, xs)
+        works = []
+        ours = functools.partial(self._quantize, operation, args=args, kwargs=kwargs)
+        for call, is_taken in ((stock, False), (ours, True)):
+            if chosen := [pair for pair, it in zip(pairs, taken, strict=True) if it == is_taken]:
+                works.append(call(*map(list, zip(*chosen, strict=True))))
+        return Works(works, list(outs))
+
+    def _quantize(
+        self, operation: str, outs: Tensors, xs: Tensors, args: Any, kwargs: Any
+    ) -> dist.Work:
+        ranks = 1 if operation == "all_reduce" else self._ranks
+        parts = xs if operation == "all_gather" else outs
+        wholes = tuple(Flat((each.numel(),) * ranks, each.dtype) for each in parts)
+        layout = (wholes,) if operation == "all_gather" else (wholes, self._scaling(args, kwargs))
+        return self._run(operation, getattr(flat, operation), layout, outs, xs, args, kwargs)
+
+    def _run(
+        self,
+        operation: str,
+        build: Callable[..., Exchange],
+        layout: tuple[Any, ...],
+        outs: Tensors,
+        xs: Tensors,
+        args: Any,
+        kwargs: Any,
+    ) -> dist.Work:
+        comm, device = self._comm, xs[0].device
+        comm.check_device(device)
+        queue = comm.queue(device)
+        key = (comm.network(queue, self._nodes), self._formats[operation], *layout)
+        steps = comm.cache.get((build, *key), lambda: build(*key))
+        # As torch's collectives do, this writes unseen by autograd.
+        inputs, written = [storage.dense(x) for x in xs], [each.data for each in outs]
+        job = Job(queue, steps, inputs, written, in_place=share_memory(inputs, written))
+        async_op = getattr(_options(args, kwargs), "asyncOp", True)
+        handle = job.submit(f"group_{operation}", None, async_op, [self.counters])
+        if not async_op:
+            handle = Handle(resolved(None))
+        elif _streams.has_streams(device):
+            self._on_side_stream = handle
+        handle._written = outs
+        return self._started(handle.work())
+
+
+for _new, _old in _OLD_NAMES.items():
+    setattr(QuantizedGroup, _old, getattr(QuantizedGroup, _new))
+
+
+def _options(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A call's options, or only its `ReduceOp`, which a group's methods take as well."""
+    return args[0] if args else kwargs.get("opts", kwargs.get("op"))
+
+
+def _are_floats(tensors: Tensors) -> bool:
+    dtype, device = tensors[0].dtype, tensors[0].device
+    return dtype in DTYPES and all(
+        each.dtype == dtype and each.layout is torch.strided and each.device == device
+        for each in tensors
+    )

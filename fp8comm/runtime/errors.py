@@ -1,0 +1,76 @@
+"""The error that quantizing makes, by name. It is measured only on request, since that is slow."""
+
+import collections
+import contextlib
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from fp8comm.exchange import Exchange
+from fp8comm.runtime import counting
+
+_lock = threading.Lock()
+
+
+class Errors:
+    def __init__(self) -> None:
+        self._blocks = 0  # Not thread-local: CUDA's backward runs on another thread.
+        self._squares: dict[tuple[str, str, int], torch.Tensor] = {}
+
+    @property
+    def is_on(self) -> bool:
+        return self._blocks > 0
+
+    @contextlib.contextmanager
+    def measuring(self) -> Iterator[None]:
+        if not self.is_on:
+            self._squares = {}
+        self._blocks += 1
+        try:
+            yield
+        finally:
+            self._blocks -= 1
+
+    def add(self, name: str, side: str, squares: torch.Tensor, stage: int = 0) -> None:
+        with _lock:
+            self._squares[name, side, stage] = squares + self._squares.get((name, side, stage), 0)
+
+    def relative(self) -> dict[tuple[str, str], float]:
+        """By name and side. The errors of successive stages are independent, so squares add."""
+        total = collections.defaultdict[tuple[str, str], float](float)
+        with _lock:
+            for (name, side, _), squares in self._squares.items():
+                lost, whole = squares.tolist()
+                total[name, side] += lost / whole if whole else 0.0
+        return {key: math.sqrt(each) for key, each in total.items()}
+
+
+class Meter(NamedTuple):
+    """Says whose values an exchange sends: one name for each piece of a message, or one for all."""
+
+    errors: Errors
+    side: str
+    names: Sequence[str]
+    stage: int = 0
+    """How often those values have been quantized before."""
+
+
+def listener(
+    exchange: Exchange, meter: Meter | None
+) -> Callable[[int, int, torch.Tensor], None] | None:
+    """What a `Run` reports to, if anybody is measuring now."""
+    blocks, meter = [*counting.measuring], meter if meter and meter.errors.is_on else None
+
+    def measured(stage: int, offset: int, squares: torch.Tensor) -> None:
+        squares = squares.cpu()
+        counting.record_error(squares, blocks)
+        if meter:
+            position = exchange.position_at(stage, offset) if meter.names[1:] else 0
+            # Only an all-reduce has views, and its last stage quantizes the sums.
+            is_again = bool(exchange.views) and stage == len(exchange.stages) - 1
+            meter.errors.add(meter.names[position], meter.side, squares, meter.stage + is_again)
+
+    return measured if blocks or meter else None
