@@ -38,13 +38,14 @@ part_fsdp_memory() { part_fsdp_loopback --reduce-dtype float32 --memory --rounds
 part_hsdp() {
     launch/nodes.sh --rate 1gbit --ranks-per-node 2 launch/fsdp_step.py --device cpu --replicas 2 "$@"
 }
+part_activations() { launch/nodes.sh --rate 1gbit launch/activations.py --device cpu "$@"; }
 part_overlap() {
     launch/nodes.sh --rate 200mbit -m fp8comm bench overlap --device cpu --seconds 0 "$@"
 }
 part_plans() { python -m fp8comm bench plans "$@"; }
 
 parts=(kernels avx2 narrow torchao 1gbit 2x2 10gbit loopback memory overlap plans)
-parts+=(fsdp fsdp_256 fsdp_loopback fsdp_memory hsdp)
+parts+=(fsdp fsdp_256 fsdp_loopback fsdp_memory hsdp activations)
 for part in "$@"; do
     declare -F "part_$part" >/dev/null || { echo "no part '$part' among ${parts[*]}" >&2 && exit 2; }
 done

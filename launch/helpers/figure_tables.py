@@ -114,6 +114,22 @@ def step(result: dict[str, Any]) -> Row:
     }
 
 
+def activations(results: Results) -> Iterator[Row]:
+    for work, rows in grouped(results["activations"][:-1], "work").items():
+        stock, exact, *others = rows
+        row: Row = {"through": f"`{work}`"}
+        row |= {each["format"]: duration(each["seconds"]) for each in (stock, exact)}
+        for each in others:
+            row[f"`{each['format']}`"] = (
+                f"{duration(each['seconds'])} (**{times(each['speed_up'])}**)"
+            )
+        yield row
+
+
+def passing(results: Results) -> Iterator[Row]:
+    yield {"added to a call that passes through": duration(results["activations"][-1]["seconds"])}
+
+
 def overlap(results: Results) -> Iterator[Row]:
     for each in results["overlap"]:
         row: Row = {key: f"`{each[key]}`" for key in ("operation", "method")}
@@ -184,6 +200,8 @@ def fill(page: str, results: Results) -> str:
         fsdp,
         fsdp_memory,
         hsdp,
+        activations,
+        passing,
         overlap,
         kernels,
         narrow,

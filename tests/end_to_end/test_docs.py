@@ -58,7 +58,7 @@ def test_with_gpus_the_readme_gives_nccl_no_cpu_tensor(monkeypatch):
     with MetaForCuda():
         exec(examples(ROOT / "README.md"), {})
     assert calls.fp8comm.all_gather.call_args.args[0].is_meta
-    assert calls.fp8comm.register_fsdp.call_args.args[0].weight.is_meta
+    assert calls.fp8comm.register.call_args.args[0].weight.is_meta
     assert calls.mock_calls[:2] == [mock.call.set_device(1), mock.call.init("nccl")]
 
 

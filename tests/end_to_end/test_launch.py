@@ -121,6 +121,14 @@ def test_the_convergence_study_and_the_step_benchmark_run(tmp_path):
     assert re.search(r"mxfp8 +mxfp8 +nvfp4 ", hsdp.stdout)
 
 
+@pytest.mark.slow
+def test_the_benchmark_of_activations_runs():
+    shown = torchrun("activations.py", "--tokens", "512", "--width", "256", "--rounds", "1").stdout
+    for work in ("functional.all_to_all", "QuantizedGroup", "PipelineStage"):
+        assert re.search(rf"{work} +exact .* 0\.00%", shown)
+        assert not re.search(rf"{work} +mxfp8 .* 0\.00%", shown)
+
+
 @pytest.mark.parametrize(
     ("differences", "control", "message"),
     [(2.004, 2.03, None), (2.008, 2.03, r"end \+0.40% from stock"), (2.0, 2.004, "too blunt")],

@@ -7,7 +7,14 @@ from pathlib import Path
 
 from running import Stage
 
-OPTIONAL_PACKAGES = ("hypothesis", "ml_dtypes", "torchao", "transformers")
+OPTIONAL_PACKAGES = (
+    "accelerate",
+    "hypothesis",
+    "lightning",
+    "ml_dtypes",
+    "torchao",
+    "transformers",
+)
 LEAST_COPY_SHARE = 0.92
 
 DESCRIBE_GPU = """
@@ -54,6 +61,7 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         return " ".join(f"tests/distributed/{path}" for path in paths)
 
     small_model = "--width 64 --depth 1 --rounds 1" if is_small else "--rounds 3"
+    few_tokens = "--tokens 512 --width 256 --rounds 1" if is_small else "--rounds 3"
     others = " ".join(f"--ignore={distributed(name)}" for name in ("overlap", "parallel"))
     fsdp = f"{distributed('parallel')} --ignore={distributed('parallel/tp')}"
     eager = distributed("collectives/test_delayed_streams.py", "collectives/test_groups.py")
@@ -61,6 +69,8 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         "collectives/test_one_sender.py",
         "collectives/test_two_levels.py",
         "overlap/test_matmul.py",
+        "parallel/test_group.py",
+        "parallel/test_pipeline.py",
         "parallel/fsdp/test_buffers.py",
         "parallel/fsdp/test_values.py",
         "parallel/fsdp/test_against_stock.py",
@@ -73,6 +83,7 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         Stage("build", 0, (), wrapper=("sh", "-c", BUILD, sys.executable), is_prerequisite=True),
         script("demo", 70, f"launch/demo.py --steps {2 if is_small else 40}", ranks=2),
         script("fsdp_step", 45, f"launch/fsdp_step.py --device {device} {small_model}", ranks=2),
+        script("activations", 25, f"launch/activations.py --device {device} {few_tokens}", ranks=2),
         script("doctor", 25, f"-m fp8comm doctor --device {device}"),
         bench("bandwidth", 25),
         bench("reduce_over_8", 20, "--kernels reduce --ranks 8"),
@@ -89,8 +100,8 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         tests("memcheck", 20, f"{geometry} tests/unit/kernels/test_parity.py", tool="memcheck"),
         tests("racecheck", 15, geometry, tool="racecheck"),
     ]
-    if "transformers" not in absent:
-        stages.insert(-5, tests("hugging_face", 45, " ".join(hugging_face), ranks=2))
+    if importable := [path for path in hugging_face if path not in unimportable]:
+        stages.insert(-5, tests("hugging_face", 45, " ".join(importable), ranks=2))
     return stages
 
 
