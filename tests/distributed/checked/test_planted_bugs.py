@@ -199,7 +199,7 @@ BUGS = {
     "FSDP's gather runs in the background unasked": Bug(
         "race",
         training("fsdp"),
-        AllGather.__call__,
+        AllGather._submit,
         "in_background, [self.hooks.counters])",
         "True, [self.hooks.counters]) and None",
     ),
