@@ -6,6 +6,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import fp8comm
+from fp8comm.integrations._adapter import Adapter
+from tests.distributed import oracle
+from tests.distributed.parallel.fsdp import models
 from tests.distributed.parallel.fsdp.models import assert_same
 
 pytestmark = pytest.mark.ranks(2)
@@ -121,3 +125,17 @@ def test_a_bad_option_is_refused_before_training(name):
         callback(gradients="mxfp8")
     with pytest.raises(ValueError, match="measure_every"):
         callback(measure_every=0)
+
+
+def test_error_feedback_follows_the_frameworks_loss_scale(rank, size, device):
+    options = {"grads": "mxfp4", "error_feedback": True}
+    scaled, plain = (models.replicate(models.Probe(w=(8, 64)), device) for _ in range(2))
+    scaler = torch.amp.GradScaler(device.type)
+    scaler.scale(torch.ones((), device=device))
+    Adapter(None, options).attach(scaled, size, scaler)
+    fp8comm.register(plain, **options)
+    for step, scale in enumerate((1024.0, 4.0, 64.0)):
+        scaler.update(scale)
+        gradient = oracle.values(rank, (8, 64), torch.float32, step)
+        found = models.probe(scaled, {"w": gradient * scale}, device)["w"] / scale
+        assert_same(found, models.probe(plain, {"w": gradient}, device)["w"])

@@ -9,6 +9,7 @@ from tests.distributed import oracle
 
 pytestmark = pytest.mark.ranks(2, 3)
 WIDTH, ROWS, CHUNKS = 64, 4, 6
+TAKES_INTEGERS = torch.__version__ >= "2.13"  # Before, a stage required grad of all its inputs.
 SCHEDULES = {
     "GPipe": (pipelining.ScheduleGPipe, 1),
     "1F1B": (pipelining.Schedule1F1B, 1),
@@ -26,9 +27,9 @@ class Layer(nn.Module):
         torch.manual_seed(index)
         self.linear, self.is_last = nn.Linear(WIDTH, WIDTH), is_last
 
-    def forward(self, x, positions):
-        y = self.linear(x).tanh() + positions % 7
-        return y if self.is_last else (y, positions + 1)
+    def forward(self, x, *positions):
+        y = self.linear(x).tanh() + sum(positions) % 7
+        return y if self.is_last else (y, *(each + 1 for each in positions))
 
 
 class Wire(torch.autograd.Function):
@@ -47,7 +48,7 @@ def batch(step, device):
         oracle.values(each, (CHUNKS * ROWS, WIDTH), torch.float32, step) for each in (0, 1)
     )
     positions = torch.arange(len(x))[:, None] + 2**40
-    return x.to(device), positions.to(device), target.to(device)
+    return x.to(device), *[positions.to(device)] * TAKES_INTEGERS, target.to(device)
 
 
 def train(kind, schedule, rank, size, device, **formats):
@@ -92,13 +93,13 @@ def test_values_are_those_of_one_process_that_quantizes_between_layers(
     count = stages[0].num_stages
     layers = [Layer(index, index == count - 1).to(device) for index in range(count)]
     for step in range(2):
-        for x, positions, target in zip(
+        for x, *positions, target in zip(
             *(t.chunk(CHUNKS) for t in batch(step, device)), strict=True
         ):
             for layer in layers[:-1]:
-                x, positions = layer(x, positions)
+                x, *positions = layer(x, *positions)
                 x = Wire.apply(x, activations, grads)
-            F.mse_loss(layers[-1](x, positions), target).backward()
+            F.mse_loss(layers[-1](x, *positions), target).backward()
     ours = gradients(each.submod for each in stages)
     torch.testing.assert_close(ours, gradients(layers[rank::size]), rtol=0, atol=0)
 
@@ -110,7 +111,7 @@ def test_counters_hold_what_was_packed_and_what_was_not(rank, size, device):
     sent, elements, scales = stage.counters, ROWS * WIDTH, 16
     assert sent.plain_bytes == (forward + backward) * 4 * elements
     assert sent.bytes_sent == forward * (elements + scales) + backward * (elements // 2 + scales)
-    assert sent.stock_bytes == forward * 8 * ROWS
+    assert sent.stock_bytes == forward * 8 * ROWS * TAKES_INTEGERS
 
 
 def test_stages_with_different_formats_are_refused_on_all_ranks(rank, size, device):
