@@ -14,6 +14,7 @@ namespace fp8comm {
 
 void bind_cpu(py::module_ module);
 void bind_cuda(py::module_ module);
+void bind_signals(py::module_ module);
 
 namespace {
 
@@ -129,6 +130,7 @@ PYBIND11_MODULE(_C, module) {
            "homes"_a = py::tuple(), "peer_stride"_a = 1, "first_peer"_a = 0, "max_sms"_a = 0);
 
   bind_cpu(module.def_submodule("cpu"));
+  bind_signals(module);
 #ifdef FP8COMM_WITH_CUDA
   bind_cuda(module.def_submodule("cuda"));
 #else

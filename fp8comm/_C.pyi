@@ -1,5 +1,5 @@
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 class Kernel(enum.Enum):
@@ -81,6 +81,17 @@ class _Cpu:
 
     def instruction_set(self) -> str: ...
     def set_instruction_set(self, name: str, /) -> None: ...
+
+class Signals:
+    """`lines` has, by rank, the address of `line_bytes` zeros for each rank of the group."""
+
+    line_bytes: int
+
+    def __init__(
+        self, rank: int, lines: dict[int, int], why_not: Callable[[int, float], str | None], /
+    ) -> None: ...
+    def put(self, peer: int, channel: int, /) -> None: ...
+    def take(self, peer: int, channel: int, /) -> None: ...
 
 cpu: _Cpu
 cuda: Any  # None in a build without CUDA.

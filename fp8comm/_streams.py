@@ -5,6 +5,7 @@ send CPU tensors down the same branches.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -70,12 +71,30 @@ class Mark:
         return self._event.query()
 
 
-class SideStream:
-    """A stream of high priority, beside the caller's."""
+class StreamOrder:
+    """Each use of some memory waits for the one before, and for nothing else on its stream."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = torch.cuda.Stream(device, priority=-1)
+        self._last: Mark | None = None
+        self.is_captured = False
+        """Whether a CUDA graph holds the memory's address."""
+
+    def acquire(self) -> None:
+        self.is_captured |= is_capturing(self._device)
+        if self._last is not None:
+            self._last.join()
+
+    def release(self) -> None:
+        self._last = Mark(torch.cuda.current_stream(self._device), self._device)
+
+
+class SideStream:
+    """A stream beside the caller's. As in CUDA, a lower number is a higher priority."""
+
+    def __init__(self, device: torch.device, priority: int = -1) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device, priority=priority)
 
     def entered(self) -> contextlib.AbstractContextManager[Any]:
         """Make this stream the current one, without waiting for the caller's stream."""
@@ -99,6 +118,18 @@ class SideStream:
 
     def mark(self) -> Mark:
         return Mark(self._stream, self._device)
+
+
+@contextlib.contextmanager
+def at_priority(device: torch.device, priority: int) -> Iterator[None]:
+    """Run the block's work in the current stream's order, but on a stream of this priority."""
+    side = _of_priority(device, priority)
+    with side.forked(()):
+        yield
+    side.mark().join()
+
+
+_of_priority = functools.cache(SideStream)
 
 
 class StreamGuard:

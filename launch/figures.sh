@@ -30,6 +30,12 @@ part_1gbit() {
 part_2x2() { launch/nodes.sh --rate 1gbit --ranks-per-node 2 "${sweep[@]}" --sizes 32MiB "$@"; }
 part_10gbit() { launch/nodes.sh --rate 10gbit "${sweep[@]}" --seconds 1.5 "$@"; }
 part_loopback() { loopback "${sweep[@]}" --seconds 1.5 "$@"; }
+part_sockets() { FP8COMM_PEER_MEMORY=0 part_loopback --sizes 4KiB 32MiB --no-mpi "$@"; }
+part_2x2_10gbit() {
+    launch/nodes.sh --rate 10gbit --ranks-per-node 2 "${sweep[@]}" --collectives reduce_scatter \
+        --sizes 32MiB --seconds 8 "$@"
+}
+part_2x2_sockets() { FP8COMM_PEER_MEMORY=0 part_2x2_10gbit "$@"; }
 part_memory() { loopback -m fp8comm bench memory --device cpu --formats mxfp8 --seconds 0 "$@"; }
 part_fsdp() { launch/nodes.sh --rate 1gbit launch/fsdp_step.py --device cpu "$@"; }
 part_fsdp_256() { part_fsdp --tokens 256 --rounds 5 "$@"; }
@@ -45,7 +51,7 @@ part_overlap() {
 part_plans() { python -m fp8comm bench plans "$@"; }
 
 parts=(kernels avx2 narrow torchao 1gbit 2x2 10gbit loopback memory overlap plans)
-parts+=(fsdp fsdp_256 fsdp_loopback fsdp_memory hsdp activations)
+parts+=(sockets 2x2_10gbit 2x2_sockets fsdp fsdp_256 fsdp_loopback fsdp_memory hsdp activations)
 for part in "$@"; do
     declare -F "part_$part" >/dev/null || { echo "no part '$part' among ${parts[*]}" >&2 && exit 2; }
 done

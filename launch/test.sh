@@ -53,16 +53,30 @@ for ranks in 1 2 3 4 6 8; do
     run mpiexec -n "$ranks" python -m pytest -q --with-mpi --ranks "$ranks" "$folder" "$@"
 done
 
+is_slow=0
+[[ " $* " != *" --slow "* ]] || is_slow=1
+
+echo "== on sockets, without peer memory, at $SECONDS s"
+paths=(tests/distributed/{collectives,overlap,parallel/fsdp/test_{values,handle}.py})
+((!is_slow)) || paths=(tests/distributed)
+run env FP8COMM_PEER_MEMORY=0 mpiexec -n 3 python -m pytest -q --with-mpi --ranks 3 "${paths[@]}" "$@"
+
+echo "== in peer memory under the stream checker, at $SECONDS s"
+paths=(tests/distributed/{overlap,collectives/test_{plans,ordering}.py,parallel/fsdp/test_values.py})
+((!is_slow)) || paths=(tests/distributed/{collectives,overlap,parallel})
+run env FP8COMM_PEER_MEMORY=1 CUDA_VISIBLE_DEVICES= mpiexec -n 2 python -m pytest -q --with-mpi \
+    --ranks 2 --stream-checker "${paths[@]}" "$@"
+
 for ranks in 2 3; do
     echo "== $ranks ranks under the stream checker, at $SECONDS s"
     # The checker makes tests several times slower, so the longest files wait for --slow.
     left_out=(tp/test_{compile,llama}.py)
     ((ranks == 2)) || left_out+=(tp/test_{hugging_face,styles}.py)
     ((ranks == 2)) || left_out+=(fsdp/test_{against_stock,buffers,differences}.py)
-    [[ " $* " != *" --slow "* ]] || left_out=()
+    ((!is_slow)) || left_out=()
     run env CUDA_VISIBLE_DEVICES= mpiexec -n "$ranks" python -m pytest -q --with-mpi \
         --ranks "$ranks" --stream-checker "${left_out[@]/#/--ignore=tests/distributed/parallel/}" \
-        tests/distributed/{checked,collectives,overlap,parallel} "$@"
+        tests/distributed/{checked,collectives,overlap,parallel,peer_memory} "$@"
 done
 
 echo "== replicas and FSDP across nodes under the stream checker, at $SECONDS s"

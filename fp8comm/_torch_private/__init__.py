@@ -7,7 +7,7 @@ import importlib
 import inspect
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -71,8 +71,31 @@ def compares_calls(group: dist.ProcessGroup) -> bool:
     return hasattr(group._get_backend(torch.device("cpu")), "wrapped_pg")
 
 
-def gloo_timeout(group: dist.ProcessGroup) -> float:
-    return _backend(group, "cpu").options._timeout.total_seconds()
+def timeout(group: dist.ProcessGroup, device: torch.device) -> float:
+    return _backend(group, device.type).options._timeout.total_seconds()
+
+
+def symmetric_memory() -> Any:
+    return torch._C._distributed_c10d._SymmetricMemory
+
+
+def named_ranks(name: str, store: dist.Store, rank: int, size: int) -> dist.ProcessGroup:
+    """A group without a backend, by which symmetric memory finds some ranks while it lives."""
+    ranks: Any = dist.ProcessGroup(dist.PrefixStore(name, store), rank, size)
+    ranks._set_group_name(name)
+    torch._C._distributed_c10d._register_process_group(name, ranks)  # type: ignore[arg-type]
+    return ranks
+
+
+@contextlib.contextmanager
+def sm_carveout(count: int) -> Iterator[None]:
+    """Make torch's persistent and cuBLASLt matmuls leave this many SMs free."""
+    previous = torch._C._get_sm_carveout_experimental()
+    torch._C._set_sm_carveout_experimental(max(count, previous or 0))
+    try:
+        yield
+    finally:
+        torch._C._set_sm_carveout_experimental(previous)
 
 
 def _backend(group: dist.ProcessGroup, device_type: str) -> Any:

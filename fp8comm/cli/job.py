@@ -82,6 +82,7 @@ def claim_gpu(environment: Mapping[str, str] = os.environ) -> torch.device:
     if ranks > gpus:
         _text.warn(f"{ranks} ranks share {gpus} GPU(s) and talk through sockets, which is slow")
         os.environ.update(_SHARED_GPU, NCCL_HOSTID=f"rank{environment['RANK']}")
+        os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
         if ranks == int(environment["WORLD_SIZE"]):
             os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     device = torch.device("cuda", int(environment.get("LOCAL_RANK", 0)) % gpus)

@@ -150,6 +150,7 @@ def gather_shards(
             f"{lengths[comm.rank]} along dim {dim}, but x has shape {tuple(x.shape)}"
         )
     gather = Gather(args, runtime.PLAIN, comm.assumed_topology())
+    gather.returns_buffer = False
 
     def lay_out() -> Layout:
         shards = [args.descriptors[0].with_length(dim, length) for length in lengths]
@@ -165,6 +166,7 @@ class Gather(Collective):
     """Delivers shards as they were packed."""
 
     name = "all_gather"
+    returns_buffer = True
 
     def adjust(self, args: Arguments) -> None:
         args.scalars_as_vectors()
@@ -173,8 +175,9 @@ class Gather(Collective):
         self._layout, self.exchange, self.out_shapes = layout, layout.exchange, layout.shapes
 
     def run(self, x: Any, /, inputs: Inputs, outs: Tensors, async_op: bool) -> Any:
-        layout, buffer, chosen = self._layout, self.buffer, self.exchange
-        if buffer is None:
+        layout, chosen = self._layout, self.exchange
+        buffer: Any = self.buffer
+        if buffer is None and self.returns_buffer:
             buffer = self.queue.transport.allocate(chosen.nbytes)
         if outs and (self.is_list or outs[0].dtype is not layout.dtypes[0]):
             chosen = layout.decoding_to(tuple(out.dtype for out in outs))
@@ -182,7 +185,8 @@ class Gather(Collective):
         if self.is_list:
             result = [GatheredStorage(layout, buffer, index) for index in range(len(inputs))]
         in_place = bool(outs) and share_memory(inputs, outs)
-        job = Job(self.queue, chosen, inputs, outs, buffer, self.recipe, None, in_place, self.guard)
+        options = (buffer, self.recipe, None, in_place, self.guard)
+        job = Job(self.queue, chosen, inputs, outs, *options, via=self.via)
         return job.submit(self.name, result, async_op, self.counters)
 
 

@@ -134,5 +134,11 @@ def _lay_out(agreed: Agreement, network: Network, dtype: torch.dtype | None, dim
     incoming = [each.with_length(dim, cut[me]) for each, cut in zip(wholes, splits, strict=True)]
     pieces = [wholes[me].with_length(dim, length) for length in splits[me]]
     outgoing = by_peer([slices(pieces, dim, 0, dtype or wholes[me].dtype)])
-    build = functools.partial(exchange.all_to_all, network, outgoing, stored=() if dtype else [0])
+    sizes = [
+        [whole.with_length(dim, length).sections.nbytes for length in cut]
+        for whole, cut in zip(wholes, splits, strict=True)
+        if network.is_one_node
+    ]
+    stored = () if dtype else [0]
+    build = functools.partial(exchange.all_to_all, network, outgoing, stored=stored, sizes=sizes)
     return Layout([incoming], [dim], build)

@@ -8,18 +8,24 @@ import torch
 from fp8comm import kernels
 from fp8comm._streams import StreamGuard, has_streams
 from fp8comm.collectives.arguments import Arguments, Outs, warn_if_no_smaller
-from fp8comm.exchange import Exchange, Input, Topology, consecutive
+from fp8comm.exchange import Exchange, Input, Topology, consecutive, direct
 from fp8comm.runtime import Counters, Handle
 from fp8comm.storage import Recipe
+from fp8comm.transport import Transport
 from fp8comm.wire import Descriptor
 
 Inputs = Sequence[Input]
 Tensors = Sequence[torch.Tensor]
 
+# From this size, a gather's buffer is itself mapped. Below it, a copy costs less than a window.
+_OWN_WINDOW_BYTES = 1 << 20
+
 
 class Collective:
     name: str
     is_in_place = False
+    returns_buffer = False
+    """Whether its result views the buffer, which then cannot be shared with other calls."""
     exchange: Exchange
     out_shapes: Sequence[tuple[int, ...]]
 
@@ -37,6 +43,7 @@ class Collective:
         self.counters: tuple[Counters, ...] = ()
         self.buffer: torch.Tensor | None = None
         self.guard: StreamGuard | None = None
+        self.via: Transport | None = None
 
     def adjust(self, args: Arguments) -> None:
         """Normalize a later call's arguments as those that built the plan were."""
@@ -65,12 +72,11 @@ class Plan:
         is_single = not (example.is_list or example.stored)
         self._shape = shape if is_single else None
         collective.counters = (Counters(),)
-        with torch.inference_mode(False):
-            collective.buffer = collective.queue.transport.allocate(self.nbytes).zero_()
+        tables = self._exchange.tables + self._take_memory()
         if has_streams(example.device):
             collective.guard = StreamGuard()
             collective.guard.acquire(example.device, ())
-        for table in self._exchange.tables:
+        for table in tables:
             kernels.prepare(table, example.device)
 
     @property
@@ -80,8 +86,23 @@ class Plan:
 
     @property
     def nbytes(self) -> int:
-        """The size of the buffer that the plan keeps for its messages."""
+        """The size of the buffer that it needs. A sum through peer memory uses the group's."""
         return self._exchange.nbytes
+
+    def _take_memory(self) -> list[kernels.Table]:
+        """Maps now, since a CUDA graph's capture cannot. Returns the tables that read peers."""
+        collective, queue, need = self._collective, self._collective.queue, self._exchange.mappable
+        memory, peers, is_own = queue.peer_memory, None, False
+        if memory and need:
+            is_own = collective.returns_buffer and need.nbytes >= _OWN_WINDOW_BYTES
+            peers = queue.run(lambda: (memory.own_transport if is_own else memory.transport)(need))
+        collective.via = peers or queue.transport
+        if peers and not collective.returns_buffer:
+            return [t for outputs in (False, True) for t in direct(self._exchange, outputs).tables]
+        take = collective.via.scratch if peers and is_own else collective.via.allocate
+        with torch.inference_mode(False):
+            collective.buffer = take(self.nbytes).zero_()
+        return []
 
     def _call(self, x: Any, out: Any, async_op: bool) -> Any:
         collective = self._collective

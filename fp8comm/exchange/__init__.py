@@ -1,12 +1,13 @@
 """Pure functions from descriptors and a topology to an `Exchange`. Nothing here has a group.
 
 `message` says what travels. `tables` turns that into kernel steps and `transfers` into transfer
-steps, from which `gather`, `reduce`, `all_reduce` and `ring` build exchanges.
+steps, from which `gather`, `reduce`, `all_reduce` and `ring` build exchanges. `columns` and
+`windows` point an exchange's kernels at other tensors and at peers' memory.
 """
 
 from fp8comm.exchange.all_reduce import Part, all_reduce
 from fp8comm.exchange.columns import Columns
-from fp8comm.exchange.exchange import Exchange, Traffic, profiled, take
+from fp8comm.exchange.exchange import Exchange, Mappable, Traffic, profiled, take
 from fp8comm.exchange.gather import all_gather, all_to_all, broadcast, carried, send_recv
 from fp8comm.exchange.message import (
     Message,
@@ -20,7 +21,8 @@ from fp8comm.exchange.message import (
 )
 from fp8comm.exchange.reduce import reduce_scatter
 from fp8comm.exchange.ring import ring_gather, ring_scatter
-from fp8comm.exchange.steps import Input, Move, Pause, Post, Run, Scaling, Step, Wait
+from fp8comm.exchange.steps import Input, Move, Pause, Post, Run, Scaling, Send, Step, Wait
 from fp8comm.exchange.tables import Sums
 from fp8comm.exchange.topology import Network, Topology, consecutive
-from fp8comm.exchange.transfers import equal_slots
+from fp8comm.exchange.transfers import equal_slots, on_one_node
+from fp8comm.exchange.windows import direct

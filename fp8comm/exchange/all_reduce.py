@@ -14,7 +14,7 @@ from fp8comm.exchange.steps import View
 from fp8comm.exchange.tables import Sums
 from fp8comm.exchange.topology import Network
 from fp8comm.formats import Format
-from fp8comm.wire import Descriptor, align
+from fp8comm.wire import ALIGNMENT, Descriptor, align
 
 
 class Part(NamedTuple):
@@ -57,4 +57,9 @@ def all_reduce(
         nbytes += align(size)
     traffic = scatter.traffic.plus(gather.traffic)
     stages = [*scatter.stages, *gather.stages]
-    return Exchange(nbytes, [*scatter.steps, *gather.steps], traffic, stages, views)
+    steps, mappable = [*scatter.steps, *gather.steps], scatter.mappable
+    if mappable:  # Rank 0 has the longest sums.
+        longest = messages[0].message.plain_bytes + ALIGNMENT * count
+        shared = max(mappable.nbytes, gather.mappable.nbytes if gather.mappable else 0)
+        mappable = mappable._replace(nbytes=shared + longest)
+    return Exchange(nbytes, steps, traffic, stages, views, mappable=mappable)

@@ -13,6 +13,7 @@ import torch
 from fp8comm import _torch_private, kernels
 from fp8comm.exchange.message import Slot
 from fp8comm.exchange.steps import Input, Launch, Outputs, Post, Reduce, Run, Step, Unpack, View
+from fp8comm.exchange.topology import Topology
 from fp8comm.formats import Format
 from fp8comm.kernels import Table
 
@@ -43,6 +44,14 @@ class Stage(NamedTuple):
     """A caller's scale fits one rank's values, and must grow by this to fit a node's sum."""
 
 
+class Mappable(NamedTuple):
+    """What an exchange needs of peer memory. It is equal on all ranks, so they decide alike."""
+
+    nbytes: int
+    """Every rank's buffer holds what it sends to its node within this, and usually all else."""
+    topology: Topology
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Exchange:
     """One rank's steps of a collective. It owns no memory and no group, so it can be cached.
@@ -60,6 +69,10 @@ class Exchange:
     """Parts of the buffer that steps use as tensors. Their indices follow those of the inputs."""
     offsets: Sequence[int] = ()
     """Where in the buffer each source's message ends up, if it arrives as it was packed."""
+    mappable: Mappable | None = None
+    """If it has transfers that peer memory could carry."""
+    variants: dict[Any, "Exchange"] = dataclasses.field(init=False, default_factory=dict)
+    """What has been derived from it."""
 
     def start(self, run: Run) -> None:
         """Take the steps that involve peers. `finish` may come later, on any stream, or never."""
@@ -120,7 +133,8 @@ class Exchange:
         )
         transfers = [step.transfer for step in self.steps if isinstance(step, Post)]
         spans = sum(len(chunk) for each in transfers for chunk in (*each.sends, *each.receives))
-        return tables + 160 * spans + 200 * len(self.steps)
+        # Peer memory derives about as much again.
+        return (tables + 160 * spans + 200 * len(self.steps)) * (2 if self.mappable else 1)
 
     @functools.cached_property
     def _places(self) -> list[list[tuple[int, int]]]:

@@ -5,6 +5,7 @@ belong in the outputs. The inputs in `stored` come quantized.
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from operator import add
 
 from fp8comm.exchange import tables, transfers
 from fp8comm.exchange.exchange import Exchange, Traffic
@@ -44,7 +45,8 @@ def all_gather(
         sharing, nbytes = _share_amax(network, mine[0], nbytes)
         steps += sharing
     steps += transfers.pipeline(first, packs, tables.unpacking(slots, network.chunk_bytes), relay)
-    return Exchange(nbytes, steps, traffic, tables.stages(mine), offsets=_offsets(slots))
+    mappable = transfers.on_one_node(network, nbytes)
+    return Exchange(nbytes, steps, traffic, tables.stages(mine), (), _offsets(slots), mappable)
 
 
 def broadcast(
@@ -57,7 +59,8 @@ def broadcast(
     if network.has_collectives:
         sends = [(peer, slot) for peer in network.peers if is_root]
         receives = [] if is_root else [(root, slot)]
-        first, relay = transfers.transfer(network, Pattern.BROADCAST, sends, receives), None
+        shifts, relay = transfers.unshifted(network), None
+        first = transfers.transfer(network, Pattern.BROADCAST, sends, receives, shifts=shifts)
         traffic = traffic.plus(Traffic(sent.nbytes * copies, 0, sent.nbytes * far_copies, 0))
     else:
         nothing = Slot(Message([]))
@@ -69,7 +72,8 @@ def broadcast(
     steps, packs = tables.packing(mine, network.chunk_bytes, stored)
     decodes = tables.unpacking([Slot(arriving)], network.chunk_bytes)
     steps += transfers.pipeline(first, packs, decodes, relay)
-    return Exchange(sent.nbytes, steps, traffic, tables.stages(mine), offsets=[0])
+    mappable = transfers.on_one_node(network, sent.nbytes)
+    return Exchange(sent.nbytes, steps, traffic, tables.stages(mine), (), [0], mappable)
 
 
 def all_to_all(
@@ -77,20 +81,31 @@ def all_to_all(
     outgoing: Sequence[Slot],
     incoming: Sequence[Slot],
     stored: Collection[int] = (),
+    sizes: Sequence[Sequence[int]] | None = None,
 ) -> Exchange:
-    """Rank r gets `outgoing[r]`. This rank's own is packed straight into its place."""
+    """Rank r gets `outgoing[r]`. This rank's own is packed straight into its place.
+
+    Peer memory needs `sizes`: for every rank, the bytes of each message that it sends.
+    """
     rank, peers = network.rank, network.peers
     received, end = lay_out((incoming[peer] for peer in peers), 0)
     (own, *sent), nbytes = lay_out((outgoing[peer] for peer in (rank, *peers)), end)
     sends, receives = (list(zip(peers, slots, strict=True)) for slots in (sent, received))
-    transfer = transfers.transfer(network, Pattern.ALL_TO_ALL, sends, receives)
+    shifts = mappable = None
+    if sizes and network.is_one_node:
+        # Each rank's buffer holds all that it gets, its own message too, and then the others.
+        starts = [sum(column) for column in zip(*sizes, strict=True)]
+        others = [[n * (to != by) for to, n in enumerate(row)] for by, row in enumerate(sizes)]
+        shifts = {p: starts[p] + sum(others[p][:rank]) - slot.offset for p, slot in receives}
+        mappable = transfers.on_one_node(network, max(map(add, starts, map(sum, others))))
+    transfer = transfers.transfer(network, Pattern.ALL_TO_ALL, sends, receives, shifts=shifts)
     sent.insert(rank, own)
     received.insert(rank, incoming[rank]._replace(offset=own.offset))
 
     steps, packs = tables.packing(sent, network.chunk_bytes, stored)
     steps += transfers.pipeline(transfer, packs, tables.unpacking(received, network.chunk_bytes))
     traffic = transfers.sent(network, transfer).plus(transfers.unquantized(network, sends))
-    return Exchange(nbytes, steps, traffic, tables.stages(sent), offsets=_offsets(received))
+    return Exchange(nbytes, steps, traffic, tables.stages(sent), (), _offsets(received), mappable)
 
 
 def send_recv(
@@ -139,7 +154,8 @@ def _spread(network: Network, slots: Sequence[Slot]) -> tuple[Transfer, Transfer
 
     sends = [(peer, slots[rank]) for peer in counterparts + neighbours]
     receives = [(peer, slots[peer]) for peer in entering_here + neighbours]
-    first = transfers.transfer(network, Pattern.PAIRS, sends, receives)
+    shifts = transfers.unshifted(network)
+    first = transfers.transfer(network, Pattern.PAIRS, sends, receives, shifts=shifts)
     sends = [(peer, slots[far]) for peer in neighbours for far in entering_here]
     receives = [(near, slots[far]) for near, far in entering_elsewhere]
     relay = transfers.transfer(network, Pattern.PAIRS, sends, receives, Tag.RELAY)

@@ -1,13 +1,13 @@
 """A reduce-scatter, in one level or in two."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from fp8comm.exchange import tables, transfers
-from fp8comm.exchange.exchange import Exchange, Stage, Traffic
+from fp8comm.exchange.exchange import Exchange, Mappable, Stage, Traffic
 from fp8comm.exchange.message import Message, Piece, Slot, lay_out
 from fp8comm.exchange.steps import PackForNode, Step
 from fp8comm.exchange.tables import Chunks, Sums
@@ -45,10 +45,12 @@ def reduce_scatter(
     received, end = lay_out((level.outgoing[rank] for _ in sources), end)
     own = level.outgoing[rank]._replace(offset=end)
     receives = dict(zip(sources, received, strict=True))
-    pattern = Pattern.SPARSE if nodes.has_two_levels else Pattern.ALL_TO_ALL
-    transfer = transfers.transfer(
-        network, pattern, zip(targets, sent, strict=True), receives.items()
-    )
+    pattern, shifts = Pattern.SPARSE if nodes.has_two_levels else Pattern.ALL_TO_ALL, None
+    if network.is_one_node:
+        arriving = {peer: slot.offset for peer, slot in receives.items()}
+        shifts = _shifts(rank, [slot.message.nbytes for slot in messages], arriving)
+    sends = zip(targets, sent, strict=True)
+    transfer = transfers.transfer(network, pattern, sends, receives.items(), shifts=shifts)
 
     if stored:
         sent.insert(rank, own)
@@ -58,7 +60,15 @@ def reduce_scatter(
     reduces = tables.reducing(own, offsets, sums, chunk_bytes, stored, level.addends)
     steps = [*level.steps, *first, *transfers.pipeline(transfer, packs, reduces)]
     traffic = level.traffic.plus(transfers.sent(network, transfer))
-    return Exchange(end, steps, traffic.plus(ring_traffic(network, messages)), level.stages)
+    traffic = traffic.plus(ring_traffic(network, messages))
+    mappable = level.mappable or transfers.on_one_node(network, largest_buffer(messages))
+    return Exchange(end, steps, traffic, level.stages, mappable=mappable)
+
+
+def largest_buffer(messages: Sequence[Slot]) -> int:
+    """Of any rank that sends the others their messages, and gets its own from each of them."""
+    sizes = [slot.message.nbytes for slot in messages]
+    return sum(sizes) - min(sizes) + (len(sizes) - 1) * max(sizes)
 
 
 def ring_traffic(network: Network, messages: Sequence[Slot]) -> Traffic:
@@ -76,6 +86,20 @@ class _Level(NamedTuple):
     traffic: Traffic = Traffic()
     nbytes: int = 0
     addends: tuple[int, ...] | None = None
+    mappable: Mappable | None = None
+
+
+def _shifts(index: int, sizes: Sequence[int], arriving: Mapping[int, int]) -> dict[int, int]:
+    """The shifts for the rank at `index`, if each rank's buffer begins with what it sends.
+
+    That is `sizes` bytes for each of the others, in order. `arriving` has, in the same order,
+    where the bytes of each go.
+    """
+    before, senders = sum(sizes[:index]), (each for each in range(len(sizes)) if each != index)
+    return {
+        peer: before - sizes[sender] * (sender < index) - offset
+        for sender, (peer, offset) in zip(senders, arriving.items(), strict=True)
+    }
 
 
 def _collect_in_node(network: Network, messages: Sequence[Slot], dtype: torch.dtype) -> _Level:
@@ -103,7 +127,9 @@ def _collect_in_node(network: Network, messages: Sequence[Slot], dtype: torch.dt
         blocks[peer] = end
         slots, end = lay_out(own, end)
         receives += [(peer, slot) for slot in slots]
-    transfer = transfers.transfer(network, Pattern.SPARSE, sends, receives)
+    sizes = [sum(pieces[each].message.nbytes for each in destinations[peer]) for peer in home]
+    shifts = _shifts(home.index(rank), sizes, {peer: blocks[peer] for peer in neighbours})
+    transfer = transfers.transfer(network, Pattern.SPARSE, sends, receives, shifts=shifts)
     steps = transfers.pipeline(transfer, _copies([slot for _, slot in sends], network.chunk_bytes))
     steps += [step for chunk in _copies(own, 0) for step in chunk]
 
@@ -117,7 +143,10 @@ def _collect_in_node(network: Network, messages: Sequence[Slot], dtype: torch.dt
     elements = block_bytes // dtype.itemsize
     stage = Stage(fmt, elements, list(outgoing.values()), 1 << (len(home) - 1).bit_length())
     addends = tuple(blocks[peer] for peer in home)
-    return _Level(outgoing, [stage], steps, transfers.sent(network, transfer), end, addends)
+    # A rank sends its neighbours less than the whole, and gets about as much from them.
+    mappable = Mappable(2 * sum(sizes), network.topology)
+    traffic = transfers.sent(network, transfer)
+    return _Level(outgoing, [stage], steps, traffic, end, addends, mappable)
 
 
 def _copies(slots: Sequence[Slot], chunk_bytes: int) -> Chunks:

@@ -1,11 +1,12 @@
 """An all-gather and a reduce-scatter in one step for each peer, with pauses for matmuls."""
 
+import itertools
 from collections.abc import Collection, Sequence
 
 from fp8comm.exchange import tables, transfers
 from fp8comm.exchange.exchange import Exchange
 from fp8comm.exchange.message import Slot, by_peer, lay_out, slices, whole_tensors
-from fp8comm.exchange.reduce import ring_traffic
+from fp8comm.exchange.reduce import largest_buffer, ring_traffic
 from fp8comm.exchange.steps import Pause, Post, Send, Step, Wait
 from fp8comm.exchange.tables import Chunks, Sums
 from fp8comm.exchange.topology import Network
@@ -27,7 +28,7 @@ def ring_gather(
     order = [(rank - step) % size for step in range(size)]
     sends = [((rank + 1) % size, slots[source]) for source in order[:-1]]
     receives = [((rank - 1) % size, slots[source]) for source in order[1:]]
-    hops = _hops(network, sends, receives)
+    hops = _hops(network, sends, receives, [0] * len(sends))
 
     mine = [Slot(whole_tensors([shards[rank]]), 0, slots[rank].offset)]
     first, packs = tables.packing(mine, chunk_bytes, stored)
@@ -43,7 +44,8 @@ def ring_gather(
             steps += interleaved(arrive, leave, decodes)
     traffic = transfers.sent(network, *hops).plus(transfers.unquantized(network, sends))
     offsets = [slot.offset for slot in slots]
-    return Exchange(nbytes, steps, traffic, tables.stages(mine), offsets=offsets)
+    mappable = transfers.on_one_node(network, nbytes)
+    return Exchange(nbytes, steps, traffic, tables.stages(mine), (), offsets, mappable)
 
 
 def ring_scatter(network: Network, shards: Sequence[Descriptor]) -> Exchange:
@@ -59,7 +61,10 @@ def ring_scatter(network: Network, shards: Sequence[Descriptor]) -> Exchange:
     sent, end = lay_out(outgoing, 0)
     received, nbytes = lay_out((own for _ in sources), end)
     receives = dict(zip(sources, received, strict=True))
-    hops = _hops(network, list(zip(targets, sent, strict=True)), list(receives.items()))
+    # The source of step s has put the pieces of the s - 1 ranks between us first.
+    between = itertools.accumulate((shards[peer].sections.nbytes for peer in sources), initial=0)
+    shifts = [offset - slot.offset for offset, slot in zip(between, received, strict=False)]
+    hops = _hops(network, list(zip(targets, sent, strict=True)), list(receives.items()), shifts)
 
     steps: list[Step] = [*map(Post, hops)]
     for target, slot, hop in zip(targets, sent, hops, strict=True):
@@ -72,13 +77,20 @@ def ring_scatter(network: Network, shards: Sequence[Descriptor]) -> Exchange:
 
     pieces = [Slot(whole_tensors([shard])) for shard in shards]
     traffic = transfers.sent(network, *hops).plus(ring_traffic(network, pieces))
-    return Exchange(nbytes, steps, traffic, tables.stages([own, *sent]))
+    mappable = transfers.on_one_node(network, largest_buffer(pieces))
+    return Exchange(nbytes, steps, traffic, tables.stages([own, *sent]), mappable=mappable)
 
 
 def _hops(
-    network: Network, sends: Sequence[tuple[int, Slot]], receives: Sequence[tuple[int, Slot]]
+    network: Network,
+    sends: Sequence[tuple[int, Slot]],
+    receives: Sequence[tuple[int, Slot]],
+    shifts: Sequence[int],
 ) -> list[Transfer]:
-    return [
-        transfers.transfer(network, Pattern.SPARSE, [send], [receive], Tag.RING)
-        for send, receive in zip(sends, receives, strict=True)
-    ]
+    hops = []
+    for send, receive, shift in zip(sends, receives, shifts, strict=True):
+        shifted = {receive[0]: shift} if network.is_one_node else None
+        hops.append(
+            transfers.transfer(network, Pattern.SPARSE, [send], [receive], Tag.RING, shifted)
+        )
+    return hops

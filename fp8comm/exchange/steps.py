@@ -38,6 +38,9 @@ class Scaling(NamedTuple):
 class Run:
     """The memory and the transfers of one run of an exchange."""
 
+    memories: dict[int | None, torch.Tensor]
+    """What a launch's `sources` name. The first `Look` sets it."""
+
     def __init__(
         self,
         via: Any,
@@ -80,6 +83,8 @@ class Launch(Step):
 
     table: Table
     tensor: int
+    sources: tuple[int | None, ...] = dataclasses.field(default=(), kw_only=True)
+    """If it reads peers' memory: whose, for each of the table's peers. None is the run's buffer."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -120,7 +125,8 @@ class Unpack(Launch):
         return self.tensor
 
     def run(self, run: Run) -> None:
-        run.kernels.unpack(self.table, run.packed, run.outputs[self.tensor])
+        packed = [*map(run.memories.get, self.sources)] if self.sources else run.packed
+        run.kernels.unpack(self.table, packed, run.outputs[self.tensor])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -138,7 +144,8 @@ class Reduce(Launch):
 
     def run(self, run: Run) -> None:
         out = (run.outputs if self.is_final else run.tensors)[self.target]
-        run.kernels.reduce(self.table, run.packed, run.tensors[self.tensor], out, *self.scaling)
+        packed = [*map(run.memories.get, self.sources)] if self.sources else run.packed
+        run.kernels.reduce(self.table, packed, run.tensors[self.tensor], out, *self.scaling)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -192,6 +199,21 @@ class Send(Move):
 class Wait(Move):
     def run(self, run: Run) -> None:
         run.via.wait(run.posted[self.transfer], self.chunk)
+
+
+class Look(Move):
+    """Waits until a chunk can be read in the peers' memory."""
+
+    def run(self, run: Run) -> None:
+        run.memories = {None: run.buffer, **run.via.window.peers}
+        run.via.look(run.posted[self.transfer], self.chunk)
+
+
+class Leave(Move):
+    """Follows the last read of the peers' memory."""
+
+    def run(self, run: Run) -> None:
+        run.via.leave(run.posted[self.transfer])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

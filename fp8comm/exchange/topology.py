@@ -36,6 +36,10 @@ class Topology:
     def neighbours(self, rank: int) -> tuple[int, ...]:
         return self.nodes[self._node_of[rank]]
 
+    def refines(self, other: "Topology") -> bool:
+        """Whether each of its nodes lies within one of `other`'s."""
+        return len(set(zip(self._node_of, other._node_of, strict=True))) == len(self.nodes)
+
     def counterpart(self, rank: int, node: tuple[int, ...]) -> int:
         """The member of `node` that deals with `rank`. On its own node, that is `rank` itself."""
         return node[self._local_ranks[rank] % len(node)]
@@ -71,6 +75,10 @@ class Network(NamedTuple):
     @property
     def node(self) -> tuple[int, ...]:
         return self.topology.neighbours(self.rank)
+
+    @property
+    def is_one_node(self) -> bool:
+        return len(self.topology.nodes) == 1
 
     @property
     def peers(self) -> list[int]:

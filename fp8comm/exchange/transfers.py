@@ -1,9 +1,9 @@
 """Turns messages at known places in the buffer into transfers, and puts steps in their order."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from fp8comm.exchange.exchange import Traffic
+from fp8comm.exchange.exchange import Mappable, Traffic
 from fp8comm.exchange.message import Slot
 from fp8comm.exchange.steps import Post, Send, Step, Wait
 from fp8comm.exchange.tables import Chunks
@@ -20,11 +20,12 @@ def transfer(
     sends: Addressed,
     receives: Addressed,
     tag: Tag = Tag.EXCHANGE,
+    shifts: Mapping[int, int] | None = None,
 ) -> Transfer:
     sides = [_spans(each, network.chunk_bytes) for each in (sends, receives)]
     chunks = range(max(1, *map(len, sides)))
     outgoing, incoming = ([side.get(chunk, ()) for chunk in chunks] for side in sides)
-    return Transfer(pattern, outgoing, incoming, tag)
+    return Transfer(pattern, outgoing, incoming, tag, shifts)
 
 
 def equal_slots(network: Network, nbytes: int, start: int = 0) -> Transfer:
@@ -32,7 +33,18 @@ def equal_slots(network: Network, nbytes: int, start: int = 0) -> Transfer:
     peers = network.peers if nbytes else []
     sends = [Span(peer, start + network.rank * nbytes, nbytes) for peer in peers]
     receives = [Span(peer, start + peer * nbytes, nbytes) for peer in peers]
-    return Transfer(Pattern.ALL_GATHER, [sends], [receives])
+    return Transfer(Pattern.ALL_GATHER, [sends], [receives], shifts=unshifted(network))
+
+
+def unshifted(network: Network) -> Mapping[int, int] | None:
+    """The shifts of a transfer among all ranks, whose messages lie at the same offsets on each."""
+    return {} if network.is_one_node else None
+
+
+def on_one_node(network: Network, nbytes: int) -> Mappable | None:
+    """What an exchange among all ranks needs of peer memory, if none's buffer exceeds `nbytes`."""
+    is_local = network.is_one_node and network.size > 1
+    return Mappable(nbytes, network.topology) if is_local and nbytes else None
 
 
 def pipeline(

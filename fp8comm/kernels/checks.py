@@ -24,7 +24,12 @@ def check_buffer(name: str, buffer: torch.Tensor | None, nbytes: int, device: to
         return
     if buffer is None or buffer.device != device or not buffer.is_contiguous():
         raise ValueError(f"the {name} buffer must be a contiguous tensor on {device}")
-    if not is_real(buffer) and not buffer.is_meta:
+    try:  # `is_real`, without a call for the usual tensor.
+        is_usable = type(buffer) is torch.Tensor or is_real(buffer) or buffer.is_meta
+        is_usable = is_usable and buffer.untyped_storage().data_ptr() >= 0
+    except RuntimeError:
+        is_usable = buffer.is_meta
+    if not is_usable:
         raise TypeError(f"the {name} buffer only stands in for a tensor, and has no memory")
     # FSDP frees a tensor's memory and leaves its shape, so the shape alone proves nothing.
     allocated = buffer.untyped_storage().nbytes() - buffer.storage_offset() * buffer.itemsize

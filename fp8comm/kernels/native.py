@@ -1,5 +1,7 @@
 """The compiled kernels. The module does not link torch, so it gets pointers and sizes."""
 
+import functools
+
 import torch
 
 from fp8comm import _C
@@ -16,14 +18,6 @@ _DTYPES = {
 
 def runs_on(device: torch.device) -> bool:
     return device.type == "cpu" or (device.type == "cuda" and cuda.is_built())
-
-
-def amax(table: Table, x: Plain, packed: Messages, options: PackOptions) -> None:
-    _run(_C.Kernel.amax, table, x, packed, options)
-
-
-def pack(table: Table, x: Plain, packed: Messages, options: PackOptions) -> None:
-    _run(_C.Kernel.pack, table, x, packed, options)
 
 
 def unpack(table: Table, packed: Messages, out: Plain) -> None:
@@ -77,6 +71,10 @@ def _run(
         _C.cpu.run(kernel, compiled, operands, torch.get_num_threads())
     else:
         cuda.run(kernel, table, compiled, operands, data.device)
+
+
+amax = functools.partial(_run, _C.Kernel.amax)
+pack = functools.partial(_run, _C.Kernel.pack)
 
 
 def _compiled(table: Table) -> _C.Table:

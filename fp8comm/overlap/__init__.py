@@ -1,8 +1,8 @@
 """Collectives that run while a matmul does, and the configuration that says how.
 
-`config` turns a userbuffers file into a `Route` for each collective. `jobs` runs exchanges in the
-background, in `buffers`; `gather` and `scatter` interleave them with matmuls. `matmul` offers
-those to users.
+`config` turns a userbuffers file into a `Route` for each collective, with its `tuning`. `jobs`
+runs exchanges in the background, in `buffers`; `gather` and `scatter` interleave them with matmuls.
+`matmul` offers those to users.
 """
 
 from fp8comm.overlap.buffers import Userbuffers

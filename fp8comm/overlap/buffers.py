@@ -17,7 +17,8 @@ class Userbuffers:
     """Persistent communication buffers. All layers that run one after another can share them.
 
     Memory is taken when a width and format are first used, enough for `max_tokens`, so any smaller
-    count then fits. It is freed by `close()`, or at the end of a `with` block.
+    count then fits. It is freed by `close()`, or at the end of a `with` block. Where the ranks map
+    each other's memory, it is taken from the group's, which is freed with the group.
 
     Args:
         max_tokens: The most tokens in one call: batch × sequence, over all ranks.
@@ -32,6 +33,7 @@ class Userbuffers:
         self._regions: dict[tuple[torch.device, int], torch.Tensor] = {}
         self._turns = collections.defaultdict[torch.device, StreamGuard](StreamGuard)
         self._captured: dict[int, torch.Tensor] = {}
+        self._mapped: dict[object, int] = {}
         self._in_use = threading.Lock()
         self._closed = self._warned = False
 
@@ -42,8 +44,8 @@ class Userbuffers:
 
     @property
     def nbytes(self) -> int:
-        """The memory taken so far."""
-        return sum(region.nbytes for region in self._regions.values())
+        """The memory taken so far, with what it has reserved of its groups' peer memory."""
+        return sum(region.nbytes for region in self._regions.values()) + sum(self._mapped.values())
 
     @property
     def closed(self) -> bool:
@@ -53,7 +55,7 @@ class Userbuffers:
     def close(self) -> None:
         """Free the memory. It needs no other rank, and may be called twice."""
         self._closed = True
-        self._regions, self._captured = {}, {}
+        self._regions, self._captured, self._mapped = {}, {}, {}
 
     def __enter__(self) -> "Userbuffers":
         return self

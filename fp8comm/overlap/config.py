@@ -8,6 +8,7 @@ from fp8comm import _text
 from fp8comm.formats import Format, FormatLike, get_format
 from fp8comm.overlap import entries, loading
 from fp8comm.overlap.entries import BULK, COLUMN_LAYERS, GATHER, METHODS, PIPELINE, RING, Entry
+from fp8comm.overlap.tuning import UNTUNED, Tuning
 from fp8comm.runtime import Counters, Meter
 from fp8comm.storage import StochasticRounding
 
@@ -26,6 +27,7 @@ class Route(NamedTuple):
     counters: tuple[Counters, ...] = ()
     rounding: StochasticRounding | None = None
     meter: Meter | None = None
+    tuning: Tuning = UNTUNED
 
     def __str__(self) -> str:
         splits = self.num_splits and f"in {self.num_splits}"
@@ -115,10 +117,11 @@ class OverlapConfig(Mapping[str, Entry]):
         ahead, back = forward.format_for(activations), backward.format_for(grads)
         # The weight gradient's gather sends what another already has, unless told otherwise.
         style, same = (activations, ahead) if layer in COLUMN_LAYERS else (grads, back)
+        again = wgrad.format_for(style) if wgrad.sets_format else same
         return Routes(
-            Route(ahead, forward.method, forward.num_splits),
-            Route(back, backward.method, backward.num_splits),
-            Route(wgrad.format_for(style) if wgrad.sets_format else same, BULK),
+            Route(ahead, forward.method, forward.num_splits, tuning=forward.tuning),
+            Route(back, backward.method, backward.num_splits, tuning=backward.tuning),
+            Route(again, BULK, tuning=wgrad.tuning),
         )
 
     def _deciding(self, layer: str) -> tuple[Entry, Entry, Entry]:
@@ -143,10 +146,7 @@ class OverlapConfig(Mapping[str, Entry]):
         except ValueError as error:
             raise ValueError(f"{where}: {error}") from None
         if ignored := sorted({key for entry in self.values() for key, _ in entry.ignored}):
-            _text.warn(
-                f"{source}: no effect here: {', '.join(ignored)}. Print the configuration to see "
-                "where; NCCL's own limits and priority are options of your process group"
-            )
+            _text.warn(f"{source}: no effect here: {', '.join(ignored)}. Printing it shows where")
 
     def _check_combination(self, name: str, options: object) -> None:
         layer, stage = name.split("_")
@@ -195,7 +195,7 @@ class OverlapConfig(Mapping[str, Entry]):
 def _how_it_runs(entry: Entry, is_column: bool) -> str:
     stage = entry.name.split("_")[1]
     if entry.method == RING:
-        return RING
+        return f"{RING}, two shards at a time" if entry.tuning.aggregate else RING
     if entry.method == PIPELINE:
         return f"pipeline in {entry.num_splits}"
     if stage == "fprop" or (stage == "dgrad" and not is_column):

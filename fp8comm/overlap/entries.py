@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from fp8comm.formats import Format, get_format
+from fp8comm.overlap.tuning import UNTUNED, Tuning
 
 RING, PIPELINE, BULK, EXTERNAL = "ring_exchange", "pipeline", "bulk", "external"
 GATHER, SCATTER = "all-gather", "reduce-scatter"
@@ -50,6 +51,7 @@ class Entry:
     """None unless it was given and decides the format."""
     ignored: tuple[tuple[str, int], ...] = ()
     """The keys that were given and have no effect here, with their values."""
+    tuning: Tuning = UNTUNED
 
     def format_for(self, style: Format | None) -> Format:
         """`format` wins, then `fp8_buf`, then the style's format."""
@@ -91,7 +93,9 @@ def parse(name: str, options: object) -> Entry:
         check_num_splits(num_splits)
     fmt = given.pop("format", None)
     fp8_buf = None if fmt else given.pop("fp8_buf", None)
-    return Entry(name, method, collective, num_splits, fmt, fp8_buf, tuple(sorted(given.items())))
+    tuning = Tuning.taken_from(given, method == RING, collective == GATHER)
+    ignored = tuple(sorted(given.items()))
+    return Entry(name, method, collective, num_splits, fmt, fp8_buf, ignored, tuning)
 
 
 def check_num_splits(num_splits: object) -> None:

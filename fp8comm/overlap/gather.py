@@ -26,6 +26,7 @@ from fp8comm.overlap.config import Route
 from fp8comm.overlap.entries import RING
 from fp8comm.overlap.jobs import Jobs
 from fp8comm.overlap.pieces import Region, Shards, Split, chunk_regions
+from fp8comm.overlap.tuning import UNTUNED, Tuning
 from fp8comm.runtime import Handle, Job, record_stock
 from fp8comm.storage import QuantizedTensorStorage, Recipe
 
@@ -33,8 +34,9 @@ from fp8comm.storage import QuantizedTensorStorage, Recipe
 class Gathering:
     """An all-gather under way."""
 
-    def __init__(self, values: torch.Tensor, shards: Shards = ()) -> None:
-        self.values, self._shards = values, shards
+    def __init__(self, values: torch.Tensor, shards: Shards = (), tuning: Tuning = UNTUNED) -> None:
+        self._shards, self.tuning = shards, tuning
+        self.values = values
         """The decoded concatenation. Only the regions that `advance` has returned are ready."""
         self._pending: list[Handle[None] | None] = [None]
         self._buffer = values
@@ -54,7 +56,7 @@ class Gathering:
         return self.values
 
     def shard(self, rank: int) -> QuantizedTensorStorage:
-        """What has arrived from `rank`, as a view of a buffer that a later call may reuse."""
+        """A view of a buffer that a later call may reuse. A peer's needs `keeps_buffers`."""
         return self._shards[rank].view(self._buffer, self._offsets[rank])
 
 
@@ -76,16 +78,18 @@ def all_gather(
     source: Input = storage.dense(x) if isinstance(x, torch.Tensor) else [x]
     build = _BUILDERS[is_ring, not isinstance(x, torch.Tensor)]
     gather = jobs.exchange(build, shards, split.dim)
-    buffer = jobs.buffer(build, shards[0], gather.nbytes, is_ring)
+    buffer, via = jobs.memory(build, shards[0], [gather], route, out)
     recipe = Recipe(None, route.rounding)
-    job = Job(jobs.queue, gather, [source], [out], buffer, recipe, meter=route.meter)
+    job = Job(jobs.queue, gather, [source], [out], buffer, recipe, meter=route.meter, via=via)
     runtime.record(gather.traffic, route.counters)
     if is_ring and not job.is_shape_only:
-        gathering: Gathering = (ring := _Ring(out, shards, split, jobs, job.begin(buffer)))
+        ring = _Ring(out, shards, route.tuning, split, jobs, job.begin(buffer))
         ring.start(gather.steps)
+        gathering: Gathering = ring
     else:
-        gathering = Gathering(out, shards)
-        gathering._pending = [jobs.submit(job, route.method is not None and not job.is_shape_only)]
+        gathering = Gathering(out, shards, route.tuning)
+        is_overlapped = route.method is not None and not job.is_shape_only
+        gathering._pending = [jobs.submit(job, route.tuning, is_overlapped)]
     gathering._buffer, gathering._offsets = buffer, gather.offsets
     return gathering
 
@@ -94,12 +98,19 @@ class _Ring(Gathering):
     """Kernels run with the caller's matmuls, and transfers in the background."""
 
     def __init__(
-        self, values: torch.Tensor, shards: Shards, split: Split, jobs: Jobs, run: Run
+        self,
+        values: torch.Tensor,
+        shards: Shards,
+        tuning: Tuning,
+        split: Split,
+        jobs: Jobs,
+        run: Run,
     ) -> None:
-        super().__init__(values, shards)
+        super().__init__(values, shards, tuning)
         self._split, self._jobs, self._run = split, jobs, run
         self._steps = collections.deque[Step]()
         self._moving: dict[Step, Handle[None] | None] = {}
+        self._held: Region | None = None
 
     def start(self, steps: Sequence[Step]) -> None:
         """Pack this rank's shard, and send it."""
@@ -110,7 +121,7 @@ class _Ring(Gathering):
         # launches in their order, so there each step goes just before its matmul.
         for step in () if self._jobs.network.has_collectives else self._steps:
             if isinstance(step, Move):
-                self._moving[step] = self._jobs.move(step, self._run)
+                self._moving[step] = self._jobs.move(step, self._run, self.tuning)
         self._jobs.at_end.append(self.wait)
 
     def advance(self) -> Region | None:
@@ -118,15 +129,30 @@ class _Ring(Gathering):
             step = self._steps.popleft()
             if isinstance(step, Pause):
                 chunks = chunk_regions(self._shards[step.rank], self._jobs.network.chunk_bytes)
-                return self._split.region(step.rank).then(chunks[step.chunk])
+                if not self.tuning.aggregate:
+                    return self._split.region(step.rank).then(chunks[step.chunk])
+                if step.chunk == len(chunks) - 1 and (ready := self._paired(step.rank)):
+                    return ready
             self._take(step)
-        return None
+        last, self._held = self._held, None
+        return last
+
+    def _paired(self, rank: int) -> Region | None:
+        """Holds a shard back until the one before it has arrived, which comes next in the ring."""
+        held, self._held = self._held, self._split.region(rank)
+        if held is None:
+            return None
+        ((dim, start, length),), ((_, held_start, held_length),) = self._held.cuts, held.cuts
+        if start + length != held_start:
+            return held
+        self._held = None
+        return Region(((dim, start, length + held_length),))
 
     def _take(self, step: Step) -> None:
         if not isinstance(step, Move):
             take([step], self._run)
             return
-        handle = self._moving.pop(step, None) or self._jobs.move(step, self._run)
+        handle = self._moving.pop(step, None) or self._jobs.move(step, self._run, self.tuning)
         if handle and isinstance(step, Wait):
             handle.wait()
 

@@ -1,16 +1,22 @@
 """Exchanges that run in the background, on a thread or a CUDA stream, while the caller computes."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from fp8comm import runtime
-from fp8comm.exchange import Exchange, Move, Network, Post, Run, Topology, Wait
+from fp8comm import _torch_private, runtime
+from fp8comm._streams import has_streams
+from fp8comm.exchange import Exchange, Move, Network, Post, Run, Send, Topology, Wait, take
 from fp8comm.overlap.buffers import Userbuffers, spare_buffers
+from fp8comm.overlap.config import Route
+from fp8comm.overlap.entries import RING
 from fp8comm.overlap.pieces import Shards
+from fp8comm.overlap.tuning import UNTUNED, Tuning
 from fp8comm.runtime import Call, Communicator, Handle
+from fp8comm.transport import Copying, PeerTransport, Transport, Window
 from fp8comm.wire import Descriptor
 
 Builder = Callable[[Network, Shards, int], Exchange]
@@ -44,28 +50,37 @@ class Jobs:
         self.at_end: list[Callable[[], object]] = []
         self.keeps_buffers = False
         """Whether the caller's results view the buffers, which rules out shared spare ones."""
+        self.tuning = UNTUNED
+        """Of the collective that was started last, and so runs beside the next matmul."""
         self._borrowed = 0
+        self._windows: list[Window] = []
         self._sent: dict[object, Handle[None] | None] = {}
         # A job's tensors belong to the caller's stream. Holding the job keeps the allocator from
         # reusing them until that stream has waited for it.
         self._started: list[tuple[Callable[[], Any], Handle[Any]]] = []
         self._error: Exception | None = None
 
-    def submit(self, job: Callable[[], Any], overlapped: bool = True) -> Handle[Any] | None:
+    def submit(
+        self, job: Callable[[], Any], tuning: Tuning, overlapped: bool = True
+    ) -> Handle[Any] | None:
         """Run `job` after the earlier jobs, and after what the caller has computed so far."""
+        self.tuning = tuning
         if not overlapped:
             self.queue.run(job)
             return None
-        self._started.append((job, self.queue.start(job)))
+        with self.queue.prioritized(tuning.comm_priority):
+            self._started.append((job, self.queue.start(job)))
         return self._started[-1][1]
 
-    def move(self, step: Move, run: Run) -> Handle[None] | None:
-        """Start one step of a ring. On NCCL a transfer is one call, so only its send is a job."""
-        if self.network.has_collectives and isinstance(step, Post | Wait):
-            step.run(run)
-            return self._sent.get(step.transfer)
-        self._sent[step.transfer] = handle = self.submit(lambda: step.run(run))
-        return handle
+    def move(self, step: Move, run: Run, tuning: Tuning) -> Handle[None] | None:
+        """Start one step of a ring. On a GPU a transfer is one job, which starts at its send."""
+        steps = [step]
+        if self.network.has_collectives:
+            if not isinstance(step, Send):
+                return self._sent.get(step.transfer)
+            steps = [Post(step.transfer), step, Wait(step.transfer)]
+        self._sent[step.transfer] = self.submit(functools.partial(take, steps, run), tuning)
+        return self._sent[step.transfer]
 
     def beside(self, work: Callable[[], object] | None) -> None:
         """Run the caller's function. An error is raised at the end, as peers still need data."""
@@ -79,17 +94,70 @@ class Jobs:
         key = (build, self.network, shards, dim)
         return self.comm.cache.get(key, lambda: build(*key[1:]))
 
-    def buffer(self, build: Builder, shard: Descriptor, nbytes: int, is_ring: bool) -> torch.Tensor:
-        """At least `nbytes`, for an exchange of this kind with shards as wide as `shard`."""
+    def memory(
+        self,
+        build: Builder,
+        shard: Descriptor,
+        exchanges: Sequence[Exchange],
+        route: Route,
+        out: torch.Tensor,
+    ) -> tuple[torch.Tensor, Transport]:
+        """A buffer and a transport for exchanges of one kind, with shards as wide as `shard`."""
         self._borrowed += 1
+        nbytes, largest = max(each.nbytes for each in exchanges), None
         if self._buffers is not None:
             size = self.comm.size
-            largest = shard._replace(shape=(self._buffers._largest_shard(size), shard.shape[-1]))
-            capacity = self.exchange(build, (largest,) * size, 0).nbytes
-            return self._buffers._lend(self._device, self._borrowed, nbytes, capacity)
-        if is_ring and self._spare is not None and not self.keeps_buffers:
-            return self._spare._lend(self._device, self._borrowed, nbytes, nbytes)
-        return self.queue.transport.allocate(nbytes)
+            most = shard._replace(shape=(self._buffers._largest_shard(size), shard.shape[-1]))
+            largest = self.exchange(build, (most,) * size, 0)
+        via: Transport = self.queue.transport
+        if not _torch_private.is_shape_only(out) and (peers := self._lane(exchanges, largest)):
+            via = peers.copying_by(route.tuning.copying)
+            if not self.keeps_buffers:
+                return via.scratch(nbytes), via
+        elif nbytes and route.tuning.copying != Copying() and self._is_on_nccl:
+            self.comm.warn_once(
+                "no peer memory",
+                "use_ce and num_sm have no effect on NCCL; they need a group within one node, "
+                f"and {runtime.PEER_MEMORY}=1",
+            )
+        if not nbytes:
+            return via.allocate(0), via
+        if self._buffers is not None and largest is not None:
+            return self._buffers._lend(self._device, self._borrowed, nbytes, largest.nbytes), via
+        if route.method == RING and self._spare is not None and not self.keeps_buffers:
+            return self._spare._lend(self._device, self._borrowed, nbytes, nbytes), via
+        return via.allocate(nbytes), via
+
+    @property
+    def _is_on_nccl(self) -> bool:
+        return has_streams(self._device) and self.comm.size > 1
+
+    def _lane(
+        self, exchanges: Sequence[Exchange], largest: Exchange | None
+    ) -> PeerTransport | None:
+        """A mapped buffer that is this call's until it ends, so that the caller can pack in it."""
+        memory, needs = self.queue.peer_memory, [e.mappable for e in exchanges if e.mappable]
+        if memory is None or not needs:
+            return None
+        if largest and largest.mappable and largest.mappable.nbytes <= runtime.MAX_WINDOW_BYTES:
+            needs.append(largest.mappable)
+        need, lane = max(needs, key=lambda each: each.nbytes), memory.lent
+        if memory.must_map(need, lane):
+            self.queue.run(lambda: memory.transport(need, lane))
+        if peers := memory.mapped(need, lane):
+            memory.lent += 1
+            self._windows.append(peers.window)
+            if peers.window.order:
+                peers.window.order.acquire()
+            if self._buffers is not None:
+                self._buffers._mapped[id(memory), lane] = peers.window.memory.numel()
+        return peers
+
+    def _return_lanes(self) -> None:
+        while self._windows and self.queue.peer_memory:
+            if order := self._windows.pop().order:
+                order.release()
+            self.queue.peer_memory.lent -= 1
 
 
 @contextlib.contextmanager
@@ -111,6 +179,7 @@ def overlapping(channel: Channel, device: torch.device) -> Iterator[Jobs]:
                     handle.wait()
                 except Exception as error:
                     errors.append(error)
+            jobs._return_lanes()
             for held in (jobs._started, jobs._sent, jobs.at_end):
                 held.clear()
     if errors:

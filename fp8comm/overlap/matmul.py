@@ -160,7 +160,7 @@ def multiply_arrivals(
     outs = [product.new_empty(product.shape) for product in products]
     while region := gathering.advance():
         for product, out in zip(products, outs, strict=True):
-            product.select(region.of).compute(region.of(out))
+            product.select(region.of).compute(region.of(out), gathering.tuning)
     return outs
 
 

@@ -9,6 +9,7 @@ import torch
 
 from fp8comm.exchange import shard_lengths, whole_tensors
 from fp8comm.formats import Format, as_matrix
+from fp8comm.overlap.tuning import UNTUNED, Tuning
 from fp8comm.wire import Descriptor
 
 Shards = tuple[Descriptor, ...]
@@ -79,21 +80,22 @@ class Product(NamedTuple):
         addend = tokens(self.addend) if self.addend is not None and is_by_token else self.addend
         return Product([(tokens(x), weight) for x, weight in self.terms], addend)
 
-    def compute(self, out: torch.Tensor | None = None) -> torch.Tensor:
+    def compute(self, out: torch.Tensor | None = None, tuning: Tuning = UNTUNED) -> torch.Tensor:
         """In the operands' dtype: autocast leaves calls with `out=` alone."""
         if out is None:
             out = self.new_empty(self.shape)
         if not self.terms:
             return out.copy_(self._example)
         if not out.is_contiguous():
-            return out.copy_(self.compute())
+            return out.copy_(self.compute(None, tuning))
         total, addend = matrix(out), None if self.addend is None else matrix(self.addend)
-        for x, weight in self.terms:
-            if addend is None:
-                torch.mm(matrix(x), weight, out=total)
-            else:
-                torch.addmm(addend, matrix(x), weight, out=total)
-            addend = total
+        with tuning.multiplying(out.device):
+            for x, weight in self.terms:
+                if addend is None:
+                    torch.mm(matrix(x), weight, out=total)
+                else:
+                    torch.addmm(addend, matrix(x), weight, out=total)
+                addend = total
         return out
 
     @property

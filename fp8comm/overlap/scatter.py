@@ -79,14 +79,18 @@ def _pipeline(
     ]
     scatters = [jobs.exchange(_bulk, shards, dim) for shards in rounds]
     # Jobs run one at a time, so all rounds can use the same bytes.
-    buffer = jobs.buffer(_bulk, rounds[0][0], max(each.nbytes for each in scatters), False)
+    buffer, via = jobs.memory(_bulk, rounds[0][0], scatters, route, out)
+    # A bulk sum's matmul comes before it, and runs beside an earlier collective.
+    tuning = jobs.tuning if route.method == BULK else route.tuning
     for index, scatter in enumerate(scatters):
         regions = [split.region(peer).then(part.region(index)) for peer, part in enumerate(parts)]
         tokens = functools.partial(_joined, regions, dim)
-        partial = (product if count == 1 else product.select(tokens)).compute()
+        partial = (product if count == 1 else product.select(tokens)).compute(None, tuning)
         sums = parts[jobs.comm.rank].region(index).of(out)
-        job = Job(jobs.queue, scatter, [partial], [sums], buffer, recipe, meter=route.meter)
-        jobs.submit(job, route.method is not None and not job.is_shape_only)
+        job = Job(
+            jobs.queue, scatter, [partial], [sums], buffer, recipe, meter=route.meter, via=via
+        )
+        jobs.submit(job, route.tuning, route.method is not None and not job.is_shape_only)
     return functools.reduce(Traffic.plus, (each.traffic for each in scatters))
 
 
@@ -95,29 +99,31 @@ def _ring(jobs: Jobs, product: Product, split: Split, route: Route, out: torch.T
     assert route.format is not None
     rank, shards = jobs.comm.rank, split.shards(route.format, product.shape, product.dtype)
     ring = jobs.exchange(_ring_exchange, shards, split.dim)
-    buffer = jobs.buffer(_ring_exchange, shards[0], ring.nbytes, True)
+    buffer, via = jobs.memory(_ring_exchange, shards[0], [ring], route, out)
     # Each piece is packed before the next is computed, so all can use the same memory.
     sizes = [math.prod(shard.shape) for shard in shards]
     memory = product.new_empty([max(sizes)])
     pieces = [memory[:size].view(shard.shape) for size, shard in zip(sizes, shards, strict=True)]
     inputs, recipe = pieces[rank:] + pieces[:rank], Recipe(None, route.rounding)
-    job = Job(jobs.queue, ring, inputs, [out], buffer, recipe, meter=route.meter)
+    job = Job(jobs.queue, ring, inputs, [out], buffer, recipe, meter=route.meter, via=via)
     if job.is_shape_only:
         return ring.traffic
     run, steps = job.begin(buffer), iter(ring.steps)
     for step in steps:
         if isinstance(step, Move):
-            jobs.move(step, run)
+            jobs.move(step, run, route.tuning)
         elif not isinstance(step, Pause):
             take([step], run)
         else:
             chunk_bytes = 0 if step.rank == rank else jobs.network.chunk_bytes
             for region in _needed(shards[step.rank], chunk_bytes)[step.chunk : step.chunk + 1]:
                 tokens = split.region(step.rank).then(region)
-                product.select(tokens.of).compute(region.of(pieces[step.rank]))
+                product.select(tokens.of).compute(region.of(pieces[step.rank]), route.tuning)
             if step.rank == rank:
                 break
-    jobs.submit(functools.partial(take, list(steps), run))
+    # On a GPU, each transfer has been waited for in the job that sent it.
+    rest = [step for step in steps if not (jobs.network.has_collectives and isinstance(step, Move))]
+    jobs.submit(functools.partial(take, rest, run), route.tuning)
     return ring.traffic
 
 

@@ -13,6 +13,7 @@ from fp8comm.parallel.registration import Settings
 from fp8comm.parallel.selection import spelled
 from fp8comm.runtime import ErrorFeedback, Job, Meter, Queue, Residual, Residuals
 from fp8comm.storage import Recipe, StochasticRounding
+from fp8comm.transport import Transport
 
 _CPU = torch.device("cpu")
 _SIBLING_SEED = 0x5851F42D4C957F2D  # Far from the seeds that people choose.
@@ -83,13 +84,13 @@ class Gradients:
         x: Input,
         out: torch.Tensor,
         buffer: torch.Tensor | None = None,
+        via: Transport | None = None,
     ) -> Job:
         """The reduction of `x`, which holds the gradients that `meter` names."""
         names = tuple(meter.names)
         feedback = self.residuals.step(names, exchange, out.device) if self.residuals else None
-        return Job(
-            queue, exchange, [x], [out], buffer, self._recipe, feedback, out is x, None, meter
-        )
+        options = (buffer, self._recipe, feedback, out is x)
+        return Job(queue, exchange, [x], [out], *options, meter=meter, via=via)
 
     def residual_bytes(self, alone: Exchange) -> int:
         itemsize = self.residuals.dtype.itemsize if self.residuals else 0

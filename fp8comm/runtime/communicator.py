@@ -12,6 +12,7 @@ from fp8comm.exchange import Network, Topology
 from fp8comm.runtime import nodes
 from fp8comm.runtime.cache import Cache
 from fp8comm.runtime.health import Health
+from fp8comm.runtime.peer_memory import PeerMemory, setting
 from fp8comm.runtime.queues import PeerQueue, Queue, StreamQueue, WorkerQueue
 from fp8comm.transport import CollectiveTransport, GlooTransport
 
@@ -32,7 +33,7 @@ class Communicator:
         self._queues: dict[Hashable, Queue] = {}
         self._warned: set[str] = set()
         if self.backends.get("cpu") == "gloo":
-            self.health.disconnect = GlooTransport(group, CPU, times_out=True).disconnect
+            self.health.disconnects.append(GlooTransport(group, CPU, times_out=True).disconnect)
             # Torch's debug check counts a worker's sends, which ranks make at different times.
             self.prefers_collectives = _torch_private.compares_calls(group)
 
@@ -78,7 +79,11 @@ class Communicator:
         has_streams = _streams.has_streams(device)
         key = (device, peers, has_streams, self.prefers_collectives)
         if key not in self._queues:
-            self._queues[key] = self._new_queue(device, peers is not None, has_streams)
+            self._queues[key] = queue = self._new_queue(device, peers is not None, has_streams)
+            if peers is None and self._may_map(device, has_streams):
+                queue.peer_memory = PeerMemory(queue.transport, self.global_ranks)
+                self.health.disconnects.append(queue.peer_memory.hang_up)
+                weakref.finalize(self.group, queue.peer_memory.close).atexit = False
         return self._queues[key]
 
     def network(self, queue: Queue, topology: Topology) -> Network:
@@ -105,11 +110,16 @@ class Communicator:
         if not has_streams and self.backends.get(device.type) == "gloo":
             via = GlooTransport(group, device, times_out=not is_for_peers)
             if is_for_peers:
-                return PeerQueue(via, self.health, _torch_private.gloo_timeout(group))
+                return PeerQueue(via, self.health, _torch_private.timeout(group, device))
             if not self.prefers_collectives:
                 return WorkerQueue(via, self.health)
         kind = StreamQueue if has_streams else Queue
         return kind(CollectiveTransport(group, device, self.has_pairs(device)), self.health)
+
+    def _may_map(self, device: torch.device, has_streams: bool) -> bool:
+        """On the CPU even a rank that has it off takes part once, to tell the others."""
+        is_real = self.backends.get(device.type) in ("gloo", "nccl")
+        return is_real and self.size > 1 and not (has_streams and setting() in ("", "0"))
 
     def _by_global_rank(self, per_node: int | None) -> Topology:
         labels = (rank // per_node if per_node else 0 for rank in self.global_ranks)

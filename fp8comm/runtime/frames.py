@@ -3,11 +3,13 @@
 import functools
 import json
 import struct
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from fp8comm import _streams, _version
+from fp8comm.exchange import Mappable, Network, consecutive, equal_slots, on_one_node
 from fp8comm.transport import Transfer, Transport
 from fp8comm.wire import Descriptor
 
@@ -34,6 +36,8 @@ class Call(NamedTuple):
     format: str | None = None
     """These two are for operations in which not every rank has a tensor."""
     refusal: str | None = None
+    offer: Any = None
+    """What this rank says while the group maps its memory."""
 
 
 def refusal(operation: str, error: Exception) -> Call:
@@ -58,6 +62,25 @@ def move(via: Transport, transfer: Transfer, data: bytes) -> torch.Tensor:
     via.send(posted := via.post(transfer, buffer), 0)
     via.wait(posted, 0)
     return buffer
+
+
+def share(mine: bytes, gather_equal: Callable[[bytes], tuple[bytes, ...]]) -> tuple[bytes, ...]:
+    """Every rank's frame, given a function that gathers equally many bytes from each."""
+    starts = gather_equal(mine[:FRAME_BYTES])
+    longest = max(map(length, starts))
+    return gather_equal(mine.ljust(longest)) if longest > FRAME_BYTES else starts
+
+
+def slots(rank: int, size: int, nbytes: int) -> tuple[Transfer, Mappable | None]:
+    """The transfer that gathers `nbytes` from each rank, and what it needs of peer memory."""
+    network = Network(rank, consecutive(size, size))
+    return equal_slots(network, nbytes), on_one_node(network, nbytes * size)
+
+
+def gather(via: Transport, transfer: Transfer, data: bytes, size: int) -> tuple[bytes, ...]:
+    # Every slot starts with our frame, so torch's fake backend, which moves nothing, agrees.
+    whole = _streams.download(move(via, transfer, data * size))
+    return tuple(whole[start : start + len(data)] for start in range(0, len(whole), len(data)))
 
 
 def version(start: bytes) -> str:

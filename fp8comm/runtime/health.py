@@ -18,7 +18,7 @@ class Health:
 
     def __init__(self) -> None:
         self.cause: str | None = None
-        self.disconnect: Callable[[], None] | None = None
+        self.disconnects: list[Callable[[], None]] = []
 
     def check(self) -> None:
         if self.cause is not None:
@@ -45,6 +45,6 @@ class Health:
 
     def _hang_up(self) -> None:
         """Close the connections, so that the peers fail now and not after the timeout."""
-        disconnect, self.disconnect = self.disconnect, None
-        if disconnect:
+        disconnects, self.disconnects = self.disconnects, []
+        for disconnect in disconnects:
             disconnect()

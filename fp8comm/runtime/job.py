@@ -7,7 +7,7 @@ import torch
 
 from fp8comm import _torch_private, kernels
 from fp8comm._streams import StreamGuard
-from fp8comm.exchange import Exchange, Input, Run, profiled, take
+from fp8comm.exchange import Exchange, Input, Run, direct, profiled, take
 from fp8comm.kernels import NO_OPTIONS, PackOptions
 from fp8comm.runtime import counting, errors
 from fp8comm.runtime.counting import Counters
@@ -15,6 +15,7 @@ from fp8comm.runtime.errors import Meter
 from fp8comm.runtime.feedback import FeedbackStep
 from fp8comm.runtime.queues import Queue
 from fp8comm.storage import QuantizedTensorStorage, Recipe
+from fp8comm.transport import PeerTransport, Transport
 
 PLAIN = Recipe()
 
@@ -24,10 +25,11 @@ class Job:
 
     Args:
         outs: In any strides. Without them, the results stay in `buffer`.
-        buffer: By default, scratch memory of the transport's.
+        buffer: By default, scratch memory of the transport's, which may be mapped by the peers.
         in_place: Whether `outs` may share memory with the inputs, which must outlast a failure.
         guard: Orders the streams that use `buffer` and `outs`, where the caller cannot.
         meter: Takes the error of what is quantized, while that is being measured.
+        via: The transport. By default, peer memory where that can be.
     """
 
     def __init__(
@@ -42,7 +44,9 @@ class Job:
         in_place: bool = False,
         guard: StreamGuard | None = None,
         meter: Meter | None = None,
+        via: Transport | None = None,
     ) -> None:
+        self._via = via
         self._measured = errors.listener(exchange, meter) if meter or counting.measuring else None
         self.queue, self._exchange, self._inputs, self._buffer = queue, exchange, inputs, buffer
         self._scale, self._feedback, self._guard = recipe.scale, feedback, guard
@@ -82,20 +86,33 @@ class Job:
         return handle
 
     def __call__(self) -> Any:
-        exchange, via, buffer = self._exchange, self.queue.transport, self._buffer
+        exchange, via, buffer, queue = self._exchange, self._via, self._buffer, self.queue
+        if via is None and exchange.mappable and queue.peer_memory and not self.is_shape_only:
+            via = queue.peer_memory.transport(exchange.mappable)
+        self._via = via = via or queue.transport
         options = self._feedback.advance(self._options) if self._feedback else self._options
         if self.is_shape_only:
             if buffer is None:
                 via.allocate(exchange.nbytes)  # So that a memory estimate counts the buffer.
             return self._result
+        if self._guard:
+            self._guard.acquire(via.device, _tensors((buffer, self._outs)))
         if buffer is None:
             buffer = via.scratch(exchange.nbytes)
-        elif self._guard:
-            self._guard.acquire(via.device, (buffer, *self._outs))
+        order = None
+        if isinstance(via, PeerTransport):
+            if order := via.window.order:
+                order.acquire()
+            is_kept = self._buffer is not None and buffer is not via.window.memory
+            if self._outs and not (is_kept or via.copying.use_ce):
+                # A call in place writes only once its peers can no longer make it fail.
+                self._exchange = direct(exchange, not self._in_place, via.copying.num_sm)
         if self._scale is None:
             self._run(self.begin(buffer, options))
         else:
             self._run_scaled(buffer, options)
+        if order:
+            order.release()
         for out, written in zip(self._outs, self._written, strict=True):
             if out is not written:
                 out.detach().copy_(written)
@@ -110,7 +127,7 @@ class Job:
         for each in options:
             for name, tensor in () if each is NO_OPTIONS else each._asdict().items():
                 kernels.check_buffer(name, tensor, tensor is not None, buffer.device)
-        via, views = self.queue.transport, self._exchange.views
+        via, views = self._via or self.queue.transport, self._exchange.views
         return Run(
             via, buffer, backend, self._inputs, self._written, options, views, self._measured
         )

@@ -2,11 +2,12 @@
 
 import atexit
 import concurrent.futures
+import contextlib
 import functools
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ import torch
 from fp8comm import _streams
 from fp8comm.runtime.handle import Handle, resolved
 from fp8comm.runtime.health import Health
+from fp8comm.runtime.peer_memory import PeerMemory
 from fp8comm.transport import Transport
 
 T = TypeVar("T")
@@ -26,6 +28,7 @@ class Queue:
 
     def __init__(self, transport: Transport, health: Health) -> None:
         self.transport, self.health = transport, health
+        self.peer_memory: PeerMemory | None = None
 
     def run(self, job: Callable[[], T]) -> T:
         with self.health:
@@ -39,6 +42,11 @@ class Queue:
         """Run a job that reads no caller's tensor, and whose result the host waits for."""
         return self.run(job)
 
+    @contextlib.contextmanager
+    def prioritized(self, priority: int | None) -> Iterator[None]:
+        """Jobs that are started in the block get this CUDA stream priority; None is high."""
+        yield
+
 
 class StreamQueue(Queue):
     """Enqueues every phase at the call. Blocking jobs use the current stream, others its own."""
@@ -46,6 +54,8 @@ class StreamQueue(Queue):
     def __init__(self, transport: Transport, health: Health) -> None:
         super().__init__(transport, health)
         self._stream = _streams.SideStream(transport.device)
+        self._by_priority: dict[int | None, _streams.SideStream] = {None: self._stream}
+        self._chosen = self._last_used = self._stream
         self._last: _streams.Mark | None = None
 
     def run(self, job: Callable[[], T]) -> T:
@@ -56,15 +66,27 @@ class StreamQueue(Queue):
             return job()
 
     def start(self, job: Callable[[], T], tensors: Iterable[torch.Tensor] = ()) -> Handle[T]:
-        with self.health, self._stream.forked(tensors):
+        with self.health, self._chosen.forked(tensors):
+            if self._last is not None and self._last_used is not self._chosen:
+                self._last.join()
             result = job()
-        self._last = self._stream.mark()
+        self._last, self._last_used = self._chosen.mark(), self._chosen
         return Handle(resolved(result), self._last)
 
     def run_for_host(self, job: Callable[[], T]) -> T:
         # Not the current stream, or the host would wait for all the compute queued there.
         with self.health, self._stream.entered():
             return job()
+
+    @contextlib.contextmanager
+    def prioritized(self, priority: int | None) -> Iterator[None]:
+        if priority is not None and priority not in self._by_priority:
+            self._by_priority[priority] = _streams.SideStream(self.transport.device, priority)
+        self._chosen = self._by_priority[priority]
+        try:
+            yield
+        finally:
+            self._chosen = self._stream
 
 
 class WorkerQueue(Queue):

@@ -3,3 +3,7 @@
 from fp8comm.transport.base import Pattern, Span, Tag, Transfer, Transport
 from fp8comm.transport.collective import CollectiveTransport
 from fp8comm.transport.gloo import GlooTransport
+from fp8comm.transport.host_window import HostWindow
+from fp8comm.transport.peer import Copying, PeerTransport
+from fp8comm.transport.symmetric_window import SymmetricWindow
+from fp8comm.transport.window import ClosedWindow, Window

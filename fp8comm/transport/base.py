@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -55,6 +55,11 @@ class Transfer:
     sends: Sequence[Sequence[Span]]
     receives: Sequence[Sequence[Span]]
     tag: Tag = Tag.EXCHANGE
+    shifts: Mapping[int, int] | None = None
+    """For each source whose buffer holds its spans at other offsets: how much further on they lie.
+
+    None on all ranks if any span leaves its node, or if the ranks cannot know this.
+    """
     prepared: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     """What a transport derives from the spans once."""
 
@@ -65,7 +70,7 @@ class Transport:
     chunk_bytes = 0
     """Larger messages are cut, so that packing, transfer and decoding overlap. 0 for never."""
     has_collectives = False
-    """Whether it has native all-gather and broadcast calls, which complete in `send`."""
+    """Whether it has native all-gather and broadcast calls, and takes each transfer whole."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self._group = weakref.ref(group)  # Destroying a group must free it.

@@ -19,12 +19,12 @@ LINKS = {
     "1gbit": "1 Gbit/s",
     "2x2": "1 Gbit/s, 2 nodes of 2 ranks",
     "10gbit": "10 Gbit/s",
-    "loopback": "loopback",
+    "loopback": "one host",
 }
 FSDP_STEPS = (
     ("fsdp", "1 Gbit/s", 1),
     ("fsdp_256", "1 Gbit/s", 256),
-    ("fsdp_loopback", "loopback", 1),
+    ("fsdp_loopback", "one host", 1),
 )
 FORMATS = ("mxfp8", "nvfp4", "int4_hadamard")
 
@@ -70,6 +70,27 @@ def collectives(results: Results) -> Iterator[Row]:
                 last = sweeps[fmt][-1]
                 row[f"`{fmt}`"] = f"{duration(last['seconds'])} (**{times(last['speedup'])}**)"
             yield row | {"`mxfp8` vs stock": times(sweeps["mxfp8"][-1]["speedup_over_stock"])}
+
+
+def peer_memory(results: Results) -> Iterator[Row]:
+    for mapped, sockets, where in (
+        ("loopback", "sockets", "one host"),
+        ("2x2_10gbit", "2x2_sockets", "10 Gbit/s, 2 nodes of 2 ranks"),
+    ):
+        after = {(row["collective"], row["size"], row["format"]): row for row in results[mapped]}
+        for before in grouped(results[sockets], "format")["mxfp8"]:
+            each = after[before["collective"], before["size"], "mxfp8"]
+            over_mpi = each.get("speedup_over_mpi")
+            yield {
+                "ranks": where,
+                "collective": f"`{each['collective']}`",
+                "size": size(each["size"]),
+                "sockets": duration(before["seconds"]),
+                "of stock's": times(1 / before["speedup_over_stock"]),
+                "peer memory": duration(each["seconds"]),
+                "of stock's ": times(1 / each["speedup_over_stock"]),
+                "of MPICH's": times(over_mpi and 1 / over_mpi),
+            }
 
 
 def fsdp(results: Results) -> Iterator[Row]:
@@ -197,6 +218,7 @@ def fill(page: str, results: Results) -> str:
     for rows in (
         hardware,
         collectives,
+        peer_memory,
         fsdp,
         fsdp_memory,
         hsdp,

@@ -14,7 +14,8 @@ import torch
 import torch.distributed as dist
 
 from fp8comm.cli.job import claim_gpu
-from fp8comm.runtime import communicator
+from fp8comm.runtime import PEER_MEMORY, Call, communicator, compare
+from tests.distributed import groups
 
 DEFAULT_WORLD_SIZES = (1, 2, 3)
 SLOW_WORLD_SIZES = (1, 2, 3, 4)
@@ -105,6 +106,8 @@ def _world(pytestconfig):
                 options["device_id"] = gpu
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, **options)
+        # A group finds its nodes for peer memory once, and some tests pretend to have others.
+        compare(communicator(None), Call("start"))
         yield
         dist.destroy_process_group()
 
@@ -152,5 +155,6 @@ def group(request, device):
     if request.param == "default":
         return dist.group.WORLD
     made = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")
-    communicator(made).prefers_collectives = True
-    return made
+    # Peer memory would take the place of torch's collectives, so here it needs asking for.
+    setting = "1" if os.environ.get(PEER_MEMORY) == "1" else "0"
+    return groups.set_up(made, device, setting, prefers_collectives=True)

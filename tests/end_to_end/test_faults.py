@@ -51,25 +51,40 @@ def die_between_two_chunks():
     kernels.native.pack = pack_or_die
 
 
+def outlived_by_a_child():
+    """As by a data loader's workers, which inherit its files. Sockets would stay open in them."""
+    if os.environ["FP8COMM_PEER_MEMORY"] == "1" and os.fork() == 0:
+        os.close(sys.stdout.fileno())
+        sys.stdin.read()
+        os._exit(0)
+
+
 def main(rank, store_path):
     store = dist.FileStore(store_path, SIZE)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=SIZE)
     groups = [dist.new_group(timeout=TIMEOUT) for _ in CALLS]
+    for group in (*groups, None):  # So that any peer memory is mapped.
+        fp8comm.all_reduce(torch.ones(SIZE * 1024, 4096), "mxfp8", group=group)
     if rank != VICTIM:
         with ThreadPoolExecutor(len(CALLS)) as side_by_side:
             list(side_by_side.map(expect_failure, CALLS, groups))
     dist.barrier()
     if rank == VICTIM:
+        outlived_by_a_child()
         die_between_two_chunks()
     expect_failure("all_reduce", None)
 
 
-def test_the_others_raise_and_keep_their_inputs(tmp_path):
+@pytest.mark.parametrize("peer_memory", "01")
+def test_the_others_raise_and_keep_their_inputs(peer_memory, tmp_path):
+    reading, writing = os.pipe()
     environment = {**os.environ, "PYTHONPATH": str(Path(fp8comm.__file__).parents[1])}
+    environment["FP8COMM_PEER_MEMORY"] = peer_memory
     ranks = [
         subprocess.Popen(
             [sys.executable, __file__, str(rank), tmp_path / "store"],
             env=environment,
+            stdin=reading,
             stdout=subprocess.PIPE,
             text=True,
         )
@@ -78,6 +93,7 @@ def test_the_others_raise_and_keep_their_inputs(tmp_path):
     try:
         outputs = [process.communicate(timeout=60)[0] for process in ranks]
     finally:
+        os.close(reading), os.close(writing)
         for process in ranks:
             process.kill()
     assert [process.returncode for process in ranks] == [0, 0, -signal.SIGKILL]

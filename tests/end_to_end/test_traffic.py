@@ -79,6 +79,7 @@ def test_the_doctor_sees_the_nodes(two_by_two):
     report = two_by_two[0]
     assert re.search(r"two levels\s+node 0: ranks 0-1\s+node 1: ranks 2-3\n", report)
     assert re.search(r"collectives +42 cases equal the reference", report)
+    assert re.search(r"peer memory +in use within nodes", report)
 
 
 def test_hsdp_sends_between_nodes_what_its_table_says(nodes, pytestconfig, tmp_path):

@@ -1,19 +1,23 @@
 """Time the collectives over a range of sizes, against two bfloat16 baselines. Needs torchrun.
 
 The baselines are stock torch.distributed, and `exact`, which is this library's transport without
-quantization. A gather's time includes decoding.
+quantization. A gather's time includes decoding. On the CPUs of one host, MPI is timed too if mpi4py
+is installed.
 """
 
 import argparse
+import contextlib
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from fp8comm import _text
 from fp8comm.cli import job, options
-from fp8comm.cli.bench import report, timing, workload
+from fp8comm.cli.bench import mpi, report, timing, workload
 from fp8comm.cli.bench.report import Result
 from fp8comm.cli.bench.workload import STOCK, Workload
+from fp8comm.formats import FORMAT_NAMES
 
 BASELINES = (STOCK, "exact")
 COLUMNS: report.Columns = (
@@ -27,25 +31,28 @@ COLUMNS: report.Columns = (
     ("vs stock", "speedup_over_stock", report.ratio),
     ("vs exact", "speedup_over_exact", report.ratio),
     ("vs faster", "speedup", report.ratio),
+    ("vs MPI", "speedup_over_mpi", report.ratio),
 )
 LEGEND = """\
 size: each rank's input. Bandwidths count bfloat16 bytes, as nccl-tests would.
-vs: how many times as fast as that baseline, or as the faster of the two."""
+vs: how many times as fast as that baseline, or as the faster of stock and exact."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     workload.add_arguments(parser, sizes=("4KiB", "32KiB", "256KiB", "2MiB", "8MiB", "32MiB"))
     parser.add_argument("--unplanned", action="store_true", help="time plain calls, not plans")
+    parser.add_argument("--no-mpi", action="store_true", help="do not time MPI")
     options.add_seconds(parser, 2.0)
     options.add_files(parser)
     parser.add_argument("--title", help="of the plot; None is the settings")
 
 
 def run(args: argparse.Namespace) -> int:
-    with job.join(args.device) as ranks:
+    with job.join(args.device) as ranks, contextlib.ExitStack() as stack:
+        other = None if args.no_mpi else stack.enter_context(mpi.started(ranks))
         results: list[Result] = []
         for work in workload.selected(ranks, args):
-            results += compare(work, args.formats, args.seconds, planned=not args.unplanned)
+            results += compare(work, args.formats, args.seconds, not args.unplanned, other)
         settings = {**ranks.settings, "calls": "plain" if args.unplanned else "planned"}
         notes = LEGEND, "", *verdicts(results)
         report.publish(args, ranks.device, settings, COLUMNS, results, notes, _draw, "collective")
@@ -57,7 +64,7 @@ def verdicts(results: Sequence[Result]) -> Iterator[str]:
     for collective, rows in report.grouped(results, "collective").items():
         wins, losers = [], []
         for fmt, sweep in report.grouped(rows, "format").items():
-            if fmt in BASELINES:
+            if fmt not in FORMAT_NAMES or fmt in BASELINES:
                 continue
             if won := list(itertools.takewhile(lambda row: row["speedup"] > 1, sweep[::-1])):
                 largest = f"{report.ratio(won[0]['speedup'])} at {_text.size(won[0]['size'])}"
@@ -68,11 +75,22 @@ def verdicts(results: Sequence[Result]) -> Iterator[str]:
         yield f"{collective} on this link, against the faster bfloat16 baseline: {verdict}."
 
 
-def compare(work: Workload, formats: list[str], seconds: float, planned: bool) -> Iterator[Result]:
+def compare(
+    work: Workload, formats: list[str], seconds: float, planned: bool, other: mpi.Baseline | None
+) -> Iterator[Result]:
     calls = {fmt: work.call(fmt, planned=planned) for fmt in (*BASELINES, *formats)}
-    timings = timing.interleave(calls, work.job.device, seconds)
+    timed: dict[str, Callable[[], object] | timing.SelfTimed] = {**calls}
+    bases = {base: base for base in BASELINES}
+    if other:
+        bases["mpi"] = other.name
+        timed[other.name] = timing.SelfTimed(
+            functools.partial(other.seconds, work.collective, work.size)
+        )
+    timings = timing.interleave(timed, work.job.device, seconds)
     for fmt, taken in timings.items():
-        speedups = {f"speedup_over_{base}": timings[base].times(taken) for base in BASELINES}
+        speedups = {
+            f"speedup_over_{key}": timings[base].times(taken) for key, base in bases.items()
+        }
         faster = min(BASELINES, key=lambda base: timings[base].median)
         yield {
             "collective": work.collective,
@@ -82,7 +100,7 @@ def compare(work: Workload, formats: list[str], seconds: float, planned: bool) -
             "rounds": len(taken.samples),
             "algorithm_bandwidth": work.total_bytes / taken.median,
             "bus_bandwidth": work.ring_bytes / taken.median,
-            "error": work.check(fmt, calls[fmt]),
+            "error": work.check(fmt, calls[fmt]) if fmt in calls else None,
             **speedups,
             "speedup": speedups[f"speedup_over_{faster}"],
         }

@@ -85,7 +85,7 @@ def _call_small_plans(rank: int, store: str, fmt: str, seconds: float, calls: Si
     dist.init_process_group("gloo", store, rank=rank, world_size=2)
     for name in PLANS:
         work = Workload(Job(torch.device("cpu")), name, SMALL_BYTES)
-        *_, row = collectives.compare(work, [fmt], seconds, planned=True)
+        *_, row = collectives.compare(work, [fmt], seconds, True, None)
         if rank == 0:
             calls.put(
                 {"call_seconds": row["seconds"], "times_stock": 1 / row["speedup_over_stock"]}

@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -34,8 +34,14 @@ class Timing:
         return statistics.median(a / b for a, b in zip(self.samples, other.samples, strict=True))
 
 
+class SelfTimed(NamedTuple):
+    """Work in other processes. Given a number of repeats, it says how long they took."""
+
+    seconds: Callable[[int], float]
+
+
 def interleave(
-    calls: Mapping[Name, Callable[[], object]],
+    calls: Mapping[Name, Callable[[], object] | SelfTimed],
     device: torch.device,
     seconds: float,
     min_rounds: int = MIN_ROUNDS,
@@ -45,8 +51,10 @@ def interleave(
     In a process group, all ranks start each sample together and get the slowest one's time.
     """
 
-    def sample(call: Callable[[], object], repeats: int) -> float:
+    def sample(call: Callable[[], object] | SelfTimed, repeats: int) -> float:
         job.barrier(device)
+        if isinstance(call, SelfTimed):
+            return job.largest(call.seconds(repeats))
         start = time.perf_counter()
         for _ in range(repeats):
             call()

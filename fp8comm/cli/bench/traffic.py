@@ -9,12 +9,15 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+import torch.distributed as dist
+
 from fp8comm import _text, count
 from fp8comm.cli import options
 from fp8comm.cli.bench import report, workload
 from fp8comm.cli.bench.report import Result
 from fp8comm.cli.bench.workload import STOCK, Workload
 from fp8comm.cli.job import Job, barrier, join
+from fp8comm.runtime import PEER_MEMORY
 
 COLUMNS: report.Columns = (
     ("collective", "collective", str),
@@ -41,6 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if not dist.is_initialized() and os.environ.get("GROUP_WORLD_SIZE") == "1":
+        os.environ.setdefault(PEER_MEMORY, "0")  # On one node, no interface would see a byte.
     with join(args.device) as job:
         default = os.environ.get("GLOO_SOCKET_IFNAME") if len(job.topology.nodes) > 1 else "lo"
         if not (interface := args.interface or default):

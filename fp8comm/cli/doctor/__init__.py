@@ -13,6 +13,7 @@ from fp8comm import _text
 from fp8comm.cli import job, options
 from fp8comm.cli.doctor import installation, selftest
 from fp8comm.cli.doctor.finding import FAULT, Finding, attempt
+from fp8comm.runtime import MismatchError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,9 +36,10 @@ def run(args: argparse.Namespace) -> int:
             findings += _local([ranks.device] if ranks.device.type == "cuda" else [])
             findings.append(installation.topology(ranks))
             findings.append(attempt("collectives", selftest.collectives, ranks))
+            findings.append(installation.peer_memory(ranks))
             everyones = ranks.gather(findings)
             job.say(_report(everyones))
-    except RuntimeError as error:
+    except (RuntimeError, MismatchError) as error:
         # The ranks cannot reach each other, so each speaks for itself.
         everyones = [[*(findings or _local([])), Finding("process group", str(error), FAULT)]]
         print(_report(everyones))

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from fp8comm import _C, __version__, _text
 from fp8comm.cli.doctor.finding import FAULT, WARNING, Finding
 from fp8comm.cli.job import Job
-from fp8comm.runtime import NODE, RANKS_PER_NODE
+from fp8comm.runtime import NODE, PEER_MEMORY, RANKS_PER_NODE, communicator
 
 
 def describe(gpus: Sequence[torch.device]) -> Iterator[Finding]:
@@ -38,6 +38,19 @@ def topology(job: Job) -> Finding:
         *(f"node {index}: {_text.ranks(ranks)}" for index, ranks in enumerate(nodes.nodes)),
     ]
     return Finding("topology", "\n".join(lines))
+
+
+def peer_memory(job: Job) -> Finding:
+    """After some collectives have run, and with them an attempt to map."""
+    memory = communicator(None).queue(job.device).peer_memory
+    if job.size == 1 or len(job.topology.nodes) == job.size:
+        return Finding("peer memory", "not used: no node has several ranks")
+    if memory is None:
+        return Finding("peer memory", f"off: on CUDA it needs {PEER_MEMORY}=1")
+    if memory.obstacle:
+        level = "" if os.environ.get(PEER_MEMORY) == "0" else WARNING
+        return Finding("peer memory", f"not used: {memory.obstacle}", level)
+    return Finding("peer memory", "in use within nodes" if memory.nbytes else "not used")
 
 
 def _cpu() -> Finding:

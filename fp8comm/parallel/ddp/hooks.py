@@ -101,6 +101,7 @@ class DDPHooks(Hooks):
             nbytes = flat.numel() * flat.itemsize
             record_stock(all_reduce_bytes(nbytes, self._comm.size), [self.counters])
             return None
+        is_first = not self._buckets
         is_new = self._buckets.get(bucket.index(), [None])[0] != identity
         if is_new:
             members = [self._quantized[each] for each in identity]
@@ -109,10 +110,11 @@ class DDPHooks(Hooks):
             self._buckets[bucket.index()] = identity, names, self._lay_out(members)
         _, names, average = self._buckets[bucket.index()]
         queue = self._comm.queue(flat.device)
-        # The first step's bucket holds the whole model: too much to keep as scratch memory.
+        # The first step's bucket holds the whole model: too much to keep as scratch or peer memory.
         buffer = queue.transport.allocate(average.nbytes) if is_new else None
+        via = queue.transport if is_first else None
         meter = Meter(self._errors, "grads", names)
-        job = self._gradients.job(queue, average, meter, flat, flat, buffer)
+        job = self._gradients.job(queue, average, meter, flat, flat, buffer, via)
         done = job.submit("ddp_all_reduce", None, True, [self.counters]).work().get_future()
         return done.then(lambda future: future.value()[0])
 

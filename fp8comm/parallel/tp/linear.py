@@ -163,7 +163,7 @@ class _Row(torch.autograd.Function):
             outs = [grad @ each for each in weights]
         else:
             *outs, grad = ops.row_backward(key, grad, shape, weights, needs_weight or needs_bias)
-        weight_grad = ops.weight_grad(grad, x) if needs_weight else None
+        weight_grad = matrix(grad).t() @ matrix(x) if needs_weight else None
         return None, *(outs or [None]), weight_grad, _bias_grad(grad) if needs_bias else None
 
 

@@ -74,7 +74,9 @@ def column_backward(
         terms = [(grad, w) for grad, w in zip(grads, weights, strict=True) if grad is not None]
         outs = [reduce(jobs, Product(terms, addend), call.split, backward)] if needs[0] else []
         x = gathering.wait() if gathering else x
-        return outs + [weight_grad(g, x) for g, need in zip(grads, needs[1:], strict=True) if need]
+        wanted = (grad for grad, need in zip(grads, needs[1:], strict=True) if need)
+        products = (Product([(matrix(grad).t(), matrix(x))]) for grad in wanted)  # type: ignore[arg-type]
+        return outs + [each.compute(None, jobs.tuning) for each in products]
 
 
 @_op
@@ -122,7 +124,3 @@ def _(key: Tensor, grads: Any, shape: Shape, weights: Tensors, _: Any, needs: An
     pairs = zip([shape, *(each.shape for each in weights)], needs, strict=True)
     example = next(each for each in grads if each is not None)
     return [example.new_empty(size) for size, need in pairs if need]
-
-
-def weight_grad(grad: Any, x: Tensor) -> Tensor:
-    return matrix(grad).t() @ matrix(x)

@@ -57,12 +57,16 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         wrapper = (*SANITIZER.split(), tool) if tool else ()
         return Stage(name, weight, arguments, ranks, wrapper, is_pytest=True)
 
+    def in_peer_memory(stage: Stage) -> Stage:
+        return stage._replace(wrapper=("env", "FP8COMM_PEER_MEMORY=1"))
+
     def distributed(*paths: str) -> str:
         return " ".join(f"tests/distributed/{path}" for path in paths)
 
     small_model = "--width 64 --depth 1 --rounds 1" if is_small else "--rounds 3"
     few_tokens = "--tokens 512 --width 256 --rounds 1" if is_small else "--rounds 3"
-    others = " ".join(f"--ignore={distributed(name)}" for name in ("overlap", "parallel"))
+    apart = ("overlap", "parallel", "peer_memory")
+    others = " ".join(f"--ignore={distributed(name)}" for name in apart)
     fsdp = f"{distributed('parallel')} --ignore={distributed('parallel/tp')}"
     eager = distributed("collectives/test_delayed_streams.py", "collectives/test_groups.py")
     rings = distributed(
@@ -75,6 +79,9 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         "parallel/fsdp/test_values.py",
         "parallel/fsdp/test_against_stock.py",
     )
+    graphs = distributed("cuda", "collectives/test_delayed_streams.py")
+    sweep = f"-m fp8comm bench collectives --device {device} --formats mxfp8 --seconds 0.3"
+    sweep += f" --sizes 4KiB {'1MiB' if is_small else '32MiB'}"
     geometry = "tests/cuda/test_geometry.py tests/unit/kernels/test_lists.py"
     copy_share = "launch/helpers/gpu_check/copy_share.py", str(0 if is_small else LEAST_COPY_SHARE)
     timed = (str(logs / f"{name}.json") for name in ("bandwidth", "reduce_over_8"))
@@ -94,6 +101,10 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         tests("collectives", 40, f"tests/distributed {others}", ranks=2),
         tests("training", 30, fsdp, ranks=2),
         tests("tensor_parallel", 35, distributed("parallel/tp", "overlap"), ranks=2),
+        tests("peer_memory", 25, distributed("peer_memory"), ranks=2),
+        in_peer_memory(tests("all_in_peer_memory", 25, f"{rings} {graphs}", ranks=2)),
+        in_peer_memory(script("peer_memory_speed", 10, sweep, ranks=2)),
+        script("nccl_speed", 10, sweep, ranks=2),
         tests("three_ranks", 20, rings, ranks=3),
         tests("four_ranks", 20, "tests/distributed --not-at-ranks=2", ranks=4),
         tests("eight_ranks", 20, distributed("collectives"), ranks=8),

@@ -3,19 +3,21 @@
 import contextlib
 import functools
 import itertools
+import types
 
 import torch
 import torch._dynamo  # It inspects torch.cuda's classes as it is imported, so it goes first.
 import torch.distributed as dist
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from fp8comm import _streams
+from fp8comm import _streams, _torch_private
 from fp8comm.kernels import cuda, native
 from fp8comm.transport import GlooTransport
-from tests.cuda.checker import faults, futures, host, launches, memory, nccl, streams
+from tests.cuda.checker import faults, futures, host, launches, memory, nccl, streams, symmetric
 from tests.cuda.checker.operators import Operators
 
 _session_numbers = itertools.count()
+_H100 = types.SimpleNamespace(multi_processor_count=132)
 
 
 @functools.cache
@@ -33,6 +35,8 @@ def install():
         module.synchronize = functools.partial(streams.synchronize)  # Dynamo wants two objects.
     torch.accelerator.current_stream = functools.partial(streams.current)
     torch.cuda.device = type("device", (contextlib.nullcontext,), {})
+    torch.cuda.get_device_properties = lambda device: _H100
+    _torch_private.symmetric_memory = lambda: symmetric.SymmetricMemory
     torch.cuda.is_current_stream_capturing = streams.is_capturing
 
     torch.Tensor.record_stream = memory.record_stream

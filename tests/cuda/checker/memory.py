@@ -58,7 +58,9 @@ class Block:
 
     def add(self, access, here):
         for earlier, (tick, there) in list(self.accesses.items()):
-            if (
+            if streams.has_finished(tick):
+                del self.accesses[earlier]
+            elif (
                 not access.stream.follows(earlier.stream, tick)
                 and not access.verb == earlier.verb == "read"
                 and _overlap(access, earlier)

@@ -137,6 +137,10 @@ def session(name):
             current.meeting().close()
 
 
+def meeting():
+    return _sessions[-1].meeting()
+
+
 @contextlib.contextmanager
 def operations():
     """Yields a list that gets an `Operation` for each collective, batch, send and receive."""

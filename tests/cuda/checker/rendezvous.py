@@ -44,6 +44,8 @@ class Rendezvous:
         self._logs = [_Log(self.folder / f"rank{rank}") for rank in range(self.size)]
         self._counts = collections.Counter()
         self._has_left = False
+        self.owed = []
+        """What must have been offered by the end, though nobody waits for it."""
 
     def next_key(self, channel):
         """NCCL has no tags: on each channel, it pairs operations by their order."""
@@ -80,6 +82,9 @@ class Rendezvous:
     def end(self):
         if not self._has_left:
             self.meet("no operation, having ended", {"end": 0}, [(r, "end") for r in self.ranks])
+            for rank, key in self.owed:
+                if key not in self._logs[rank].offers:
+                    faults.report("stale signal", f"rank {rank} has never {key}")
 
     @property
     def ranks(self):

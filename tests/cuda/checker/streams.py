@@ -20,7 +20,7 @@ class Stream:
     device = torch.device("cpu")
 
     def __init__(self, device=None, priority=0):
-        self.cuda_stream = next(_ticks)
+        self.cuda_stream, self.priority = next(_ticks), priority
         self.clock = {}
         self.capture = None
         self.freed = []
@@ -116,6 +116,10 @@ def host_waits(awaited, cause):
     if awaited.capture is not None or is_capturing():
         faults.refuse("capture", f"{cause} makes the host wait, at {_here()}")
     syncs.record(cause, awaited.clock)
+
+
+def has_finished(tick):
+    return tick <= _finished
 
 
 def finish_all():

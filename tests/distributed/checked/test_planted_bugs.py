@@ -13,13 +13,16 @@ from torch.cuda import stream
 import fp8comm
 from fp8comm import _streams
 from fp8comm.kernels import Segment, Table, cuda
-from fp8comm.overlap import gather, jobs
+from fp8comm.overlap import Product, gather, jobs
+from fp8comm.overlap.tuning import Tuning
 from fp8comm.parallel.fsdp.gather import AllGather
 from fp8comm.parallel.fsdp.reduce import ReduceScatter
-from fp8comm.runtime import Handle, Job, handle
+from fp8comm.runtime import Handle, Job, communicator, handle
+from fp8comm.runtime.queues import StreamQueue
 from fp8comm.storage import state
-from fp8comm.transport import CollectiveTransport
+from fp8comm.transport import CollectiveTransport, PeerTransport
 from tests.cuda import checker
+from tests.distributed import groups
 from tests.distributed.checked.helpers import finds, forked, values
 from tests.distributed.parallel.fsdp import models
 
@@ -118,6 +121,38 @@ def wait_within_a_capture(group):
         started.wait()
 
 
+def in_peer_memory(program):
+    return lambda group: program(groups.set_up(group, CPU, "1"))
+
+
+def two_sums(group):
+    for _ in range(2):
+        fp8comm.reduce_scatter(values(), "mxfp8", group=group)
+
+
+def two_gathers(group):
+    for _ in range(2):
+        fp8comm.all_gather(values(), "mxfp8", group=group)
+
+
+@on_two_streams
+def one_window(group):
+    return lambda: fp8comm.reduce_scatter(values(), "mxfp8", group=group)
+
+
+def at_two_priorities(group):
+    queue, x = communicator(group).queue(CPU), values()
+    for priority in (-1, -2):
+        with queue.prioritized(priority):
+            started = queue.start(x.neg_, [x])
+    started.wait()
+
+
+def matmul_at_a_priority(group):
+    x = values((64, 64))
+    Product([(x, x)]).compute(None, Tuning(gemm_priority=-1)).sum()
+
+
 class Bug(NamedTuple):
     kind: str
     program: Callable
@@ -208,6 +243,47 @@ BUGS = {
     ),
     "FSDP's gradients are dropped once their packing is enqueued": Bug(
         "early free", training("fsdp"), ReduceScatter.__call__, "return None", "buffer.tensors = []"
+    ),
+    "a sum does not wait for its peers' bytes": Bug(
+        "race",
+        in_peer_memory(two_sums),
+        PeerTransport.look,
+        "self.window.signals.take(peer, FIRST_CHUNK + chunk)",
+    ),
+    "a sum does not wait for its readers": Bug(
+        "hang",
+        in_peer_memory(two_sums),
+        PeerTransport.leave,
+        "self.window.signals.take(peer, DONE)",
+    ),
+    "a signal is never taken": Bug(
+        "stale signal",
+        in_peer_memory(lambda group: fp8comm.reduce_scatter(values(), "mxfp8", group=group)),
+        PeerTransport.leave,
+        "self.window.signals.take(peer, DONE)",
+    ),
+    "a gather pulls before it waits": Bug(
+        "race",
+        in_peer_memory(two_gathers),
+        PeerTransport.wait,
+        "window.signals.take(peer, FIRST_CHUNK + chunk)",
+        "window.peers[peer].sum(), window.signals.take(peer, FIRST_CHUNK + chunk)",
+    ),
+    "a gather says that it is done before it pulls": Bug(
+        "race",
+        in_peer_memory(two_gathers),
+        PeerTransport.wait,
+        "window.signals.put(peer, DONE)",
+        "window.signals.put(peer, DONE), window.peers[peer].sum()",
+    ),
+    "two streams share a window": Bug(
+        "race", in_peer_memory(one_window), _streams.StreamOrder.acquire, "self._last.join()"
+    ),
+    "jobs of two priorities run at once": Bug(
+        "race", at_two_priorities, StreamQueue.start, "self._last.join()"
+    ),
+    "a matmul at a priority is not waited for": Bug(
+        "race", matmul_at_a_priority, _streams.at_priority, "side.mark().join()"
     ),
     "a capture waits for earlier work": Bug(
         "capture",

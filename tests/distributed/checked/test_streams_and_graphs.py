@@ -7,7 +7,7 @@ from torch.cuda import stream
 import fp8comm
 from fp8comm.runtime import communicator
 from tests.cuda import checker
-from tests.distributed import oracle
+from tests.distributed import groups, oracle
 from tests.distributed.checked.helpers import forked, values
 from tests.distributed.parallel.fsdp import models
 
@@ -145,3 +145,19 @@ def test_a_hooks_first_step_with_residuals_is_refused_in_a_capture(device, fresh
     loss = models.loss_of(model, device)
     with pytest.raises(RuntimeError, match="would reset the residuals"), checker.capture():
         loss.backward()
+
+
+@pytest.mark.ranks(2)
+def test_peer_memory_serves_a_capture_and_keeps_what_it_captured(fresh_group, device, rank):
+    group, inputs = groups.set_up(fresh_group, device, "1"), oracle.everyone(2, (8, 64))
+    plan = fp8comm.ReduceScatterPlan(inputs[rank], "mxfp8", group=group)
+    with checker.capture():
+        y = plan(inputs[rank], async_op=True).wait()
+    oracle.assert_same(y, oracle.scattered(inputs, "mxfp8", rank))
+
+    memory = communicator(group).queue(device).peer_memory
+    before, large = memory.nbytes, torch.ones(4096, 64)
+    fp8comm.reduce_scatter(large, "mxfp8", group=group)
+    assert memory.nbytes == before + len(groups.mapped(device, group)["jobs"])
+    with pytest.raises(RuntimeError, match="cannot grow while"), checker.capture():
+        fp8comm.reduce_scatter(large.repeat(2, 1), "mxfp8", group=group, agree=False)

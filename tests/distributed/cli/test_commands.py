@@ -48,6 +48,16 @@ def test_the_doctor_passes_on_unequal_nodes(command, monkeypatch, rank):
         assert output.out == ""
 
 
+def test_the_doctor_says_why_peer_memory_is_not_used(command, device, monkeypatch, rank):
+    monkeypatch.setattr(selftest, "backends", lambda gpus: [])
+    monkeypatch.setattr(selftest, "collectives", lambda job: {})
+    if memory := communicator(None).queue(device).peer_memory:
+        monkeypatch.setattr(memory, "obstacle", "on rank 1, no /proc")
+    status, output = command("doctor")
+    expected = "not used: on rank 1, no /proc" if memory else "needs FP8COMM_PEER_MEMORY=1"
+    assert status == 0 and (expected in output.out) == (rank == 0)
+
+
 def test_a_fault_on_one_rank_fails_the_doctor_on_all(
     command, monkeypatch, wrong_sums_on_rank_1, rank
 ):
@@ -74,6 +84,7 @@ def test_the_sweep_reports_every_case(command, tmp_path, rank, options):
         0,
         *files,
         *options,
+        "--no-mpi",
     )
     assert status == 0
     if rank:

@@ -2,6 +2,7 @@ import warnings
 
 import pytest
 
+from fp8comm.exchange import Post
 from fp8comm.runtime import communicator
 from fp8comm.transport import GlooTransport
 
@@ -14,16 +15,16 @@ def _tiny_shapes_are_meant():
 @pytest.fixture
 def small_chunks(monkeypatch, device, size):
     """Pipelines small messages. Call it to assert that one of them did go in several chunks."""
-    counts, post = [], GlooTransport.post
+    counts, post = [], Post.run
 
-    def counted(self, transfer, buffer):
-        counts.append(len(transfer.sends))
-        return post(self, transfer, buffer)
+    def counted(self, run):
+        counts.append(len(self.transfer.sends))
+        post(self, run)
 
     def assert_chunked():
         if size > 1 and communicator(None).queue(device).transport.chunk_bytes:
             assert max(counts) > 1
 
     monkeypatch.setattr(GlooTransport, "chunk_bytes", 2048)
-    monkeypatch.setattr(GlooTransport, "post", counted)
+    monkeypatch.setattr(Post, "run", counted)
     return assert_chunked

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import fp8comm
+from fp8comm.transport import PeerTransport
 from tests.distributed import oracle
 
 pytestmark = [pytest.mark.ranks(2), pytest.mark.unchecked]
@@ -79,6 +80,7 @@ def test_a_failed_allocation_fails_the_peer_and_every_later_call(name, rank, mon
     with monkeypatch.context() as patch, pytest.raises(RuntimeError) as raised:
         if rank == 0:
             patch.setattr(fp8comm.kernels, "empty", fail)
+            patch.setattr(PeerTransport, "scratch", fail)  # A sum in peer memory allocates nothing.
         call(torch.ones(64, 64), "mxfp8", group=group)
     assert "imed out" not in str(raised.value)
     for later in (call, fp8comm.all_gather):

@@ -12,7 +12,7 @@ import torch
 
 import fp8comm
 from fp8comm.runtime import communicator
-from tests.distributed import oracle
+from tests.distributed import groups, oracle
 
 METHODS = [("ring_exchange", "ring_exchange"), ("bulk", "pipeline"), ("bulk", "bulk")]
 
@@ -36,12 +36,17 @@ def both(tokens, buffers, methods, device, group=None):
 @pytest.mark.filterwarnings("error:one rank holds")
 @pytest.mark.parametrize("methods", METHODS, ids="-".join)
 def test_any_smaller_count_is_served_from_the_same_memory(methods, group, device, size):
+    def held():
+        lanes = (each for lane, each in groups.mapped(device, group).items() if lane == 0)
+        return [*buffers._regions.values(), *lanes]
+
     with fp8comm.Userbuffers(120) as buffers:
         both((1, 1), buffers, methods, device, group)
-        memory = list(buffers._regions.values())
+        memory = held()
+        assert memory
         for tokens in [(1, 120), (1, 119), (7, 17), (1, 0), (120 // (size + 1), size + 1)]:
             both(tokens, buffers, methods, device, group)
-            assert list(map(id, buffers._regions.values())) == list(map(id, memory))
+            assert list(map(id, held())) == list(map(id, memory))
 
 
 @pytest.mark.ranks(3)
@@ -54,7 +59,8 @@ def test_a_lopsided_call_that_does_not_fit_warns_and_is_right(group, device, ran
         y = fp8comm.all_gather_matmul(x, eye, "mxfp8", method="bulk", buffers=buffers, group=group)
     oracle.assert_same(y, oracle.gathered(xs, "mxfp8"))
     warned = any("temporary memory" in str(each.message) for each in caught)
-    assert warned == communicator(group).queue(device).transport.has_collectives
+    pads = communicator(group).queue(device).transport.has_collectives
+    assert warned == (pads and 0 not in groups.mapped(device, group))
 
 
 @pytest.mark.ranks(2)

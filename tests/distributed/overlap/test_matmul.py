@@ -120,7 +120,8 @@ def test_shards_are_the_senders_bytes_and_dtype(method, dtype, group, device, ra
         )
         for shard, x in zip(shards, xs, strict=True):
             oracle.assert_same_storage(shard, oracle.quantized(x, "nvfp4"))
-            assert shard.data.untyped_storage().nbytes() == buffers.nbytes
+            (region,) = buffers._regions.values()
+            assert shard.data.untyped_storage().data_ptr() == region.data_ptr()
     for y, weight in zip(ys, weights, strict=True):
         assert_same(y, oracle.gathered(xs, "nvfp4") @ weight)
 

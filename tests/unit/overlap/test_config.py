@@ -6,6 +6,8 @@ import yaml
 
 from fp8comm import OverlapConfig, get_format
 from fp8comm.overlap import loading
+from fp8comm.overlap.tuning import Tuning
+from fp8comm.transport import Copying
 
 CLEAN = """\
 qkv_dgrad:
@@ -111,9 +113,10 @@ def test_format_wins_then_fp8_buf_then_the_style(options, style, expected):
 
 
 def test_the_table_says_what_each_layer_does(read):
-    table = cells(str(read(CLEAN + "qkv_fprop: {format: mxfp4}\nfc2_wgrad: {format: fp8}\n")))
+    text = CLEAN.replace("  num_sm:", "  cga_size: 2\n  num_sm:")
+    table = cells(str(read(text + "qkv_fprop: {format: mxfp4}\nfc2_wgrad: {format: fp8}\n")))
     saved, beside = "all-gather saved input", "bulk, beside the dgrad matmul"
-    assert table["qkv_dgrad"] == [saved, beside, "mxfp4", "num_sm, set_sm_margin"]
+    assert table["qkv_dgrad"] == [saved, beside, "mxfp4", "cga_size"]
     assert table["qkv_wgrad"] == [
         "reduce-scatter gradient",
         "bulk, beside the wgrad matmul",
@@ -136,9 +139,33 @@ def test_keys_without_effect_are_reported_once():
         config = OverlapConfig(layers)
         OverlapConfig({"fc2_fprop": {"num_splits": 8, "fp8_buf": 1}})
     (warning,) = caught
-    assert "aggregate, comm_priority, fp8_buf, num_sm, num_splits." in str(warning.message)
+    assert ": fp8_buf, num_sm, num_splits." in str(warning.message)
     assert warning.filename == __file__
-    assert dict(config["qkv_fprop"].ignored) == {"aggregate": True, "num_sm": 1, "num_splits": 8}
+    assert dict(config["qkv_fprop"].ignored) == {"num_sm": 1, "num_splits": 8}
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "tuning", "ignored"),
+    [
+        ("qkv_dgrad", {"num_sm": 4, "cga_size": 2}, Tuning(Copying(False, 4)), ["cga_size"]),
+        ("qkv_dgrad", {"num_sm": 4, "use_ce": 1}, Tuning(Copying(True)), ["num_sm"]),
+        ("qkv_dgrad", {"set_sm_margin": 1, "aggregate": 1}, Tuning(sm_margin=16), ["aggregate"]),
+        ("qkv_fprop", {"num_sm": 2, "set_sm_margin": 1}, Tuning(sm_margin=2), []),
+        ("qkv_fprop", {"num_sm": 2, "use_ce": 0}, Tuning(Copying(False, 2)), []),
+        ("qkv_fprop", {"aggregate": 1, "atomic_gemm": 0}, Tuning(aggregate=True), ["atomic_gemm"]),
+        ("fc2_fprop", {"comm_priority": 0, "gemm_priority": 0}, Tuning(), []),
+        (
+            "fc2_fprop",
+            {"comm_priority": 0, "gemm_priority": -1},
+            Tuning(Copying(), 0, 0, 0, -1),
+            [],
+        ),
+        ("fc2_fprop", {"num_sm": -1, "comm_priority": 99}, Tuning(), ["comm_priority", "num_sm"]),
+    ],
+)
+def test_a_key_tunes_its_entry_or_is_listed(name, keys, tuning, ignored):
+    entry = OverlapConfig({name: keys})[name]
+    assert (entry.tuning, [key for key, _ in entry.ignored]) == (tuning, ignored)
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param_group
 
 import fp8comm
+from fp8comm.exchange import Send
 from fp8comm.kernels import native
-from fp8comm.transport import Transport
+from fp8comm.transport import PeerTransport, Transport
 from tests.distributed.parallel.fsdp import models
 from tests.distributed.parallel.fsdp.models import Language
 
@@ -23,7 +24,7 @@ WRAPS = pytest.mark.parametrize("wrap", ["fsdp", "ddp"])
 
 @pytest.fixture
 def tapped(monkeypatch):
-    """The sizes of what this rank hands to torch.distributed for others, call by call."""
+    """The sizes of what this rank hands to torch.distributed or to peer memory, call by call."""
     sizes = []
 
     def tap(owner, name, measure):
@@ -35,6 +36,13 @@ def tapped(monkeypatch):
 
         monkeypatch.setattr(owner, name, call)
 
+    def to_peers(step, run):
+        if isinstance(run.via, PeerTransport) and step.transfer.shifts is not None:
+            sizes.append(sum(span.nbytes for span in step.transfer.sends[step.chunk]))
+        send(step, run)
+
+    send = Send.run
+    monkeypatch.setattr(Send, "run", to_peers)
     gather = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
     tap(dist.ProcessGroup, "send", lambda group, tensors, *_: tensors[0].nbytes)
     tap(dist, gather, lambda out, mine: out.nbytes - mine.nbytes)
@@ -81,12 +89,12 @@ def test_a_unit_costs_the_same_calls_however_many_parameters(
 ):
     launches = collections.Counter()
 
-    def counted(kernel, *args):
-        launches[kernel.__name__] += 1
+    def counted(name, kernel, *args):
+        launches[name] += 1
         kernel(*args)
 
     for name in ("amax", "pack", "unpack", "reduce"):
-        monkeypatch.setattr(native, name, functools.partial(counted, getattr(native, name)))
+        monkeypatch.setattr(native, name, functools.partial(counted, name, getattr(native, name)))
     for count in (1, 20):
         shapes = {f"w{i}": (8 + i, 64) for i in range(count)} | {
             f"b{i}": (9,) for i in range(count)

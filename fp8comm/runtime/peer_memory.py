@@ -1,0 +1,185 @@
+"""A group's mapped buffers on one device: whether there are any, and when they grow.
+
+Every decision follows from what all ranks know, and from the order of their calls. So all ranks map
+at the same call, and choose the same transport.
+"""
+
+import functools
+import os
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from fp8comm import _streams, _text, _torch_private
+from fp8comm.exchange import Mappable, Topology
+from fp8comm.formats import ceil_div
+from fp8comm.runtime import frames, nodes
+from fp8comm.runtime.frames import Call
+from fp8comm.runtime.health import MismatchError
+from fp8comm.runtime.verdict import Agreement, judge
+from fp8comm.transport import (
+    ClosedWindow,
+    Copying,
+    HostWindow,
+    PeerTransport,
+    SymmetricWindow,
+    Transport,
+    Window,
+)
+
+PEER_MEMORY = "FP8COMM_PEER_MEMORY"
+MAX_WINDOW_BYTES = 1 << 30
+_GRAIN_BYTES = 1 << 16
+
+# A lane is a window for one purpose. Each of an overlapped call's exchanges has a numbered one.
+JOBS = "jobs"
+AGREEMENT = "agreement"  # On CUDA it must not wait for the jobs, nor race with a graph's replay.
+
+
+def setting() -> str:
+    return os.environ.get(PEER_MEMORY, "").strip()
+
+
+class PeerMemory:
+    def __init__(self, sockets: Transport, global_ranks: Sequence[int]) -> None:
+        self._sockets, self._global_ranks, self._setting = sockets, global_ranks, setting()
+        self._lanes: dict[Hashable, PeerTransport] = {}
+        self._given = weakref.WeakSet[PeerTransport]()
+        self._captured: list[Window] = []
+        self._fits: dict[Topology, bool] = {}
+        self._warned = False
+        self.lent = 0
+        """How many numbered lanes are in use."""
+        self.nodes: Topology | None = None
+        """Which ranks map each other. It is found once."""
+        self.obstacle: str | None = None
+        """Why nothing more is mapped."""
+
+    @property
+    def nbytes(self) -> int:
+        """This rank's share of the memory."""
+        return sum(each.memory.numel() for each in self._windows)
+
+    def transport(self, need: Mappable | None, lane: Hashable = JOBS) -> PeerTransport | None:
+        """None for sockets. It may map, so all ranks call it, in the order of the group's queue."""
+        if need is not None and self.must_map(need, lane):
+            with _torch_private.real_tensors(), torch.inference_mode(False):
+                self._map(need, lane)
+        return self.mapped(need, lane)
+
+    def own_transport(self, need: Mappable) -> PeerTransport | None:
+        """Like `transport`, with a window that is the caller's to keep, and gets all bytes."""
+        found = self.transport(need, lane := object())
+        if found:
+            found.copying = Copying(use_ce=True)
+            self._given.add(self._lanes.pop(lane))
+        return found
+
+    def mapped(self, need: Mappable | None, lane: Hashable) -> PeerTransport | None:
+        found = self._lanes.get(lane)
+        if found and need and need.nbytes <= found.window.memory.numel() and self._suits(need):
+            return found
+        return None
+
+    def must_map(self, need: Mappable, lane: Hashable) -> bool:
+        if self.obstacle or self.mapped(need, lane) or (self.nodes and not self._suits(need)):
+            return False
+        if need.nbytes > MAX_WINDOW_BYTES and self._setting == "1" and not self._warned:
+            self._warned = True
+            _text.warn(
+                f"an exchange of {_text.size(need.nbytes)} exceeds peer memory's limit of "
+                f"{_text.size(MAX_WINDOW_BYTES)}, so it takes the group's backend; split it"
+            )
+        return need.nbytes <= MAX_WINDOW_BYTES
+
+    def hang_up(self) -> None:
+        for each in self._windows:
+            each.hang_up()
+
+    def close(self) -> None:
+        for each in (*self._lanes.values(), *self._given):
+            each.window = ClosedWindow()
+        self._given.clear()
+        self._lanes, self._captured, self.obstacle = {}, [], "the group has been destroyed"
+
+    @property
+    def _windows(self) -> list[Window]:
+        return [each.window for each in (*self._lanes.values(), *self._given)] + self._captured
+
+    def _suits(self, need: Mappable) -> bool:
+        if need.topology not in self._fits:
+            assert self.nodes is not None
+            self._fits[need.topology] = need.topology.refines(self.nodes)
+        return self._fits[need.topology]
+
+    def _map(self, need: Mappable, lane: Hashable) -> None:
+        group, device = self._sockets.group, self._sockets.device
+        if _streams.is_capturing(device):
+            raise RuntimeError(
+                "peer memory cannot grow while a CUDA graph is captured; make the same call once "
+                "before capturing"
+            )
+        old = self._lanes[lane].window if lane in self._lanes else None
+        # By a quarter at least, so that sizes which creep up cause few mappings.
+        nbytes = max(need.nbytes, old.memory.numel() * 5 // 4 if old else 1)
+        nbytes = min(ceil_div(nbytes, _GRAIN_BYTES) * _GRAIN_BYTES, MAX_WINDOW_BYTES)
+        kind = SymmetricWindow if _streams.has_streams(device) else HostWindow
+        window: Any = None
+        try:
+            window, failure = None if self._setting == "0" else kind(group, device, nbytes), None
+        except (OSError, RuntimeError) as error:
+            failure = str(error)
+
+        agreed = self._compare(nbytes, failure, window and window.offer)
+        self.nodes = self.nodes or agreed.topology
+        if self._is_stopped(agreed) or not self._suits(need):
+            return
+        node = self.nodes.neighbours(group.rank())
+        timeout = functools.partial(_timeout, self._sockets)
+        try:
+            window.connect({rank: agreed.calls[rank].offer[2] for rank in node}, timeout)
+        except (OSError, RuntimeError) as error:
+            failure = str(error)
+        if not self._is_stopped(self._compare(nbytes, failure)):
+            # Plans hold the transport, so it stays, and only its window is replaced.
+            self._lanes.setdefault(lane, PeerTransport(self._sockets, window)).window = window
+            self._captured += [old] if old and old.order and old.order.is_captured else []
+
+    def _compare(self, nbytes: int, failure: str | None, offer: Any = None) -> Agreement:
+        group, ranks = self._sockets.group, self._global_ranks
+        settings = ((f"{PEER_MEMORY}=1", self._setting == "1"), ("size", nbytes))
+        call = Call("mapping peer memory", settings, offer=(self._setting, failure, offer))
+        try:
+            if self._setting not in ("", "0", "1"):
+                raise ValueError(f"{PEER_MEMORY} must be 0, 1 or unset, but is {self._setting!r}")
+            mine = frames.encode(call, nodes.node_id(ranks[group.rank()]))
+        except ValueError as error:
+            mine = frames.encode(frames.refusal(call.operation, error))
+
+        def gather(data: bytes) -> tuple[bytes, ...]:
+            slots, _ = frames.slots(group.rank(), len(ranks), len(data))
+            return frames.gather(self._sockets, slots, data, len(ranks))
+
+        return judge(frames.share(mine, gather), ranks)
+
+    def _is_stopped(self, agreed: Agreement) -> bool:
+        causes: dict[str, list[int]] = {}
+        for rank, call in zip(self._global_ranks, agreed.calls, strict=True):
+            chosen, failure, _ = call.offer
+            if cause := f"{PEER_MEMORY} is 0" if chosen == "0" else failure:
+                causes.setdefault(cause, []).append(rank)
+        for cause, ranks in causes.items():
+            obstacle = f"on {_text.ranks(ranks)}, {cause}"
+            if self._setting == "1":
+                raise MismatchError(
+                    f"{PEER_MEMORY} is 1, but the ranks cannot map each other's memory: {obstacle}"
+                )
+            self.obstacle = obstacle
+            break
+        return bool(causes)
+
+
+def _timeout(sockets: Transport) -> float:
+    return _torch_private.timeout(sockets.group, sockets.device)

@@ -1,0 +1,137 @@
+"""The protocol by which the ranks of a node exchange through each other's memory.
+
+A rank's window mirrors its run's buffer, or is that buffer. For each chunk of a transfer:
+
+1. The sender puts the bytes in its window, and signals the chunk's channel.
+2. The receiver takes that signal, and reads the sender's window.
+3. After its last read, the receiver signals `DONE`. The sender's transfer ends when it has taken
+   that from all its readers.
+
+So between transfers nobody reads a window and no signal is set. Nothing is left for a later call or
+for `wait()` to do, a window can be replaced, and a CUDA graph can be replayed.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from fp8comm import kernels
+from fp8comm.formats import get_format
+from fp8comm.transport.base import Transfer, Transport
+from fp8comm.transport.window import Window
+
+DONE, FIRST_CHUNK = 0, 1
+
+
+class Copying(NamedTuple):
+    """What reads a peer's memory on a GPU."""
+
+    use_ce: bool | None = None
+    """True for copy engines, False for kernels. By default, kernels unless the bytes are kept."""
+    num_sm: int = 0
+    """The most SMs for those kernels; 0 is all."""
+
+
+class PeerTransport(Transport):
+    """Transfers that leave the node go through `sockets`, whose schedule all exchanges follow."""
+
+    def __init__(self, sockets: Transport, window: Window, copying: Copying = Copying()) -> None:  # noqa: B008
+        super().__init__(sockets.group, sockets.device)
+        self.has_collectives, self._rank = sockets.has_collectives, sockets.group.rank()
+        self._sockets, self.window, self.copying = sockets, window, copying
+        self._pull: Any = torch.Tensor.copy_
+        if copying.use_ce is False:
+            self._pull = functools.partial(_copy_by_kernel, copying.num_sm)
+
+    def copying_by(self, copying: Copying) -> "PeerTransport":
+        return PeerTransport(self._sockets, self.window, copying)
+
+    def scratch(self, nbytes: int) -> torch.Tensor:
+        memory = self.window.memory
+        return memory if nbytes <= memory.numel() else self.allocate(nbytes)
+
+    def post(self, transfer: Transfer, buffer: torch.Tensor) -> Any:
+        if transfer.shifts is None:
+            return None, self._sockets.post(transfer, buffer)
+        if "peer" not in transfer.prepared:
+            transfer.prepared["peer"] = _script(transfer, self._rank)
+        return transfer.prepared["peer"], buffer
+
+    def send(self, posted: Any, chunk: int) -> None:
+        (script, buffer), window = posted, self.window
+        if script is None:
+            self._sockets.send(buffer, chunk)
+            return
+        if buffer is not window.memory:
+            for start, end in script.sent[chunk]:
+                window.memory[start:end].copy_(buffer[start:end])
+        for peer in script.readers[chunk]:
+            window.signals.put(peer, FIRST_CHUNK + chunk)
+
+    def wait(self, posted: Any, chunk: int) -> None:
+        (script, buffer), window = posted, self.window
+        if script is None:
+            self._sockets.wait(buffer, chunk)
+            return
+        for peer, shift, spans in script.sources[chunk]:
+            window.signals.take(peer, FIRST_CHUNK + chunk)
+            for start, end in spans:
+                self._pull(buffer[start:end], window.peers[peer][start + shift : end + shift])
+            # At once: the peer's transfer may have fewer chunks, and be waiting for this.
+            if chunk == script.last_chunks[peer]:
+                window.signals.put(peer, DONE)
+        for peer in script.readers[0] if chunk == len(script.sources) - 1 else ():
+            window.signals.take(peer, DONE)
+
+    def look(self, posted: Any, chunk: int) -> None:
+        """In place of `wait`: the chunk stays in the peers' windows, to be read until `leave`."""
+        for peer, *_ in posted[0].sources[chunk]:
+            self.window.signals.take(peer, FIRST_CHUNK + chunk)
+
+    def leave(self, posted: Any) -> None:
+        for peer in posted[0].last_chunks:
+            self.window.signals.put(peer, DONE)
+        for peer in posted[0].readers[0]:
+            self.window.signals.take(peer, DONE)
+
+
+Ranges = list[tuple[int, int]]
+
+
+class _Script(NamedTuple):
+    """A transfer by chunk and peer. Each rank begins with the next, so that they spread out."""
+
+    sent: list[Ranges]
+    readers: list[list[int]]
+    sources: list[list[tuple[int, int, Ranges]]]
+    """A peer, its shift, and where its bytes go."""
+    last_chunks: dict[int, int]
+
+
+def _script(transfer: Transfer, rank: int) -> _Script:
+    def by_peer(spans: Sequence[Any]) -> dict[int, Ranges]:
+        ranges: dict[int, Ranges] = {}
+        for peer, offset, nbytes in sorted(spans, key=lambda span: (span.peer < rank, span)):
+            ranges.setdefault(peer, []).append((offset, offset + nbytes))
+        return ranges
+
+    sends, receives = (list(map(by_peer, side)) for side in (transfer.sends, transfer.receives))
+    shifts = transfer.shifts or {}
+    return _Script(
+        [sorted({span for spans in chunk.values() for span in spans}) for chunk in sends],
+        [list(chunk) for chunk in sends],
+        [[(p, shifts.get(p, 0), spans) for p, spans in chunk.items()] for chunk in receives],
+        {peer: index for index, chunk in enumerate(receives) for peer in chunk},
+    )
+
+
+def _copy_by_kernel(max_sms: int, local: torch.Tensor, remote: torch.Tensor) -> None:
+    kernels.unpack(_raw_copy(local.numel(), max_sms), kernels.Packed(remote, None, None), local)
+
+
+@functools.lru_cache(maxsize=1024)
+def _raw_copy(nbytes: int, max_sms: int) -> kernels.Table:
+    segments = (kernels.Segment(rows=1, cols=nbytes, rows_per_run=1),)
+    return kernels.Table(get_format("exact"), torch.uint8, torch.uint8, segments, max_sms=max_sms)

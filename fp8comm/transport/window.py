@@ -1,0 +1,50 @@
+"""All that the peer-memory protocol needs of a back end: peers' buffers, a signal and a wait."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import torch
+
+from fp8comm._streams import StreamOrder
+
+Timeout = Callable[[], float]
+"""Gives the group's timeout in seconds, which a user may change at any time."""
+
+
+class Signals(Protocol):
+    """One bit for each peer, direction and channel."""
+
+    def put(self, peer: int, channel: int, /) -> None:
+        """Signal `peer`, once it has taken the last signal on this channel."""
+
+    def take(self, peer: int, channel: int, /) -> None:
+        """Wait for a signal from `peer`, and clear it."""
+
+
+class Window:
+    """One buffer on each rank of a node, which all of them map. Peers are named by group rank.
+
+    Each rank builds its own, and connects it with the `offer` of every rank of the node.
+    """
+
+    memory: torch.Tensor
+    offer: Any
+    """What the peers need to map it, as JSON."""
+    peers: dict[int, torch.Tensor]
+    signals: Signals
+    order: StreamOrder | None = None
+    """Where there are streams, its users take turns by this."""
+
+    def connect(self, offers: Mapping[int, Any], timeout: Timeout) -> None:
+        """Set `peers` and `signals`, or raise `OSError` or `RuntimeError`."""
+        raise NotImplementedError
+
+    def hang_up(self) -> None:
+        """Make every wait on it fail, here and on the peers, where that can be."""
+
+
+class ClosedWindow(Window):
+    """What is left for a plan that outlives its group."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise RuntimeError("the process group has been destroyed")
