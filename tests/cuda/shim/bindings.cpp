@@ -1,5 +1,6 @@
 // fp8comm._C with its CUDA half only.
 #define FP8COMM_WITH_CUDA
+#include "cpu/signals.cpp"
 #include "cuda/bind.cpp"
 #include "module.cpp"
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import importlib.util
 import os
 import sys
@@ -113,6 +114,8 @@ def _install():
         cuda.run(kernel, launching.table, compiled, operands, torch.device("cpu"))
 
     native._run, module.cpu.run = remember_table, run_on_the_shim
+    for name in ("amax", "pack"):
+        setattr(native, name, functools.partial(remember_table, getattr(module.Kernel, name)))
     native.prepare = lambda table, device: cuda.prepare(table, native._compiled(table), device)
     for name in ("amax", "pack", "unpack", "reduce"):
         setattr(native, name, _with_tight_bounds(getattr(native, name)))
