@@ -5,6 +5,7 @@
 #include <array>
 
 #include "codec/launch.h"
+#include "codec/operands.h"
 #include "codec/supported.h"
 
 namespace py = pybind11;
@@ -114,6 +115,28 @@ void bind_operands(py::module_& module) {
       });
 }
 
+// Their Python callers have checked them.
+void bind_jobs(py::module_& module) {
+  py::class_<ColumnPack>(module, "ColumnPack")
+      .def(py::init([](const Codec& codec, uintptr_t plain, int64_t rows, int64_t cols,
+                       uintptr_t data, uintptr_t scales, uintptr_t amax, uintptr_t key) {
+        check_is_implemented(codec);
+        if (codec.block_rows != 1 || codec.rule == Rule::kNone || codec.dtype == DType::kBytes) {
+          throw py::value_error("only blocks that lie in one row are packed by column");
+        }
+        return ColumnPack{codec,    at(plain),  rows,     cols,
+                          at(data), at(scales), at(amax), at<uint64_t>(key)};
+      }));
+  py::class_<Transposition>(module, "Transposition")
+      .def(py::init([](uintptr_t from, uintptr_t to, int64_t rows, int64_t cols, int bits) {
+        return Transposition{at(from), at(to), rows, cols, bits};
+      }));
+  py::class_<Swizzle>(module, "Swizzle")
+      .def(py::init([](uintptr_t from, uintptr_t to, int64_t rows, int64_t cols, int repeat) {
+        return Swizzle{at(from), at(to), rows, cols, repeat};
+      }));
+}
+
 }  // namespace
 }  // namespace fp8comm
 
@@ -121,6 +144,7 @@ PYBIND11_MODULE(_C, module) {
   using namespace fp8comm;
   bind_enums(module);
   bind_operands(module);
+  bind_jobs(module);
   py::class_<Codec>(module, "Codec")
       .def(py::init<Element, Rule, int, int, bool, bool, bool, DType, DType>(), "element"_a,
            "rule"_a, "block_rows"_a, "block_cols"_a, "pow2"_a, "floor_scale"_a, "zero_nonfinite"_a,

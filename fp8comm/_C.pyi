@@ -70,11 +70,32 @@ class Operands:
     def set_feedback(self, residual: int, dtype: DType, gain: int, overflowed: int, /) -> None: ...
     def set_sum(self, sum: int, dtype: DType, factor: float, divisor: float, /) -> None: ...
 
+class ColumnPack:
+    def __init__(
+        self,
+        codec: Codec,
+        plain: int,
+        rows: int,
+        cols: int,
+        data: int,
+        scales: int,
+        amax: int,
+        key: int,
+        /,
+    ) -> None: ...
+
+class Transposition:
+    def __init__(self, source: int, out: int, rows: int, cols: int, bits: int, /) -> None: ...
+
+class Swizzle:
+    def __init__(self, source: int, out: int, rows: int, cols: int, repeat: int, /) -> None: ...
+
 class _Cpu:
     has_threads: bool
     """False if the compiler had no OpenMP."""
 
     def run(self, kernel: Kernel, table: Table, operands: Operands, threads: int) -> None: ...
+    def run_job(self, job: ColumnPack | Transposition | Swizzle, threads: int, /) -> None: ...
     def advise_huge_pages(self, address: int, nbytes: int, /) -> None: ...
     def instruction_sets(self) -> list[str]:
         """Those that this processor and this build have, the best first."""

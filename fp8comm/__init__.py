@@ -55,9 +55,11 @@ from fp8comm.storage import (
     SeamError,
     StochasticRounding,
     from_torchao,
+    from_transformer_engine,
     quantize,
     quantize_linear_weights,
     to_torchao,
+    to_transformer_engine,
 )
 
 if TYPE_CHECKING:
@@ -112,6 +114,7 @@ __all__ = [
     "deserialize",
     "detect_topology",
     "from_torchao",
+    "from_transformer_engine",
     "functional",
     "get_format",
     "matmul_reduce_scatter",
@@ -127,6 +130,7 @@ __all__ = [
     "send_recv",
     "serialize",
     "to_torchao",
+    "to_transformer_engine",
     "use_backend",
 ]
 

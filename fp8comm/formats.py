@@ -98,6 +98,16 @@ class Format:
         return self.stores_amax or self.has_single_scale
 
     @property
+    def transposes_codes(self) -> bool:
+        """Whether blocks are square, so that the transposed matrix has the same codes."""
+        return self.block_rows == self.block_cols
+
+    @property
+    def has_swizzled_scales(self) -> bool:
+        """Whether matmuls take its scales in tiles of 128×4, as they do those of one byte."""
+        return self.rule in ("mx", "nv")
+
+    @property
     def survives_requantization(self) -> bool:
         """Whether quantizing decoded values again, in the same blocks, leaves them unchanged."""
         return self.rule == "mx" or self.pow2

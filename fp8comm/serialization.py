@@ -10,12 +10,14 @@ import torch
 
 from fp8comm import storage as storages
 from fp8comm._torch_private import is_shape_only
-from fp8comm.formats import TABLE, Format, ceil_div, get_format
+from fp8comm.formats import TABLE, Format, as_matrix, ceil_div, get_format
 from fp8comm.storage import MAX_DIMS, QuantizedTensor, QuantizedTensorStorage
 
 _MAGIC = b"FP8C"
-_VERSION = 1
-_FIELDS = struct.Struct("<4sHBBBBH")  # magic, version, format, options, dtype, ndim, reserved
+_VERSION = 2
+# Which copies a message holds. Version 1 is the first of these alone, and is written for it.
+_COPIES = (("rows",), ("rows", "columns"), ("columns",))
+_FIELDS = struct.Struct("<4sHBBBBH")  # magic, version, format, options, dtype, ndim, copies
 _SHAPE_OFFSET = _FIELDS.size + 4  # after the checksum
 _ALIGNMENT = 16
 
@@ -37,6 +39,9 @@ class _Section(NamedTuple):
     shape: tuple[int, ...]
 
 
+_Sections = dict[tuple[str, str], _Section]
+
+
 def serialize(quantized: QuantizedTensorStorage | QuantizedTensor) -> torch.Tensor:
     """Write a quantized tensor as one message, which every later release can open.
 
@@ -47,17 +52,19 @@ def serialize(quantized: QuantizedTensorStorage | QuantizedTensor) -> torch.Tens
         A new one-dimensional uint8 tensor, on the storage's device.
     """
     storage = storages.require_storage(quantized, "serialize")
-    if is_shape_only(storage.data):
+    if is_shape_only(storage._parts()[0]):
         raise ValueError("a fake storage, or one on the meta device, has no bytes to serialize")
     fmt, shape, dtype = storage.format, tuple(storage.shape), storage._dtype
-    sections = _sections(fmt, shape, dtype)
-    message = torch.empty(sections["data"].stop, dtype=torch.uint8, device=storage.device)
-    header = _to_tensor(_header(fmt, shape, dtype))
+    held = {"rows": storage._rowwise(), "columns": storage.columnwise}
+    copies = _COPIES.index(tuple(side for side in held if held[side]))
+    sections = _sections(fmt, shape, dtype, copies)
+    message = torch.empty(_size(sections), dtype=torch.uint8, device=storage.device)
+    header = _to_tensor(_header(fmt, shape, dtype, copies))
     end = len(header)
     message[:end] = header
-    for name, section in sections.items():
+    for (side, name), section in sections.items():
         message[end : section.start] = 0
-        _view(message, section).copy_(getattr(storage, name))
+        _view(message, section).copy_(getattr(held[side], name))
         end = section.stop
     return message
 
@@ -75,9 +82,9 @@ def deserialize(message: torch.Tensor | bytes | bytearray | memoryview) -> Quant
         message = _to_tensor(message)
     _check_is_bytes(message)
     head = message[: _SHAPE_OFFSET + 8 * MAX_DIMS].cpu().numpy().tobytes()
-    fmt, shape, dtype = _parse_header(head)
-    sections = _sections(fmt, shape, dtype)
-    size = sections["data"].stop
+    fmt, shape, dtype, copies = _parse_header(head)
+    sections = _sections(fmt, shape, dtype, copies)
+    size = _size(sections)
     if len(message) != size:
         problem = "is truncated" if len(message) < size else "has bytes after its end"
         raise ValueError(
@@ -86,27 +93,36 @@ def deserialize(message: torch.Tensor | bytes | bytearray | memoryview) -> Quant
         )
     if not message.is_contiguous() or message.data_ptr() % 4 or message.storage_offset() % 4:
         message = message.clone(memory_format=torch.contiguous_format)
-    parts = {name: _view(message, section) for name, section in sections.items()}
-    return storages.build_storage(
-        fmt, shape, dtype, parts["data"], parts["scale_inv"], parts.get("amax")
-    )
+    parts = {key: _view(message, section) for key, section in sections.items()}
+    held = {
+        side: storages.build_storage(
+            fmt,
+            size,
+            dtype,
+            parts[side, "data"],
+            parts[side, "scale_inv"],
+            parts.get((side, "amax")),
+        )
+        for side, size in _shapes(shape, copies).items()
+    }
+    return storages.joined(held.get("rows"), held.get("columns"), shape)
 
 
-def _header(fmt: Format, shape: tuple[int, ...], dtype: torch.dtype) -> bytes:
+def _header(fmt: Format, shape: tuple[int, ...], dtype: torch.dtype, copies: int) -> bytes:
     options = sum(
         (getattr(fmt, option) == value) << bit for bit, (option, value) in enumerate(_OPTION_BITS)
     )
     codes = TABLE[fmt.name].code, options, _DTYPES.index(dtype)
-    fields = _FIELDS.pack(_MAGIC, _VERSION, *codes, len(shape), 0)
+    fields = _FIELDS.pack(_MAGIC, _VERSION if copies else 1, *codes, len(shape), copies)
     sizes = struct.pack(f"<{len(shape)}Q", *shape)
     return fields + struct.pack("<I", zlib.crc32(fields + sizes)) + sizes
 
 
-def _parse_header(head: bytes) -> tuple[Format, tuple[int, ...], torch.dtype]:
+def _parse_header(head: bytes) -> tuple[Format, tuple[int, ...], torch.dtype, int]:
     if not _MAGIC.startswith(head[:4]):
         raise ValueError(f"not an fp8comm message: it starts with {head[:4]!r}, not {_MAGIC!r}")
     _check_length(head, _SHAPE_OFFSET)
-    _, version, format_code, options, dtype_code, ndim, reserved = _FIELDS.unpack_from(head)
+    _, version, format_code, options, dtype_code, ndim, copies = _FIELDS.unpack_from(head)
     if version > _VERSION:
         raise ValueError(
             f"the message has version {version}, but this fp8comm reads up to version {_VERSION}; "
@@ -125,7 +141,8 @@ def _parse_header(head: bytes) -> tuple[Format, tuple[int, ...], torch.dtype]:
         ("format", format_code, format_code in _FORMATS),
         ("options", options, options < 2 ** len(_OPTION_BITS)),
         ("dtype", dtype_code, dtype_code < len(_DTYPES)),
-        ("reserved", reserved, reserved == 0),
+        ("reserved", copies, version > 1 or copies == 0),
+        ("copies", copies, copies < len(_COPIES)),
     ):
         if not is_known:
             raise ValueError(
@@ -133,7 +150,7 @@ def _parse_header(head: bytes) -> tuple[Format, tuple[int, ...], torch.dtype]:
                 "a newer fp8comm may have written it"
             )
     shape = struct.unpack_from(f"<{ndim}Q", head, _SHAPE_OFFSET)
-    return _parse_format(_FORMATS[format_code], options), shape, _DTYPES[dtype_code]
+    return _parse_format(_FORMATS[format_code], options), shape, _DTYPES[dtype_code], copies
 
 
 def _parse_format(default: Format, bits: int) -> Format:
@@ -146,20 +163,28 @@ def _parse_format(default: Format, bits: int) -> Format:
         raise ValueError(f"the message's header is inconsistent: {error}") from None
 
 
-def _sections(fmt: Format, shape: tuple[int, ...], dtype: torch.dtype) -> dict[str, _Section]:
-    data_shape, scale_shape = storages.part_shapes(fmt, shape, dtype)
-    parts = {"amax": (torch.float32, (1,))} if fmt.stores_amax else {}
-    sections = {}
-    end = _SHAPE_OFFSET + 8 * len(shape)
-    for name, (part_dtype, part_shape) in {
-        **parts,
-        "scale_inv": (fmt.scale_dtype, scale_shape),
-        "data": (torch.uint8, data_shape),
-    }.items():
-        start = ceil_div(end, _ALIGNMENT) * _ALIGNMENT
-        end = start + math.prod(part_shape) * part_dtype.itemsize
-        sections[name] = _Section(start, end, part_dtype, part_shape)
+def _shapes(shape: tuple[int, ...], copies: int) -> dict[str, tuple[int, ...]]:
+    return {side: shape if side == "rows" else as_matrix(shape)[::-1] for side in _COPIES[copies]}
+
+
+def _sections(fmt: Format, shape: tuple[int, ...], dtype: torch.dtype, copies: int) -> _Sections:
+    sections, end = {}, _SHAPE_OFFSET + 8 * len(shape)
+    for side, size in _shapes(shape, copies).items():
+        data_shape, scale_shape = storages.part_shapes(fmt, size, dtype)
+        parts = {"amax": (torch.float32, (1,))} if fmt.stores_amax else {}
+        for name, (part_dtype, part_shape) in {
+            **parts,
+            "scale_inv": (fmt.scale_dtype, scale_shape),
+            "data": (torch.uint8, data_shape),
+        }.items():
+            start = ceil_div(end, _ALIGNMENT) * _ALIGNMENT
+            end = start + math.prod(part_shape) * part_dtype.itemsize
+            sections[side, name] = _Section(start, end, part_dtype, part_shape)
     return sections
+
+
+def _size(sections: _Sections) -> int:
+    return max(each.stop for each in sections.values())
 
 
 def _view(message: torch.Tensor, section: _Section) -> torch.Tensor:

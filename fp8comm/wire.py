@@ -42,6 +42,9 @@ class Descriptor(NamedTuple):
         shape = (*self.shape[:dim], length, *self.shape[dim + 1 :])
         return Descriptor(self.format, shape, self.dtype)
 
+    def transposed(self) -> "Descriptor":
+        return self._replace(shape=as_matrix(self.shape)[::-1])
+
     def view(self, buffer: torch.Tensor, offset: int) -> QuantizedTensorStorage:
         """The storage whose bytes start at `offset`; it shares them with `buffer`."""
         fmt, sections = self.format, self.sections

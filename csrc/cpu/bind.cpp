@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "cpu/operands.h"
 #include "cpu/run.h"
 
 namespace py = pybind11;
@@ -86,6 +87,13 @@ void launch(Kernel kernel, const Table& table, const Operands& operands, int thr
   run(loops, kernel, table, operands, threads);
 }
 
+template <typename Job>
+void launch_job(const Job& job, int threads) {
+  const Loops& loops = *current().loops;
+  const py::gil_scoped_release release;
+  run(loops, job, threads);
+}
+
 // Only advice: where the system cannot follow it, the memory works as before.
 void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] size_t size) {
 #ifdef MADV_HUGEPAGE
@@ -109,6 +117,9 @@ namespace fp8comm {
 
 void bind_cpu(py::module_ module) {
   module.def("run", &cpu::launch, "kernel"_a, "table"_a, "operands"_a, "threads"_a);
+  module.def("run_job", &cpu::launch_job<ColumnPack>);
+  module.def("run_job", &cpu::launch_job<Transposition>);
+  module.def("run_job", &cpu::launch_job<Swizzle>);
   module.def("advise_huge_pages", &cpu::advise_huge_pages);
   module.def("instruction_sets", &cpu::names);
   module.def("instruction_set", [] { return cpu::current().name; });

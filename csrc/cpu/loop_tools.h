@@ -55,10 +55,13 @@ FP8COMM_INLINE void pipeline(int64_t count, int stride, Start start, Finish fini
 // A store waits for its cache line as a load does, so the loops fetch their output too.
 constexpr int kOutputAhead = 4096;
 
-// Asks for what follows `ahead` bytes after a range. It need not exist.
+// Asks for what follows `ahead` bytes after a range, into this level of the cache. It need not
+// exist.
+template <int kLevel = 1>
 FP8COMM_INLINE void prefetch(const uint8_t* range, int bytes, int64_t ahead) {
   for (int line = 0; line < bytes; line += 64) {
-    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(range) + ahead + line));
+    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(range) + ahead + line),
+                       0, 4 - kLevel);
   }
 }
 

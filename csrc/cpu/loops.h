@@ -56,6 +56,26 @@ struct ScaleRule {
   bool stochastic;
 };
 
+// Some rows of a matrix, `pitch` bytes apart.
+struct Rows {
+  const uint8_t* first;
+  int64_t pitch;
+  int count;
+};
+
+// At most kBandRows rows, whose blocks run down their columns.
+constexpr int kBandRows = 128;
+struct Band {
+  Rows rows;
+  DType dtype;
+  int cols;
+  const float* enc;  // For each `block` rows, a factor for each column.
+  int block;
+  uint8_t* codes;  // Those of each column, `codes_pitch` bytes apart.
+  int64_t codes_pitch;
+  Rows coming;  // As many columns, which are fetched meanwhile.
+};
+
 struct Loops {
   // Any count.
   void (*widen)(Values in, int count, float* out);
@@ -99,6 +119,16 @@ struct Loops {
                              uint32_t* amax);
   void (*decode_rotated)(Element element, const uint8_t* codes, const uint8_t* scales, int count,
                          DType dtype, uint8_t* out);
+
+  // Elements of 4, 8, 16 or 32 bits. `rows` and `row_bytes` are multiples of kStep.
+  void (*transpose)(int bits, const uint8_t* from, int64_t from_pitch, int rows, int row_bytes,
+                    uint8_t* to, int64_t to_pitch);
+
+  // A multiple of kStep columns. As `measure`, but for each column. Also copies the rows, if asked.
+  uint32_t (*measure_columns)(Rows rows, DType dtype, int cols, uint32_t* amax, uint8_t* copy,
+                              int64_t copy_pitch);
+  // Needs finite values.
+  void (*encode_columns)(Element element, const Band& band);
 };
 
 extern const Loops kAvx512Loops, kAvx2Loops, kPortableLoops;

@@ -1,10 +1,10 @@
 // Cuts a launch into jobs and shares them among threads.
 #include "cpu/run.h"
 
-#include <cfenv>
 #include <cstring>
 #include <vector>
 
+#include "cpu/float_mode.h"
 #include "cpu/worker.h"
 
 namespace fp8comm::cpu {
@@ -22,19 +22,6 @@ struct Job {
   int64_t begin, end;
   uint32_t amax = 0;
   bool nonfinite = false;
-};
-
-// Undoes torch.set_flush_denormal, or a changed rounding mode, on this thread for a while.
-class DefaultFloatMode {
- public:
-  DefaultFloatMode() {
-    std::fegetenv(&saved_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  ~DefaultFloatMode() { std::fesetenv(&saved_); }
-
- private:
-  std::fenv_t saved_;
 };
 
 std::vector<Job> plan_jobs(Kernel kernel, const Table& table, const std::vector<Matrix>& matrices,

@@ -1,10 +1,12 @@
 // The one source of every instruction set's Loops. The plain loops are the compiler's to vectorise.
 #pragma once
 
+#include "cpu/column_loops.h"
 #include "cpu/decode_loops.h"
 #include "cpu/encode_loops.h"
 #include "cpu/rotated_loops.h"
 #include "cpu/row_loops.h"
+#include "cpu/transposing_loops.h"
 
 namespace fp8comm::cpu {
 namespace {
@@ -68,10 +70,11 @@ void keep_loss(const float* values, int count, DType dtype, float* decoded) {
   }
 }
 
-constexpr Loops kLoops = {widen,       accumulate,   narrow,         zero_nonfinite, clamp_finite,
-                          keep_loss,   roll_dice,    repitch,        raise,          choose_scales,
-                          read_scales, find_largest, measure,        snap,           encode,
-                          decode,      add_up,       encode_rotated, decode_rotated};
+constexpr Loops kLoops = {
+    widen,          accumulate, narrow,          zero_nonfinite, clamp_finite, keep_loss,
+    roll_dice,      repitch,    raise,           choose_scales,  read_scales,  find_largest,
+    measure,        snap,       encode,          decode,         add_up,       encode_rotated,
+    decode_rotated, transpose,  measure_columns, encode_columns};
 
 }  // namespace
 }  // namespace fp8comm::cpu

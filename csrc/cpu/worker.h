@@ -24,8 +24,8 @@ class Worker {
   static constexpr int kSlack = 2 * kStep;
 
   // A patch's rows, in bytes.
-  struct Rows {
-    Rows(const Patch& patch, int bits)
+  struct RowBytes {
+    RowBytes(const Patch& patch, int bits)
         : count(patch.rows),
           width(ceil_div(patch.cols * bits, 8)),
           pitch(ceil_div(patch.pitch * bits, 8)) {}
@@ -55,14 +55,14 @@ class Worker {
 
   // Between a patch's dense rows and its padded ones, for elements of `bits`.
   void pad(const Patch& patch, int bits, const void* dense, void* padded) const {
-    const Rows rows(patch, bits);
+    const RowBytes rows(patch, bits);
     uint8_t* out = static_cast<uint8_t*>(padded);
     loops_.repitch(static_cast<const uint8_t*>(dense), rows.width, rows.count, out, rows.pitch);
     std::fill(out + rows.count * rows.pitch, out + patch.size * bits / 8, 0);
   }
 
   void unpad(const Patch& patch, int bits, const void* padded, void* dense) const {
-    const Rows rows(patch, bits);
+    const RowBytes rows(patch, bits);
     loops_.repitch(static_cast<const uint8_t*>(padded), rows.pitch, rows.count,
                    static_cast<uint8_t*>(dense), rows.width);
   }

@@ -9,6 +9,15 @@ using namespace py::literals;
 
 namespace fp8comm {
 
+namespace {
+
+template <typename Job>
+void run_job(const Job& job, int device, uintptr_t stream) {
+  cuda::run(job, device, reinterpret_cast<void*>(stream));
+}
+
+}  // namespace
+
 void bind_cuda(py::module_ module) {
   using cuda::Layout;
   // A launch blocks while the stream's queue is full, perhaps on work of another Python thread.
@@ -27,6 +36,9 @@ void bind_cuda(py::module_ module) {
       },
       "kernel"_a, "layout"_a, "image"_a, "operands"_a, "device"_a, "stream"_a, "scratch"_a = 0,
       WithoutGil());
+  module.def("run_job", &run_job<ColumnPack>, WithoutGil());
+  module.def("run_job", &run_job<Transposition>, WithoutGil());
+  module.def("run_job", &run_job<Swizzle>, WithoutGil());
   module.def("scratch_bytes", &cuda::scratch_bytes, "operands"_a);
   module.def("load", &cuda::load, "layout"_a, "device"_a, WithoutGil());
   module.def("runtime_version", &cuda::runtime_version);

@@ -9,6 +9,7 @@
 #include "cuda/kernels.h"
 #include "cuda/pack.cuh"
 #include "cuda/rotated.cuh"
+#include "cuda/runtime.cuh"
 #include "cuda/unpack.cuh"
 
 namespace fp8comm::cuda {
@@ -35,27 +36,6 @@ struct ShiftBatch {
 __global__ void write_shifts_kernel(const __grid_constant__ ShiftBatch batch) {
   for (int i = threadIdx.x; i < batch.count; i += blockDim.x)
     batch.destination[i] = batch.shifts[i];
-}
-
-void check(cudaError_t error, const char* action) {
-  if (error == cudaSuccess) return;
-  std::string message = std::string("CUDA failed to ") + action + ": " + cudaGetErrorString(error);
-  if (error == cudaErrorInsufficientDriver || error == cudaErrorNoKernelImageForDevice) {
-    message += "; `fp8comm doctor` compares this build with the driver and the GPU";
-  }
-  throw std::runtime_error(message);
-}
-
-// cudaSetDevice binds the primary context even on the current device, and so displaces a green one.
-void select_device(int device) {
-  int current = 0;
-  check(cudaGetDevice(&current), "read the current device");
-  if (current != device) check(cudaSetDevice(device), "select the tensor's device");
-}
-
-template <typename Argument>
-const void* entry(void (*function)(Argument)) {
-  return reinterpret_cast<const void*>(function);
 }
 
 struct Kernels {

@@ -3,17 +3,22 @@
 
 #include <vector>
 
+#include "codec/operands.h"
 #include "cuda/layout.h"
 
 namespace fp8comm::cuda {
 
-// Both make `device` the thread's current one and leave it so. Only the caller can put the
-// previous one back without creating a context on a device that was never used.
+// `run` and `load` make `device` the thread's current one and leave it so. Only the caller can put
+// the previous one back without creating a context on a device that was never used.
 
 // Enqueues the kernel. `image` is the device's copy of `layout.image()`, unless that is inline.
 // `scratch` is device memory of `scratch_bytes`, which the stream may reuse afterwards.
 void run(Kernel kernel, const Layout& layout, const uint8_t* image, const Operands& operands,
          int64_t* scratch, int device, void* stream);
+
+void run(const ColumnPack& job, int device, void* stream);
+void run(const Transposition& job, int device, void* stream);
+void run(const Swizzle& job, int device, void* stream);
 
 // Loads the machine code that the layout needs, which a first launch would otherwise wait for.
 void load(const Layout& layout, int device);

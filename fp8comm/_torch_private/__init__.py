@@ -8,7 +8,7 @@ import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -127,6 +127,29 @@ def declare_effect(op: Any) -> None:
 def premultiplier(op: dist.ReduceOp) -> object:
     """The factor of a PREMUL_SUM op."""
     return op.__getstate__()[1]  # type: ignore[index]
+
+
+class ScaledOperand(NamedTuple):
+    """One side of `torch.nn.functional.scaled_mm`."""
+
+    codes: torch.Tensor
+    scales: list[torch.Tensor]
+    recipes: list[Any]
+    swizzles: list[Any]
+
+
+def scaled_mm(
+    a: ScaledOperand, b: ScaledOperand, dtype: torch.dtype, out: torch.Tensor | None = None
+) -> torch.Tensor:
+    """As torch's public function, which has no `out`."""
+    into: dict[str, Any] = {} if out is None else {"out": out}
+    if a.recipes == b.recipes and a.recipes[0].name in ("TensorWise", "RowWise"):
+        # In torch 2.11 only the older operator runs on the CPU.
+        return torch._scaled_mm(a.codes, b.codes, a.scales[0], b.scales[0], out_dtype=dtype, **into)
+    sides: list[Any] = []
+    for _, scales, recipes, swizzles in (a, b):
+        sides += scales, [each.value for each in recipes], [each.value for each in swizzles]
+    return torch._scaled_mm_v2(a.codes, b.codes, *sides, None, dtype, **into)  # type: ignore[call-arg]
 
 
 # For tensor subclasses.

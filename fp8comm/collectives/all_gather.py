@@ -10,13 +10,13 @@ from typing_extensions import Unpack
 
 from fp8comm import exchange, runtime
 from fp8comm.collectives.arguments import Arguments, Formats, Outs, Value, Values, share_memory
-from fp8comm.collectives.gathered import GatheredStorage, Layout
+from fp8comm.collectives.gathered import Copies, GatheredStorage, Layout, carrying
 from fp8comm.collectives.options import Async, Blocking, Gathering
 from fp8comm.collectives.plan import Collective, Inputs, Plan, Tensors
 from fp8comm.exchange import Network, shard_lengths, whole_tensors
 from fp8comm.formats import FormatLike
 from fp8comm.runtime import Agreeing, Agreement, Handle, Job, communicator
-from fp8comm.storage import Recipe, Scale, StochasticRounding
+from fp8comm.storage import QuantizedTensorStorage, Recipe, Scale, StochasticRounding
 
 
 @overload
@@ -52,6 +52,7 @@ def all_gather(
     group: dist.ProcessGroup | None = None,
     async_op: bool = False,
     agree: bool = True,
+    columnwise: bool | None = None,
 ) -> GatheredStorage | list[GatheredStorage] | Handle[Any]:
     """Quantize each rank's `x`, and give every rank all of them.
 
@@ -68,6 +69,8 @@ def all_gather(
         group: The process group; by default the world.
         async_op: Return a `Handle`, whose `wait()` gives the result.
         agree: False promises that all ranks make the same call, and skips their comparison.
+        columnwise: Also deliver each shard's column-wise copy, in the same exchange. By default a
+            storage's travels if it has one.
 
     Returns:
         A `GatheredStorage`, or a list of them for a list.
@@ -76,8 +79,9 @@ def all_gather(
         MismatchError: On every rank, if the calls do not fit together or one has a bad argument.
     """
     with Agreeing(comm := communicator(group), Gather.name, agree) as ranks:
-        args = Arguments(comm, x, fmt, out)
-        gather = _agree(ranks, args, dim, shared_scale, Recipe(scale, rounding), ranks_per_node)
+        args = Arguments(comm, x, fmt, out, needs_rows=False)
+        options = (shared_scale, Recipe(scale, rounding), ranks_per_node, columnwise)
+        gather = _agree(ranks, args, dim, *options)
         result = gather.run(x, args.inputs(), args.outs, async_op)
     gather.warn()
     return result
@@ -101,10 +105,12 @@ class AllGatherPlan(Plan):
         rounding: StochasticRounding | None = None,
         ranks_per_node: int | None = None,
         group: dist.ProcessGroup | None = None,
+        columnwise: bool | None = None,
     ) -> None:
         with Agreeing(comm := communicator(group), Gather.name) as ranks:
-            args, recipe = Arguments(comm, x, fmt), Recipe(scale, rounding)
-            super().__init__(_agree(ranks, args, dim, shared_scale, recipe, ranks_per_node), args)
+            args, recipe = Arguments(comm, x, fmt, needs_rows=False), Recipe(scale, rounding)
+            options = (shared_scale, recipe, ranks_per_node, columnwise)
+            super().__init__(_agree(ranks, args, dim, *options), args)
 
     @overload
     def __call__(
@@ -166,10 +172,11 @@ class Gather(Collective):
     """Delivers shards as they were packed."""
 
     name = "all_gather"
-    returns_buffer = True
+    returns_buffer, needs_rows = True, False
 
     def adjust(self, args: Arguments) -> None:
         args.scalars_as_vectors()
+        _check_has(args, self._layout.copies)
 
     def accept(self, layout: Layout) -> None:
         self._layout, self.exchange, self.out_shapes = layout, layout.exchange, layout.shapes
@@ -197,6 +204,7 @@ def _agree(
     shared_scale: bool,
     recipe: Recipe,
     ranks_per_node: int | None,
+    columnwise: bool | None,
 ) -> Gather:
     args.scalars_as_vectors()
     dims, recipe, shared_scale = args.dims(dim), args.checked(recipe), bool(shared_scale)
@@ -206,19 +214,58 @@ def _agree(
     if shared_scale and any(args.descriptors[index].format.needs_amax for index in args.stored):
         raise ValueError("shared_scale cannot change a storage's scale; pass the plain tensor")
     call = args.call(Gather.name, dims, shared_scale=shared_scale, ranks_per_node=ranks_per_node)
+    copies = _copies(args, columnwise) if columnwise is not None or args.stored else ()
+    if any(each.columns for each in copies):
+        call = call._replace(settings=(*call.settings, ("columnwise", ", ".join(map(str, copies)))))
     agreed = ranks.agree(call)
     gather = Gather(args, recipe, agreed.topology, ranks_per_node)
     key = (agreed, gather.network)
-    gather.accept(args.comm.cache.get(key, lambda: _lay_out(*key, dims, shared_scale)))
+    gather.accept(args.comm.cache.get(key, lambda: _lay_out(*key, dims, shared_scale, copies)))
     return gather
 
 
-def _lay_out(agreed: Agreement, network: Network, dims: Sequence[int], shares: bool) -> Layout:
+def _copies(args: Arguments, columnwise: bool | None) -> list[Copies]:
+    if not isinstance(columnwise, bool | None):
+        raise TypeError(f"columnwise must be True, False or None, but is {columnwise!r}")
+    copies = []
+    for value in args.values:
+        held = Copies() if isinstance(value, torch.Tensor) else _held(value)
+        wanted = held.columns if columnwise is None else columnwise
+        copies.append(Copies(held.rows or not wanted, wanted))
+    _check_has(args, copies)
+    return copies
+
+
+def _held(stored: QuantizedTensorStorage) -> Copies:
+    return Copies(stored._rowwise() is not None, stored.columnwise is not None)
+
+
+def _check_has(args: Arguments, copies: Sequence[Copies]) -> None:
+    for index, (value, wanted) in enumerate(zip(args.values, copies, strict=False)):
+        name = f"x[{index}]" if args.is_list else "x"
+        if args.outs and not wanted.rows:
+            raise ValueError(f"{name} is column-wise only; in place of out=, call dequantize(out=)")
+        if isinstance(value, torch.Tensor):
+            continue
+        if wanted.rows and not _held(value).rows:
+            raise ValueError(
+                f"{name} has only a column-wise copy, and the row-wise one is asked for"
+            )
+        if wanted.sends_columns(value.format) and not _held(value).columns:
+            raise ValueError(
+                f"{name} has no column-wise copy, and {value.format}'s codes give none; "
+                "quantize it with columnwise=True, or pass the plain tensor"
+            )
+
+
+def _lay_out(
+    agreed: Agreement, network: Network, dims: Sequence[int], shares: bool, copies: Sequence[Copies]
+) -> Layout:
     mine = agreed.calls[network.rank]
-    own = whole_tensors(mine.tensors)
+    own = carrying(whole_tensors(mine.tensors), copies)
     build = functools.partial(
         exchange.all_gather, network, own, stored=mine.stored, shared_scale=shares
     )
-    layout = Layout(agreed.matched(dims), dims, build)
+    layout = Layout(agreed.matched(dims), dims, build, copies)
     agreed.check_out_shapes(lambda _: layout.shapes)
     return layout

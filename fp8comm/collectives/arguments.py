@@ -27,7 +27,9 @@ class Arguments:
 
     _is_in_place = False
 
-    def __init__(self, comm: Communicator, x: object, fmt: Formats, out: Outs = None) -> None:
+    def __init__(
+        self, comm: Communicator, x: object, fmt: Formats, out: Outs = None, needs_rows: bool = True
+    ) -> None:
         items = x if isinstance(x, list | tuple) else [x]
         self.comm, self.is_list = comm, items is x
         if not 0 < len(items) <= MAX_TENSORS:
@@ -36,7 +38,9 @@ class Arguments:
         self.values: list[Value] = []
         descriptors = []
         for index, (item, each) in enumerate(zip(items, self.each(fmt, "fmt"), strict=True)):
-            value, descriptor = describe(item, each, f"x[{index}]" if self.is_list else "x")
+            value, descriptor = describe(
+                item, each, f"x[{index}]" if self.is_list else "x", needs_rows
+            )
             self.values.append(value)
             descriptors.append(descriptor)
         self.descriptors = tuple(descriptors)
@@ -176,7 +180,9 @@ def warn_if_no_smaller(comm: Communicator, pieces: Iterable[Descriptor]) -> None
             )
 
 
-def describe(x: object, fmt: FormatLike | None, what: str) -> tuple[Value, Descriptor]:
+def describe(
+    x: object, fmt: FormatLike | None, what: str, needs_rows: bool = True
+) -> tuple[Value, Descriptor]:
     packed = storage.as_storage(x)
     if packed is not None:
         if fmt is not None and get_format(fmt) != packed.format:
@@ -184,6 +190,8 @@ def describe(x: object, fmt: FormatLike | None, what: str) -> tuple[Value, Descr
                 f"{what} is already quantized as {packed.format}, not {get_format(fmt)}; "
                 "leave fmt out, or dequantize it first"
             )
+        if needs_rows and packed._rowwise() is None:
+            raise ValueError(f"{what} has only a column-wise copy, which only all_gather sends")
         return packed, Descriptor(packed.format, tuple(packed.shape), packed._dtype)
     storage.check_input(x, what)
     assert isinstance(x, torch.Tensor)

@@ -2,14 +2,41 @@
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 
 from fp8comm import _torch_private, kernels, storage
-from fp8comm.exchange import Exchange, Run, Slot, by_peer, slices
+from fp8comm.exchange import Exchange, Message, Run, Slot, by_peer, slices, with_columns
 from fp8comm.formats import Format, check_dtype
 from fp8comm.storage import QuantizedTensorStorage
 from fp8comm.wire import Descriptor
+
+
+class Copies(NamedTuple):
+    """Which copies of a tensor a gather delivers."""
+
+    rows: bool = True
+    columns: bool = False
+
+    def sends_columns(self, fmt: Format) -> bool:
+        """Where both have the same codes, only the rows travel."""
+        return self.columns and not (self.rows and fmt.transposes_codes)
+
+    def __str__(self) -> str:
+        return "both" if self.rows and self.columns else "row-wise" if self.rows else "column-wise"
+
+
+def carrying(message: Message, copies: Sequence[Copies]) -> Message:
+    """`message` has one piece for each tensor. The result has those of the copies that travel."""
+    if not any(each.columns for each in copies):
+        return message
+    columns = {
+        piece.tensor: piece.descriptor.transposed()
+        for piece, each in zip(message.pieces, copies, strict=True)
+        if each.sends_columns(piece.descriptor.format)
+    }
+    return with_columns(message, columns, [each.rows for each in copies])
 
 
 class Layout:
@@ -23,7 +50,9 @@ class Layout:
         shards: Sequence[Sequence[Descriptor]],
         dims: Sequence[int],
         build: Callable[[Sequence[Slot]], Exchange],
+        copies: Sequence[Copies] = (),
     ) -> None:
+        self.copies = copies or [Copies()] * len(dims)
         self.shards, self.dims, self._build = shards, dims, build
         self.dtypes = tuple(map(promoted, shards))
         self.shapes = [
@@ -44,7 +73,8 @@ class Layout:
 
     def _place(self, dtypes: Sequence[torch.dtype]) -> list[Slot]:
         tensors = enumerate(zip(self.shards, self.dims, dtypes, strict=True))
-        return by_peer([slices(each, dim, index, dtype) for index, (each, dim, dtype) in tensors])
+        slots = by_peer([slices(each, dim, index, dtype) for index, (each, dim, dtype) in tensors])
+        return [Slot(carrying(slot.message, self.copies)) for slot in slots]
 
 
 def promoted(descriptors: Iterable[Descriptor]) -> torch.dtype:
@@ -60,11 +90,10 @@ class GatheredStorage:
     @functools.cached_property
     def shards(self) -> tuple[QuantizedTensorStorage, ...]:
         """Each group rank's storage, rebuilt from the descriptor that it sent."""
-        index, layout = self._index, self._layout
-        return tuple(
-            message.pieces[index].descriptor.view(self._buffer, offset + message.offsets[index])
-            for (message, *_), offset in zip(layout.incoming, layout.exchange.offsets, strict=True)
-        )
+        shards = self._arrived()
+        if self._transposes_on_arrival:
+            return tuple(map(storage.with_transposed_codes, shards))
+        return tuple(shards)
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -97,8 +126,8 @@ class GatheredStorage:
 
     @property
     def nbytes(self) -> int:
-        """The bytes of all shards' payload and scales."""
-        return sum(shard.nbytes for shard in self.shards)
+        """The bytes of all shards' payload and scales, as they arrived."""
+        return sum(shard.nbytes for shard in self._arrived())
 
     def dequantize(
         self, dtype: torch.dtype | None = None, out: torch.Tensor | None = None
@@ -119,6 +148,11 @@ class GatheredStorage:
         if _torch_private.is_shape_only(out):
             return out
         layout, is_usual = self._layout, out.dtype == self._dtype
+        if not layout.copies[self._index].rows:
+            lengths = [shard.shape[self.dim] for shard in self.shards]
+            for shard, part in zip(self.shards, out.detach().split(lengths, self.dim), strict=True):
+                shard.dequantize(out=part)
+            return out
         exchange = layout.exchange if is_usual else layout.decoding_to(out.dtype)
         written = out if storage.is_dense(out) else out.new_empty(out.shape)
         run = Run(None, self._buffer, kernels.backend(out), outputs={self._index: written})
@@ -132,7 +166,30 @@ class GatheredStorage:
 
     def merge(self) -> QuantizedTensorStorage:
         """One new contiguous storage, not requantized. Raises `SeamError` if it cannot be exact."""
-        return storage.merge(self.shards, self.dim)
+        merged = storage.merge(self._arrived(), self.dim)
+        return storage.with_transposed_codes(merged) if self._transposes_on_arrival else merged
+
+    @property
+    def _transposes_on_arrival(self) -> bool:
+        copies = self._layout.copies[self._index]
+        return copies.columns and not copies.sends_columns(self.format)
+
+    def _arrived(self) -> list[QuantizedTensorStorage]:
+        """Each rank's copies, as far as they travelled."""
+        index, layout, shards = self._index, self._layout, []
+        sources = zip(layout.incoming, layout.exchange.offsets, layout.shards[index], strict=True)
+        for (message, *_), start, sent in sources:
+            rows, columns = (
+                message.pieces[index].descriptor.view(self._buffer, start + message.offsets[index]),
+                None,
+            )
+            for position in range(len(layout.dims), len(message.pieces)):
+                if (piece := message.pieces[position]).tensor == index:
+                    columns = piece.descriptor.view(self._buffer, start + message.offsets[position])
+            shards.append(
+                storage.joined(rows if layout.copies[index].rows else None, columns, sent.shape)
+            )
+        return shards
 
     def __reduce__(self) -> tuple[object, ...]:
         raise TypeError("a GatheredStorage views a receive buffer; save its .shards or .merge()")

@@ -40,6 +40,7 @@ class Gathering(Sending, total=False):
     dim: int | Sequence[int]
     out: Outs
     shared_scale: bool
+    columnwise: bool | None
     scale: Scale | None
     ranks_per_node: int | None
     agree: bool

@@ -24,6 +24,7 @@ _OWN_WINDOW_BYTES = 1 << 20
 class Collective:
     name: str
     is_in_place = False
+    needs_rows = True
     returns_buffer = False
     """Whether its result views the buffer, which then cannot be shared with other calls."""
     exchange: Exchange
@@ -130,7 +131,9 @@ class Plan:
         if count != (len(formats) if collective.is_list else None):
             given = f"a list of {count}" if count else "one tensor"
             raise ValueError(f"{self!r} was given {given}")
-        args = Arguments(collective.comm, x, formats if count else formats[0], out)
+        args = Arguments(
+            collective.comm, x, formats if count else formats[0], out, collective.needs_rows
+        )
         collective.adjust(args)
         if (args.descriptors, args.stored, args.device, args.is_list) != self._expects:
             given = _summary(args.descriptors, args.stored, args.device)

@@ -171,8 +171,8 @@ def _share_amax(network: Network, own: Slot, start: int) -> tuple[list[Step], in
     # An empty piece has no amax of its own.
     amaxes = [
         ((own.offset + offset + each.sections.amax_offset) // 4, bool(each.sections.nbytes))
-        for (each, *_), offset in pieces
-        if each.format.needs_amax
+        for (each, *_, is_columns), offset in pieces
+        if each.format.needs_amax and not is_columns
     ]
     row, rows = len(amaxes), start // 4
     mine = rows + network.rank * row

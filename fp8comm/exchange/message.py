@@ -4,7 +4,7 @@ import bisect
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -31,6 +31,8 @@ class Piece(NamedTuple):
     runs: int = 1
     """It lies in this many equal runs, `run_stride` bytes apart."""
     run_stride: int = 0
+    is_columns: bool = False
+    """It is the tensor's column-wise copy. No table packs or decodes that."""
 
 
 class Cut(NamedTuple):
@@ -54,7 +56,9 @@ class Message:
         self.pieces = tuple(pieces)
         sizes = (piece.descriptor.sections.nbytes for piece in self.pieces)
         *self.offsets, self.nbytes = itertools.accumulate(sizes, initial=0)
-        self.plain_bytes = sum(piece.descriptor.plain_bytes for piece in self.pieces)
+        self.plain_bytes = sum(
+            each.descriptor.plain_bytes for each in self.pieces if not each.is_columns
+        )
         self._cut: dict[int, list[Chunk]] = {}
 
     def chunks(self, chunk_bytes: int) -> list[Chunk]:
@@ -120,6 +124,18 @@ def lay_out(slots: Iterable[Slot], start: int) -> tuple[list[Slot], int]:
 def whole_tensors(descriptors: Iterable[Descriptor], first: int = 0) -> Message:
     """The message in which each piece is a contiguous tensor of its own."""
     return Message([Piece(each, i, each.dtype) for i, each in enumerate(descriptors, first)])
+
+
+def with_columns(
+    message: Message, columns: Mapping[int, Descriptor], rows: Sequence[bool]
+) -> Message:
+    """`message`, then column-wise copies by tensor. Of its pieces, only those in `rows` travel."""
+    kept = (
+        piece if stays else Piece(piece.descriptor._replace(shape=(0,)), piece.tensor, piece.dtype)
+        for piece, stays in zip(message.pieces, rows, strict=True)
+    )
+    added = (Piece(each, index, each.dtype, is_columns=True) for index, each in columns.items())
+    return Message([*kept, *added])
 
 
 def back_to_back(descriptors: Iterable[Descriptor], dtype: torch.dtype | None = None) -> Message:

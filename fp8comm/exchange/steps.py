@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from fp8comm.kernels import NO_OPTIONS, Packed, PackOptions, Table, measure
-from fp8comm.storage import QuantizedTensorStorage
+from fp8comm.storage import QuantizedTensorStorage, fill_columns
 from fp8comm.transport import Transfer
 from fp8comm.wire import Descriptor
 
@@ -156,9 +156,27 @@ class Copy(Step):
     piece: int
     descriptor: Descriptor
     offset: int
+    is_columns: bool = False
 
     def run(self, run: Run) -> None:
-        self.descriptor.write(run.tensors[self.tensor][self.piece], run.buffer, self.offset)
+        given = run.tensors[self.tensor][self.piece]
+        self.descriptor.write(
+            given.columnwise if self.is_columns else given, run.buffer, self.offset
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PackColumns(Step):
+    """Quantizes a tensor's transpose. Its row-wise piece lies in the message, with any amax."""
+
+    tensor: int
+    rows: tuple[Descriptor, int]
+    columns: tuple[Descriptor, int]
+    """Each with its offset."""
+
+    def run(self, run: Run) -> None:
+        rows, columns = (each.view(run.buffer, at) for each, at in (self.rows, self.columns))
+        fill_columns(columns, run.tensors[self.tensor], rows, run.options[self.tensor].key)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

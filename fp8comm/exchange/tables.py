@@ -1,14 +1,24 @@
 """Turns messages at known places in the buffer into kernel steps, chunk by chunk."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
 from fp8comm.exchange.exchange import Stage
 from fp8comm.exchange.message import Cut, Slot
-from fp8comm.exchange.steps import BUFFER, Amax, Copy, Pack, Reduce, Scaling, Step, Unpack
+from fp8comm.exchange.steps import (
+    BUFFER,
+    Amax,
+    Copy,
+    Pack,
+    PackColumns,
+    Reduce,
+    Scaling,
+    Step,
+    Unpack,
+)
 from fp8comm.formats import Format
 from fp8comm.kernels import OWN, Peer, Segment, Table
 
@@ -61,13 +71,32 @@ def packing(
     chunks = launches(slots, chunk_bytes, addends or (0,))
     whole = launches(slots, 0, addends or (0,)) if len(chunks) > 1 else chunks
     copies = [
-        Copy(piece.tensor, index, piece.descriptor, slot.offset + offset)
+        Copy(piece.tensor, index, piece.descriptor, slot.offset + offset, piece.is_columns)
         for index, slot in enumerate(slots if stored else ())
         for piece, offset in zip(slot.message.pieces, slot.message.offsets, strict=True)
-        if piece.tensor in stored
+        if piece.tensor in stored and piece.descriptor.plain_bytes
     ]
     first = [step for chunk in whole for step in steps(Amax, chunk)]
-    return [*first, *copies], [steps(Pack, chunk) for chunk in chunks]
+    packs = [steps(Pack, chunk) for chunk in chunks]
+    for chunk, step in _column_packs(slots[:1], chunk_bytes, stored):
+        packs[chunk].append(step)
+    return [*first, *copies], packs
+
+
+def _column_packs(
+    slots: Sequence[Slot], chunk_bytes: int, stored: Collection[int]
+) -> Iterator[tuple[int, Step]]:
+    """Each column-wise copy is packed whole, in the first chunk that sends a part of it."""
+    for message, _, start in slots:
+        places = [
+            (p.descriptor, start + at)
+            for p, at in zip(message.pieces, message.offsets, strict=True)
+        ]
+        left = {p: at for p, at in zip(message.pieces, places, strict=True) if p.is_columns}
+        for index, chunk in enumerate(message.chunks(chunk_bytes) if left else ()):
+            for piece, _ in chunk.cuts:
+                if (place := left.pop(piece, None)) and piece.tensor not in stored:
+                    yield index, PackColumns(piece.tensor, places[piece.tensor], place)
 
 
 def unpacking(slots: Sequence[Slot], chunk_bytes: int) -> Chunks:
@@ -135,7 +164,7 @@ def _segments(slots: Sequence[Slot], chunk_bytes: int) -> list[dict[_Kind, list[
     for slot in slots:
         for index, chunk in enumerate(slot.message.chunks(chunk_bytes)):
             kinds = chunks.setdefault(index, {})
-            for cut in chunk.cuts:
+            for cut in (each for each in chunk.cuts if not each.piece.is_columns):
                 kinds.setdefault(_kind(cut), []).append(
                     shifted(cut.segment, slot.shift, slot.offset)
                 )

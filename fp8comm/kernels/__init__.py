@@ -1,17 +1,16 @@
 """Four kernels over plain tensors: `amax`, `pack`, `unpack` and `reduce`.
 
-`reference` defines what they compute, and `native` computes the same bytes fast.
+`reference` defines what they compute, and `native` computes the same bytes fast. `operands`
+has three more, which lay a matrix out for a matmul.
 """
-
-import contextlib
-from collections.abc import Iterator
-from types import ModuleType
 
 import torch
 
 from fp8comm.kernels import arithmetic, checks, native, reference
+from fp8comm.kernels.backends import backend, use_backend
 from fp8comm.kernels.checks import check_buffer
 from fp8comm.kernels.memory import empty
+from fp8comm.kernels.operands import pack_columns, swizzled, transpose, unswizzled
 from fp8comm.kernels.reference import measure, squares
 from fp8comm.kernels.table import (
     NO_OPTIONS,
@@ -25,26 +24,6 @@ from fp8comm.kernels.table import (
     Segment,
     Table,
 )
-
-# Not thread-local: autograd and the collectives' workers run on other threads.
-_selected = "native"
-
-
-@contextlib.contextmanager
-def use_backend(name: str) -> Iterator[None]:
-    """Choose the kernels inside a `with` block, for every thread. Both give the same bytes.
-
-    Args:
-        name: "native", the default, or "reference", which is plain PyTorch and slow.
-    """
-    global _selected
-    if name not in ("reference", "native"):
-        raise ValueError(f"the backend is 'reference' or 'native', but got {name!r}")
-    previous, _selected = _selected, name
-    try:
-        yield
-    finally:
-        _selected = previous
 
 
 def amax(table: Table, x: Plain, packed: Messages, options: PackOptions = NO_OPTIONS) -> None:
@@ -95,13 +74,6 @@ def reduce(
 def prepare(table: Table, device: torch.device) -> None:
     """Do now what the table's first launch would, so that a CUDA graph can capture that launch."""
     native.prepare(table, device)
-
-
-def backend(tensor: torch.Tensor) -> ModuleType:
-    """The four kernels without their checks, for a caller that has made those itself."""
-    if _selected == "native" and (tensor.is_cpu or native.runs_on(tensor.device)):
-        return native
-    return reference
 
 
 def _first(x: Plain) -> torch.Tensor:

@@ -55,7 +55,7 @@ def encode(
         scales = _mark_blocks(fmt, scales, nonfinite)
     elif fmt.nonfinite == "propagate":
         codes = codes.masked_fill(nonfinite, _FP8_NAN)
-    return (_pack_nibbles(codes) if fmt.element == "e2m1" else codes), scales
+    return (pack_nibbles(codes) if fmt.element == "e2m1" else codes), scales
 
 
 def decode(
@@ -76,7 +76,7 @@ def decode(
         dec = _decode_elements("e4m3", scales) * divide(1.0, nv_tensor_scale(tensor_amax))
     else:
         dec = scales
-    codes = _unpack_nibbles(data, cols) if fmt.element == "e2m1" else data
+    codes = unpack_nibbles(data, cols) if fmt.element == "e2m1" else data
     values = _decode_elements(fmt.element, codes) * _spread(fmt, dec, codes.shape)
     return values.clamp(-limit, limit).to(dtype)
 
@@ -181,12 +181,12 @@ def _decode_elements(element: str, codes: torch.Tensor) -> torch.Tensor:
     return torch.where(codes >= 8, -size, size)
 
 
-def _pack_nibbles(codes: torch.Tensor) -> torch.Tensor:
+def pack_nibbles(codes: torch.Tensor) -> torch.Tensor:
     codes = F.pad(codes, (0, codes.shape[1] % 2))
     return codes[:, 0::2] | (codes[:, 1::2] << 4)
 
 
-def _unpack_nibbles(data: torch.Tensor, cols: int) -> torch.Tensor:
+def unpack_nibbles(data: torch.Tensor, cols: int) -> torch.Tensor:
     return torch.stack((data & 0xF, data >> 4), dim=-1).flatten(1)[:, :cols]
 
 

@@ -40,6 +40,12 @@ def run(
             _C.cuda.run(kernel, layout, address, operands, *where)
 
 
+def run_job(job: object, device: torch.device) -> None:
+    with torch.cuda.device(device):
+        stream = torch.cuda.current_stream()
+        _C.cuda.run_job(job, stream.device.index, stream.cuda_stream)
+
+
 def prepare(table: Table, compiled: _C.Table, device: torch.device) -> None:
     layout = _layout(table, compiled)
     with torch.cuda.device(device):

@@ -5,8 +5,9 @@ import functools
 import torch
 
 from fp8comm import _C
+from fp8comm.formats import Format, as_matrix
 from fp8comm.kernels import cuda
-from fp8comm.kernels.table import NO_OPTIONS, Messages, PackOptions, Plain, Table
+from fp8comm.kernels.table import NO_OPTIONS, Messages, Packed, PackOptions, Plain, Table
 
 _DTYPES = {
     torch.float32: _C.DType.float32,
@@ -34,6 +35,20 @@ def reduce(
 ) -> None:
     sums = (out.data_ptr(), _DTYPES[out.dtype], factor, divisor)
     _run(_C.Kernel.reduce, table, own, packed, NO_OPTIONS, sums)
+
+
+def pack_columns(fmt: Format, x: torch.Tensor, packed: Packed, key: torch.Tensor | None) -> None:
+    codec, addresses = _codec(fmt, x.dtype, x.dtype), map(_address, (*packed, key))
+    _run_job(_C.ColumnPack(codec, x.data_ptr(), *as_matrix(x.shape), *addresses), x.device)
+
+
+def transpose(source: torch.Tensor, out: torch.Tensor, rows: int, cols: int, bits: int) -> None:
+    _run_job(_C.Transposition(source.data_ptr(), out.data_ptr(), rows, cols, bits), out.device)
+
+
+def swizzle(scales: torch.Tensor, out: torch.Tensor, rows: int, repeat: int) -> None:
+    job = _C.Swizzle(scales.data_ptr(), out.data_ptr(), rows, scales.shape[1], repeat)
+    _run_job(job, out.device)
 
 
 def prepare(table: Table, device: torch.device) -> None:
@@ -79,22 +94,32 @@ pack = functools.partial(_run, _C.Kernel.pack)
 
 def _compiled(table: Table) -> _C.Table:
     if "native" not in table.prepared:
-        fmt = table.format
-        codec = _C.Codec(
-            element=getattr(_C.Element, fmt.element),
-            rule=getattr(_C.Rule, fmt.rule),
-            block_rows=fmt.block_rows,
-            block_cols=fmt.block_cols,
-            pow2=fmt.pow2,
-            floor_scale=fmt.scale_rounding == "floor",
-            zero_nonfinite=fmt.nonfinite == "zero",
-            dtype=_DTYPES[table.dtype],
-            wire_dtype=_DTYPES[table.wire_dtype],
-        )
+        codec = _codec(table.format, table.dtype, table.wire_dtype)
         lists = table.segments, table.peers, table.addends, table.homes
         numbers = table.peer_stride, table.first_peer, table.max_sms
         table.prepared["native"] = _C.Table(codec, *lists, *numbers)
     return table.prepared["native"]
+
+
+def _codec(fmt: Format, dtype: torch.dtype, wire_dtype: torch.dtype) -> _C.Codec:
+    return _C.Codec(
+        element=getattr(_C.Element, fmt.element),
+        rule=getattr(_C.Rule, fmt.rule),
+        block_rows=fmt.block_rows,
+        block_cols=fmt.block_cols,
+        pow2=fmt.pow2,
+        floor_scale=fmt.scale_rounding == "floor",
+        zero_nonfinite=fmt.nonfinite == "zero",
+        dtype=_DTYPES[dtype],
+        wire_dtype=_DTYPES[wire_dtype],
+    )
+
+
+def _run_job(job: _C.ColumnPack | _C.Transposition | _C.Swizzle, device: torch.device) -> None:
+    if device.type == "cpu":
+        _C.cpu.run_job(job, torch.get_num_threads())
+    else:
+        cuda.run_job(job, device)
 
 
 def _set_options(operands: _C.Operands, options: PackOptions) -> None:

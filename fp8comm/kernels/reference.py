@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from fp8comm.formats import Format, as_matrix
 from fp8comm.kernels import arithmetic, stochastic
-from fp8comm.kernels.table import OWN, Messages, Packed, PackOptions, Plain, Table
+from fp8comm.kernels.table import OWN, Messages, Packed, PackOptions, Plain, Segment, Table
 
 
 @torch.no_grad()
@@ -47,6 +48,27 @@ def reduce(
         total = sum(terms, start=next(terms))
         total = arithmetic.divide(total * arithmetic.constant(factor, total), divisor)
         _write(out, segment.sum_offset, total.to(out.dtype))
+
+
+@torch.no_grad()
+def pack_columns(fmt: Format, x: torch.Tensor, packed: Packed, key: torch.Tensor | None) -> None:
+    rows, cols = as_matrix(x.shape)
+    table = Table(fmt, x.dtype, x.dtype, (Segment(cols, rows, cols),))
+    pack(table, x.view(rows, cols).t().contiguous(), packed, PackOptions(key=key))
+
+
+def transpose(source: torch.Tensor, out: torch.Tensor, rows: int, cols: int, bits: int) -> None:
+    if bits == 4:
+        codes = arithmetic.unpack_nibbles(_bytes(source).view(rows, -1), cols)
+        _write(out, 0, arithmetic.pack_nibbles(codes.t()))
+    else:
+        _write(out, 0, _bytes(source).view(rows, cols, bits // 8).transpose(0, 1))
+
+
+def swizzle(scales: torch.Tensor, out: torch.Tensor, rows: int, repeat: int) -> None:
+    scales = scales.repeat_interleave(repeat, dim=0)[:rows]
+    scales = torch.nn.functional.pad(scales, (0, -scales.shape[1] % 4, 0, -rows % 128))
+    _write(out, 0, scales.view(-1, 4, 32, scales.shape[1] // 4, 4).transpose(1, 3))
 
 
 @torch.no_grad()

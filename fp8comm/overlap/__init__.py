@@ -2,7 +2,7 @@
 
 `config` turns a userbuffers file into a `Route` for each collective, with its `tuning`. `jobs`
 runs exchanges in the background, in `buffers`; `gather` and `scatter` interleave them with matmuls.
-`matmul` offers those to users.
+`scaled` multiplies without decoding, and `matmul` offers all that to users.
 """
 
 from fp8comm.overlap.buffers import Userbuffers
@@ -23,6 +23,8 @@ from fp8comm.overlap.matmul import (
     check_tokens,
     matmul_reduce_scatter,
     multiply_arrivals,
+    multiply_shards,
 )
 from fp8comm.overlap.pieces import Product, Region, Split, matrix
+from fp8comm.overlap.scaled import say_once
 from fp8comm.overlap.scatter import reduce

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -55,6 +55,12 @@ class Gathering:
             pass
         return self.values
 
+    def shards(self, split: Split) -> Iterator[tuple[Region, QuantizedTensorStorage]]:
+        """In place of `advance`, where nothing is decoded: each shard once it has arrived."""
+        self.wait()
+        for rank in range(len(self._shards)):
+            yield split.region(rank), self.shard(rank)
+
     def shard(self, rank: int) -> QuantizedTensorStorage:
         """A view of a buffer that a later call may reuse. A peer's needs `keeps_buffers`."""
         return self._shards[rank].view(self._buffer, self._offsets[rank])
@@ -66,6 +72,7 @@ def all_gather(
     split: Split,
     route: Route,
     out: torch.Tensor | None = None,
+    decodes: bool = True,
 ) -> Gathering:
     """Start gathering `x`. Each rank's shard is quantized once, whatever the method."""
     if out is None:
@@ -80,11 +87,13 @@ def all_gather(
     gather = jobs.exchange(build, shards, split.dim)
     buffer, via = jobs.memory(build, shards[0], [gather], route, out)
     recipe = Recipe(None, route.rounding)
-    job = Job(jobs.queue, gather, [source], [out], buffer, recipe, meter=route.meter, via=via)
+    job = Job(
+        jobs.queue, gather, [source], [out] * decodes, buffer, recipe, meter=route.meter, via=via
+    )
     runtime.record(gather.traffic, route.counters)
     if is_ring and not job.is_shape_only:
         ring = _Ring(out, shards, route.tuning, split, jobs, job.begin(buffer))
-        ring.start(gather.steps)
+        ring.start(gather.steps, decodes)
         gathering: Gathering = ring
     else:
         gathering = Gathering(out, shards, route.tuning)
@@ -112,10 +121,12 @@ class _Ring(Gathering):
         self._moving: dict[Step, Handle[None] | None] = {}
         self._held: Region | None = None
 
-    def start(self, steps: Sequence[Step]) -> None:
+    def start(self, steps: Sequence[Step], decodes: bool) -> None:
         """Pack this rank's shard, and send it."""
-        self._steps += steps
-        while self._steps and not (self._steps[0].output == 0 or isinstance(self._steps[0], Wait)):
+        self._steps += (step for step in steps if decodes or step.output is None)
+        while self._steps and not (
+            self._steps[0].output == 0 or isinstance(self._steps[0], Wait | Pause)
+        ):
             self._take(self._steps.popleft())
         # A thread passes chunks on during the matmuls, so it gets all its jobs now. A GPU may run
         # launches in their order, so there each step goes just before its matmul.
@@ -136,6 +147,16 @@ class _Ring(Gathering):
             self._take(step)
         last, self._held = self._held, None
         return last
+
+    def shards(self, split: Split) -> Iterator[tuple[Region, QuantizedTensorStorage]]:
+        while self._steps:
+            step = self._steps.popleft()
+            if not isinstance(step, Pause):
+                self._take(step)
+                continue
+            chunks = chunk_regions(self._shards[step.rank], self._jobs.network.chunk_bytes)
+            if step.chunk == len(chunks) - 1:
+                yield split.region(step.rank), self.shard(step.rank)
 
     def _paired(self, rank: int) -> Region | None:
         """Holds a shard back until the one before it has arrived, which comes next in the ring."""

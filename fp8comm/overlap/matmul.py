@@ -19,11 +19,14 @@ from fp8comm.overlap.entries import BULK, PIPELINE, RING
 from fp8comm.overlap.gather import Gathering, all_gather
 from fp8comm.overlap.jobs import Channel, overlapping, settle
 from fp8comm.overlap.pieces import Product, Split
+from fp8comm.overlap.scaled import QuantizedWeight
 from fp8comm.runtime import Agreeing, Call, communicator
 from fp8comm.wire import Descriptor
 
 Products = TypeVar("Products", torch.Tensor, list[torch.Tensor])
 Fmt = FormatLike | None
+Linears = Sequence[tuple[Any, torch.Tensor | None]]
+"""Each a K×N weight and a bias."""
 Shards = tuple[storage.QuantizedTensorStorage, ...]
 
 
@@ -32,10 +35,14 @@ def all_gather_matmul(
     x: Value, weight: Products, fmt: Fmt = ..., *, return_shards: Literal[True], **options: Any
 ) -> tuple[Products, Shards]: ...
 @overload
+def all_gather_matmul(
+    x: Value, weight: storage.QuantizedTensorStorage, fmt: Fmt = ..., **options: Any
+) -> Any: ...
+@overload
 def all_gather_matmul(x: Value, weight: Products, fmt: Fmt = ..., **options: Any) -> Products: ...
 def all_gather_matmul(  # type: ignore[misc]
     x: Value,
-    weight: torch.Tensor | Sequence[torch.Tensor],
+    weight: Value | Sequence[Value],
     fmt: FormatLike | None = None,
     *,
     dim: int = 0,
@@ -50,7 +57,9 @@ def all_gather_matmul(  # type: ignore[misc]
 
     Args:
         x: This rank's tokens: a float32, float16 or bfloat16 tensor, or a storage.
-        weight: A K×N matrix in the dtype of `x`, or a list of them.
+        weight: A K×N matrix in the dtype of `x`, or a list of them. If it is quantized, as the
+            `.t()` of an N×K storage, torch's scaled matmul multiplies the arriving bytes. Where
+            torch has none for the formats and the device, both are decoded, with one warning.
         fmt: The format on the wire, such as "mxfp8".
         dim: The dimension of the tokens: any but the last.
         method: "ring_exchange" multiplies each shard while passing it on; "bulk" gathers first.
@@ -72,7 +81,8 @@ def all_gather_matmul(  # type: ignore[misc]
         source, shard = describe(x, fmt, "x")
         comm.check_device(source.device)
         weights: Sequence[Any] = weight if isinstance(weight, list | tuple) else [weight]
-        _check_operands(x, weights)
+        quantized = [storage.as_operand(each) for each in weights]
+        _check_operands(source, weights, quantized, x)
         dim = _token_dim(dim, shard.shape)
         if method == PIPELINE:
             raise ValueError(f"pipeline splits a reduce-scatter; a gather takes {RING} or {BULK}")
@@ -89,9 +99,14 @@ def all_gather_matmul(  # type: ignore[misc]
     channel = Channel(comm, topology, buffers)
     with profiled(call.operation), overlapping(channel, source.device) as jobs:
         jobs.keeps_buffers = return_shards
-        gathering = all_gather(jobs, source, split, Route(shard.format, method))
+        route, decodes = Route(shard.format, method), not any(quantized)
+        gathering = all_gather(jobs, source, split, route, decodes=decodes)
         jobs.beside(beside)
-        outs = multiply_arrivals(gathering, [(each, None) for each in weights])
+        linears = [(q or each, None) for q, each in zip(quantized, weights, strict=True)]
+        if decodes:
+            outs = multiply_arrivals(gathering, linears)
+        else:
+            outs = multiply_shards(gathering, split, linears, not all(quantized))
     result = outs if weights is weight else outs[0]
     return (result, tuple(map(gathering.shard, range(comm.size)))) if return_shards else result
 
@@ -129,7 +144,7 @@ def matmul_reduce_scatter(
     with Agreeing(comm, "matmul_reduce_scatter", agree):
         storage.check_input(x, "x")
         comm.check_device(x.device)
-        _check_operands(x, [weight])
+        _check_operands(x, [weight], [None], x)
         dim = _token_dim(dim, x.shape)
         entries.check_spelling("method", method, (PIPELINE, RING, BULK))
         if method == PIPELINE:
@@ -152,9 +167,7 @@ def matmul_reduce_scatter(
     return out
 
 
-def multiply_arrivals(
-    gathering: Gathering, linears: Sequence[tuple[torch.Tensor, torch.Tensor | None]]
-) -> list[torch.Tensor]:
+def multiply_arrivals(gathering: Gathering, linears: Linears) -> list[torch.Tensor]:
     """`values @ weight + bias` for each pair, part by part as the values arrive."""
     products = [Product([(gathering.values, weight)], bias) for weight, bias in linears]
     outs = [product.new_empty(product.shape) for product in products]
@@ -162,6 +175,24 @@ def multiply_arrivals(
         for product, out in zip(products, outs, strict=True):
             product.select(region.of).compute(region.of(out), gathering.tuning)
     return outs
+
+
+def multiply_shards(
+    gathering: Gathering, split: Split, linears: Linears, fills_values: bool
+) -> list[torch.Tensor]:
+    """As `multiply_arrivals`, for a gather that does not decode, and quantized weights."""
+    values, tuning = gathering.values, gathering.tuning
+    weights = [w if isinstance(w, torch.Tensor) else QuantizedWeight(w) for w, _ in linears]
+    outs = [values.new_empty((*values.shape[:-1], w.shape[1])) for w, _ in linears]
+    for region, shard in gathering.shards(split):
+        if fills_values:
+            shard.dequantize(out=region.of(values))
+        for weight, out in zip(weights, outs, strict=True):
+            if isinstance(weight, QuantizedWeight):
+                weight.multiply(shard, region.of(out), tuning)
+            else:
+                Product([(region.of(values), weight)]).compute(region.of(out), tuning)
+    return [out if b is None else out.add_(b) for out, (_, b) in zip(outs, linears, strict=True)]
 
 
 def check_tokens(buffers: Userbuffers | None, token_shape: Sequence[int]) -> None:
@@ -179,10 +210,14 @@ def _token_dim(dim: int, shape: Sequence[int]) -> int:
     return operator.index(dim) % ndim
 
 
-def _check_operands(x: Any, weights: Sequence[Any]) -> None:
-    for weight in weights:
-        storage.check_input(weight, "weight")
-        if weight.dim() != 2 or weight.shape[:1] != x.shape[-1:]:
+def _check_operands(
+    x: Any, weights: Sequence[Any], quantized: Sequence[Any], original: Any
+) -> None:
+    for given, stored in zip(weights, quantized, strict=True):
+        weight = stored or given
+        if stored is None:
+            storage.check_input(weight, "weight")
+        if len(weight.shape) != 2 or weight.shape[:1] != x.shape[-1:]:
             raise ValueError(
                 f"x of shape {tuple(x.shape)} cannot be multiplied by a weight of shape "
                 f"{tuple(weight.shape)}; for an nn.Linear's, pass weight.t()"
@@ -192,7 +227,9 @@ def _check_operands(x: Any, weights: Sequence[Any]) -> None:
                 f"the matmul runs in the dtype and on the device of x ({x.dtype}, {x.device}), "
                 f"but weight is {weight.dtype} on {weight.device}"
             )
-    if torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in (x, *weights)):
+    if torch.is_grad_enabled() and any(
+        getattr(t, "requires_grad", False) for t in (original, *weights)
+    ):
         raise ValueError(
             "autograd cannot follow this function; call it under torch.no_grad(), or use "
             "fp8comm.ColwiseParallel and fp8comm.RowwiseParallel, which have a backward"

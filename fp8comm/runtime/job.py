@@ -158,4 +158,4 @@ def _tensors(nested: object) -> Iterator[torch.Tensor]:
         for item in nested:
             yield from _tensors(item)
     elif isinstance(nested, QuantizedTensorStorage):
-        yield from _tensors((nested.data, nested.scale_inv, nested.amax))
+        yield from nested._parts()

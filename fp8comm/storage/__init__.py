@@ -13,8 +13,10 @@ from fp8comm.storage.classes import (
     QuantizedTensorStorage,
     assemble,
     build_storage,
+    joined,
 )
-from fp8comm.storage.conversion import as_storage, from_torchao, require_storage, to_torchao
+from fp8comm.storage.columns import fill_columns, with_transposed_codes
+from fp8comm.storage.conversion import as_operand, as_storage, require_storage
 from fp8comm.storage.layout import MAX_DIMS, SeamError, part_shapes, tensor_amax
 from fp8comm.storage.modules import quantize_linear_weights
 from fp8comm.storage.quantizing import quantize
@@ -22,3 +24,5 @@ from fp8comm.storage.recipe import Recipe, Scale
 from fp8comm.storage.seams import merge, narrow
 from fp8comm.storage.state import DelayedScaling, StochasticRounding
 from fp8comm.storage.tensor import QuantizedTensor
+from fp8comm.storage.torchao import from_torchao, to_torchao
+from fp8comm.storage.transformer_engine import from_transformer_engine, to_transformer_engine

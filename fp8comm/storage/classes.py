@@ -1,5 +1,6 @@
 """Quantized bytes and their scales, with the shape and dtype that they stand for."""
 
+import copy
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,10 +10,11 @@ from torch.autograd.graph import increment_version
 
 from fp8comm import kernels
 from fp8comm._torch_private import is_shape_only
-from fp8comm.formats import TABLE, Format, FormatLike, check_dtype, get_format
+from fp8comm.formats import TABLE, Format, FormatLike, as_matrix, check_dtype, get_format
 from fp8comm.storage import checks, layout
 
-_PICKLE_VERSION = 1
+# Version 2 has a column-wise copy. Without one, earlier releases can open what is written.
+_PICKLE_VERSION = 2
 
 
 class QuantizedTensorStorage:
@@ -28,18 +30,29 @@ class QuantizedTensorStorage:
         data: The uint8 payload.
         scale_inv: One decode factor for each block; `exact` has none.
         amax: For NVFP4 only: the tensor's largest magnitude.
+        columnwise: The storage of the transposed matrix, whose rows are the last dimension.
 
     Raises:
         ValueError: If a part has the wrong dtype, shape or device, or is not contiguous.
     """
 
-    __slots__ = ("__weakref__", "_dtype", "amax", "data", "format", "scale_inv", "shape")
+    __slots__ = (
+        "__weakref__",
+        "_dtype",
+        "amax",
+        "columnwise",
+        "data",
+        "format",
+        "scale_inv",
+        "shape",
+    )
 
     format: Format
     shape: torch.Size
     data: torch.Tensor
     scale_inv: torch.Tensor
     amax: torch.Tensor | None
+    columnwise: "QuantizedTensorStorage | None"
     _dtype: torch.dtype
 
     def __init__(
@@ -51,6 +64,7 @@ class QuantizedTensorStorage:
         data: torch.Tensor,
         scale_inv: torch.Tensor | None = None,
         amax: torch.Tensor | None = None,
+        columnwise: "QuantizedTensorStorage | None" = None,
     ) -> None:
         fmt = get_format(format)
         if not isinstance(self, _CLASSES[fmt.name]):
@@ -71,7 +85,9 @@ class QuantizedTensorStorage:
             amax = self._checked("amax", amax, torch.float32, (1,))
         elif amax is not None:
             raise ValueError(f"only NVFP4 has an amax, but one was given for {fmt}")
-        self.amax = amax
+        self.amax, self.columnwise = amax, columnwise
+        if columnwise is not None:
+            self._check_columnwise(self.data.device)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -85,7 +101,7 @@ class QuantizedTensorStorage:
 
     @property
     def nbytes(self) -> int:
-        """Bytes of payload and scales together."""
+        """Bytes of payload and scales together, of both copies."""
         return sum(part.nbytes for part in self._parts())
 
     def dequantize(
@@ -128,10 +144,27 @@ class QuantizedTensorStorage:
             raise ValueError(f"cannot view shape {tuple(self.shape)}: {error}") from None
         if len(shape) == 1 and isinstance(shape[0], torch.dtype):
             raise TypeError(f"view takes a shape; use to({shape[0]}) to change the dtype")
-        layout.check_view(self.format, self.shape, new)
-        data_shape, scale_shape = layout.part_shapes(self.format, new, self._dtype)
-        data, scale_inv = self.data.view(data_shape), self.scale_inv.view(scale_shape)
-        return assemble(self.format, new, self._dtype, data, scale_inv, self.amax)
+        layout.check_view(self.format, self.shape, new, self.columnwise is not None)
+        return self._viewed(new)
+
+    def t(self) -> "QuantizedTensorStorage":
+        """The transposed matrix: the same bytes, with the two copies swapped.
+
+        Where there was no column-wise copy, the result has only that.
+        """
+        rows = self._rowwise() and self._rowwise().view(as_matrix(self.shape))
+        return joined(self.columnwise, rows, torch.Size(as_matrix(self.shape)[::-1]))
+
+    def swizzled_scales(self) -> torch.Tensor:
+        """New flat uint8 scales, as torch's `scaled_mm` and cuBLAS take those of MX and NVFP4.
+
+        Raises:
+            ValueError: For other formats.
+        """
+        if not self.format.has_swizzled_scales:
+            raise ValueError(f"only MX and NVFP4 scales are swizzled, but this is {self.format}")
+        rows = as_matrix(self.shape)[0] if self.shape.numel() else 0
+        return kernels.swizzled(self.scale_inv, rows, self.format.block_rows)
 
     def to(
         self,
@@ -151,12 +184,16 @@ class QuantizedTensorStorage:
             device, dtype = None, device
         dtype = dtype or self._dtype
         check_dtype(dtype, "dtype")
-        parts = self._parts()
-        if self.format.is_exact and dtype != self._dtype:
-            parts = self.dequantize(dtype).view(-1).view(torch.uint8), self.scale_inv
-        if device is not None:
-            parts = tuple(part.to(device, non_blocking=non_blocking) for part in parts)
-        return assemble(self.format, self.shape, dtype, *parts)
+
+        def moved(each: QuantizedTensorStorage) -> QuantizedTensorStorage:
+            parts = each._parts()
+            if each.format.is_exact and dtype != each._dtype:
+                parts = each.dequantize(dtype).view(-1).view(torch.uint8), each.scale_inv
+            if device is not None:
+                parts = tuple(part.to(device, non_blocking=non_blocking) for part in parts)
+            return assemble(each.format, each.shape, dtype, *parts)
+
+        return self._map_copies(moved)
 
     def clone(self) -> "QuantizedTensorStorage":
         """A copy with parts of its own."""
@@ -171,12 +208,13 @@ class QuantizedTensorStorage:
             "data": self.data,
             "scale_inv": self.scale_inv,
             "amax": self.amax,
-        }
+        } | ({"columnwise": self.columnwise} if self.columnwise else {})
 
     def __repr__(self) -> str:
         return (
             f"{type(self).__name__}({self.format}, shape={tuple(self.shape)}, "
-            f"dtype={self._dtype}, device='{self.device}')"
+            f"dtype={self._dtype}, device='{self.device}'"
+            f"{', columnwise=True' if self.columnwise else ''})"
         )
 
     def __copy__(self) -> "QuantizedTensorStorage":
@@ -190,13 +228,42 @@ class QuantizedTensorStorage:
         own = self._map(lambda x: x if x.untyped_storage().nbytes() == x.nbytes else x.clone())
         plain = {"format": self.format.name, "options": self.format.options}
         state = own.get_metadata() | plain | {"shape": tuple(self.shape)}
-        return _restore_storage, (_PICKLE_VERSION, state)
+        return _restore_storage, (_PICKLE_VERSION if self.columnwise else 1, state)
 
     def _parts(self) -> tuple[torch.Tensor, ...]:
-        return tuple(part for part in (self.data, self.scale_inv, self.amax) if part is not None)
+        own = tuple(part for part in (self.data, self.scale_inv, self.amax) if part is not None)
+        return own + self.columnwise._parts() if self.columnwise else own
+
+    def _rowwise(self) -> Any:
+        """It without its column-wise copy; None if that is all that it has."""
+        if self.columnwise is None:
+            return self
+        return assemble(self.format, self.shape, self._dtype, self.data, self.scale_inv, self.amax)
 
     def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "QuantizedTensorStorage":
-        return assemble(self.format, self.shape, self._dtype, *map(change, self._parts()))
+        return self._map_copies(
+            lambda each: assemble(each.format, each.shape, each._dtype, *map(change, each._parts()))
+        )
+
+    def _map_copies(self, change: Callable[[Any], Any]) -> "QuantizedTensorStorage":
+        rows, columns = (each and change(each) for each in (self._rowwise(), self.columnwise))
+        return joined(rows, columns, self.shape)
+
+    def _viewed(self, shape: torch.Size) -> "QuantizedTensorStorage":
+        data_shape, scale_shape = layout.part_shapes(self.format, shape, self._dtype)
+        parts = self.data.view(data_shape), self.scale_inv.view(scale_shape), self.amax
+        return assemble(self.format, shape, self._dtype, *parts, columnwise=self.columnwise)
+
+    def _check_columnwise(self, device: torch.device) -> None:
+        given = self.columnwise
+        if not isinstance(given, QuantizedTensorStorage):
+            raise TypeError(f"columnwise must be a storage, but is {type(given).__name__}")
+        wanted = self.format, as_matrix(self.shape)[::-1], self._dtype, device, None
+        if (given.format, given.shape, given._dtype, given.device, given.columnwise) != wanted:
+            raise ValueError(
+                f"columnwise must be {self.format} of shape {wanted[1]} and {self._dtype} on "
+                f"{device}, with no column-wise copy of its own, but is {given}"
+            )
 
     def _decode(self, out: torch.Tensor) -> torch.Tensor:
         if out.numel() and not is_shape_only(out):
@@ -268,6 +335,51 @@ class ExactTensorStorage(QuantizedTensorStorage):
     __slots__ = ()
 
 
+class ColumnwiseStorage(QuantizedTensorStorage):
+    """A tensor of which only the column-wise copy exists, as backward passes keep their inputs."""
+
+    __slots__ = ()
+    columnwise: QuantizedTensorStorage
+
+    def __init__(self, *, shape: Sequence[int], columnwise: QuantizedTensorStorage) -> None:
+        self.format, self._dtype = columnwise.format, columnwise._dtype
+        self.shape, self.columnwise = torch.Size(shape), columnwise
+        layout.part_shapes(self.format, self.shape, self._dtype)
+        self._check_columnwise(columnwise.device)
+
+    def _lacks_rows(self) -> Any:
+        raise ValueError(
+            f"this {self.format} storage has only a column-wise copy; use its .columnwise or .t(), "
+            "or dequantize it"
+        )
+
+    data = scale_inv = amax = property(_lacks_rows)  # type: ignore[assignment]
+
+    @property
+    def device(self) -> torch.device:
+        return self.columnwise.device
+
+    def get_metadata(self) -> dict[str, Any]:
+        return {"shape": self.shape, "columnwise": self.columnwise}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = self.get_metadata() | {"shape": tuple(self.shape)}
+        return _restore_storage, (_PICKLE_VERSION, state)
+
+    def _parts(self) -> tuple[torch.Tensor, ...]:
+        return self.columnwise._parts()
+
+    def _rowwise(self) -> None:
+        return None
+
+    def _viewed(self, shape: torch.Size) -> QuantizedTensorStorage:
+        return joined(None, self.columnwise, shape)
+
+    def _decode(self, out: torch.Tensor) -> torch.Tensor:
+        out.view(as_matrix(self.shape)).copy_(self.columnwise.dequantize(out.dtype).t())
+        return out
+
+
 _CLASSES: dict[str, type[QuantizedTensorStorage]] = {
     name: globals()[listing.storage_class] for name, listing in TABLE.items()
 }
@@ -294,36 +406,64 @@ def assemble(
     data: torch.Tensor,
     scale_inv: torch.Tensor,
     amax: torch.Tensor | None = None,
+    *,
+    columnwise: QuantizedTensorStorage | None = None,
 ) -> QuantizedTensorStorage:
     """`build_storage` for parts that are right by construction."""
     storage = object.__new__(_CLASSES[fmt.name])
     storage.format, storage.shape, storage._dtype = fmt, shape, dtype
     storage.data, storage.scale_inv, storage.amax = data, scale_inv, amax
+    storage.columnwise = columnwise
     return storage
 
 
+def joined(
+    rows: QuantizedTensorStorage | None,
+    columns: QuantizedTensorStorage | None,
+    shape: Sequence[int],
+) -> QuantizedTensorStorage:
+    """The storage of `shape` that has these two copies, at least one. They are checked to fit."""
+    if rows is None:
+        assert columns is not None
+        return ColumnwiseStorage(shape=shape, columnwise=columns)
+    if columns is None:
+        return rows
+    both = copy.copy(rows._rowwise())
+    both.columnwise = columns
+    both._check_columnwise(rows.device)
+    return both
+
+
 def allocate(
-    fmt: Format, shape: torch.Size, dtype: torch.dtype, device: torch.device
+    fmt: Format,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    device: torch.device,
+    columnwise: bool = False,
 ) -> QuantizedTensorStorage:
     """A storage whose payload and scales are not yet written."""
     data_shape, scale_shape = layout.part_shapes(fmt, shape, dtype)
     data = kernels.empty(data_shape, torch.uint8, device)
     scale_inv = torch.empty(scale_shape, dtype=fmt.scale_dtype, device=device)
     amax = torch.zeros(1, dtype=torch.float32, device=device) if fmt.stores_amax else None
-    return assemble(fmt, shape, dtype, data, scale_inv, amax)
+    transposed = torch.Size(as_matrix(shape)[::-1])
+    columns = allocate(fmt, transposed, dtype, device) if columnwise else None
+    return assemble(fmt, shape, dtype, data, scale_inv, amax, columnwise=columns)
 
 
 # Saved files name this function and its module, so neither may ever be renamed.
 def _restore_storage(version: int, state: dict[str, Any]) -> QuantizedTensorStorage:
-    if version != _PICKLE_VERSION:
+    if version not in (1, _PICKLE_VERSION):
         raise ValueError(
             f"this quantized tensor was saved in version {version} of the layout, but this "
-            f"fp8comm reads version {_PICKLE_VERSION}; upgrade fp8comm"
+            f"fp8comm reads up to version {_PICKLE_VERSION}; upgrade fp8comm"
         )
-    fmt = get_format(state["format"], **state["options"])
-    return build_storage(
-        fmt, state["shape"], state["fake_dtype"], state["data"], state["scale_inv"], state["amax"]
-    )
+    rows = None
+    if "data" in state:
+        fmt = get_format(state["format"], **state["options"])
+        parts = state["data"], state["scale_inv"], state["amax"]
+        rows = build_storage(fmt, state["shape"], state["fake_dtype"], *parts)
+    return joined(rows, state.get("columnwise"), state["shape"])
 
 
 torch.serialization.add_safe_globals([_restore_storage])

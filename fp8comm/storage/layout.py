@@ -49,9 +49,11 @@ def tensor_amax(x: torch.Tensor) -> torch.Tensor:
     return amax
 
 
-def view_obstacle(fmt: Format, old: Shape, new: Shape) -> str | None:
+def view_obstacle(fmt: Format, old: Shape, new: Shape, columnwise: bool = False) -> str | None:
     """Why one shape cannot be viewed as the other; None if no block or byte would move."""
     old_cols, new_cols = as_matrix(old)[1], as_matrix(new)[1]
+    if columnwise and as_matrix(old) != as_matrix(new):
+        return "the rows of its column-wise copy"
     if fmt.is_exact or old_cols == new_cols or math.prod(old) == 0:
         return None
     run = _block_run(fmt, old)
@@ -62,8 +64,8 @@ def view_obstacle(fmt: Format, old: Shape, new: Shape) -> str | None:
     return None
 
 
-def check_view(fmt: Format, old: Shape, new: Shape) -> None:
-    if moved := view_obstacle(fmt, old, new):
+def check_view(fmt: Format, old: Shape, new: Shape, columnwise: bool = False) -> None:
+    if moved := view_obstacle(fmt, old, new, columnwise):
         raise SeamError(
             f"viewing {fmt} of shape {tuple(old)} as {tuple(new)} would move {moved}; "
             "keep the last dimension, or dequantize first"

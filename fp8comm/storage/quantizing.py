@@ -8,6 +8,7 @@ from fp8comm._torch_private import is_shape_only
 from fp8comm.formats import Format, FormatLike, get_format
 from fp8comm.storage import checks, layout
 from fp8comm.storage.classes import QuantizedTensorStorage, allocate
+from fp8comm.storage.columns import fill_columns
 from fp8comm.storage.recipe import Recipe, Scale
 from fp8comm.storage.state import StochasticRounding
 
@@ -19,6 +20,7 @@ def quantize(
     out: QuantizedTensorStorage | None = None,
     scale: Scale | None = None,
     rounding: StochasticRounding | None = None,
+    columnwise: bool = False,
 ) -> QuantizedTensorStorage:
     """Quantize a tensor. Gradients do not flow through the result.
 
@@ -29,6 +31,8 @@ def quantize(
         scale: For `fp8`, in place of the scale taken from `x`: a decode factor, or a
             `DelayedScaling`.
         rounding: A `StochasticRounding`; by default values round to nearest.
+        columnwise: Also quantize the transposed matrix, as `.columnwise`. An `out` that has such a
+            copy always gets a new one.
 
     Returns:
         `out`, or a new storage of the format's class.
@@ -38,20 +42,23 @@ def quantize(
     """
     if torch.compiler.is_dynamo_compiling():
         # Kernels take pointers. A decorator would import the compiler with this module.
-        return torch.compiler.disable(quantize)(x, fmt, out=out, scale=scale, rounding=rounding)
+        options = {"scale": scale, "rounding": rounding, "columnwise": columnwise}
+        return torch.compiler.disable(quantize)(x, fmt, out=out, **options)
     checks.check_input(x, "the tensor to quantize")
     fmt = get_format(fmt)
     recipe = Recipe(scale, rounding)
     recipe.check(fmt, x.device)
     x = checks.dense(x)
     if out is None:
-        out = allocate(fmt, x.shape, x.dtype, x.device)
+        out = allocate(fmt, x.shape, x.dtype, x.device, columnwise)
     else:
-        _check_reusable(out, x, fmt)
+        _check_reusable(out, x, fmt, columnwise)
         increment_version(out._parts())
     if not is_shape_only(out.data):
-        with recipe.step(x, fmt) as options:
-            _encode(x, out, options)
+        with recipe.step(x, fmt) as packing:
+            _encode(x, out, packing)
+        if out.columnwise is not None:
+            fill_columns(out.columnwise, x, out, packing.key)
     return out
 
 
@@ -69,9 +76,11 @@ def _encode(x: torch.Tensor, out: QuantizedTensorStorage, options: kernels.PackO
     kernels.pack(table, x, packed, options)
 
 
-def _check_reusable(out: object, x: torch.Tensor, fmt: Format) -> None:
+def _check_reusable(out: object, x: torch.Tensor, fmt: Format, columnwise: bool) -> None:
     if not isinstance(out, QuantizedTensorStorage):
         raise TypeError(f"out must be a storage from quantize(), but is {type(out).__name__}")
+    if out._rowwise() is None:
+        raise ValueError("out has only a column-wise copy, and quantize writes both")
     for name, wanted, found in (
         ("format", fmt, out.format),
         ("shape", tuple(x.shape), tuple(out.shape)),
@@ -80,6 +89,8 @@ def _check_reusable(out: object, x: torch.Tensor, fmt: Format) -> None:
     ):
         if wanted != found:
             raise ValueError(f"out must have {name} {wanted}, but has {found}")
+    if columnwise and out.columnwise is None:
+        raise ValueError("out has no column-wise copy; make it with columnwise=True")
     for part in out._parts():
         checks.check_writable(part)
         checks.check_apart(x, part)

@@ -5,13 +5,15 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from fp8comm._torch_private import is_shape_only
-from fp8comm.formats import Format
+from fp8comm.formats import Format, as_matrix
 from fp8comm.storage import layout
-from fp8comm.storage.classes import QuantizedTensorStorage, allocate, assemble
+from fp8comm.storage.classes import QuantizedTensorStorage, allocate, assemble, joined
+from fp8comm.storage.columns import with_transposed_codes
 from fp8comm.storage.layout import SeamError
 
 
@@ -19,9 +21,49 @@ def merge(shards: Sequence[QuantizedTensorStorage], dim: int) -> QuantizedTensor
     """Concatenate into one new storage, whose `_dtype` promotes as in `torch.cat`.
 
     Raises `SeamError` unless that is exact. Comparing the tensor scales of `fp8` and NVFP4 shards
-    waits for the device.
+    waits for the device. The result has each copy that all shards have.
     """
     shards = [shard if shard.shape else shard.view(1) for shard in shards]
+    shape, dim = _merged_shape(shards, dim)
+    rowwise = [shard._rowwise() for shard in shards]
+    rows = _merge_rows(rowwise, dim) if all(rowwise) else None
+    if not all(shard.columnwise for shard in shards):
+        if rows is None:
+            raise ValueError("some shards have only a row-wise copy, and some only a column-wise")
+        return rows
+    return joined(rows, _merge_columns(shards, shape, dim), shape)
+
+
+def _merge_columns(
+    shards: Sequence[QuantizedTensorStorage], shape: torch.Size, dim: int
+) -> QuantizedTensorStorage:
+    """Each transposed shard has one run of its rows for each index of the dimensions before dim."""
+    filled: list[Any] = [each.columnwise for each in shards if each.shape.numel()]
+    transposed, runs = as_matrix(shape)[::-1], math.prod(shape[:dim])
+    dtype = functools.reduce(torch.promote_types, (shard._dtype for shard in shards))
+    if not filled:
+        return allocate(shards[0].format, torch.Size(transposed), dtype, shards[0].device)
+    try:
+        if dim == len(shape) - 1 or len(filled) == 1:
+            return _merge_rows(filled, 0).to(dtype)
+        if runs == 1:
+            return _merge_rows(filled, 1).to(dtype)
+        if filled[0].format.transposes_codes:
+            # Viewing tiles by run would move them, so these are joined as rows.
+            rows = [with_transposed_codes(each).columnwise for each in filled]
+            own = (each.shape for each in shards if each.shape.numel())
+            merged = _merge_rows(list(map(QuantizedTensorStorage.view, rows, own)), dim)  # type: ignore[arg-type]
+            return with_transposed_codes(merged.to(dtype)).t()._rowwise()
+        by_run = [each.view(shape[-1], runs, -1) for each in filled]
+        return _merge_rows(by_run, 2).view(transposed).to(dtype)
+    except SeamError as error:
+        raise SeamError(
+            f"the column-wise copies of shards with lengths {[s.shape[dim] for s in shards]} along "
+            f"dim {dim} do not merge, though each decodes by itself: {error}"
+        ) from None
+
+
+def _merge_rows(shards: Sequence[QuantizedTensorStorage], dim: int) -> QuantizedTensorStorage:
     shape, dim = _merged_shape(shards, dim)
     fmt = shards[0].format
     dtype = functools.reduce(torch.promote_types, (shard._dtype for shard in shards))
@@ -49,7 +91,7 @@ def narrow(
 ) -> QuantizedTensorStorage:
     """Cut out `start : start + length` along `dim`, sharing the parts that stay contiguous.
 
-    Raises `SeamError` if either end falls inside a block.
+    The piece is row-wise only. Raises `SeamError` if either end falls inside a block.
     """
     fmt, dtype, whole = storage.format, storage._dtype, storage.shape
     dim = _wrap_dim(dim, len(whole))

@@ -10,15 +10,18 @@ import torch
 
 from fp8comm import _torch_private
 from fp8comm._torch_private import tree_map_only
-from fp8comm.formats import DTYPES, Format
+from fp8comm.formats import DTYPES, Format, as_matrix
 from fp8comm.storage import layout
 from fp8comm.storage.classes import QuantizedTensorStorage, allocate, assemble
+from fp8comm.storage.columns import fill_columns
 from fp8comm.storage.quantizing import quantize
 from fp8comm.storage.values import read_strided
 
 aten = torch.ops.aten
 
-_PARTS = ("_data", "_scale_inv", "_amax")
+_ROW_PARTS = ("_data", "_scale_inv", "_amax")
+_COLUMN_PARTS = ("_column_data", "_column_scale_inv", "_column_amax")
+_PARTS = _ROW_PARTS + _COLUMN_PARTS
 
 
 class _Wrapper(torch.Tensor):
@@ -28,6 +31,7 @@ class _Wrapper(torch.Tensor):
     _data: torch.Tensor
     _scale_inv: torch.Tensor
     _amax: torch.Tensor | None
+    _column_data: torch.Tensor | None
     _layout: tuple[Format, torch.Size]
 
     __torch_function__ = _torch_private.NO_TORCH_FUNCTION
@@ -87,8 +91,7 @@ class _Wrapper(torch.Tensor):
         cls, parts: dict[str, Any], context: Any, size: Sequence[int], stride: Sequence[int]
     ) -> "_Wrapper":
         fmt, shape, dtype, offset = context
-        storage = assemble(fmt, shape, dtype, *(parts[name] for name in _PARTS if name in parts))
-        return _wrap(cls, storage, size, stride, offset)
+        return _wrap(cls, _assembled(fmt, shape, dtype, parts), size, stride, offset)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -108,15 +111,16 @@ class _Wrapper(torch.Tensor):
 
     def _describe(self, *details: str) -> str:
         block = [] if self.format.is_exact else [f"block={layout.describe_block(self.format)}"]
+        block += ["columnwise=True"] * (self._column_data is not None)
         fields = [str(self.format), *block, f"dtype={self.dtype}", *details]
         return f"{type(self).__name__}({', '.join(fields)})"
 
     def _source(self) -> QuantizedTensorStorage:
-        return assemble(*self._layout, self.dtype, self._data, self._scale_inv, self._amax)
+        return _assembled(*self._layout, self.dtype, vars(self))
 
     def _values(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         geometry = self.shape, self.stride(), int(self.storage_offset())
-        return read_strided(self._source(), dtype or self.dtype, *geometry)
+        return read_strided(self._source()._rowwise(), dtype or self.dtype, *geometry)
 
 
 class QuantizedTensor(_Wrapper):
@@ -200,7 +204,7 @@ class QuantizedTensor(_Wrapper):
         """As `Tensor.view`. Raises `SeamError` if a block would move, where `reshape` decodes."""
         result = super().view(*args, **kwargs)
         if not isinstance(result, QuantizedTensor):
-            layout.check_view(self.format, self.shape, result.shape)
+            layout.check_view(self.format, self.shape, result.shape, self._column_data is not None)
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedTensor":
@@ -222,11 +226,31 @@ class QuantizedView(_Wrapper):
     dequantized weight for the backward pass.
     """
 
+    def _transposed_storage(self) -> QuantizedTensorStorage | None:
+        """Its storage, if it is the transpose of a whole matrix."""
+        source = self._source()
+        is_turned = (
+            self.dim() == 2 and self.shape == source.shape[::-1] and self.t().is_contiguous()
+        )
+        return source.t() if is_turned else None
+
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return self.dequantize().detach()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.dequantize().detach().__reduce_ex__(protocol)
+
+
+def own_storage(obj: object, caller: str) -> QuantizedTensorStorage:
+    """The storage of a storage or a `QuantizedTensor`."""
+    if isinstance(obj, QuantizedTensor):
+        return obj.quantized_storage
+    if not isinstance(obj, QuantizedTensorStorage):
+        raise TypeError(
+            f"{caller} takes a storage or a QuantizedTensor, but got {type(obj).__name__}; "
+            "call quantize() first"
+        )
+    return obj
 
 
 def _wrap(
@@ -251,8 +275,21 @@ def _wrap(
 
 
 def _hold(wrapper: Any, storage: QuantizedTensorStorage) -> None:
-    wrapper._data, wrapper._scale_inv, wrapper._amax = storage.data, storage.scale_inv, storage.amax
+    for names, copy_ in ((_ROW_PARTS, storage), (_COLUMN_PARTS, storage.columnwise)):
+        parts = (copy_.data, copy_.scale_inv, copy_.amax) if copy_ else (None,) * 3
+        vars(wrapper).update(zip(names, parts, strict=True))
     wrapper._layout = storage.format, storage.shape
+
+
+def _assembled(
+    fmt: Format, shape: torch.Size, dtype: torch.dtype, parts: dict[str, Any]
+) -> QuantizedTensorStorage:
+    rows, columns = ([parts.get(name) for name in names] for names in (_ROW_PARTS, _COLUMN_PARTS))
+    storage = assemble(fmt, shape, dtype, *rows)  # type: ignore[arg-type]
+    if columns[0] is not None:
+        transposed = torch.Size(as_matrix(shape)[::-1])
+        storage.columnwise = assemble(fmt, transposed, dtype, *columns)  # type: ignore[arg-type]
+    return storage
 
 
 # Operations. A handler that returns NotImplemented leaves its operation to the dequantized values.
@@ -274,7 +311,8 @@ def _view(func: Any, base: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         # Blocks are laid over fixed sizes, so torch.compile's symbolic ones are pinned.
         shape = tuple(map(int, view.shape))
         is_whole = view.is_contiguous() and math.prod(shape) == storage.shape.numel()
-        if is_whole and not layout.view_obstacle(storage.format, storage.shape, shape):
+        shapes = storage.shape, shape, storage.columnwise is not None
+        if is_whole and not layout.view_obstacle(storage.format, *shapes):
             reshaped = storage if shape == storage.shape else storage.view(shape)
             return _wrap(QuantizedTensor, reshaped, view.shape, view.stride(), 0)
         return _wrap(QuantizedView, storage, view.shape, view.stride(), int(view.storage_offset()))
@@ -299,7 +337,8 @@ def _empty_like(func: Any, source: _Wrapper, **options: Any) -> Any:
     is_to_empty = options.get("device") is not None and options.get("dtype") is None
     if not is_to_empty or not _stays_quantized(source, source.dtype, options):
         return NotImplemented
-    return QuantizedTensor(allocate(source.format, source.shape, source.dtype, options["device"]))
+    like = source.format, source.shape, source.dtype
+    return QuantizedTensor(allocate(*like, options["device"], source._column_data is not None))
 
 
 def _stays_quantized(source: _Wrapper, dtype: torch.dtype, options: dict[str, Any]) -> bool:
@@ -324,9 +363,11 @@ def _copy(func: Any, target: torch.Tensor, source: torch.Tensor, non_blocking: b
 
 def _overwrite(target: QuantizedTensorStorage, source: torch.Tensor, non_blocking: bool) -> None:
     if isinstance(source, QuantizedTensor) and source._layout == (target.format, target.shape):
-        parts = source.quantized_storage.to(target._dtype)._parts()
-        for old, new in zip(target._parts(), parts, strict=True):
+        given = source.quantized_storage.to(target._dtype)
+        for old, new in zip(target._parts(), given._parts(), strict=False):
             old.copy_(new, non_blocking)
+        if target.columnwise and not given.columnwise:
+            fill_columns(target.columnwise, target.dequantize(), target)
         return
     values = source._values() if isinstance(source, _Wrapper) else source
     values = values.to(target.device, target._dtype, non_blocking).expand(target.shape)

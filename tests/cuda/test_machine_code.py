@@ -23,7 +23,13 @@ ALIGNED = {
     for codec in CODECS
     for dtype in ("float32", "float16", "bfloat16")
 }
-OTHERS = {"amax", "visit_slots clear", "visit_slots scale", "write_shifts"}
+COLUMNS = {
+    *(f"pack_columns {element}" for element in ELEMENTS[:4]),
+    *(f"pack_whole_columns {element}" for element in ELEMENTS[:2]),
+    "pack_rotated_columns",
+    "transpose",
+}
+OTHERS = {"amax", "visit_slots clear", "visit_slots scale", "write_shifts", "swizzle", *COLUMNS}
 
 
 def opcodes_on(architecture, names=()):
@@ -52,7 +58,8 @@ def test_hot_kernels_load_and_store_16_bytes_at_a_time(opcodes):
     assert using(r"^LDGSTS\..*128$", opcodes) == {*GENERAL, "amax"}
     assert using(r"^LDG\..*128$", opcodes) >= {name for name in ALIGNED if "e2m1" not in name}
     narrow_codes = {name for name in ALIGNED if name.startswith("pack_aligned e2m1")}
-    assert using(r"^STG\..*128$", opcodes) == GENERAL | ALIGNED - narrow_codes
+    narrow_codes.add("pack_columns e2m1")
+    assert using(r"^STG\..*128$", opcodes) == (GENERAL | ALIGNED | COLUMNS) - narrow_codes
 
 
 def test_sums_and_losses_are_staged_16_bytes_at_a_time(opcodes):

@@ -29,6 +29,7 @@ COLUMNS: report.Columns = (
     ("GB/s", "bytes_per_second", lambda rate: f"{rate / 1e9:.1f}"),
     ("of copy's", "share_of_copy_bandwidth", "{:.0%}".format),
     ("narrow", "narrow_times_wide", report.ratio),
+    ("both copies", "both_times_one", report.ratio),
     ("allocating", "allocating_seconds", report.duration),
     *((name, f"{name}_times_native", report.ratio) for name in BASELINES),
 )
@@ -37,6 +38,7 @@ time: into existing memory; `/ copy` divides it by the time of copying the input
 GB/s: the bytes that must be read and written; a tensor-wide amax reads the input once more.
 reduce: the mean of one plain tensor and the other ranks' quantized ones.
 narrow: the time for the same elements in rows of --narrow, as a multiple of `time`.
+both copies: the time with columnwise=True, as a multiple of `time`.
 Baselines allocate their output, so each is a multiple of our time when `allocating`."""
 
 
@@ -56,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=options.DTYPE_NAMES, default="bfloat16", help="of the input")
     add("--shape", type=int, nargs=2, metavar=("ROWS", "COLS"), help=f"None is {SHAPES}")
     add("--narrow", type=options.between(1, 127), metavar="COLS", help="also time such short rows")
+    add("--columnwise", action="store_true", help="also time quantizing both copies")
     add("--stochastic", action="store_true", help="quantize with stochastic rounding")
     add("--ranks", type=options.between(2, 64), default=2, help="terms that reduce adds")
     add("--threads", type=options.between(1, 1024), default=1, help="on the CPU")
@@ -135,6 +138,10 @@ def _measure(
             calls = {"wide": kernel.in_place, "narrow": narrow[name].in_place}
             wide, short = timing.interleave(calls, x.device, seconds=args.seconds).values()
             result["narrow_times_wide"] = short.times(wide)
+        if args.columnwise and name == "quantize":
+            calls = {"one": kernel.in_place, "both": _checked_both(fmt, x, args.stochastic)}
+            one, both = timing.interleave(calls, x.device, seconds=args.seconds).values()
+            result["both_times_one"] = both.times(one)
         if baselines:
             calls = {"native": kernel.allocating, **{b: baselines[b][name] for b in baselines}}
             timings = timing.interleave(calls, x.device, seconds=args.seconds, min_rounds=3)
@@ -170,6 +177,14 @@ def _checked_kernels(
             (ranks - 1) * q.nbytes + 2 * x.nbytes,
         ),
     }, error
+
+
+def _checked_both(fmt: Format, x: torch.Tensor, is_stochastic: bool) -> Callable[[], object]:
+    q, wanted = quantize(x, fmt, columnwise=True), quantize(x.t(), fmt)
+    for part, wanted_part in zip(q._parts()[::-1], wanted._parts()[::-1], strict=False):
+        _require_equal(part, wanted_part, f"the column-wise copy of {fmt}")
+    rounding = StochasticRounding() if is_stochastic else None
+    return functools.partial(quantize, x, fmt, out=q, rounding=rounding)
 
 
 def _fused_average(

@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import RowwiseParallel
 
 from fp8comm import overlap, runtime
 from fp8comm.exchange import Topology, consecutive, profiled
-from fp8comm.formats import FormatLike, check_dtype, get_format
+from fp8comm.formats import Format, FormatLike, check_dtype, get_format
 from fp8comm.overlap import BULK, Channel, Jobs, OverlapConfig, Route, Routes, Split, Userbuffers
 from fp8comm.parallel.gradients import Gradients
 from fp8comm.parallel.handle import Hooks
@@ -51,6 +51,7 @@ class Options:
     layer: str | None = None
     exact_logits: bool = False
     hooks: Hooks | None = None
+    scaled_matmul: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.overlap, str | os.PathLike):
@@ -61,9 +62,12 @@ class Options:
             raise TypeError(f"buffers must be Userbuffers, but is {type(self.buffers).__name__}")
         runtime.check_ranks_per_node(self.ranks_per_node)
         self.formats = [f if f is None else get_format(f) for f in (self.activations, self.grads)]
+        if self.scaled_matmul and self.activations is None and self.overlap is None:
+            raise ValueError("scaled_matmul multiplies quantized activations; give their format")
         self.gradients = Gradients(self.grads, False, self.rounding)
         self.compared: dict[str, Any] = {"max_tokens": self.buffers and self.buffers.max_tokens}
         self.compared |= {"agree": bool(self.agree), "ranks_per_node": self.ranks_per_node}
+        self.compared["scaled_matmul"] = bool(self.scaled_matmul)
         self.compared["rounding"] = self.gradients.settings["rounding"]
         """What must be equal on all ranks, besides each module's routes."""
 
@@ -132,6 +136,16 @@ class ModuleCall:
             # A matmul needs whole rows, so there is nothing to interleave, nor tokens to size by.
             whole = (r._replace(method=r.method and BULK, num_splits=None) for r in self.routes)
             self.routes, self.buffers = Routes(*whole), None
+
+    def scaled_format(self, x: Tensor) -> Format | None:
+        """The format in which the weights meet the gathered `x`, if they are to be quantized."""
+        fmt = self.routes.forward.format
+        if not self.module.options.scaled_matmul or fmt is None or fmt.is_exact:
+            return None
+        if self.split.dim == x.dim() - 1:
+            overlap.say_once("its input is split along the features, and not the tokens")
+            return None
+        return fmt
 
     @contextlib.contextmanager
     def overlapping(self, name: str, device: torch.device) -> Iterator[Jobs]:

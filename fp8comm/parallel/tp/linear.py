@@ -34,7 +34,7 @@ def columnwise(module: Reference, x: Tensor, parameters: Parameters, layouts: La
     if y is None and is_gathered and isinstance(x, DTensor):
         y = linear(x.to_local(grad_placements=[Partial()]), *_operands(parameters))
     elif y is None:
-        y, _ = _multiply(module, mesh, x, layouts[0], [parameters])
+        y, _ = _multiply(module, mesh, x, layouts[0], [parameters], False)
     last, shape, dim = y.dim() - 1, (*y.shape[:-1], parameters[0].shape[0]), _checked(layouts[1], y)
     if dim is None:
         y = _Features.apply(module[1], mesh, y, shape)
@@ -63,7 +63,7 @@ def share(module: Reference, x: DTensor, projections: list[Parameters], as_local
     records = torch.is_grad_enabled()
     # Outside inference mode a tensor has a version, which shows if the block writes to it.
     with torch.inference_mode(False), torch.set_grad_enabled(records):
-        *products, whole = _multiply(module, x.device_mesh, x, None, projections)
+        *products, whole = _multiply(module, x.device_mesh, x, None, projections, True)
         if not (is_gathered := isinstance(whole, DTensor)):
             whole = whole.clone() if whole.is_inference() else whole
             whole = _wrap(whole, x.device_mesh, None, x.shape)
@@ -80,7 +80,12 @@ def _conditions(x: Tensor, parameters: Parameters) -> tuple[object, ...]:
 
 
 def _multiply(
-    module: Reference, mesh: DeviceMesh, x: Tensor, dim: int | None, projections: list[Parameters]
+    module: Reference,
+    mesh: DeviceMesh,
+    x: Tensor,
+    dim: int | None,
+    projections: list[Parameters],
+    needs_whole: bool,
 ) -> Sequence[Any]:
     """Each projection of `x`; then all of `x`, as a DTensor if it had to be gathered."""
     x, dim, shape = _unwrap(x, mesh, dim)
@@ -88,7 +93,7 @@ def _multiply(
     if dim is None and not (projections and x.requires_grad and torch.is_grad_enabled()):
         return [*(linear(cast, *_operands(each)) for each in projections), x]
     flat = (each[index] for index in (0, 1) for each in projections)
-    *products, whole = _Column.apply((module, mesh, dim, shape, x.dtype), cast, *flat)
+    *products, whole = _Column.apply((module, mesh, dim, shape, x.dtype, needs_whole), cast, *flat)
     return [*products, x if whole is None else whole]
 
 
@@ -102,7 +107,8 @@ class _Column(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, how: Any, x: Tensor, *parameters: Any) -> tuple[Tensor | None, ...]:
-        ((key, _, saved_as, kind), mesh, dim, shape, dtype), count = how, len(parameters) // 2
+        (key, _, saved_as, kind), mesh, dim, shape, dtype, needs_whole = how
+        count = len(parameters) // 2
         weights, biases = _operands(parameters[:count]), _operands(parameters[count:])
         keeps_input, whole, parts = any(ctx.needs_input_grad[2 : 2 + count]), None, []
         key = ops.agree(key, x, weights, dim, shape, "whole" if dim is None else kind)
@@ -110,7 +116,8 @@ class _Column(torch.autograd.Function):
             # A view that is made in here could not be changed in place.
             outs = [linear(x, *each).detach() for each in zip(weights, biases, strict=True)]
         else:
-            outs = ops.column_forward(key, x, shape, weights, biases, saved_as * keeps_input)
+            saved_as *= keeps_input
+            outs = ops.column_forward(key, x, shape, weights, biases, saved_as, needs_whole)
             whole, *parts = outs[count:]
             whole = _wrap(whole.to(dtype), mesh, None, whole.shape)
         ctx.set_materialize_grads(False)

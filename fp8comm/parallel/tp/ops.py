@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fp8comm import storage
 from fp8comm.formats import get_format
-from fp8comm.overlap import Product, all_gather, matrix, multiply_arrivals, reduce
+from fp8comm.overlap import Product, all_gather, matrix, multiply_arrivals, multiply_shards, reduce
 from fp8comm.parallel.tp import communication
 from fp8comm.parallel.tp.communication import ModuleCall
 
@@ -30,15 +30,29 @@ def _op(function: Callable[..., Any]) -> Any:
 
 @_op
 def column_forward(
-    key: Tensor, x: Tensor, shape: Shape, weights: Tensors, biases: Maybes, fmt: str
+    key: Tensor,
+    x: Tensor,
+    shape: Shape,
+    weights: Tensors,
+    biases: Maybes,
+    fmt: str,
+    whole: bool = True,
 ) -> Tensors:
-    """Gather `x`. Returns its products, then itself, then the parts of this shard in `fmt`."""
+    """Gather `x`. Returns its products, then itself, then the parts of this shard in `fmt`.
+
+    Without `whole`, the gathered `x` may hold any values.
+    """
     call = ModuleCall(key)
     forward, _, wgrad = call.routes
     with call.overlapping("column_forward", x.device) as jobs:
-        gathering = all_gather(jobs, x, call.split, forward)
-        linears = [(weight.t(), bias) for weight, bias in zip(weights, biases, strict=True)]
-        outs = [*multiply_arrivals(gathering, linears), gathering.values]
+        scaled = call.scaled_format(x) if weights else None
+        gathering = all_gather(jobs, x, call.split, forward, decodes=scaled is None)
+        operands = (storage.quantize(each, scaled) if scaled else each for each in weights)
+        linears = [(weight.t(), bias) for weight, bias in zip(operands, biases, strict=True)]
+        if scaled:
+            outs = [*multiply_shards(gathering, call.split, linears, whole), gathering.values]
+        else:
+            outs = [*multiply_arrivals(gathering, linears), gathering.values]
         if fmt and wgrad.format:
             if wgrad.format == forward.format:
                 shard = gathering.shard(call.comm.rank).clone()  # The buffer will be reused.
@@ -110,7 +124,9 @@ def _(key: Tensor, grad: Tensor, shape: Shape, weights: Tensors, wgrad: bool) ->
 
 
 @column_forward.register_fake
-def _(key: Tensor, x: Tensor, shape: Shape, weights: Tensors, biases: Any, name: str) -> Tensors:
+def _(
+    key: Tensor, x: Tensor, shape: Shape, weights: Tensors, biases: Any, name: str, *_: Any
+) -> Tensors:
     outs = [x.new_empty((*shape[:-1], n)) for n in (*(w.shape[0] for w in weights), shape[-1])]
     if fmt := name and get_format(name):
         outs.append(x.new_empty(fmt.data_shape(x.shape, x.dtype), dtype=torch.uint8))

@@ -97,6 +97,7 @@ def register_tp(
     rounding: StochasticRounding | None = None,
     ranks_per_node: int | None = None,
     src_data_rank: int | None = 0,
+    scaled_matmul: bool = False,
 ) -> TensorParallelHooks:
     """`parallelize_module(model, mesh, plan)`, with fp8comm's styles in place of torch's.
 
@@ -117,6 +118,8 @@ def register_tp(
         rounding: A `StochasticRounding` for the gradients. The handle's `state_dict` holds it.
         ranks_per_node: Takes this many consecutive ranks for a node, in place of what is detected.
         src_data_rank: The rank whose parameters are sharded, or None for each rank's own.
+        scaled_matmul: Quantize the weights of layers that gather their input, too, and multiply
+            the arriving bytes with torch's scaled matmul. The backward pass is unchanged.
 
     Returns:
         A handle with counters, a table, `suspended()` and `remove()`.
@@ -132,7 +135,8 @@ def register_tp(
         for parameter in model.parameters():
             comms[0].adopt(parameter.device)
         buffers = None if max_tokens is None else Userbuffers(max_tokens)
-        options = Options(activations, grads, overlap, buffers, agree, rounding, ranks_per_node)
+        given = (activations, grads, overlap, buffers, agree, rounding, ranks_per_node)
+        options = Options(*given, scaled_matmul=scaled_matmul)
         options.hooks = hooks = TensorParallelHooks(mesh, options)
         entries = plan if isinstance(plan, Mapping) else {"": plan}
         matches = _match(model, mesh, entries, options, layers or {})

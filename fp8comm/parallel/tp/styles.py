@@ -31,11 +31,12 @@ class _Quantized(parallel.ParallelStyle):
         agree: bool = True,
         rounding: StochasticRounding | None = None,
         ranks_per_node: int | None = None,
+        scaled_matmul: bool = False,
         **layouts: Any,
     ) -> None:
         super().__init__(**layouts)
         given = (activations, grads, overlap, buffers, agree, rounding, ranks_per_node)
-        self.options = Options(*given, layer)
+        self.options = Options(*given, layer, scaled_matmul=scaled_matmul)
         if layer is not None or overlap is not None:
             check_layer(layer, self)
 
@@ -67,6 +68,8 @@ class ColwiseParallel(_Quantized, parallel.ColwiseParallel):
             that local shards are even, and that DTensors have their true shape.
         rounding: A `StochasticRounding` for the gradients. Save its state with your checkpoint.
         ranks_per_node: Takes this many consecutive ranks for a node, in place of what is detected.
+        scaled_matmul: Quantize the weights of layers that gather their input, too, and multiply
+            the arriving bytes with torch's scaled matmul. The backward pass is unchanged.
 
     Raises:
         TypeError, ValueError: If an argument is wrong.
@@ -79,6 +82,7 @@ class RowwiseParallel(_Quantized, parallel.RowwiseParallel):
     """torch's `RowwiseParallel`, with quantized collectives.
 
     It takes torch's arguments and those of `fp8comm.ColwiseParallel`. `layer` is "proj" or "fc2".
+    Its forward pass gathers nothing, so `scaled_matmul` does not change it.
     """
 
     __module__ = "fp8comm"

@@ -49,7 +49,7 @@ def install():
     _wrap(torch.UntypedStorage, "resize_", memory.resize)
     _wrap(dist, "batch_isend_irecv", nccl.batch_isend_irecv)
 
-    for name in ("amax", "pack", "unpack", "reduce"):
+    for name in ("amax", "pack", "unpack", "reduce", "pack_columns", "transpose", "swizzle"):
         _wrap(native, name, getattr(launches, name))
     native.prepare = launches.prepare
     cuda._C = launches.EXTENSION

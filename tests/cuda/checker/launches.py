@@ -46,6 +46,20 @@ def reduce(original, table, packed, own, out, *scaling):
     original(table, packed, own, out, *scaling)
 
 
+def pack_columns(original, fmt, x, packed, key):
+    reads, writes = (x, packed.amax, key), packed[:2]
+    _touch([(each, "read", None) for each in reads] + [(each, "write", None) for each in writes])
+    original(fmt, x, packed, key)
+
+
+def transpose(original, source, out, *sizes):
+    _touch([(source, "read", None), (out, "write", None)])
+    original(source, out, *sizes)
+
+
+swizzle = transpose
+
+
 def prepare(table, device):
     cuda.prepare(table, table, device)
 

@@ -116,8 +116,9 @@ def _install():
     native._run, module.cpu.run = remember_table, run_on_the_shim
     for name in ("amax", "pack"):
         setattr(native, name, functools.partial(remember_table, getattr(module.Kernel, name)))
+    module.cpu.run_job = lambda job, threads: cuda.run_job(job, torch.device("cpu"))
     native.prepare = lambda table, device: cuda.prepare(table, native._compiled(table), device)
-    for name in ("amax", "pack", "unpack", "reduce"):
+    for name in ("amax", "pack", "unpack", "reduce", "pack_columns", "transpose", "swizzle"):
         setattr(native, name, _with_tight_bounds(getattr(native, name)))
     cuda.torch = types.SimpleNamespace(**vars(torch))
 

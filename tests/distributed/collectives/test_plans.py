@@ -155,10 +155,15 @@ def test_a_small_call_enters_at_most_40_python_functions(kind, fmt):
     out = x.new_empty(4 if kind is fp8comm.AllGatherPlan else 1, 1024)
     plan = kind(x, fmt, group=torch.distributed.new_group(backend="gloo"))
     plan(x, out=out)
-    sys.setprofile(lambda frame, event, _: event == "call" and entered.append(frame.f_code.co_name))
+
+    def note(frame, event, _):
+        if event == "call":
+            entered.append(f"{type(frame.f_locals.get('self')).__name__}.{frame.f_code.co_name}")
+
+    sys.setprofile(note)
     try:
         plan(x, out=out)
     finally:
         sys.setprofile(None)
-    assert "pack" in entered
+    assert "Pack.run" in entered
     assert len(entered) <= 40, entered

@@ -6,6 +6,7 @@ from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
 
+import fp8comm
 from fp8comm.formats import get_format
 from tests.unit.kernels.backends import assert_same_bits, round_trip
 from tests.unit.kernels.messages import normal
@@ -40,3 +41,14 @@ def test_nvfp4_has_the_bytes_of_to_nvfp4(seed, device):
     assert_same_bits(ours.scales, theirs.scale.view(torch.uint8).view(ours.scales.shape))
     assert_same_bits(ours.data, theirs.qdata.view(torch.uint8))
     torch.testing.assert_close(ours.values, theirs.dequantize(torch.float32), rtol=3e-7, atol=0)
+
+
+@pytest.mark.parametrize("fmt", ["mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("shape", [(256, 256), (1, 1), (130, 70), (3, 45, 1000)], ids=str)
+def test_swizzled_scales_equal_to_blocked(fmt, shape, device):
+    from torchao.prototype.mx_formats.utils import to_blocked
+
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).mul(3).exp()
+    q = fp8comm.quantize(x.to(device), fmt, columnwise=True)
+    for each in (q, q.columnwise):
+        assert torch.equal(each.swizzled_scales(), to_blocked(each.scale_inv))

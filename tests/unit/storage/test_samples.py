@@ -20,6 +20,9 @@ def assert_as_recorded(q, folder, name):
     with np.load(folder / "expected.npz") as expected:
         assert f"{q.format} {q._dtype}" == expected[f"{name}.kind"]
         assert_equal(q.dequantize(torch.float32), torch.tensor(expected[name], device=q.device))
+        if f"{name}.columnwise" in expected:
+            columns = torch.tensor(expected[f"{name}.columnwise"], device=q.device)
+            assert_equal(q.columnwise.dequantize(torch.float32), columns)
 
 
 def test_every_format_has_a_sample():
@@ -38,7 +41,7 @@ def test_saved_tensors_load(folder, device):
     for path in folder.glob("*.fp8c"):
         assert_as_recorded(checkpoint["storages"][path.stem], folder, path.stem)
     assert isinstance(checkpoint["parameter"], torch.nn.Parameter)
-    assert_as_recorded(checkpoint["parameter"], folder, "nvfp4")
+    assert_as_recorded(checkpoint["parameter"].quantized_storage, folder, "nvfp4")
 
 
 @every_folder
@@ -52,6 +55,7 @@ def test_saved_states_continue(folder):
 
 
 def test_a_tensor_saved_by_a_newer_release_is_refused():
-    restore, (version, state) = fp8comm.quantize(torch.ones(4), "fp8").__reduce__()
+    newest = fp8comm.quantize(torch.ones(4), "fp8", columnwise=True)
+    restore, (version, state) = newest.__reduce__()
     with pytest.raises(ValueError, match="upgrade fp8comm"):
         restore(version + 1, state)

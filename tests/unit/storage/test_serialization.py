@@ -89,7 +89,7 @@ BODY = bytes(16 + 64)
 @pytest.mark.parametrize(
     ("message", "problem"),
     [
-        (header(version=2) + BODY, "version 2.*upgrade fp8comm"),
+        (header(version=3) + BODY, "version 3.*upgrade fp8comm"),
         (header(version=0) + BODY, "version field has the unknown value 0"),
         (header(fmt=200) + BODY, "format field has the unknown value 200"),
         (header(dtype=3) + BODY, "dtype field"),

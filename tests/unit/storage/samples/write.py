@@ -30,7 +30,10 @@ def write(folder):
         rows = fmt.block_rows + 1 + (fmt.block_rows == 0)
         x = values(rows, max(fmt.block_cols, 32) + 3, dtype=dtype, seed=index).round()
         x[-1, -1] = torch.nan
-        storages[name] = q = fp8comm.quantize(x, fmt)
+        q = fp8comm.quantize(x, fmt, columnwise=index % 3 == 1 or name == "nvfp4")
+        storages[name] = q = q.t() if index % 3 == 2 and name != "nvfp4" else q
+        if q.columnwise:
+            expected[f"{name}.columnwise"] = q.columnwise.dequantize(torch.float32).numpy()
         (folder / f"{name}.fp8c").write_bytes(fp8comm.serialize(q).numpy())
         expected[name] = q.dequantize(torch.float32).numpy()
         expected[f"{name}.kind"] = f"{fmt} {dtype}"
