@@ -17,7 +17,7 @@ kernels() { python -m fp8comm bench kernels --device cpu "$@"; }
 loopback() { python -m torch.distributed.run --standalone --nproc-per-node 2 "$@"; }
 sweep=(-m fp8comm bench collectives --device cpu --formats mxfp8 nvfp4 int4_hadamard)
 
-part_kernels() { kernels --baselines --seconds 2 "$@"; }
+part_kernels() { kernels --baselines --columnwise --seconds 2 "$@"; }
 part_avx2() { FP8COMM_ISA=avx2 kernels --baselines --kernels quantize dequantize "$@"; }
 part_narrow() { kernels --baselines --narrow 3 --shape 2048 4096 --seconds 0.2 "$@"; }
 part_torchao() {

@@ -194,7 +194,7 @@ __global__ void __launch_bounds__(kOperandThreads)
   const int64_t row = place.run * kRotatedBlock;
   if (row >= job.rows) return;
   constexpr int kWarpBytes = kLanes * kRotatedBlock * sizeof(float);
-  const Staged own = {{static_cast<int>(threadIdx.x / kLanes * kWarpBytes)}, DType::kFloat32};
+  const Staged own = {{static_cast<int>(threadIdx.x / kLanes * kWarpBytes)}, job.codec.dtype};
 #pragma unroll
   for (int quarter = 0; quarter < kSteps; ++quarter) {
     Values values;

@@ -163,12 +163,12 @@ def kernels(results: Results) -> Iterator[Row]:
     parts = {"kernels": ""}
     if results.read("kernels")["settings"]["instructions"] == "avx512":
         parts["avx2"] = ", AVX2"
-    for fmt in grouped(results["kernels"], "format"):
+    for fmt, (quantize, *_) in grouped(results["kernels"], "format").items():
         row: Row = {"format": f"`{fmt}`"}
         for part, suffix in parts.items():
             for each in grouped(results[part], "format")[fmt]:
                 row[each["kernel"] + suffix] = times(each["times_copy"])
-        yield row
+        yield row | {"both copies": times(quantize.get("both_times_one"))}
 
 
 def narrow(results: Results) -> Iterator[Row]:

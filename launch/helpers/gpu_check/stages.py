@@ -79,6 +79,8 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         "parallel/fsdp/test_values.py",
         "parallel/fsdp/test_against_stock.py",
     )
+    operands = distributed("collectives/test_columnwise.py", "overlap/test_scaled_matmul.py")
+    operands += " tests/unit/overlap/test_scaled.py"
     graphs = distributed("cuda", "collectives/test_delayed_streams.py")
     sweep = f"-m fp8comm bench collectives --device {device} --formats mxfp8 --seconds 0.3"
     sweep += f" --sizes 4KiB {'1MiB' if is_small else '32MiB'}"
@@ -96,6 +98,8 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         bench("reduce_over_8", 20, "--kernels reduce --ranks 8"),
         Stage("copy_share", 3, (*copy_share, *timed)),
         bench("stochastic", 20, "--kernels quantize --stochastic"),
+        tests("operands", 20, operands, ranks=2),
+        bench("columnwise", 15, "--kernels quantize --columnwise"),
         tests("kernels", 40, "tests/cuda tests/unit"),
         tests("device_id", 20, f"--device-id {eager}", ranks=2),
         tests("collectives", 40, f"tests/distributed {others}", ranks=2),
