@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "codec/changes.h"
 #include "codec/launch.h"
 #include "codec/operands.h"
 #include "codec/supported.h"
@@ -134,6 +135,17 @@ void bind_jobs(py::module_& module) {
   py::class_<Swizzle>(module, "Swizzle")
       .def(py::init([](uintptr_t from, uintptr_t to, int64_t rows, int64_t cols, int repeat) {
         return Swizzle{at(from), at(to), rows, cols, repeat};
+      }));
+  py::class_<FindChanges>(module, "FindChanges")
+      .def(py::init([](uintptr_t spans, int64_t count, uintptr_t findings, bool is_full) {
+        return FindChanges{at<Comparison>(spans), count, at<Finding>(findings), is_full};
+      }));
+  py::class_<JoinRecords>(module, "JoinRecords").def(py::init([](uintptr_t moves, int64_t count) {
+    return JoinRecords{at<Move>(moves), count};
+  }));
+  py::class_<ApplyChanges>(module, "ApplyChanges")
+      .def(py::init([](uintptr_t spans, int64_t count, uintptr_t windows, uintptr_t outcomes) {
+        return ApplyChanges{at<Delivery>(spans), count, at<Window>(windows), at<Outcome>(outcomes)};
       }));
 }
 

@@ -25,6 +25,8 @@ from fp8comm.overlap import OverlapConfig, Userbuffers, all_gather_matmul, matmu
 from fp8comm.parallel import (
     Hooks,
     QuantizedGroup,
+    WeightReceiver,
+    WeightSender,
     compare_formats,
     register,
     register_ddp,
@@ -102,6 +104,8 @@ __all__ = [
     "SeamError",
     "StochasticRounding",
     "Userbuffers",
+    "WeightReceiver",
+    "WeightSender",
     "__version__",
     "all_gather",
     "all_gather_matmul",

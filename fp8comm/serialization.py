@@ -3,7 +3,7 @@
 import math
 import struct
 import zlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -78,9 +78,7 @@ def deserialize(message: torch.Tensor | bytes | bytearray | memoryview) -> Quant
     Raises:
         ValueError: If the message is truncated, inconsistent or of a newer version.
     """
-    if isinstance(message, bytes | bytearray | memoryview):
-        message = _to_tensor(message)
-    _check_is_bytes(message)
+    message = as_message(message)
     head = message[: _SHAPE_OFFSET + 8 * MAX_DIMS].cpu().numpy().tobytes()
     fmt, shape, dtype, copies = _parse_header(head)
     sections = _sections(fmt, shape, dtype, copies)
@@ -91,8 +89,7 @@ def deserialize(message: torch.Tensor | bytes | bytearray | memoryview) -> Quant
             f"the message {problem}: {fmt} of shape {shape} takes {size} bytes, "
             f"but there are {len(message)}"
         )
-    if not message.is_contiguous() or message.data_ptr() % 4 or message.storage_offset() % 4:
-        message = message.clone(memory_format=torch.contiguous_format)
+    message = aligned(message)
     parts = {key: _view(message, section) for key, section in sections.items()}
     held = {
         side: storages.build_storage(
@@ -106,6 +103,23 @@ def deserialize(message: torch.Tensor | bytes | bytearray | memoryview) -> Quant
         for side, size in _shapes(shape, copies).items()
     }
     return storages.joined(held.get("rows"), held.get("columns"), shape)
+
+
+def as_message(given: Any, max_bytes: float = math.inf) -> torch.Tensor:
+    """A uint8 tensor as it is, or a copy of some bytes."""
+    is_bytes = isinstance(given, bytes | bytearray | memoryview)
+    if not is_bytes:
+        _check_is_bytes(given)
+    if (size := (memoryview(given) if is_bytes else given).nbytes) > max_bytes:
+        raise ValueError(f"the message has {size} bytes, past the limit of {max_bytes}")
+    return _to_tensor(given) if is_bytes else given
+
+
+def aligned(message: torch.Tensor) -> torch.Tensor:
+    """It, or a copy that is contiguous and starts on a 4-byte boundary."""
+    if not message.is_contiguous() or message.data_ptr() % 4 or message.storage_offset() % 4:
+        return message.clone(memory_format=torch.contiguous_format)
+    return message
 
 
 def _header(fmt: Format, shape: tuple[int, ...], dtype: torch.dtype, copies: int) -> bytes:

@@ -48,10 +48,17 @@ part_activations() { launch/nodes.sh --rate 1gbit launch/activations.py --device
 part_overlap() {
     launch/nodes.sh --rate 200mbit -m fp8comm bench overlap --device cpu --seconds 0 "$@"
 }
+part_weights() { python -m fp8comm bench weights --device cpu "$@"; }
+part_push() {
+    local folder # The nodes have no route out of the machine.
+    folder=$(hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include '*.safetensors')
+    launch/nodes.sh --rate 1gbit --ranks-per-node 2,1 launch/weight_sync.py --device cpu --model "$folder" "$@"
+}
 part_plans() { python -m fp8comm bench plans "$@"; }
 
 parts=(kernels avx2 narrow torchao 1gbit 2x2 10gbit loopback memory overlap plans)
 parts+=(sockets 2x2_10gbit 2x2_sockets fsdp fsdp_256 fsdp_loopback fsdp_memory hsdp activations)
+parts+=(weights push)
 for part in "$@"; do
     declare -F "part_$part" >/dev/null || { echo "no part '$part' among ${parts[*]}" >&2 && exit 2; }
 done

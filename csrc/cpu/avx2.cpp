@@ -110,6 +110,10 @@ Fold fold(Ints a, Ints b, int leaves) {
           Ints(_mm256_shuffle_ps(Floats(a), Floats(b), _MM_SHUFFLE(3, 1, 3, 1)))};
 }
 
+uint64_t top_bits(Bytes bytes) {
+  return static_cast<uint32_t>(_mm256_movemask_epi8(__m256i(bytes)));
+}
+
 Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
 Ints add_halves(Ints lanes, int weight) {

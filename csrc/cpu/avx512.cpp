@@ -94,6 +94,8 @@ Ints odd_lanes(Ints a, Ints b) {
 
 Fold fold(Ints a, Ints b, int) { return {even_lanes(a, b), odd_lanes(a, b)}; }
 
+uint64_t top_bits(Bytes bytes) { return _mm512_movepi8_mask(__m512i(bytes)); }
+
 Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 
 Ints add_halves(Ints lanes, int weight) {

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "cpu/changes.h"
 #include "cpu/operands.h"
 #include "cpu/run.h"
 
@@ -120,6 +121,9 @@ void bind_cpu(py::module_ module) {
   module.def("run_job", &cpu::launch_job<ColumnPack>);
   module.def("run_job", &cpu::launch_job<Transposition>);
   module.def("run_job", &cpu::launch_job<Swizzle>);
+  module.def("run_job", &cpu::launch_job<FindChanges>);
+  module.def("run_job", &cpu::launch_job<JoinRecords>);
+  module.def("run_job", &cpu::launch_job<ApplyChanges>);
   module.def("advise_huge_pages", &cpu::advise_huge_pages);
   module.def("instruction_sets", &cpu::names);
   module.def("instruction_set", [] { return cpu::current().name; });

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "codec/changes.h"
 #include "codec/scales.h"
 
 namespace fp8comm::cpu {
@@ -76,6 +77,8 @@ struct Band {
   Rows coming;  // As many columns, which are fetched meanwhile.
 };
 
+constexpr int kSpareIndices = 4;  // `find_unequal` may write so many past its last.
+
 struct Loops {
   // Any count.
   void (*widen)(Values in, int count, float* out);
@@ -129,6 +132,14 @@ struct Loops {
                               int64_t copy_pitch);
   // Needs finite values.
   void (*encode_columns)(Element element, const Band& band);
+
+  // A multiple of kStep words. Lists those that differ, and returns how many do. With a cast, it
+  // leaves all the cast words in `cast`.
+  int (*find_unequal)(const Comparison& words, uint8_t* cast, uint16_t* indices);
+  // Any count: of words of four bytes, and of the words in `before` that differ from `after`.
+  uint32_t (*checksum)(const uint8_t* bytes, int words);
+  uint32_t (*checksum_replaced)(int width, const uint8_t* before, const uint8_t* after, int first,
+                                int count);
 };
 
 extern const Loops kAvx512Loops, kAvx2Loops, kPortableLoops;

@@ -122,6 +122,12 @@ Ints odd_lanes(Ints a, Ints b) { return FP8COMM_SHUFFLE(a, b, 1, 3, 5, 7); }
 
 Fold fold(Ints a, Ints b, int) { return {even_lanes(a, b), odd_lanes(a, b)}; }
 
+// Each byte keeps a bit of its own, and the product adds eight bytes up in its highest.
+uint64_t top_bits(Bytes bytes) {
+  const Longs bits = Longs(bytes) & 0x8040201008040201;
+  return bits[0] * 0x0101010101010101 >> 56 | bits[1] * 0x0101010101010101 >> 56 << 8;
+}
+
 Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
 Ints add_halves(Ints lanes, int weight) {

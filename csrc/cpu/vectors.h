@@ -102,6 +102,7 @@ FP8COMM_INLINE Shorts narrow_to_bfloat16(Pair values);
 FP8COMM_INLINE Shorts high_halves(Pair values);
 FP8COMM_INLINE Ints even_lanes(Ints a, Ints b);
 FP8COMM_INLINE Ints odd_lanes(Ints a, Ints b);
+FP8COMM_INLINE uint64_t top_bits(Bytes bytes);  // Of bytes whose bits are all equal.
 // `a * b + c`, fused where that is faster; so only for products that are exact.
 FP8COMM_INLINE Floats multiply_add(Floats a, Floats b, Floats c);
 // Each lane's high half plus `weight` times its low half, both signed.

@@ -39,6 +39,9 @@ void bind_cuda(py::module_ module) {
   module.def("run_job", &run_job<ColumnPack>, WithoutGil());
   module.def("run_job", &run_job<Transposition>, WithoutGil());
   module.def("run_job", &run_job<Swizzle>, WithoutGil());
+  module.def("run_job", &run_job<FindChanges>, WithoutGil());
+  module.def("run_job", &run_job<JoinRecords>, WithoutGil());
+  module.def("run_job", &run_job<ApplyChanges>, WithoutGil());
   module.def("scratch_bytes", &cuda::scratch_bytes, "operands"_a);
   module.def("load", &cuda::load, "layout"_a, "device"_a, WithoutGil());
   module.def("runtime_version", &cuda::runtime_version);

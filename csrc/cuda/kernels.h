@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "codec/changes.h"
 #include "codec/operands.h"
 #include "cuda/layout.h"
 
@@ -19,6 +20,9 @@ void run(Kernel kernel, const Layout& layout, const uint8_t* image, const Operan
 void run(const ColumnPack& job, int device, void* stream);
 void run(const Transposition& job, int device, void* stream);
 void run(const Swizzle& job, int device, void* stream);
+void run(const FindChanges& job, int device, void* stream);
+void run(const JoinRecords& job, int device, void* stream);
+void run(const ApplyChanges& job, int device, void* stream);
 
 // Loads the machine code that the layout needs, which a first launch would otherwise wait for.
 void load(const Layout& layout, int device);

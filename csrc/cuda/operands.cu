@@ -6,19 +6,6 @@
 namespace fp8comm::cuda {
 namespace {
 
-int64_t blocks_for(int64_t count, int64_t each) { return (count + each - 1) / each; }
-
-template <typename Job>
-void enqueue(void (*kernel)(Job), Job job, int64_t blocks, int threads, int shared, int device,
-             void* stream) {
-  if (blocks > INT32_MAX) throw std::invalid_argument("this matrix is too large for one launch");
-  select_device(device);
-  void* arguments[] = {&job};
-  check(cudaLaunchKernel(entry(kernel), dim3(blocks), dim3(threads), arguments, shared,
-                         static_cast<cudaStream_t>(stream)),
-        "launch a kernel for a matmul's operand");
-}
-
 // One thread for each column and each run of it.
 template <typename Job>
 void by_column(void (*kernel)(Job), const Job& job, int run, int shared, int device, void* stream) {

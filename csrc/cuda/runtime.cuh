@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <cstdint>
 #include <stdexcept>
 #include <string>
 
@@ -27,6 +28,20 @@ inline void select_device(int device) {
 template <typename Argument>
 const void* entry(void (*function)(Argument)) {
   return reinterpret_cast<const void*>(function);
+}
+
+inline int64_t blocks_for(int64_t count, int64_t each) { return (count + each - 1) / each; }
+
+// Launches a kernel that takes no table.
+template <typename Job>
+void enqueue(void (*kernel)(Job), Job job, int64_t blocks, int threads, int shared, int device,
+             void* stream) {
+  if (blocks > INT32_MAX) throw std::invalid_argument("this tensor is too large for one launch");
+  select_device(device);
+  void* arguments[] = {&job};
+  check(cudaLaunchKernel(entry(kernel), dim3(blocks), dim3(threads), arguments, shared,
+                         static_cast<cudaStream_t>(stream)),
+        "launch a kernel");
 }
 
 }  // namespace fp8comm::cuda

@@ -231,6 +231,11 @@ def replace_pre_hook(module: torch.nn.Module, handle_id: int, hook: Any) -> None
     module._forward_pre_hooks[handle_id] = hook
 
 
+def split_factor(placement: Any) -> int:
+    """A `_StridedShard` takes its share of each of so many parts; a `Shard` has one."""
+    return int(getattr(placement, "split_factor", 1))
+
+
 # For DDP.
 
 

@@ -7,7 +7,7 @@ from types import ModuleType
 
 from fp8comm import __version__
 from fp8comm.cli import doctor
-from fp8comm.cli.bench import collectives, kernels, memory, overlap, plans, traffic
+from fp8comm.cli.bench import collectives, kernels, memory, overlap, plans, traffic, weights
 from fp8comm.cli.bench.report import WrongResult
 
 
@@ -34,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
     _add(commands, doctor)
     bench = commands.add_parser("bench", help="Measure speed, bytes and memory.")
     benchmarks = bench.add_subparsers(required=True, metavar="BENCHMARK")
-    for module in (kernels, collectives, traffic, memory, plans, overlap):
+    for module in (kernels, collectives, traffic, memory, plans, overlap, weights):
         _add(benchmarks, module)
     return parser
 

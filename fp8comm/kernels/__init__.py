@@ -1,12 +1,13 @@
 """Four kernels over plain tensors: `amax`, `pack`, `unpack` and `reduce`.
 
 `reference` defines what they compute, and `native` computes the same bytes fast. `operands`
-has three more, which lay a matrix out for a matmul.
+has three more, which lay a matrix out for a matmul, and `changes` those that keep two copies
+of some weights equal.
 """
 
 import torch
 
-from fp8comm.kernels import arithmetic, checks, native, reference
+from fp8comm.kernels import arithmetic, changes, checks, native, reference
 from fp8comm.kernels.backends import backend, use_backend
 from fp8comm.kernels.checks import check_buffer
 from fp8comm.kernels.memory import empty

@@ -39,16 +39,16 @@ def reduce(
 
 def pack_columns(fmt: Format, x: torch.Tensor, packed: Packed, key: torch.Tensor | None) -> None:
     codec, addresses = _codec(fmt, x.dtype, x.dtype), map(_address, (*packed, key))
-    _run_job(_C.ColumnPack(codec, x.data_ptr(), *as_matrix(x.shape), *addresses), x.device)
+    run_job(_C.ColumnPack(codec, x.data_ptr(), *as_matrix(x.shape), *addresses), x.device)
 
 
 def transpose(source: torch.Tensor, out: torch.Tensor, rows: int, cols: int, bits: int) -> None:
-    _run_job(_C.Transposition(source.data_ptr(), out.data_ptr(), rows, cols, bits), out.device)
+    run_job(_C.Transposition(source.data_ptr(), out.data_ptr(), rows, cols, bits), out.device)
 
 
 def swizzle(scales: torch.Tensor, out: torch.Tensor, rows: int, repeat: int) -> None:
     job = _C.Swizzle(scales.data_ptr(), out.data_ptr(), rows, scales.shape[1], repeat)
-    _run_job(job, out.device)
+    run_job(job, out.device)
 
 
 def prepare(table: Table, device: torch.device) -> None:
@@ -115,7 +115,7 @@ def _codec(fmt: Format, dtype: torch.dtype, wire_dtype: torch.dtype) -> _C.Codec
     )
 
 
-def _run_job(job: _C.ColumnPack | _C.Transposition | _C.Swizzle, device: torch.device) -> None:
+def run_job(job: object, device: torch.device) -> None:
     if device.type == "cpu":
         _C.cpu.run_job(job, torch.get_num_threads())
     else:

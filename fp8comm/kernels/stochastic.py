@@ -10,8 +10,8 @@ _GRIDS = {"e4m3": (3, -6), "e5m2": (2, -14), "e2m1": (1, 0), "int8": (7, 7)}
 
 def uniform(key: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
     """A multiple of 2^-24 in [0, 1) for each int64 element index."""
-    bits = _mix((index + key) & _LOW)
-    bits = _mix(bits ^ (((index >> 32) + (key >> 32)) & _LOW))
+    bits = mix((index + key) & _LOW)
+    bits = mix(bits ^ (((index >> 32) + (key >> 32)) & _LOW))
     return (bits >> 8).float() * 2.0**-24
 
 
@@ -26,7 +26,7 @@ def snap(element: str, scaled: torch.Tensor, uniform: torch.Tensor) -> torch.Ten
     return ((below + (steps - below > uniform)) * step).copysign(scaled)
 
 
-def _mix(bits: torch.Tensor) -> torch.Tensor:
+def mix(bits: torch.Tensor) -> torch.Tensor:
     """MurmurHash3's 32-bit finalizer, on the low half of int64."""
     bits = ((bits ^ (bits >> 16)) * 0x85EBCA6B) & _LOW
     bits = ((bits ^ (bits >> 13)) * 0xC2B2AE35) & _LOW

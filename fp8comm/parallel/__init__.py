@@ -6,3 +6,4 @@ from fp8comm.parallel.ddp import register_ddp
 from fp8comm.parallel.fsdp import register_fsdp
 from fp8comm.parallel.group import QuantizedGroup
 from fp8comm.parallel.handle import Hooks, Row
+from fp8comm.parallel.weights import WeightReceiver, WeightSender

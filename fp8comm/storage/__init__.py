@@ -1,6 +1,13 @@
 """Quantized tensors on one device: storages, `quantize`, and the tensor subclass."""
 
-from fp8comm.storage.checks import check_input, check_out, dense, is_dense, require_plain
+from fp8comm.storage.checks import (
+    check_input,
+    check_out,
+    dense,
+    is_dense,
+    overlaps_itself,
+    require_plain,
+)
 from fp8comm.storage.classes import (
     ExactTensorStorage,
     Float8BlockwiseQTensorStorage,
@@ -11,15 +18,16 @@ from fp8comm.storage.classes import (
     MXFP8TensorStorage,
     NVFP4TensorStorage,
     QuantizedTensorStorage,
+    allocate,
     assemble,
     build_storage,
     joined,
 )
 from fp8comm.storage.columns import fill_columns, with_transposed_codes
 from fp8comm.storage.conversion import as_operand, as_storage, require_storage
-from fp8comm.storage.layout import MAX_DIMS, SeamError, part_shapes, tensor_amax
+from fp8comm.storage.layout import MAX_DIMS, SeamError, describe_block, part_shapes, tensor_amax
 from fp8comm.storage.modules import quantize_linear_weights
-from fp8comm.storage.quantizing import quantize
+from fp8comm.storage.quantizing import quantize, quantize_shard
 from fp8comm.storage.recipe import Recipe, Scale
 from fp8comm.storage.seams import merge, narrow
 from fp8comm.storage.state import DelayedScaling, StochasticRounding

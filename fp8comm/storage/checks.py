@@ -55,7 +55,7 @@ def check_out(out: object, shape: Sequence[int], device: torch.device) -> None:
         raise ValueError(f"out must have shape {tuple(shape)}, but has {tuple(out.shape)}")
     if out.device != device:
         raise ValueError(f"out must be on {device}, but is on {out.device}")
-    if not out.is_contiguous() and _overlaps_itself(out):
+    if not out.is_contiguous() and overlaps_itself(out):
         raise ValueError(
             f"elements of out share memory (shape {tuple(out.shape)}, strides {out.stride()}), "
             "as after expand(); clone it first"
@@ -92,7 +92,7 @@ def dense(x: torch.Tensor) -> torch.Tensor:
     return x if is_dense(x) else x.detach().resolve_neg().contiguous()
 
 
-def _overlaps_itself(x: torch.Tensor) -> bool:
+def overlaps_itself(x: torch.Tensor) -> bool:
     reach = 1
     for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
         if size > 1 and stride < reach:

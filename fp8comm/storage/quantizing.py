@@ -62,6 +62,17 @@ def quantize(
     return out
 
 
+def quantize_shard(x: torch.Tensor, fmt: Format, amax: float) -> QuantizedTensorStorage:
+    """Quantize part of a tensor whose largest finite magnitude is `amax`."""
+    out = allocate(fmt, x.shape, x.dtype, x.device)
+    slot = x.new_full((1,), amax, dtype=torch.float32)
+    table = layout.whole_tensor(fmt, x.shape, x.dtype, x.dtype)
+    kernels.pack(table, checks.dense(x), kernels.Packed(out.data, out.scale_inv, slot))
+    if out.amax is not None:
+        out.amax = slot
+    return out
+
+
 def _encode(x: torch.Tensor, out: QuantizedTensorStorage, options: kernels.PackOptions) -> None:
     if x.numel() == 0:
         if out.amax is not None:

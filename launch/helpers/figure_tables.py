@@ -6,6 +6,7 @@ PYTHONPATH=launch python -m helpers.figure_tables RESULTS_FOLDER PAGE
 import json
 import os
 import re
+import statistics
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -151,6 +152,35 @@ def passing(results: Results) -> Iterator[Row]:
     yield {"added to a call that passes through": duration(results["activations"][-1]["seconds"])}
 
 
+def push(results: Results) -> Iterator[Row]:
+    first, *later = results["push"]
+    for steps, rows in (("the first, which is full", [first]), (f"{len(later)} more", later)):
+        row: Row = {"pushes": steps}
+        for title, key, show in (
+            ("changed", "share", "{:.2%}".format),
+            ("bytes for each", "bytes_per_change", "{:.2f}".format),
+            ("push", "seconds", duration),
+            ("broadcast", "broadcast_seconds", duration),
+            ("speed-up", "speed_up", times),
+        ):
+            values = [each[key] for each in rows]
+            spread = f" ({show(min(values))} to {show(max(values))})" if len(rows) > 1 else ""
+            row[title] = show(statistics.median(values)) + spread
+        yield row
+
+
+def weights(results: Results) -> Iterator[Row]:
+    for each in results["weights"]:
+        yield {
+            "trainer": each["dtype"],
+            "changed": f"{each['share']:.1%}",
+            "bytes for each": f"{each['bytes_per_change']:.2f}",
+            "of the dense bytes": f"{each['times_dense']:.4f}×",
+            "find": times(each["find_times_copy"]),
+            "apply": times(each["apply_times_copy"]),
+        }
+
+
 def overlap(results: Results) -> Iterator[Row]:
     for each in results["overlap"]:
         row: Row = {key: f"`{each[key]}`" for key in ("operation", "method")}
@@ -224,6 +254,8 @@ def fill(page: str, results: Results) -> str:
         hsdp,
         activations,
         passing,
+        push,
+        weights,
         overlap,
         kernels,
         narrow,

@@ -30,6 +30,7 @@ COLUMNS = {
     "transpose",
 }
 OTHERS = {"amax", "visit_slots clear", "visit_slots scale", "write_shifts", "swizzle", *COLUMNS}
+OTHERS |= {"find_changes", "join_records", "apply_changes"}
 
 
 def opcodes_on(architecture, names=()):
@@ -57,6 +58,7 @@ def using(pattern, opcodes):
 def test_hot_kernels_load_and_store_16_bytes_at_a_time(opcodes):
     assert using(r"^LDGSTS\..*128$", opcodes) == {*GENERAL, "amax"}
     assert using(r"^LDG\..*128$", opcodes) >= {name for name in ALIGNED if "e2m1" not in name}
+    assert "find_changes" in using(r"^LDG\..*128$", opcodes)
     narrow_codes = {name for name in ALIGNED if name.startswith("pack_aligned e2m1")}
     narrow_codes.add("pack_columns e2m1")
     assert using(r"^STG\..*128$", opcodes) == (GENERAL | ALIGNED | COLUMNS) - narrow_codes

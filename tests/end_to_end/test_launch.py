@@ -173,3 +173,10 @@ def test_a_text_gives_the_same_however_it_was_saved_or_names_the_cause(script, t
     path.write_text(text, encoding="utf-16")
     with pytest.raises(ValueError, match="is not UTF-8 text"):
         corpus.read(path)
+
+
+def test_a_sharded_trainer_keeps_an_inference_process_equal():
+    done = torchrun("weight_sync.py", "--steps", "2", "--context", "16", ranks=3)
+    shares = [float(each) for each in re.findall(r"^ *\d +([\d.]+)%", done.stdout, re.M)]
+    assert "equal after every step" in done.stdout
+    assert shares[0] == 100 and len(shares) == 3 and all(0 < each < 20 for each in shares[1:])

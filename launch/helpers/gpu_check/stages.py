@@ -65,6 +65,7 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
 
     small_model = "--width 64 --depth 1 --rounds 1" if is_small else "--rounds 3"
     few_tokens = "--tokens 512 --width 256 --rounds 1" if is_small else "--rounds 3"
+    layers = "--width 64 --layers 1 --seconds 0" if is_small else "--width 2048 --seconds 0.1"
     apart = ("overlap", "parallel", "peer_memory")
     others = " ".join(f"--ignore={distributed(name)}" for name in apart)
     fsdp = f"{distributed('parallel')} --ignore={distributed('parallel/tp')}"
@@ -75,6 +76,7 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         "overlap/test_matmul.py",
         "parallel/test_group.py",
         "parallel/test_pipeline.py",
+        "parallel/weights/test_push.py",
         "parallel/fsdp/test_buffers.py",
         "parallel/fsdp/test_values.py",
         "parallel/fsdp/test_against_stock.py",
@@ -85,6 +87,7 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
     sweep = f"-m fp8comm bench collectives --device {device} --formats mxfp8 --seconds 0.3"
     sweep += f" --sizes 4KiB {'1MiB' if is_small else '32MiB'}"
     geometry = "tests/cuda/test_geometry.py tests/unit/kernels/test_lists.py"
+    geometry += " tests/unit/kernels/test_changes.py"
     copy_share = "launch/helpers/gpu_check/copy_share.py", str(0 if is_small else LEAST_COPY_SHARE)
     timed = (str(logs / f"{name}.json") for name in ("bandwidth", "reduce_over_8"))
     stages = [
@@ -99,6 +102,8 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         Stage("copy_share", 3, (*copy_share, *timed)),
         bench("stochastic", 20, "--kernels quantize --stochastic"),
         tests("operands", 20, operands, ranks=2),
+        script("weight_sync", 15, f"launch/weight_sync.py --device {device} --steps 3", ranks=3),
+        script("weight_kernels", 10, f"-m fp8comm bench weights --device {device} {layers}"),
         bench("columnwise", 15, "--kernels quantize --columnwise"),
         tests("kernels", 40, "tests/cuda tests/unit"),
         tests("device_id", 20, f"--device-id {eager}", ranks=2),

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from fp8comm import _streams, _torch_private
-from fp8comm.kernels import cuda, native
+from fp8comm.kernels import changes, cuda, native
 from fp8comm.transport import GlooTransport
 from tests.cuda.checker import faults, futures, host, launches, memory, nccl, streams, symmetric
 from tests.cuda.checker.operators import Operators
@@ -51,6 +51,8 @@ def install():
 
     for name in ("amax", "pack", "unpack", "reduce", "pack_columns", "transpose", "swizzle"):
         _wrap(native, name, getattr(launches, name))
+    for name in ("find", "join", "apply"):
+        _wrap(changes.native, name, getattr(launches, name))
     native.prepare = launches.prepare
     cuda._C = launches.EXTENSION
 

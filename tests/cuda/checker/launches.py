@@ -60,6 +60,24 @@ def transpose(original, source, out, *sizes):
 swizzle = transpose
 
 
+def find(original, spans, sources, known, scratch, findings, is_full):
+    writes = [(each, "write", None) for each in (known, scratch, findings)]
+    _touch([(each.tensor, "read", None) for each in sources] + writes)
+    original(spans, sources, known, scratch, findings, is_full)
+
+
+def join(original, spans, counts, known, scratch, body):
+    _touch([(known, "read", None), (scratch, "read", None), (body, "write", None)])
+    original(spans, counts, known, scratch, body)
+
+
+def apply(original, deliveries, outcomes):
+    verb = "write" if outcomes is None else "read"
+    targets = [(each.tensor, verb, None) for each in deliveries.targets]
+    _touch([(deliveries.body, "read", None), (outcomes, "write", None), *targets])
+    original(deliveries, outcomes)
+
+
 def prepare(table, device):
     cuda.prepare(table, table, device)
 

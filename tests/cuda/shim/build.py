@@ -29,9 +29,10 @@ class Shim:
         self._flags += ["-fno-strict-aliasing", f"-I{SHIM}"]
         for path in (*include_dirs(), pybind11.get_include(), sysconfig.get_path("include")):
             self._flags.append(f"-isystem{path}")
-        levels = {"bindings": "-O0", "memory": "-O2", "runtime": "-O2", "threads": "-O2"}
+        flags = {"bindings": ["-O0"], "host": [*SANITIZE, "-O1", "-g1"]}
+        flags |= {name: ["-O2"] for name in ("memory", "runtime", "threads")}
         with ThreadPoolExecutor() as pool:
-            self._objects = list(pool.map(self._compile, levels, levels.values()))
+            self._objects = list(pool.map(lambda name: self._compile(name, *flags[name]), flags))
 
     def pytest(self, *arguments, csrc=ROOT / "csrc"):
         """Build the kernels in `csrc` and test them. Returns pytest's exit status."""

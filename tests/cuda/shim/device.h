@@ -58,6 +58,10 @@ inline int __any_sync(uint32_t mask, int predicate, int line = __builtin_LINE())
 
 inline void atomicMax(int* address, int value) { *address = max(*address, value); }
 
+inline void atomicOr(uint32_t* address, uint32_t bits) { *address |= bits; }
+
+inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
+
 inline float __saturatef(float value) { return value > 0.0f ? min(value, 1.0f) : 0.0f; }
 
 inline int __float2int_rd(float value) { return static_cast<int>(floorf(value)); }

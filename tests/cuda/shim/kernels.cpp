@@ -1,26 +1,30 @@
 // The CUDA backend's source, unchanged. This is the file that the sanitizers instrument.
 #include "device.h"
 
+#include "cuda/changes.cu"
 #include "cuda/kernels.cu"
 #include "cuda/layout.cpp"
 #include "cuda/operands.cu"
 
+template <typename Argument>
+static void call_with(void (*function)(Argument), const void* argument) {
+  function(*static_cast<const Argument*>(argument));
+}
+
 void shim::call_kernel(const void* kernel, const void* argument) {
-  using namespace fp8comm::cuda;
-  if (kernel == entry(write_shifts_kernel)) {
-    return write_shifts_kernel(*static_cast<const ShiftBatch*>(argument));
-  }
   using namespace fp8comm;
-  if (kernel == entry(swizzle_kernel))
-    return swizzle_kernel(*static_cast<const Swizzle*>(argument));
-  if (kernel == entry(transpose_kernel)) {
-    return transpose_kernel(*static_cast<const Transposition*>(argument));
-  }
-  for (const auto pack : {pack_columns_kernel<Element::kE4M3>, pack_columns_kernel<Element::kE5M2>,
-                          pack_columns_kernel<Element::kE2M1>, pack_columns_kernel<Element::kInt8>,
-                          pack_whole_columns_kernel<Element::kE4M3>,
-                          pack_whole_columns_kernel<Element::kE5M2>, pack_rotated_columns_kernel}) {
-    if (kernel == entry(pack)) return pack(*static_cast<const ColumnPack*>(argument));
-  }
-  reinterpret_cast<KernelFunction>(kernel)(*static_cast<const Launch*>(argument));
+  using namespace fp8comm::cuda;
+  const auto call = [&](auto* function) {
+    if (kernel != entry(function)) return false;
+    call_with(function, argument);
+    return true;
+  };
+  const auto call_one_of = [&](auto*... functions) { return (call(functions) || ...); };
+  const bool is_without_table = call_one_of(
+      write_shifts_kernel, swizzle_kernel, transpose_kernel, pack_columns_kernel<Element::kE4M3>,
+      pack_columns_kernel<Element::kE5M2>, pack_columns_kernel<Element::kE2M1>,
+      pack_columns_kernel<Element::kInt8>, pack_whole_columns_kernel<Element::kE4M3>,
+      pack_whole_columns_kernel<Element::kE5M2>, pack_rotated_columns_kernel, find_changes_kernel,
+      join_records_kernel, apply_changes_kernel);
+  if (!is_without_table) call_with(reinterpret_cast<KernelFunction>(kernel), argument);
 }

@@ -7,8 +7,7 @@ import torch.distributed as dist
 
 import fp8comm
 from fp8comm.runtime import communicator
-from tests.distributed import oracle
-from tests.distributed.groups import by_hand
+from tests.distributed import groups, oracle
 from tests.distributed.oracle import assert_same
 
 
@@ -62,14 +61,14 @@ def test_a_group_must_be_a_group():
 @pytest.mark.ranks(2, 3)
 def test_a_group_built_by_hand_outside_the_world(rank, size):
     seat = size - 1 - rank
-    group, inputs = by_hand(seat, size), oracle.everyone(size, (6, 64))
+    group, inputs = groups.by_hand(seat, size), oracle.everyone(size, (6, 64))
     x, options = inputs[seat], {"fmt": "mxfp8", "group": group}
     gathered = oracle.gathered(inputs, "mxfp8")
     assert_same(fp8comm.all_gather(x, **options).dequantize(), gathered)
     assert_same(fp8comm.functional.all_gather(x, **options), gathered)
     assert_same(fp8comm.all_reduce(x.clone(), **options), oracle.reduced(inputs, "mxfp8"))
     assert_same(fp8comm.broadcast(x.clone(), 0, **options).dequantize(), gathered[:6])
-    communicator(group).prefers_collectives = True
+    groups.set_up(group, torch.device("cpu"), "0", prefers_collectives=True)
     eye = torch.eye(64, dtype=x.dtype)
     assert_same(fp8comm.all_gather_matmul(x, eye, **options), gathered)
     before = (seat - 1) % size

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import fp8comm
-from fp8comm.runtime import communicator
+from tests.distributed import groups
 from tests.distributed.oracle import assert_same
 
 
@@ -43,7 +43,7 @@ def issued(monkeypatch):
 @pytest.mark.parametrize("ranks_per_node", [None, 2])
 def test_all_ranks_issue_one_sequence_and_wait_issues_nothing(ranks_per_node, issued, rank, size):
     group = dist.new_group(backend="gloo")
-    communicator(group).prefers_collectives = True
+    groups.set_up(group, torch.device("cpu"), "0", prefers_collectives=True)
     options = {"group": group, "async_op": True}
     nodes = {"ranks_per_node": ranks_per_node, **options}
     handles = [

@@ -10,9 +10,8 @@ import torch
 import torch.distributed as dist
 
 import fp8comm
-from fp8comm.runtime import communicator
 from fp8comm.transport import GlooTransport
-from tests.distributed import oracle
+from tests.distributed import groups, oracle
 from tests.distributed.oracle import FORMATS, assert_same
 
 GATHERS = ["ring_exchange", "bulk"]
@@ -144,7 +143,7 @@ def test_other_work_runs_while_the_exchange_is_under_way(method, rank):
 @pytest.mark.ranks(3)
 def test_a_ring_step_is_one_batch_after_a_whole_group_collective(monkeypatch, device, rank):
     group = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")
-    communicator(group).prefers_collectives = True
+    groups.set_up(group, device, "0", prefers_collectives=True)
     calls = []
 
     def spy(name, describe):
@@ -228,7 +227,7 @@ def test_an_error_in_other_work_leaves_the_group_and_buffers_usable(group, devic
 @pytest.mark.ranks(4)
 def test_on_nccl_each_ring_step_is_launched_just_before_a_matmul(monkeypatch, device):
     group = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")
-    communicator(group).prefers_collectives = True
+    groups.set_up(group, device, "0", prefers_collectives=True)
     launches, step, mm = [], dist.batch_isend_irecv, torch.mm
     monkeypatch.setattr(dist, "batch_isend_irecv", lambda ops: launches.append("step") or step(ops))
     monkeypatch.setattr(torch, "mm", lambda *a, **k: launches.append("mm") or mm(*a, **k))

@@ -1,0 +1,191 @@
+// The kernels that find the words that changed, and apply them.
+#include "cpu/changes.h"
+
+#include <memory>
+
+#include "cpu/sharing.h"
+
+namespace fp8comm::cpu {
+namespace {
+
+// Few enough that what the comparing loop has asked for arrives while its changes are written.
+constexpr int kComparedWords = 1024;
+
+class Finder {
+ public:
+  explicit Finder(const Loops& loops) : loops_(loops) {}
+
+  Finding find(const Comparison& span, bool is_full) {
+    record_ = {static_cast<int>(span.length), static_cast<int>(span.width), 0, 0};
+    replaced_ = 0;
+    memset(marks_, 0, sizeof marks_);
+    bool is_whole = is_full;
+    for (int first = 0; first < span.length; first += kComparedWords) {
+      const int count = std::min<int>(kComparedWords, span.length - first);
+      uint8_t* const reference = span.reference + first * span.width;
+      const uint8_t* const source = span.source + first * span.source_width();
+      const uint8_t* const words = span.cast == Cast::kNone ? source : cast_;
+      const int found = compare({source, reference, nullptr, count, span.width, span.cast});
+      is_whole |= 2 * (record_.changes + found) > span.length;
+      if (is_whole) {
+        if (!is_full) {
+          replaced_ += loops_.checksum_replaced(span.width, reference, words, first, count);
+        }
+        memcpy(reference, words, count * span.width);
+      } else if (span.width == 2) {
+        note(2, found, first, words, reference, span.slot);
+      } else {
+        note(span.width, found, first, words, reference, span.slot);
+      }
+    }
+    if (is_whole || (record_.changes > 0 && record_.is_better_whole())) {
+      record_.changes = kWholeSpan, record_.escapes = 0;
+    } else if (record_.changes > 0) {
+      memcpy(span.slot + record_.escapes_at(), escapes_, record_.escapes * record_.width);
+      memcpy(span.slot + record_.marks_at(), marks_, record_.bytes() - record_.marks_at());
+    }
+    const uint8_t* const bytes = record_.is_whole() ? span.reference : span.slot;
+    return {static_cast<uint32_t>(record_.changes), static_cast<uint32_t>(record_.escapes),
+            replaced_, loops_.checksum(bytes, record_.bytes() / 4)};
+  }
+
+ private:
+  // The loop takes whole steps, so the end of a span is filled up with zeros.
+  int compare(Comparison words) {
+    if (words.length % kStep == 0) return loops_.find_unequal(words, cast_, indices_);
+    alignas(4) uint8_t source[4 * kComparedWords] = {}, reference[4 * kComparedWords] = {};
+    memcpy(source, words.source, words.length * words.source_width());
+    memcpy(reference, words.reference, words.length * words.width);
+    words.source = source, words.reference = reference;
+    words.length = (words.length + kStep - 1) & -kStep;
+    return loops_.find_unequal(words, cast_, indices_);
+  }
+
+  FP8COMM_INLINE void note(int width, int found, int first, const uint8_t* words,
+                           uint8_t* reference, uint8_t* pairs) {
+    int changes = record_.changes;
+    uint32_t replaced = replaced_;
+    for (int i = 0; i < found; ++i, ++changes) {
+      const uint32_t at = indices_[i] * width, index = first + indices_[i];
+      const uint32_t before = read_word(reference + at, width);
+      const uint32_t after = read_word(words + at, width);
+      write_word(reference + at, width, after);
+      replaced += checksum_term(index, before);
+      const uint32_t step = step_between(before, after, width), mark = changes + index / kPageWords;
+      write_word(pairs + 2 * changes, 2, index % kPageWords | step << 8);
+      marks_[mark / 8] |= 1 << mark % 8;
+      if (step == 0) write_word(escapes_ + record_.escapes++ * width, width, after);
+    }
+    record_.changes = changes, replaced_ = replaced;
+  }
+
+  const Loops& loops_;
+  Record record_;
+  uint32_t replaced_;
+  alignas(64) uint8_t cast_[2 * kComparedWords];
+  uint16_t indices_[kComparedWords + kSpareIndices];
+  alignas(4) uint8_t escapes_[kSpanWords / 2 * 4];
+  uint8_t marks_[(kSpanWords / 2 + kSpanWords / kPageWords) / 8 + 4];
+};
+
+// Takes the span one row of the box at a time.
+uint32_t apply_whole(const Loops& loops, const Delivery& span, const Window& window, bool writes) {
+  const Window::Dim row = window.dims[0];
+  const int width = span.width;
+  uint32_t replaced = 0;
+  for (int64_t start = -(span.first % row.size); start < span.length; start += row.size) {
+    const int64_t begin = std::max<int64_t>(start + row.begin, 0);
+    const int64_t count = std::min(start + row.end, span.length) - begin;
+    uint8_t* const place = count > 0 ? window.locate(span.first + begin) : nullptr;
+    if (place == nullptr) continue;
+    const uint8_t* const words = span.bytes + begin * width;
+    if (row.stride != width) {
+      for (int i = 0; i < count; ++i) {
+        const uint32_t word = read_word(words + i * width, width);
+        replaced += apply_word(place + i * row.stride, width, begin + i, word, writes);
+      }
+    } else if (writes) {
+      memcpy(place, words, count * width);
+    } else {
+      replaced += loops.checksum_replaced(width, place, words, begin, count);
+    }
+  }
+  return replaced;
+}
+
+// Holds some changes back, so that their words have arrived in the cache when they are applied.
+class Pending {
+ public:
+  Pending(int width, bool writes) : width_(width), writes_(writes) {}
+
+  FP8COMM_INLINE void add(uint8_t* place, int index, int step, uint32_t word) {
+    if (place == nullptr) return;
+    __builtin_prefetch(place);
+    changes_[count_++] = {place, index, step, word};
+    if (count_ == kCapacity) finish();
+  }
+
+  uint32_t finish() {
+    for (int i = 0; i < count_; ++i) {
+      const auto [place, index, step, word] = changes_[i];
+      replaced_ += apply_change(place, width_, index, step, word, writes_);
+    }
+    count_ = 0;
+    return replaced_;
+  }
+
+ private:
+  static constexpr int kCapacity = 128;
+  struct {
+    uint8_t* place;
+    int index, step;
+    uint32_t word;
+  } changes_[kCapacity];
+  const int width_;
+  const bool writes_;
+  int count_ = 0;
+  uint32_t replaced_ = 0;
+};
+
+Outcome apply(const Loops& loops, const Delivery& span, const Window& window, bool writes) {
+  const Record record = span.record();
+  const uint32_t checksum = writes ? 0 : loops.checksum(span.bytes, record.bytes() / 4);
+  if (record.is_whole()) {
+    return {window.corner ? apply_whole(loops, span, window, writes) : 0, checksum, false};
+  }
+  Pending pending(record.width, writes);
+  ChangeReader reader = {span.bytes, record, 0, 0, false};
+  reader.read(0, record.mark_bytes(), [&](int index, int step, uint32_t word) {
+    pending.add(window.locate(span.first + index), index, step, word);
+  });
+  return {pending.finish(), checksum, reader.is_malformed || !reader.has_ended()};
+}
+
+}  // namespace
+
+void run(const Loops& loops, const FindChanges& job, int max_threads) {
+  share(job.count, job.count * kSpanWords, max_threads, [&](int64_t begin, int64_t end) {
+    const auto finder = std::make_unique<Finder>(loops);
+    for (int64_t i = begin; i < end; ++i) job.findings[i] = finder->find(job.spans[i], job.is_full);
+  });
+}
+
+void run(const Loops&, const JoinRecords& job, int max_threads) {
+  share(job.count, job.count * kSpanWords, max_threads, [&](int64_t begin, int64_t end) {
+    for (const Move* move = job.moves + begin; move < job.moves + end; ++move) {
+      memcpy(move->to, move->from, 4 * move->words);
+    }
+  });
+}
+
+void run(const Loops& loops, const ApplyChanges& job, int max_threads) {
+  share(job.count, job.count * kSpanWords, max_threads, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const Delivery& span = job.spans[i];
+      const Outcome outcome = apply(loops, span, job.windows[span.window], !job.outcomes);
+      if (job.outcomes) job.outcomes[i] = outcome;
+    }
+  });
+}
+
+}  // namespace fp8comm::cpu

@@ -1,0 +1,123 @@
+"""Kernels that record which words of some tensors changed, and apply such records.
+
+docs/weight_sync.md specifies a record, and `reference` defines these in plain PyTorch. On CUDA,
+`find` and `check` each make the host wait once.
+"""
+
+from collections.abc import Sequence
+from types import ModuleType
+
+import numpy as np
+import torch
+
+from fp8comm import _streams
+from fp8comm.kernels import native as compiled
+from fp8comm.kernels.backends import backend
+from fp8comm.kernels.changes import native, reference
+from fp8comm.kernels.changes.spans import (
+    SPAN_WORDS,
+    WHOLE_SPAN,
+    Array,
+    Deliveries,
+    Source,
+    Spans,
+    Target,
+    sums,
+    word_bytes,
+)
+from fp8comm.kernels.checks import check_buffer
+
+
+def find(
+    spans: Spans,
+    sources: Sequence[Source],
+    known: torch.Tensor,
+    scratch: torch.Tensor,
+    is_full: bool,
+) -> Array:
+    """Make `known` equal the sources. It starts as zeros, and `join` then needs it and `scratch`.
+
+    Returns each span's changes, escapes, and checksums of what it replaces and of its record.
+    """
+    device = known.device
+    _check_aligned("reference", known, spans.reference_bytes, device, 16)
+    _check_aligned("scratch", scratch, spans.scratch_bytes, device, 16)
+    for (x, dtype, start), (length, width) in zip(sources, spans.runs, strict=True):
+        if word_bytes(dtype) != width or not casts(x.dtype, dtype) or start < 0:
+            raise ValueError(f"{x.dtype} as {dtype} has no words of {width} bytes from {start} on")
+        width = word_bytes(x.dtype)
+        _check_aligned("source", x, (start + length) * width * (length > 0), device, width)
+    findings = torch.empty(len(spans), 4, dtype=torch.int32, device=device)
+    if len(spans):
+        _kernels(known).find(spans, sources, known, scratch, findings, is_full)
+    return _downloaded(findings)
+
+
+def casts(source: torch.dtype, dtype: torch.dtype) -> bool:
+    """Whether `find` reads a tensor as that dtype."""
+    return source == dtype or (source == torch.float32 and dtype in (torch.bfloat16, torch.float16))
+
+
+def join(
+    spans: Spans, counts: Array, known: torch.Tensor, scratch: torch.Tensor, body: torch.Tensor
+) -> None:
+    """Put the records that `find` has written one after the other."""
+    _check_body(spans, counts, body)
+    check_buffer("reference", known, spans.reference_bytes, body.device)
+    check_buffer("scratch", scratch, spans.scratch_bytes, body.device)
+    if body.numel():
+        _kernels(body).join(spans, counts, known, scratch, body)
+
+
+def check(deliveries: Deliveries) -> Array:
+    """Per row: checksums of what it would replace and of its record, and if it is malformed."""
+    body = deliveries.body
+    _check_body(deliveries.spans, deliveries.counts, body)
+    for target in deliveries.targets:
+        _check_target(target, *deliveries.spans.runs[target.run], body.device)
+    outcomes = torch.empty(len(deliveries.rows[0]), 3, dtype=torch.int32, device=body.device)
+    if len(outcomes):
+        _kernels(body).apply(deliveries, outcomes)
+    return _downloaded(outcomes)
+
+
+def write(deliveries: Deliveries) -> None:
+    """Apply what `check` has seen."""
+    if deliveries.body.numel() and len(deliveries.rows[0]):
+        _kernels(deliveries.body).apply(deliveries, None)
+
+
+def _kernels(tensor: torch.Tensor) -> ModuleType:
+    return native if backend(tensor) is compiled else reference
+
+
+def _downloaded(table: torch.Tensor) -> Array:
+    raw = _streams.download(table) if len(table) else b""
+    return np.frombuffer(raw, np.uint32).reshape(table.shape).astype(np.int64)
+
+
+def _check_aligned(
+    name: str, buffer: torch.Tensor, nbytes: int, device: torch.device, alignment: int
+) -> None:
+    check_buffer(name, buffer, nbytes, device)
+    if nbytes and buffer.data_ptr() % alignment:
+        raise ValueError(f"the {name} buffer must start on a boundary of {alignment} bytes")
+
+
+def _check_body(spans: Spans, counts: Array, body: torch.Tensor) -> None:
+    if not spans.allow(counts):
+        raise ValueError("a span has more changes than a record holds")
+    _check_aligned("records", body, int(spans.record_bytes(counts).sum()), body.device, 4)
+
+
+def _check_target(target: Target, length: int, width: int, device: torch.device) -> None:
+    x = target.tensor
+    if x is None or not x.numel():
+        return
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    if x.untyped_storage().nbytes() <= (x.storage_offset() + last) * x.itemsize:
+        raise ValueError(f"a target of shape {tuple(x.shape)} reaches beyond its memory")
+    if (x.device, word_bytes(x.dtype)) != (device, width) or x.data_ptr() % width:
+        raise ValueError(f"a target must hold aligned words of {width} bytes on {device}")
+    if target.start < 0 or (length and min(target.box, default=1) < 1):
+        raise ValueError(f"a box of {target.box} has no word {target.start}")

@@ -1,0 +1,112 @@
+"""What the kernels for changes work on: runs of words, cut into spans that each have a record."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+SPAN_WORDS = 1 << 15
+PAGE_WORDS = 256
+WHOLE_SPAN = 0xFFFF
+"""In place of a span's number of changes."""
+
+Array = np.ndarray[Any, Any]
+
+
+def word_bytes(dtype: torch.dtype) -> int:
+    """A wider element is several words."""
+    return min(dtype.itemsize, 4)
+
+
+class Source(NamedTuple):
+    """A run's words: those of the contiguous `tensor` as `dtype`, from `start` on."""
+
+    tensor: torch.Tensor
+    dtype: torch.dtype
+    start: int
+
+
+class Target(NamedTuple):
+    """Where a run goes. It starts at word `start` of a box, in which `tensor` lies at `origin`.
+
+    What falls outside `tensor` is left out, and without one everything is.
+    """
+
+    run: int
+    tensor: torch.Tensor | None = None
+    box: tuple[int, ...] = ()
+    origin: tuple[int, ...] = ()
+    start: int = 0
+
+
+class Spans:
+    """Its arrays have an entry for each span."""
+
+    def __init__(self, lengths: Sequence[int], widths: Sequence[int]) -> None:
+        self.runs = tuple(zip(lengths, widths, strict=True))
+        words = np.array(lengths, dtype=np.int64)
+        self.per_run = -(-words // SPAN_WORDS)
+        self.run, place = repeated(self.per_run)
+        self.start = place * SPAN_WORDS
+        self.length = np.minimum(words[self.run] - self.start, SPAN_WORDS)
+        self.width = np.array(widths, dtype=np.int64)[self.run]
+        room = (self.length * self.width + 15) & -16
+        self.reference_at, self.reference_bytes = starts(room), int(room.sum())
+        self.slot_at, self.scratch_bytes = starts(2 * room + 16), int((2 * room + 16).sum())
+
+    def __len__(self) -> int:
+        return len(self.run)
+
+    def record_bytes(self, counts: Array) -> Array:
+        """`counts` has each span's changes and escapes."""
+        changes, escapes = counts.T
+        marks = (changes + -(-self.length // PAGE_WORDS) + 7) // 8 * (changes > 0)
+        marked = 2 * changes + escapes * self.width + marks
+        return (np.where(changes == WHOLE_SPAN, self.length * self.width, marked) + 3) & -4
+
+    def allow(self, counts: Array) -> bool:
+        changes, escapes = counts.T
+        fits = (changes >= 0) & (2 * changes <= self.length) & (escapes >= 0) & (escapes <= changes)
+        return bool((fits | ((changes == WHOLE_SPAN) & (escapes == 0))).all())
+
+
+@dataclasses.dataclass(eq=False)
+class Deliveries:
+    """The records in `body`, and where they go. A run may go to several places."""
+
+    spans: Spans
+    counts: Array
+    body: torch.Tensor
+    targets: Sequence[Target]
+    prepared: Any = None
+    """For the backend."""
+
+    @functools.cached_property
+    def per_target(self) -> Array:
+        return self.spans.per_run[[each.run for each in self.targets]]
+
+    @functools.cached_property
+    def rows(self) -> tuple[Array, Array]:
+        """For each span of each target: the target's index, and the span's."""
+        target, place = repeated(self.per_target)
+        first = starts(self.spans.per_run)[[each.run for each in self.targets]]
+        return target, first[target] + place
+
+
+def starts(sizes: Array) -> Array:
+    return np.cumsum(sizes) - sizes
+
+
+def repeated(counts: Array) -> tuple[Array, Array]:
+    """Each index `counts[index]` times, and which of those times it is."""
+    index = np.repeat(np.arange(len(counts)), counts)
+    return index, np.arange(len(index)) - starts(counts)[index]
+
+
+def sums(values: Array, counts: Array) -> list[int]:
+    """Of consecutive groups with these sizes, modulo 2^32."""
+    totals = np.concatenate([[0], np.cumsum(values, dtype=np.int64)])
+    return ((totals[np.cumsum(counts)] - totals[starts(counts)]) & 0xFFFFFFFF).tolist()

@@ -1,0 +1,92 @@
+"""`push` and `pull`, between the first ranks and the last."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+import fp8comm
+from tests.distributed import groups
+from tests.unit.parallel.weights.helpers import assert_same, normal, nudge, zeros_like
+
+pytestmark = pytest.mark.ranks(2, 3)
+
+
+@pytest.fixture
+def state(device):
+    return {"w": normal(100, 90, device=device), "count": torch.tensor(7, device=device)}
+
+
+def follow(state, rank, size, group):
+    theirs = zeros_like(state)
+    sender, receiver = fp8comm.WeightSender(state, max_bytes=8192), fp8comm.WeightReceiver(theirs)
+    for step, full_ones in enumerate([size - 1, 0, 1, 0], start=1):
+        nudge(state["w"], 0.005, step)
+        if step == 3 and rank == size - 1:  # It starts anew, and joins late.
+            receiver = fp8comm.WeightReceiver(theirs := zeros_like(state))
+        if rank:
+            receiver.pull(src=0, group=group)
+            assert_same(theirs, state)
+            assert receiver.step == step
+        else:
+            with fp8comm.count() as sent:
+                sender.push(dst=range(1, size), group=group)
+            assert sent.bytes_sent // 18_000 == full_ones
+
+
+def test_only_a_receiver_that_joins_late_gets_everything(state, group, rank, size):
+    follow(state, rank, size, group)
+
+
+@pytest.mark.unchecked
+def test_a_group_built_by_hand_works(state, rank, size):
+    follow(state, size - 1 - rank, size, groups.by_hand(size - 1 - rank, size))
+
+
+@pytest.mark.ranks(3, 4)
+def test_sharded_senders_reach_sharded_receivers(state, device, rank, size):
+    sides = [0, 1], list(range(2, size))
+    mesh = [DeviceMesh(device.type, each) for each in sides][rank >= 2]
+
+    def spread(x):
+        return distribute_tensor(x.clone(), mesh, [Shard(int(rank >= 2))], src_data_rank=None)
+
+    own = {"w": spread(state["w"] * 0)}
+    end = fp8comm.WeightReceiver(own) if rank >= 2 else fp8comm.WeightSender(own, max_bytes=4096)
+    for step in range(3):
+        nudge(state["w"], 0.02, step)
+        if rank < 2:
+            own["w"] = spread(state["w"])
+            end.push(dst=sides[1])
+        else:
+            end.pull(src=sides[0])
+            assert_same({"w": own["w"].to_local()}, {"w": spread(state["w"]).to_local()})
+
+
+def test_a_refusal_reaches_the_other_side_and_the_next_step_mends_it(state, rank, size):
+    theirs = zeros_like(state)
+    sender, receiver = fp8comm.WeightSender(state, max_bytes=4096), fp8comm.WeightReceiver(theirs)
+    move = (lambda: receiver.pull([0])) if rank else (lambda: sender.push(list(range(1, size))))
+    move()
+    state["w"][0, 0] += 1
+    theirs["w"][0, 0] -= 1
+    with pytest.raises(ValueError, match="w does not hold the values"):
+        move()
+    move()
+    assert_same(theirs if rank else state, state)
+
+    state["extra"] = state["count"] + 1
+    with pytest.raises(ValueError, match="make a new WeightSender"):
+        move()
+    del state["extra"]
+    move()
+    assert (receiver if rank else sender).step == 4
+
+
+def test_bad_ranks_are_refused_before_anything_is_sent(state, rank, size):
+    other = (rank + 1) % size
+    for ranks in ([], [rank], [other, other], size, "0"):
+        with pytest.raises(ValueError, match="dst must"):
+            fp8comm.WeightSender(state).push(ranks)
+    dist.barrier()

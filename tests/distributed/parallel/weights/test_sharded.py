@@ -1,0 +1,194 @@
+"""Senders and receivers whose models are sharded. Every rank is both, and gets all messages."""
+
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
+
+import fp8comm
+from tests.unit.parallel.weights.helpers import assert_same, copied, normal, nudge, zeros_like
+
+
+def net(device, seed=0):
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(33, 200), nn.Linear(200, 33), nn.Linear(33, 1), nn.Linear(1, 1))
+    model.append(nn.Linear(1, 1))
+    model[4].weight = model[3].weight
+    model.register_buffer("count", torch.tensor(0))
+    return model.to(device)
+
+
+def sharded(model, how, device):
+    size = dist.get_world_size()
+    if how == "ddp":
+        return nn.parallel.DistributedDataParallel(model)
+    shape = {"fsdp": (size, 1), "tp": (1, size)}.get(how, (size // 2, 2))
+    mesh = init_device_mesh(device.type, shape, mesh_dim_names=("dp", "tp"))
+    if "tp" in how:
+        parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+    return model if how == "tp" else fully_shard(model, mesh=mesh if how == "hsdp" else mesh["dp"])
+
+
+def whole(state):
+    return {name: x.full_tensor() if isinstance(x, DTensor) else x for name, x in state.items()}
+
+
+def everyones(messages, seed=0):
+    """All ranks' messages, each rank's in order, but interleaved at random."""
+    queues = [None] * dist.get_world_size()
+    dist.all_gather_object(queues, [each.cpu().numpy().tobytes() for each in messages])
+    turns = [rank for rank, queue in enumerate(queues) for _ in queue]
+    random.Random(seed).shuffle(turns)
+    return [queues[rank].pop(0) for rank in turns]
+
+
+def follow(how, theirs, device):
+    model, engine = sharded(net(device), how, device), net(device, seed=1).bfloat16()
+    module, engine = getattr(model, "module", model), sharded(engine, theirs, device)
+    sender, optimizer = (
+        fp8comm.WeightSender(model, max_bytes=4096),
+        torch.optim.SGD(model.parameters(), 1e-5),
+    )
+    receivers = fp8comm.WeightReceiver(engine), fp8comm.WeightReceiver(device=device)
+    for step in range(1, 4):
+        model(normal(4, 33, dtype=torch.float32, device=device)).sum().backward()
+        optimizer.step()
+        module.count += 1
+        for message in (messages := everyones(sender.update(), step)):
+            assert receivers[0].step != step
+            for receiver in receivers:
+                receiver.apply(message)
+        wanted = {n: x.bfloat16() if x.dim() else x for n, x in whole(module.state_dict()).items()}
+        assert_same(whole(engine.state_dict()), wanted)
+        copy = dict(receivers[1].changed())
+        assert_same(copy, {name: wanted[name] for name in (copy if step > 1 else wanted)})
+        assert sum(map(len, messages)) < (1.3 if step == 1 else 0.5) * 2 * 13_400
+    total = torch.tensor(sender.nbytes)
+    dist.all_reduce(total)
+    assert total < 1.02 * sum(x.nbytes for x in wanted.values())
+
+
+@pytest.mark.ranks(1, 2, 3)
+@pytest.mark.parametrize(("how", "theirs"), [("fsdp", "fsdp"), ("ddp", "fsdp")])
+def test_data_parallel_trainers(how, theirs, device):
+    follow(how, theirs, device)
+
+
+@pytest.mark.ranks(2, 4)
+@pytest.mark.parametrize(
+    ("how", "theirs"), [("fsdp", "tp"), ("hsdp", "fsdp+tp"), ("fsdp+tp", "hsdp"), ("tp", "fsdp")]
+)
+def test_each_sharding_reaches_another(how, theirs, device):
+    follow(how, theirs, device)
+
+
+@pytest.fixture(scope="module")
+def mesh(device):
+    return init_device_mesh(device.type, (dist.get_world_size(),))
+
+
+def spread(x, mesh, placement):
+    return distribute_tensor(x.clone(), mesh, [placement], src_data_rank=None)
+
+
+@pytest.mark.parametrize(
+    "sent", [Shard(0), Shard(2), Replicate(), _StridedShard(1, split_factor=2)], ids=repr
+)
+def test_any_placement_reaches_any_other(sent, mesh, device):
+    x, placements = (
+        normal(2, 12, 50, device=device),
+        [Shard(0), Shard(2), _StridedShard(1, split_factor=2)],
+    )
+    state, theirs = (
+        {"x": spread(x, mesh, sent)},
+        [{"x": spread(x * 0, mesh, each)} for each in placements],
+    )
+    sender, receivers = fp8comm.WeightSender(state), list(map(fp8comm.WeightReceiver, theirs))
+    for share in (0, 0.05, 0.9):
+        nudge(x, share, most=300)
+        state["x"] = spread(x, mesh, sent)
+        for message in everyones(sender.update()):
+            for receiver in receivers:
+                receiver.apply(message)
+        for each, placement in zip(theirs, placements, strict=True):
+            assert_same({"x": each["x"].to_local()}, {"x": spread(x, mesh, placement).to_local()})
+        assert all([name for name, _ in each.changed()] == ["x"] for each in receivers)
+
+
+@pytest.mark.parametrize(
+    "fmt", ["fp8", "fp8_tile", "mxfp8", "nvfp4", "nvfp4_tile", "int6_hadamard"]
+)
+@pytest.mark.parametrize("dim", [0, 1])
+def test_shards_give_the_storage_of_the_whole(fmt, dim, mesh, device, size):
+    x = normal(128 * size, 128 * size, device=device)
+    state, theirs = {"x": spread(x, mesh, Shard(dim))}, {"x": spread(x * 0, mesh, Shard(1 - dim))}
+    sender = fp8comm.WeightSender(state, fmt=fmt)
+    receivers = fp8comm.WeightReceiver(device=device), fp8comm.WeightReceiver(theirs)
+    for largest in (1, 40):
+        x[-1, -1] = largest
+        state["x"] = spread(x, mesh, Shard(dim))
+        for message in everyones(sender.update()):
+            for receiver in receivers:
+                receiver.apply(message)
+        wanted, found = fp8comm.quantize(x, fmt), dict(receivers[0].changed())["x"]
+        assert torch.equal(fp8comm.serialize(found), fp8comm.serialize(wanted))
+        assert_same(whole(theirs), {"x": wanted.dequantize()})
+
+
+@pytest.mark.ranks(2, 3)
+def test_a_group_joins_pipeline_stages(device, rank, size):
+    states = [{f"stage{i}": normal(99, seed=i), "shared": normal(5000)} for i in range(size)]
+    own = {name: x.to(device) for name, x in states[rank].items()}
+    receiver, sender = fp8comm.WeightReceiver(), fp8comm.WeightSender(own, group=dist.group.WORLD)
+    for message in (messages := everyones(sender.update())):
+        receiver.apply(message)
+    assert sum(map(len, messages)) < 12_000
+    assert_same(dict(receiver.changed()), {name: x for each in states for name, x in each.items()})
+
+
+@pytest.mark.ranks(2, 3)
+def test_a_senders_mistake_is_an_error_on_all_ranks(mesh, device, rank):
+    state = {"x": spread(normal(60, 60, device=device), mesh, Shard(1))}
+    partial = {"x": DTensor.from_local(normal(3, device=device), mesh, [Partial()])}
+    for model, options, cause in (
+        (state, {"fmt": "mxfp8"}, r"ends inside a block of mxfp8 \(32\)"),
+        (state, {"fmt": "fp8_row"}, "ends inside a block of fp8_row"),
+        (state, {"max_bytes": 4096 * (rank != 1)}, "failed on rank 1: ValueError: max_bytes"),
+        (state, {"dtype": torch.half if rank else None}, "same shapes, dtypes and formats"),
+        (partial, {}, "no rank holds its values"),
+    ):
+        with pytest.raises(fp8comm.MismatchError, match=cause):
+            fp8comm.WeightSender(model, **options)
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("placement", [Shard(1), Replicate()], ids=repr)
+def test_what_one_rank_refuses_changes_no_rank(placement, mesh, device, rank):
+    state = {"x": normal(20, 60, device=device)}
+    theirs = {"x": spread(zeros_like(state)["x"], mesh, placement)}
+    sender, receiver = (
+        fp8comm.WeightSender(state, group=dist.group.WORLD),
+        fp8comm.WeightReceiver(theirs),
+    )
+    first = everyones(sender.update())
+    with pytest.raises(fp8comm.MismatchError, match="the same message together"):
+        receiver.apply(first[rank])
+    for message in first:
+        receiver.apply(message)
+    state["x"][3] *= 2
+    message, local = max(everyones(sender.update()), key=len), {"x": theirs["x"].to_local()}
+    before = copied(local)
+    with pytest.raises(ValueError, match=r"failed on rank 1: .* truncated"):
+        receiver.apply(message[:-4] if rank == 1 else message)
+    for each in (local, before) if rank == 1 else ():
+        each["x"][3, 0] += 1
+    with pytest.raises(ValueError, match="altered"):
+        receiver.apply(message)
+    assert_same(local, before)
