@@ -30,7 +30,7 @@ FP8COMM_LOOP int list_unequal(const uint8_t* source, const uint8_t* reference, i
                               uint8_t* cast, uint16_t* indices) {
   constexpr int kSourceWidth = kCast == Cast::kNone ? kWidth : 4, kAheadWords = 1024;
   constexpr DType kDType = kCast == Cast::kToFloat16 ? DType::kFloat16 : DType::kBFloat16;
-  uint16_t* next = indices;
+  int found = 0;
   for (int64_t first = 0; first < count; first += kStep) {
     prefetch(source + first * kSourceWidth, kStep * kSourceWidth, kAheadWords * kSourceWidth);
     prefetch(reference + first * kWidth, kStep * kWidth, kAheadWords * kWidth);
@@ -48,17 +48,19 @@ FP8COMM_LOOP int list_unequal(const uint8_t* source, const uint8_t* reference, i
       };
       bits |= unequal_bits<kWidth>(words, reference + at * kWidth) << lane;
     }
+    const int before = found;
+    found += __builtin_popcountll(bits);
+    if (indices == nullptr) continue;
     // A branch on each change would be mispredicted, so some are listed whether they exist or not.
-    uint16_t* const end = next + __builtin_popcountll(bits);
+    uint16_t* next = indices + before;
     do {
 #pragma GCC unroll 4
       for (int i = 0; i < kSpareIndices; ++i, bits &= bits - 1) {
         *next++ = first + __builtin_ctzll(bits | uint64_t{1} << 63);
       }
     } while (bits != 0);
-    next = end;
   }
-  return next - indices;
+  return found;
 }
 
 int find_unequal(const Comparison& words, uint8_t* cast, uint16_t* indices) {

@@ -19,14 +19,22 @@ class Finder {
     record_ = {static_cast<int>(span.length), static_cast<int>(span.width), 0, 0};
     replaced_ = 0;
     memset(marks_, 0, sizeof marks_);
-    bool is_whole = is_full;
+    bool is_whole = is_full, has_counted = is_full;
     for (int first = 0; first < span.length; first += kComparedWords) {
       const int count = std::min<int>(kComparedWords, span.length - first);
       uint8_t* const reference = span.reference + first * span.width;
-      const uint8_t* const source = span.source + first * span.source_width();
-      const uint8_t* const words = span.cast == Cast::kNone ? source : cast_;
-      const int found = compare({source, reference, nullptr, count, span.width, span.cast});
-      is_whole |= 2 * (record_.changes + found) > span.length;
+      const uint8_t* const words =
+          span.cast == Cast::kNone ? span.source + first * span.width : cast_;
+      const bool only_copies = is_whole && span.cast == Cast::kNone;
+      const int found = only_copies ? 0 : compare(span, first, is_whole ? nullptr : indices_);
+      if (!has_counted && 2 * found > count) {
+        // Counting the rest is far quicker than noting changes that a whole span does not need.
+        int total = record_.changes;
+        for (int at = (span.length - 1) & -kComparedWords; at >= first; at -= kComparedWords) {
+          total += compare(span, at, nullptr);  // Backwards, so that `cast_` ends as it was.
+        }
+        has_counted = true, is_whole = 2 * total > span.length;
+      }
       if (is_whole) {
         if (!is_full) {
           replaced_ += loops_.checksum_replaced(span.width, reference, words, first, count);
@@ -51,14 +59,16 @@ class Finder {
 
  private:
   // The loop takes whole steps, so the end of a span is filled up with zeros.
-  int compare(Comparison words) {
-    if (words.length % kStep == 0) return loops_.find_unequal(words, cast_, indices_);
+  int compare(Comparison words, int first, uint16_t* indices) {
+    words.source += first * words.source_width(), words.reference += first * words.width;
+    words.length = std::min<int>(kComparedWords, words.length - first);
+    if (words.length % kStep == 0) return loops_.find_unequal(words, cast_, indices);
     alignas(4) uint8_t source[4 * kComparedWords] = {}, reference[4 * kComparedWords] = {};
     memcpy(source, words.source, words.length * words.source_width());
     memcpy(reference, words.reference, words.length * words.width);
     words.source = source, words.reference = reference;
     words.length = (words.length + kStep - 1) & -kStep;
-    return loops_.find_unequal(words, cast_, indices_);
+    return loops_.find_unequal(words, cast_, indices);
   }
 
   FP8COMM_INLINE void note(int width, int found, int first, const uint8_t* words,

@@ -133,7 +133,7 @@ struct Loops {
   // Needs finite values.
   void (*encode_columns)(Element element, const Band& band);
 
-  // A multiple of kStep words. Lists those that differ, and returns how many do. With a cast, it
+  // A multiple of kStep words. Counts those that differ, and lists them if asked. With a cast, it
   // leaves all the cast words in `cast`.
   int (*find_unequal)(const Comparison& words, uint8_t* cast, uint16_t* indices);
   // Any count: of words of four bytes, and of the words in `before` that differ from `after`.

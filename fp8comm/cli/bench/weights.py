@@ -76,7 +76,7 @@ def _measure(
     """The trainer goes back and forth between two states."""
     trainer = [{name: x.to(dtype) for name, x in each.items()} for each in steps]
     state, turns = dict(trainer[0]), itertools.cycle([1, 0])
-    engine, spare = ({name: x.clone() for name, x in each.items()} for each in (steps[1], state))
+    engine, spare = ({name: x * 0 for name, x in each.items()} for each in (steps[0], state))
     sender, receiver = WeightSender(state), WeightReceiver(engine)
     waiting = list(sender.update())
 

@@ -15,6 +15,8 @@ from fp8comm.storage import QuantizedTensor, QuantizedTensorStorage
 Model = nn.Module | Mapping[str, Any]
 Held = torch.Tensor | QuantizedTensorStorage
 
+_DDP = nn.parallel.DistributedDataParallel
+
 
 class Local(NamedTuple):
     """A tensor, under all its names if it is tied."""
@@ -28,10 +30,7 @@ class Local(NamedTuple):
 
 def entries(model: Model) -> dict[str, Any]:
     """By the names that a checkpoint has. FSDP reshards its parameters for this."""
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        return entries(model.module)
-    if isinstance(getattr(model, "_orig_mod", None), nn.Module):
-        return entries(model._orig_mod)  # type: ignore[union-attr, arg-type]
+    model = _layers(model)[-1]
     if not isinstance(model, nn.Module | Mapping):
         raise TypeError(f"expected a module or a state dict, but got {type(model).__name__}")
     state = model.state_dict(keep_vars=True) if isinstance(model, nn.Module) else model
@@ -55,12 +54,20 @@ def read(model: Model) -> list[Local]:
     return list(found.values())
 
 
-def groups(model: Model) -> list[dist.ProcessGroup]:
+def groups(model: Model, with_replicas: bool = False) -> list[dist.ProcessGroup]:
     """Those that join this rank to the others that hold the model, in an order that all share."""
     dtensor = _dtensor_class()
     meshes = {each.device_mesh: 0 for each in entries(model).values() if isinstance(each, dtensor)}
     found = [group for mesh in meshes if mesh.get_coordinate() for group in mesh.get_all_groups()]
+    if with_replicas:
+        found += [each.process_group for each in _layers(model) if isinstance(each, _DDP)]
     return [group for group in dict.fromkeys(found) if group.size() > 1]
+
+
+def _layers(model: Any) -> list[Any]:
+    """The wrappers of DDP and torch.compile, and last the model in them."""
+    inner = model.module if isinstance(model, _DDP) else getattr(model, "_orig_mod", None)
+    return [model] if inner is None else [model, *_layers(inner)]
 
 
 def _dtensor_class() -> Any:

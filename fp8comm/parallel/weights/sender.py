@@ -13,12 +13,13 @@ from fp8comm import _streams, storage
 from fp8comm.formats import FormatLike
 from fp8comm.kernels import changes
 from fp8comm.parallel.selection import Overrides
-from fp8comm.parallel.weights import choosing, model, pieces
+from fp8comm.parallel.weights import choosing, pieces
+from fp8comm.parallel.weights import model as models
 from fp8comm.parallel.weights.boxes import Box
 from fp8comm.parallel.weights.description import Part
 from fp8comm.parallel.weights.link import Link
 from fp8comm.parallel.weights.message import MAX_MESSAGE_BYTES, Position
-from fp8comm.parallel.weights.model import Held, Model
+from fp8comm.parallel.weights.model import Held, Local, Model
 from fp8comm.parallel.weights.planes import Weight, planes_of
 from fp8comm.parallel.weights.ranks import Ranks
 
@@ -65,7 +66,10 @@ class WeightSender:
         max_bytes: int = 64 << 20,
         group: dist.ProcessGroup | None = None,
     ) -> None:
-        self._model, self._ranks = model, Ranks(_groups(model, group))
+        self._model, self._ranks = (
+            model,
+            Ranks(models.groups(model, with_replicas=True) if group is None else [group]),
+        )
         self._guard = _streams.StreamGuard()
         self.step, self._finished = 0, -1
 
@@ -92,6 +96,9 @@ class WeightSender:
             for parts in pieces.cut(wholes, max_bytes)
         ]
         self._sources = [[self._origins[part[:3]] for part in each.parts] for each in self._pieces]
+        # Only its few touched pages take memory, and faulting those in at each step would show.
+        size = max(piece.spans.scratch_bytes for piece in self._pieces)
+        self._host_scratch = torch.empty(size, dtype=torch.uint8, device=_CPU)
         self._position = Position(run, 0, index, len(offers), 0, len(self._pieces), False)
 
     @property
@@ -155,7 +162,7 @@ class WeightSender:
     def _describe(
         self, dtype: choosing.DTypes, fmt: FormatLike, overrides: Overrides | None
     ) -> None:
-        tensors = model.read(self._model)
+        tensors = models.read(self._model)
         self._layout, self._device = _layout(tensors), _device(tensors)
         self._weights = choosing.weights(tensors, dtype, fmt, overrides)
         self._parts = {
@@ -175,10 +182,10 @@ class WeightSender:
 
     def _begin(self, full: bool) -> tuple[Planes, bool]:
         """Count a step. Returns what gives a shard's planes, and whether the step is full."""
-        tensors: list[model.Local] = []
+        tensors: list[Local] = []
 
         def offer() -> tuple[bool, list[tuple[str, float]]]:
-            tensors.extend(model.read(self._model))
+            tensors.extend(models.read(self._model))
             if (layout := _layout(tensors)) != self._layout:
                 pairs = itertools.zip_longest(self._layout, layout)
                 before, after = next(pair for pair in pairs if pair[0] != pair[1])
@@ -200,7 +207,7 @@ class WeightSender:
 
         return planes, any(are_full)
 
-    def _shard_amaxes(self, tensors: list[model.Local]) -> list[tuple[str, float]]:
+    def _shard_amaxes(self, tensors: list[Local]) -> list[tuple[str, float]]:
         """Of the shards whose scales depend on their whole tensor."""
         names, amaxes = [], []
         for weight, local in zip(self._weights, tensors, strict=True):
@@ -216,8 +223,9 @@ class WeightSender:
         self._finished = -1
         copies = [each.reference for each in self._pieces if each.reference.device == self._device]
         self._guard.acquire(self._device, copies)
-        size = max(piece.spans.scratch_bytes for piece in self._pieces)
-        scratch = torch.empty(size, dtype=torch.uint8, device=self._device)
+        scratch = self._host_scratch
+        if self._device != _CPU:
+            scratch = torch.empty_like(scratch, device=self._device)
         planes: dict[Shard, list[torch.Tensor]] = {}
         for index, (piece, shards) in enumerate(zip(self._pieces, self._sources, strict=True)):
             if step != self.step:
@@ -240,20 +248,14 @@ class WeightSender:
             yield message
 
 
-def _groups(given: Model, group: dist.ProcessGroup | None) -> list[dist.ProcessGroup]:
-    if group is None and isinstance(given, torch.nn.parallel.DistributedDataParallel):
-        return [*model.groups(given), given.process_group]
-    return model.groups(given) if group is None else [group]
-
-
-def _layout(tensors: list[model.Local]) -> list[Any]:
+def _layout(tensors: list[Local]) -> list[Any]:
     return [
         (each.names, each.shape, each.dtype, *each.shards, getattr(each.value, "format", "plain"))
         for each in tensors
     ]
 
 
-def _device(tensors: list[model.Local]) -> torch.device:
+def _device(tensors: list[Local]) -> torch.device:
     devices = (held.device for each in tensors for held in each.shards.values())
     return next((each for each in devices if each != _CPU), _CPU)
 

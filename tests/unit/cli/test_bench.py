@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fp8comm.cli import main
-from fp8comm.cli.bench import collectives, memory, report
+from fp8comm.cli.bench import collectives, memory, report, timing
 
 
 def test_launches_do_not_depend_on_the_world_size(tmp_path, monkeypatch):
@@ -67,3 +67,13 @@ def test_bad_settings_exit_with_2_and_say_why(capsys, monkeypatch, arguments, me
     with pytest.raises(SystemExit) as stop:
         sys.exit(main(["bench", *arguments]))
     assert stop.value.code == 2 and message in capsys.readouterr().err
+
+
+def test_weights_are_timed_and_checked(tmp_path, monkeypatch, device):
+    monkeypatch.setattr(timing, "SAMPLE_SECONDS", 1e-9)
+    command = f"bench weights --device {device.type} --width 128 --layers 1 --seconds 0".split()
+    assert main([*command, "--shares", "0.02", "1", "--json", str(tmp_path / "out.json")]) == 0
+    few, _, whole, _ = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert 2 < few["bytes_per_change"] < 2.6 and 1 < whole["times_dense"] < 1.01
+    monkeypatch.setattr("fp8comm.parallel.WeightReceiver.apply", lambda self, message: None)
+    assert main(command) == 1

@@ -89,6 +89,14 @@ def test_each_sharding_reaches_another(how, theirs, device):
     follow(how, theirs, device)
 
 
+def test_ddp_is_found_inside_torch_compile(device):
+    sender = fp8comm.WeightSender(torch.compile(sharded(net(device), "ddp", device)))
+    receiver = fp8comm.WeightReceiver()
+    for message in everyones(sender.update()):
+        receiver.apply(message)
+    assert_same(dict(receiver.changed()), net(device).bfloat16().state_dict())
+
+
 @pytest.fixture(scope="module")
 def mesh(device):
     return init_device_mesh(device.type, (dist.get_world_size(),))
