@@ -1,5 +1,6 @@
 """What a style puts on a module. Dynamo traces this file, so it does little but pass tensors on."""
 
+from types import MethodType
 from typing import Any
 
 import torch
@@ -91,7 +92,8 @@ class InputHook:
         names, found = getattr(self._style, "projections", None), []
         for name in dict(module.named_children()) if names is None else names:
             child = module.get_submodule(name)
-            layer = getattr(child.forward, "__self__", None)
+            # When torch 2.11 compiles, `getattr` with a default finds no `__self__`.
+            layer = child.forward.__self__ if isinstance(child.forward, MethodType) else None
             if isinstance(layer, ParallelLinear) and layer.is_column:
                 # A projection that FSDP shards by itself has no whole weight until it is called.
                 if layer.input_layout.is_replicate() and not isinstance(child, FSDPModule):

@@ -12,10 +12,12 @@ PAIRS += [("fp8", "fp8"), ("fp8_row", "fp8"), ("fp8_block", "fp8_block"), ("fp8_
 
 
 def product(a, b):
-    """`a @ b.t()`, by torch's public function."""
-    is_mxfp4, (a, b) = a.format.name == "mxfp4", scaled.operands(a, b)
-    if is_mxfp4:  # There torch 2.13's check takes K for a number of bytes, unlike its kernel.
-        return torch._scaled_mm(a.codes, b.codes, *a.scales, *b.scales, out_dtype=torch.bfloat16)
+    """`a @ b.t()`, by torch's public function, and with swizzled scales by its older one too."""
+    fmt, (a, b) = a.format, scaled.operands(a, b)
+    if fmt.has_swizzled_scales:  # In torch 2.16 only this one checks scales on the meta device.
+        y = torch._scaled_mm(a.codes, b.codes, a.scales[0], b.scales[0], out_dtype=torch.bfloat16)
+    if fmt.name == "mxfp4":  # The public one's check takes K for a number of bytes.
+        return y
     return scaled_mm(
         a.codes, b.codes, a.scales, a.recipes, b.scales, b.recipes, a.swizzles, b.swizzles
     )
@@ -23,6 +25,9 @@ def product(a, b):
 
 @pytest.mark.parametrize(("first", "second"), PAIRS)
 def test_the_operands_of_all_three_matmuls_pass_torchs_checks(first, second):
+    if first == "mxfp4" and torch.__version__ < "2.12":
+        pytest.skip("in torch 2.11 both checks take K for a number of bytes")
+
     def both(fmt, *shape):
         return fp8comm.quantize(torch.empty(shape, device="meta"), fmt, columnwise=True)
 
