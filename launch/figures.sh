@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Measures the timed figures of docs/performance.md. Run it on an idle machine.
 #
-#   launch/figures.sh [part ...]    by default all parts: about 25 minutes on 2 cores
+#   launch/figures.sh [part ...]    by default all parts: about 27 minutes on 2 cores
 #
 # Each part's output and JSON go to build/figures. It then rewrites that page's tables and the plot,
 # docs/collectives.png. RESULTS= and DOCS= name other folders.
@@ -38,7 +38,7 @@ part_2x2_10gbit() {
 part_2x2_sockets() { FP8COMM_PEER_MEMORY=0 part_2x2_10gbit "$@"; }
 part_memory() { loopback -m fp8comm bench memory --device cpu --formats mxfp8 --seconds 0 "$@"; }
 part_fsdp() { launch/nodes.sh --rate 1gbit launch/fsdp_step.py --device cpu "$@"; }
-part_fsdp_256() { part_fsdp --tokens 256 --rounds 5 "$@"; }
+part_fsdp_16() { part_fsdp --tokens 16 --rounds 5 "$@"; }
 part_fsdp_loopback() { loopback launch/fsdp_step.py --device cpu "$@"; }
 part_fsdp_memory() { part_fsdp_loopback --reduce-dtype float32 --memory --rounds 1 "$@"; }
 part_hsdp() {
@@ -57,7 +57,7 @@ part_push() {
 part_plans() { python -m fp8comm bench plans "$@"; }
 
 parts=(kernels avx2 narrow torchao 1gbit 2x2 10gbit loopback memory overlap plans)
-parts+=(sockets 2x2_10gbit 2x2_sockets fsdp fsdp_256 fsdp_loopback fsdp_memory hsdp activations)
+parts+=(sockets 2x2_10gbit 2x2_sockets fsdp fsdp_16 fsdp_loopback fsdp_memory hsdp activations)
 parts+=(weights push)
 for part in "$@"; do
     declare -F "part_$part" >/dev/null || { echo "no part '$part' among ${parts[*]}" >&2 && exit 2; }

@@ -24,7 +24,7 @@ LINKS = {
 }
 FSDP_STEPS = (
     ("fsdp", "1 Gbit/s", 1),
-    ("fsdp_256", "1 Gbit/s", 256),
+    ("fsdp_16", "1 Gbit/s", 16),
     ("fsdp_loopback", "one host", 1),
 )
 FORMATS = ("mxfp8", "nvfp4", "int4_hadamard")
