@@ -188,7 +188,7 @@ def _last_lines(log: Path, count: int) -> list[str]:
 
 def _save(rows: Sequence[tuple[str, str, int, str]], logs: Path, results: Path) -> str:
     header = "stage", "result", "seconds", "note"
-    summary = "".join("{:16}{:12}{:>7}  {}".format(*row).rstrip() + "\n" for row in [header, *rows])
+    summary = "".join("{:20}{:12}{:>7}  {}".format(*row).rstrip() + "\n" for row in [header, *rows])
     for folder in (logs, results):
         (folder / SUMMARY).write_text(summary)
     shutil.make_archive(str(results / "logs"), "gztar", logs.parent, logs.name)

@@ -20,9 +20,10 @@ def _small_is_large(monkeypatch):
 
 @pytest.mark.ranks(4)
 @pytest.mark.unchecked
-def test_10000_mixed_calls_give_no_wrong_value(new_group, device, rank, monkeypatch):
+@pytest.mark.parametrize("calls", [1000, pytest.param(10_000, marks=pytest.mark.slow)])
+def test_mixed_calls_give_no_wrong_value(calls, new_group, device, rank, monkeypatch):
     mixed_calls.slow_down(monkeypatch, rank)
-    assert mixed_calls.count_wrong(new_group(), device, 10_000) == 0
+    assert mixed_calls.count_wrong(new_group(), device, calls) == 0
 
 
 @pytest.mark.ranks(2, 3, 4)
