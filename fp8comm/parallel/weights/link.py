@@ -26,7 +26,7 @@ class Link:
         ranks = {self._comm.group_rank(each, name) for each in given}
         if not given or len(ranks) < len(given) or self._comm.rank in ranks:
             raise ValueError(f"{name} must list other ranks, each once, but is {given}")
-        self.peers = sorted(given)
+        self.peers, self.health = sorted(given), self._comm.health
 
     def tell(self, peers: Sequence[int], note: Any, error: Exception | None = None) -> None:
         text = json.dumps([note, error and frames.refusal("", error).refusal]).encode()
@@ -48,17 +48,15 @@ class Link:
     def send(self, peers: Sequence[int], messages: Iterable[torch.Tensor]) -> None:
         """Each message travels while the next is made."""
         travelling: list[Handle[None]] = []
-        with self._comm.health:
-            for message in messages:
-                stored = self._as_storage(message)
-                for handle in travelling:
-                    handle.wait()
-                travelling = [
-                    collectives.send(stored, peer, group=self._group, async_op=True)
-                    for peer in peers
-                ]
+        for message in messages:
+            stored = self._as_storage(message)
             for handle in travelling:
                 handle.wait()
+            travelling = [
+                collectives.send(stored, peer, group=self._group, async_op=True) for peer in peers
+            ]
+        for handle in travelling:
+            handle.wait()
 
     def receive(self, counts: Mapping[int, int]) -> Iterator[torch.Tensor]:
         """Each message travels while the last is applied."""

@@ -77,18 +77,19 @@ class WeightReceiver:
             ValueError: As `apply`, and then on the senders too. The next pull brings everything.
         """
         link = Link(group, src, "src")
-        link.tell(link.peers, [self._progress.run, self.step])
-        coming, error = link.hear(link.peers, "push")
-        if error is None and (senders := coming[link.peers[0]][1]) != len(link.peers):
-            error = MismatchError(f"src must list all {senders} senders, but is {link.peers}")
-        read = functools.cache(self._read)
-        for message in link.receive({peer: pieces for peer, (pieces, _) in coming.items()}):
-            try:  # After an error the rest is still taken, since the senders are waiting.
-                if error is None:
-                    self._apply(message, read)
-            except Exception as refusal:
-                error = refusal
-        link.tell(list(coming), None, error)
+        with link.health:  # After Ctrl-C, a later call would take the rest of this step.
+            link.tell(link.peers, [self._progress.run, self.step])
+            coming, error = link.hear(link.peers, "push")
+            if error is None and (senders := coming[link.peers[0]][1]) != len(link.peers):
+                error = MismatchError(f"src must list all {senders} senders, but is {link.peers}")
+            read = functools.cache(self._read)
+            for message in link.receive({peer: pieces for peer, (pieces, _) in coming.items()}):
+                try:  # After an error the rest is still taken, since the senders are waiting.
+                    if error is None:
+                        self._apply(message, read)
+                except Exception as refusal:
+                    error = refusal
+            link.tell(list(coming), None, error)
         if error is not None:
             raise error
 

@@ -82,6 +82,8 @@ class WeightSender:
             if reference_device is not None and torch.device(reference_device) != _CPU:
                 raise ValueError(f"reference_device is None or 'cpu', but got {reference_device!r}")
             self._describe(dtype, fmt, weight_overrides)
+            # What does not fit a message must fail on all ranks, and not on its owner alone.
+            list(pieces.cut(itertools.chain(*self._parts.values()), max_bytes))
             return secrets.randbits(63), list(map(self._digests, self._parts))
 
         offers = self._ranks.share("WeightSender", offer)
@@ -143,21 +145,27 @@ class WeightSender:
             MismatchError: If a receiver refused a message. Its next push is full.
         """
         link = Link(group, dst, "dst")
+        with link.health:  # After Ctrl-C, the receivers would take a later call's bytes.
+            error = self._serve(link, full)
+        if error is not None:
+            raise error
+
+    def _serve(self, link: Link, full: bool) -> Exception | None:
+        """Returns an error that both sides know of, and that leaves the group usable."""
         held, _ = link.hear(link.peers, "pull")
         last = [self._position.run, self.step]
         try:
             planes, full = self._begin(full)
         except Exception as error:
             link.tell(link.peers, None, error)
-            raise
+            return error
         link.tell(link.peers, [self._position.pieces, self._position.senders])
         following = [peer for peer in link.peers if held[peer] == last and not full]
         behind = [peer for peer in link.peers if peer not in following]
         for peers, is_full in ((following, False), (behind, True)):
             if peers:
                 link.send(peers, self._messages(planes, self.step, is_full))
-        if refusal := link.hear(link.peers, "pull")[1]:
-            raise refusal
+        return link.hear(link.peers, "pull")[1]
 
     def _describe(
         self, dtype: choosing.DTypes, fmt: FormatLike, overrides: Overrides | None

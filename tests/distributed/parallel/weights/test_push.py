@@ -90,3 +90,21 @@ def test_bad_ranks_are_refused_before_anything_is_sent(state, rank, size):
         with pytest.raises(ValueError, match="dst must"):
             fp8comm.WeightSender(state).push(ranks)
     dist.barrier()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.unchecked
+def test_an_interrupted_pull_breaks_the_group_and_frees_the_sender(rank, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    group, receiver = dist.new_group(backend="gloo"), fp8comm.WeightReceiver()
+    monkeypatch.setattr(receiver, "_apply", interrupt)
+    if rank:
+        with pytest.raises(KeyboardInterrupt):
+            receiver.pull(0, group=group)
+        with pytest.raises(RuntimeError, match="abandoned"):
+            receiver.pull(0, group=group)
+    else:
+        with pytest.raises(RuntimeError):
+            fp8comm.WeightSender({"w": normal(9)}).push(1, group=group)
