@@ -8,18 +8,21 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from fp8comm import _streams
 from fp8comm import storage as storages
 from fp8comm._torch_private import is_shape_only
 from fp8comm.formats import TABLE, Format, as_matrix, ceil_div, get_format
 from fp8comm.storage import MAX_DIMS, QuantizedTensor, QuantizedTensorStorage
 
 _MAGIC = b"FP8C"
-_VERSION = 2
-# Which copies a message holds. Version 1 is the first of these alone, and is written for it.
+_VERSION = 3
+# Which copies a message holds. Version 1 has only the first of these.
 _COPIES = (("rows",), ("rows", "columns"), ("columns",))
 _FIELDS = struct.Struct("<4sHBBBBH")  # magic, version, format, options, dtype, ndim, copies
 _SHAPE_OFFSET = _FIELDS.size + 4  # after the checksum
 _ALIGNMENT = 16
+_CHECKSUM = struct.Struct("<I")  # Ends a message, from version 3 on.
+_DOWNLOAD_BYTES = 64 << 20  # Bounds the host memory that the checksum of a GPU's message takes.
 
 _FORMATS = {listing.code: listing.format for listing in TABLE.values()}
 # Stored messages hold positions in these two tuples: append, and never reorder.
@@ -37,6 +40,14 @@ class _Section(NamedTuple):
     stop: int
     dtype: torch.dtype
     shape: tuple[int, ...]
+
+
+class _Header(NamedTuple):
+    version: int
+    format: Format
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    copies: int
 
 
 _Sections = dict[tuple[str, str], _Section]
@@ -58,7 +69,8 @@ def serialize(quantized: QuantizedTensorStorage | QuantizedTensor) -> torch.Tens
     held = {"rows": storage._rowwise(), "columns": storage.columnwise}
     copies = _COPIES.index(tuple(side for side in held if held[side]))
     sections = _sections(fmt, shape, dtype, copies)
-    message = torch.empty(_size(sections), dtype=torch.uint8, device=storage.device)
+    size = _size(sections) + _CHECKSUM.size
+    message = torch.empty(size, dtype=torch.uint8, device=storage.device)
     header = _to_tensor(_header(fmt, shape, dtype, copies))
     end = len(header)
     message[:end] = header
@@ -66,6 +78,7 @@ def serialize(quantized: QuantizedTensorStorage | QuantizedTensor) -> torch.Tens
         message[end : section.start] = 0
         _view(message, section).copy_(getattr(held[side], name))
         end = section.stop
+    message[end:] = _to_tensor(_checksum(message[:end]))
     return message
 
 
@@ -76,13 +89,14 @@ def deserialize(message: torch.Tensor | bytes | bytearray | memoryview) -> Quant
         message: A uint8 tensor, whose memory the result may share; or bytes, which are copied.
 
     Raises:
-        ValueError: If the message is truncated, inconsistent or of a newer version.
+        ValueError: If the message is truncated, damaged, inconsistent or of a newer version.
     """
     message = as_message(message)
     head = message[: _SHAPE_OFFSET + 8 * MAX_DIMS].cpu().numpy().tobytes()
-    fmt, shape, dtype, copies = _parse_header(head)
+    version, fmt, shape, dtype, copies = _parse_header(head)
     sections = _sections(fmt, shape, dtype, copies)
-    size = _size(sections)
+    end, has_checksum = _size(sections), version >= 3
+    size = end + _CHECKSUM.size * has_checksum
     if len(message) != size:
         problem = "is truncated" if len(message) < size else "has bytes after its end"
         raise ValueError(
@@ -90,6 +104,11 @@ def deserialize(message: torch.Tensor | bytes | bytearray | memoryview) -> Quant
             f"but there are {len(message)}"
         )
     message = aligned(message)
+    if has_checksum and _checksum(message[:end]) != _streams.download(message[end:]):
+        raise ValueError(
+            f"the message is damaged: the checksum of its {size} bytes, {fmt} of shape {shape}, "
+            "does not match; use another copy of it"
+        )
     parts = {key: _view(message, section) for key, section in sections.items()}
     held = {
         side: storages.build_storage(
@@ -122,17 +141,24 @@ def aligned(message: torch.Tensor) -> torch.Tensor:
     return message
 
 
+def _checksum(contents: torch.Tensor) -> bytes:
+    crc = 0
+    for chunk in contents.split(_DOWNLOAD_BYTES):
+        crc = zlib.crc32(chunk.cpu().numpy().data, crc)
+    return _CHECKSUM.pack(crc)
+
+
 def _header(fmt: Format, shape: tuple[int, ...], dtype: torch.dtype, copies: int) -> bytes:
     options = sum(
         (getattr(fmt, option) == value) << bit for bit, (option, value) in enumerate(_OPTION_BITS)
     )
     codes = TABLE[fmt.name].code, options, _DTYPES.index(dtype)
-    fields = _FIELDS.pack(_MAGIC, _VERSION if copies else 1, *codes, len(shape), copies)
+    fields = _FIELDS.pack(_MAGIC, _VERSION, *codes, len(shape), copies)
     sizes = struct.pack(f"<{len(shape)}Q", *shape)
     return fields + struct.pack("<I", zlib.crc32(fields + sizes)) + sizes
 
 
-def _parse_header(head: bytes) -> tuple[Format, tuple[int, ...], torch.dtype, int]:
+def _parse_header(head: bytes) -> _Header:
     if not _MAGIC.startswith(head[:4]):
         raise ValueError(f"not an fp8comm message: it starts with {head[:4]!r}, not {_MAGIC!r}")
     _check_length(head, _SHAPE_OFFSET)
@@ -164,7 +190,8 @@ def _parse_header(head: bytes) -> tuple[Format, tuple[int, ...], torch.dtype, in
                 "a newer fp8comm may have written it"
             )
     shape = struct.unpack_from(f"<{ndim}Q", head, _SHAPE_OFFSET)
-    return _parse_format(_FORMATS[format_code], options), shape, _DTYPES[dtype_code], copies
+    fmt = _parse_format(_FORMATS[format_code], options)
+    return _Header(version, fmt, shape, _DTYPES[dtype_code], copies)
 
 
 def _parse_format(default: Format, bits: int) -> Format:
@@ -198,7 +225,7 @@ def _sections(fmt: Format, shape: tuple[int, ...], dtype: torch.dtype, copies: i
 
 
 def _size(sections: _Sections) -> int:
-    return max(each.stop for each in sections.values())
+    return max(section.stop for section in sections.values())
 
 
 def _view(message: torch.Tensor, section: _Section) -> torch.Tensor:

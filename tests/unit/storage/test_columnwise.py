@@ -147,7 +147,6 @@ def test_merging_equals_quantizing_the_whole(fmt, dim, only_columns, device):
     assert_same_storage(merge(shards, dim).columnwise, quantize(x.flatten(0, 1).t(), fmt))
 
 
-def test_what_lacks_a_columnwise_copy_is_written_as_version_1(x):
+def test_what_lacks_a_columnwise_copy_is_pickled_as_version_1(x):
     one, both = quantize(x, "mxfp8"), quantize(x, "mxfp8", columnwise=True)
-    assert [int(fp8comm.serialize(each)[4]) for each in (one, both)] == [1, 2]
     assert [each.__reduce__()[1][0] for each in (one, both)] == [1, 2]

@@ -25,14 +25,18 @@ def header(shape=(2, 32), *, version=1, fmt=6, options=0, dtype=2, reserved=0):
     return fields + checksum + sizes + bytes(-len(sizes) % 16)
 
 
+def sealed(contents):
+    return contents + zlib.crc32(contents).to_bytes(4, "little")
+
+
 def as_bytes(q):
     return serialize(q).numpy().tobytes()
 
 
 def test_the_bytes_are_those_of_the_specification():
     x = torch.tensor([6, -3, 0.5], dtype=torch.float16)
-    assert as_bytes(quantize(x, get_format("nvfp4", nonfinite="zero"))) == (
-        header((3,), fmt=8, options=0b1000, dtype=1)
+    assert as_bytes(quantize(x, get_format("nvfp4", nonfinite="zero"))) == sealed(
+        header((3,), version=3, fmt=8, options=0b1000, dtype=1)
         + struct.pack("<f", 6).ljust(16, b"\0")
         + b"\x7e".ljust(16, b"\0")
         + b"\xd7\x01"
@@ -74,13 +78,32 @@ def test_every_truncation_is_named(fmt):
             deserialize(message[:length])
 
 
-def test_every_flipped_header_bit_is_caught():
-    message = as_bytes(quantize(values(2, 32), "mxfp8"))
-    for bit in range(32 * 8):
+@pytest.mark.parametrize(("fmt", "columnwise"), [("exact", False), ("nvfp4", True)])
+def test_every_flipped_bit_is_caught(fmt, columnwise):
+    message = as_bytes(quantize(values(2, 17), fmt, columnwise=columnwise))
+    for bit in range(len(message) * 8):
         damaged = bytearray(message)
         damaged[bit // 8] ^= 1 << bit % 8
         with pytest.raises(ValueError, match="message"):
             deserialize(damaged)
+
+
+def test_the_checksum_covers_a_message_that_is_read_in_chunks(device, monkeypatch):
+    monkeypatch.setattr("fp8comm.serialization._DOWNLOAD_BYTES", 50)
+    message = serialize(quantize(values(3, 40, device=device), "mxfp8"))
+    raw = message.cpu().numpy().tobytes()
+    assert raw == sealed(raw[:-4])
+    message[-5] ^= 1
+    with pytest.raises(ValueError, match="damaged: the checksum of its 172 bytes"):
+        deserialize(message)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_older_message_opens_and_is_written_again_with_a_checksum(version):
+    q = quantize(values(2, 32, dtype=torch.bfloat16), "mxfp8")
+    older = header(version=version) + as_bytes(q)[32:-4]
+    assert_same_storage(deserialize(older), q)
+    assert as_bytes(deserialize(older)) == as_bytes(q)
 
 
 BODY = bytes(16 + 64)
@@ -89,7 +112,8 @@ BODY = bytes(16 + 64)
 @pytest.mark.parametrize(
     ("message", "problem"),
     [
-        (header(version=3) + BODY, "version 3.*upgrade fp8comm"),
+        (header(version=4) + BODY, "version 4.*upgrade fp8comm"),
+        (header(version=3) + BODY, "truncated.*takes 116 bytes, but there are 112"),
         (header(version=0) + BODY, "version field has the unknown value 0"),
         (header(fmt=200) + BODY, "format field has the unknown value 200"),
         (header(dtype=3) + BODY, "dtype field"),
@@ -126,7 +150,7 @@ def opens_or_refuses(message):
         q = deserialize(message)
     except ValueError:
         return
-    assert len(serialize(q)) == len(message)
+    assert len(serialize(q)) == len(message) + 4 * (message[4] < 3)
     assert q.dequantize().shape == q.shape
 
 
@@ -160,5 +184,5 @@ def test_fuzzed_splices(fmt, start, removed, inserted):
 @given(st.sampled_from(FORMATS), st.binary(min_size=1, max_size=64))
 def test_any_body_decodes_to_something(fmt, pattern):
     message = as_bytes(quantize(values(2, 33), fmt))
-    q = deserialize((message[:32] + pattern * len(message))[: len(message)])
+    q = deserialize(sealed((message[:32] + pattern * len(message))[: len(message) - 4]))
     assert q.dequantize().shape == (2, 33)
