@@ -71,9 +71,11 @@ void bind_enums(py::module_& module) {
       .value("int4", Element::kInt4)
       .value("int6", Element::kInt6)
       .value("int8", Element::kInt8)
+      .value("cubic", Element::kCubic)
       .value("exact", Element::kExact);
   py::enum_<Rule>(module, "Rule")
       .value("float", Rule::kFloat)
+      .value("bf16", Rule::kBf16)
       .value("mx", Rule::kMx)
       .value("nv", Rule::kNv)
       .value("hadamard", Rule::kHadamard)

@@ -43,6 +43,7 @@ from fp8comm.runtime import (
 )
 from fp8comm.serialization import deserialize, serialize
 from fp8comm.storage import (
+    CubicTensorStorage,
     DelayedScaling,
     ExactTensorStorage,
     Float8BlockwiseQTensorStorage,
@@ -78,6 +79,7 @@ __all__ = [
     "AllReducePlan",
     "ColwiseParallel",
     "Counters",
+    "CubicTensorStorage",
     "DelayedScaling",
     "ErrorFeedback",
     "ExactTensorStorage",

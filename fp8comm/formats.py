@@ -14,10 +14,10 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 WHOLE = 0
 """As a block's extent: all the rows, or all the columns."""
 
-ELEMENT_MAX = {"e4m3": 448.0, "e5m2": 57344.0, "e2m1": 6.0, "int8": 127.0}
+ELEMENT_MAX = {"e4m3": 448.0, "e5m2": 57344.0, "e2m1": 6.0, "int8": 127.0, "cubic": (127 / 64) ** 3}
 
 _NARROW_BITS = {"int2": 2, "e2m1": 4, "int4": 4, "int6": 6}
-_SCALE_DTYPES = {"float": torch.float32, "hadamard": torch.bfloat16}
+_SCALE_DTYPES = {"float": torch.float32, "bf16": torch.bfloat16, "hadamard": torch.bfloat16}
 
 # The pairs that every backend implements. csrc/codec/supported.h has the same list.
 RULES_OF_ELEMENT = {
@@ -27,6 +27,7 @@ RULES_OF_ELEMENT = {
     "int4": ("hadamard",),
     "int6": ("hadamard",),
     "int8": ("float", "hadamard"),
+    "cubic": ("bf16",),
     "e2m1": ("mx", "nv"),
     "exact": ("none",),
 }
@@ -39,10 +40,12 @@ class Format:
 
     Attributes:
         name: The name in the format table, such as "mxfp8".
-        element: The type of one value: "e4m3", "e5m2", "e2m1", "int2" to "int8" or "exact".
+        element: The type of one value: "e4m3", "e5m2", "e2m1", "int2" to "int8", "cubic" or
+            "exact".
         block_rows: How many rows share a scale; 0 is all of them.
         block_cols: How many columns share a scale; 0 is all of them.
-        rule: How a block's scale is chosen and stored: "float", "mx", "nv", "hadamard" or "none".
+        rule: How a block's scale is chosen and stored: "float", "bf16", "mx", "nv", "hadamard" or
+            "none".
         pow2: Whether float32 scales are rounded to powers of two.
         scale_rounding: How MX scales are rounded: "up" or "floor".
         nonfinite: What becomes of NaN and Inf: "propagate" or "zero".
@@ -110,7 +113,7 @@ class Format:
     @property
     def survives_requantization(self) -> bool:
         """Whether quantizing decoded values again, in the same blocks, leaves them unchanged."""
-        return self.rule == "mx" or self.pow2
+        return self.rule in ("mx", "bf16") or self.pow2
 
     @property
     def scale_dtype(self) -> torch.dtype:
@@ -191,6 +194,7 @@ _ROWS = (
     (11, Format("int4_hadamard", "int4", 1, 64, "hadamard"), "HadamardTensorStorage"),
     (12, Format("int6_hadamard", "int6", 1, 64, "hadamard"), "HadamardTensorStorage"),
     (13, Format("int8_hadamard", "int8", 1, 64, "hadamard"), "HadamardTensorStorage"),
+    (14, Format("int8_cubic", "cubic", 1, 64, "bf16"), "CubicTensorStorage"),
     (0, Format("exact", "exact", 1, 1, "none"), "ExactTensorStorage"),
 )
 TABLE = {row[1].name: Listing(*row) for row in _ROWS}
@@ -232,7 +236,7 @@ def check_is_implemented(fmt: Format) -> None:
     fits = fmt.is_exact or (has_sides and rows * cols <= 2048)  # What one GPU warp holds.
     if fmt.rule == "float" and fmt.is_fp8:
         fits = has_sides or block in ((1, WHOLE), (WHOLE, WHOLE))
-    if fmt.is_rotated:
+    if fmt.is_rotated or fmt.element == "cubic":
         fits = block == (1, 64)
     if not fits or fmt.rule not in RULES_OF_ELEMENT.get(fmt.element, ()):
         raise ValueError(

@@ -10,8 +10,8 @@ namespace fp8comm {
 
 enum class Kernel { kAmax, kPack, kUnpack, kReduce };
 enum class DType { kFloat32, kFloat16, kBFloat16, kBytes };
-enum class Element { kE4M3, kE5M2, kE2M1, kInt8, kExact, kInt2, kInt4, kInt6 };
-enum class Rule { kFloat, kMx, kNv, kNone, kHadamard };
+enum class Element { kE4M3, kE5M2, kE2M1, kInt8, kExact, kInt2, kInt4, kInt6, kCubic };
+enum class Rule { kFloat, kMx, kNv, kNone, kHadamard, kBf16 };
 
 constexpr int kWhole = 0;     // As a block's extent: all rows, or all columns.
 constexpr int64_t kOwn = -1;  // As a peer's packed offset: read from the plain tensor.

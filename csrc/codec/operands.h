@@ -2,6 +2,7 @@
 #pragma once
 
 #include "codec/rotated.h"
+#include "codec/scales.h"
 
 namespace fp8comm {
 
@@ -18,9 +19,7 @@ struct ColumnPack {
   FP8COMM_INLINE int64_t block() const {
     return codec.block_cols == kWhole ? rows : codec.block_cols;
   }
-  FP8COMM_INLINE int scale_size() const {
-    return codec.rule == Rule::kFloat ? 4 : codec.rule == Rule::kHadamard ? 2 : 1;
-  }
+  FP8COMM_INLINE int scale_size() const { return scale_bytes(codec.rule); }
   // Of the first `count` values of a column.
   FP8COMM_INLINE int64_t code_bytes(int64_t count) const {
     if (codec.rule == Rule::kHadamard) count = (count + kRotatedBlock - 1) & -kRotatedBlock;

@@ -1,18 +1,24 @@
 // The scale rules of fp8comm/kernels/arithmetic.py. Each `amax` is a largest finite magnitude.
 #pragma once
 
+#include "codec/cubic.h"
 #include "codec/elements.h"
 
 namespace fp8comm {
 
 struct Scale {
-  uint32_t stored;  // A float32's bits under the float rule, else one byte.
+  uint32_t stored;  // In its low `scale_bytes`.
   float enc;
   float dec;
 };
 
+FP8COMM_INLINE constexpr int scale_bytes(Rule rule) {
+  return rule == Rule::kFloat ? 4 : rule == Rule::kBf16 || rule == Rule::kHadamard ? 2 : 1;
+}
+
 // What is stored for a block with a NaN or Inf that its element type cannot express.
 FP8COMM_INLINE constexpr uint32_t nan_scale(Rule rule) {
+  if (rule == Rule::kBf16) return kNanBits >> 16;
   return rule == Rule::kFloat ? kNanBits : rule == Rule::kMx ? 0xFF : kFp8Nan;
 }
 
@@ -28,6 +34,19 @@ FP8COMM_INLINE Scale float_scale(Element element, float amax, bool pow2) {
 }
 
 FP8COMM_INLINE Scale static_scale(float dec) { return {to_bits(dec), 1.0f / dec, dec}; }
+
+FP8COMM_INLINE float bf16_dec(uint32_t stored) {
+  return from_bits(stored << 16) * (1.0f / kTopLevel);
+}
+
+// Between these limits, both factors are normal.
+FP8COMM_INLINE Scale bf16_scale(float amax) {
+  const float within =
+      amax < 0x1p-120f ? 0x1p-120f : at_most(amax, largest_finite(DType::kBFloat16));
+  const uint32_t rounded_up = (to_bits(within) + 0xFFFF) >> 16;
+  const uint32_t stored = amax == 0.0f ? 0 : rounded_up;
+  return {stored, 1.0f / bf16_dec(rounded_up), bf16_dec(stored)};
+}
 
 // 2^(stored - 127), of which only the smallest is subnormal.
 FP8COMM_INLINE float mx_dec(uint32_t stored) {

@@ -29,6 +29,8 @@ inline bool is_implemented(const Codec& codec) {
     case Element::kInt4:
     case Element::kInt6:
       return rotated;
+    case Element::kCubic:
+      return codec.rule == Rule::kBf16 && rows == 1 && cols == 64;
     case Element::kE2M1:
       return (codec.rule == Rule::kMx || codec.rule == Rule::kNv) && blocks;
     case Element::kExact:

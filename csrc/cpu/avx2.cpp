@@ -120,6 +120,10 @@ Ints add_halves(Ints lanes, int weight) {
   return Ints(_mm256_madd_epi16(__m256i(lanes), __m256i(splat(1 << 16 | weight))));
 }
 
+Ints thirds_of_high_halves(Ints lanes) {
+  return Ints(_mm256_mulhi_epu16(__m256i(lanes), __m256i(splat(0x5556 << 16))));
+}
+
 Ints multiply_pairs(SignedShorts a, SignedShorts b) {
   return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 }

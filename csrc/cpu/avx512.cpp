@@ -102,6 +102,10 @@ Ints add_halves(Ints lanes, int weight) {
   return Ints(_mm512_madd_epi16(__m512i(lanes), __m512i(splat(1 << 16 | weight))));
 }
 
+Ints thirds_of_high_halves(Ints lanes) {
+  return Ints(_mm512_mulhi_epu16(__m512i(lanes), __m512i(splat(0x5556 << 16))));
+}
+
 Ints multiply_pairs(SignedShorts a, SignedShorts b) {
   return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 }

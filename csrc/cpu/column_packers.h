@@ -97,8 +97,10 @@ class BandPacker {
       uint8_t* const to = scales + col * scales_pitch;
       __builtin_prefetch(to + 16 * scales_pitch);
       for (int64_t i = 0; i < blocks; ++i) {
-        size == 1 ? void(to[i] = stored[i * cols + col])
-                  : void(memcpy(to + 4 * i, stored + 4 * (i * cols + col), 4));
+        // Copies of a constant size need no call.
+        if (size == 1) to[i] = stored[i * cols + col];
+        if (size == 2) memcpy(to + 2 * i, stored + 2 * (i * cols + col), 2);
+        if (size == 4) memcpy(to + 4 * i, stored + 4 * (i * cols + col), 4);
       }
     }
     const Tiling bands(tile, kBandRows, cols);

@@ -1,7 +1,7 @@
 // Vectors of floats to and from the plain tensor's types and the element types.
 #pragma once
 
-#include "cpu/vectors.h"
+#include "cpu/cubes.h"
 
 namespace fp8comm::cpu {
 namespace {
@@ -73,6 +73,8 @@ FP8COMM_INLINE SignedShorts round_to_codes(Pair sizes) {
   };
   if constexpr (kElement == Element::kInt8) {
     return saturate(steps(sizes.first, 0x1p23f), steps(sizes.second, 0x1p23f));
+  } else if constexpr (kElement == Element::kCubic) {
+    return saturate(nearest_cubes(sizes.first), nearest_cubes(sizes.second));
   } else if constexpr (kElement == Element::kE2M1) {
     // The sum's last place doubles at 2, as e2m1's does. But it fails to at 4, so what rounds to 6
     // is marked as -1.
@@ -105,7 +107,7 @@ struct Rounded {
 template <Element kElement>
 FP8COMM_INLINE Bytes finish_codes(Rounded rounded) {
   const Bytes sizes = saturate(rounded.front, rounded.back), signs = rounded.signs;
-  if constexpr (kElement == Element::kInt8) {
+  if constexpr (kElement == Element::kInt8 || kElement == Element::kCubic) {
     return SignedBytes(signs) < 0 ? -sizes : sizes;
   } else if constexpr (kElement == Element::kE2M1) {
     const Bytes codes = Bytes(min(SignedBytes(sizes), SignedBytes{} + 6)) & 7;
@@ -123,13 +125,18 @@ FP8COMM_INLINE void store_codes(uint8_t* to, Bytes codes) {
 
 // What `load_codes` counts in.
 template <Element kElement>
-constexpr float kCodeUnit = kElement == Element::kE4M3 ? 256.0f : 1.0f;
+constexpr float kCodeUnit = kElement == Element::kE4M3    ? 256.0f
+                            : kElement == Element::kCubic ? cube(kRootStep)
+                                                          : 1.0f;
 
 template <Element kElement>
 FP8COMM_INLINE Pair load_codes(const uint8_t* from) {
   if constexpr (kElement == Element::kInt8) {
     return {__builtin_convertvector(load_signed_bytes(from), Floats),
             __builtin_convertvector(load_signed_bytes(from + kLanes), Floats)};
+  } else if constexpr (kElement == Element::kCubic) {
+    const Pair roots = load_codes<Element::kInt8>(from);
+    return {cube(roots.first), cube(roots.second)};
   } else if constexpr (kElement == Element::kE2M1) {
     return {load_e2m1(from), load_e2m1(from + kLanes / 2)};
   } else if constexpr (kElement == Element::kE5M2) {

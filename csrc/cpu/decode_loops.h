@@ -13,6 +13,8 @@ void read_scales(const ScaleRule& rule, const uint8_t* __restrict stored, int co
                  float* __restrict dec) {
   if (rule.codec.rule == Rule::kFloat) {
     for (int i = 0; i < count; ++i) dec[i] = plain_nan(load<float>(stored + 4 * i));
+  } else if (rule.codec.rule == Rule::kBf16) {
+    for (int i = 0; i < count; ++i) dec[i] = plain_nan(bf16_dec(load<uint16_t>(stored + 2 * i)));
   } else if (rule.codec.rule == Rule::kMx) {
     for (int i = 0; i < count; ++i) dec[i] = mx_dec(stored[i]);
   } else {
@@ -47,7 +49,7 @@ class Decoder {
       if (kUnit != 1.0f) per_unit_[i] = dec.factors[i] * kUnit;
       const int32_t size = magnitude_bits(dec.factors[i]);
       largest = max(largest, size);
-      smallest = min(smallest, size);
+      smallest = min(smallest, size == 0 ? INT32_MAX : size);
       any_bits |= size;
     }
     codes_ = codes;
@@ -55,9 +57,11 @@ class Decoder {
     limit_ = limit;
     // Nearly always, no code can reach the limit. But a damaged e5m2 code may be Inf.
     const bool is_within = kElement != Element::kE5M2 && from_bits(largest) <= limit / kCodeBound;
-    // No code has more digits than a bfloat16, and a power of two adds none unless it underflows.
-    const bool is_exact = (any_bits & kMantissaBits) == 0 && from_bits(smallest) >= 0x1p-100f;
-    range_ = !is_within ? Range::kAny : is_exact ? Range::kBFloat16 : Range::kWithinLimit;
+    const bool may_underflow = from_bits(smallest) < 0x1p-100f;
+    // Only a cube has more digits than a bfloat16, and a power of two adds none.
+    const bool is_exact = !kIsCubic && (any_bits & kMantissaBits) == 0 && !may_underflow;
+    range_ = is_exact ? Range::kBFloat16 : Range::kWithinLimit;
+    if (!is_within || (kUnit < 1.0f && may_underflow)) range_ = Range::kAny;
   }
 
   Range range() const { return range_; }
@@ -81,7 +85,8 @@ class Decoder {
 
  private:
   static constexpr float kUnit = kCodeUnit<kElement>;
-  static constexpr float kCodeBound = 2 << grid_of(kElement).max_exponent;
+  static constexpr bool kIsCubic = kElement == Element::kCubic;
+  static constexpr float kCodeBound = kIsCubic ? 8 : 2 << grid_of(kElement).max_exponent;
 
   float per_unit_[kMaxGranules + kLanes];
   const uint8_t* codes_;
@@ -114,7 +119,7 @@ FP8COMM_LOOP void decode_values(const uint8_t* codes, int count, Factors dec,
         count, 4 * kLanes, [&](int64_t i) { return decoder(i, range, kFine); },
         [&](int64_t i, Quad values) { store_quad<kDType>(out, i, values, range); });
   };
-  if constexpr (kDType == DType::kBFloat16) {
+  if constexpr (kDType == DType::kBFloat16 && kElement != Element::kCubic) {
     if (decoder.range() == Range::kBFloat16) return decode_in(Constant<Range::kBFloat16>{});
   }
   with_constant<Range::kAny, Range::kWithinLimit>(decoder.range(), decode_in);

@@ -130,6 +130,8 @@ void choose_scales(const ScaleRule& rule, const uint32_t* amax, int count, uint8
   if (codec.rule == Rule::kFloat) {
     choose_each<uint32_t>(amax, count, stored, enc,
                           [=](float a) { return float_scale(codec.element, a, codec.pow2); });
+  } else if (codec.rule == Rule::kBf16) {
+    choose_each<uint16_t>(amax, count, stored, enc, [](float a) { return bf16_scale(a); });
   } else if (codec.rule == Rule::kMx) {
     choose_each<uint8_t>(amax, count, stored, enc,
                          [=](float a) { return mx_scale(codec.element, a, codec.floor_scale); });
@@ -153,18 +155,26 @@ void roll_dice(uint64_t key, uint64_t index, int count, float* dice) {
   for (; i < count; ++i) dice[i] = uniform(key, index + i);
 }
 
+FP8COMM_INLINE Floats snap_to_grid(Grid grid, Floats sizes, Floats dice) {
+  const Ints exponent =
+      max(Ints(sizes) & int32_t{kInfBits}, splat((grid.min_exponent + 127) << 23));
+  const Ints step = exponent - (grid.mantissa << 23);
+  const Floats steps = sizes * Floats((254 << 23) - step);
+  const Floats below = __builtin_convertvector(__builtin_convertvector(steps, Ints), Floats);
+  return (steps - below > dice ? below + 1.0f : below) * Floats(step);
+}
+
 void snap(Element code_type, const float* __restrict in, int count, Factors enc,
           float* __restrict dice) {
+  const bool is_cubic = code_type == Element::kCubic;
+  const Grid grid = grid_of(code_type);
+  const Ints limit = Ints(splat(is_cubic ? kTopLevel : grid.max));
   for (int64_t i = 0; i < count; i += kLanes) {
     const Floats scaled = load<Floats>(in + i) * factors_at(enc, i, 0, enc.are_fine());
-    const Grid grid = grid_of(code_type);
-    const Ints sizes = min(magnitudes(scaled), Ints(splat(grid.max)));
-    const Ints exponent = max(sizes & int32_t{kInfBits}, splat((grid.min_exponent + 127) << 23));
-    const Ints step = exponent - (grid.mantissa << 23);
-    const Floats steps = Floats(sizes) * Floats((254 << 23) - step);
-    const Floats below = __builtin_convertvector(__builtin_convertvector(steps, Ints), Floats);
-    const Floats chosen = steps - below > load<Floats>(dice + i) ? below + 1.0f : below;
-    store(dice + i, Ints(chosen * Floats(step)) | (Ints(scaled) & INT32_MIN));
+    const Floats sizes = Floats(min(magnitudes(scaled), limit)), rolled = load<Floats>(dice + i);
+    const Floats chosen =
+        is_cubic ? snap_to_cubes(sizes, rolled) : snap_to_grid(grid, sizes, rolled);
+    store(dice + i, Ints(chosen) | (Ints(scaled) & INT32_MIN));
   }
 }
 

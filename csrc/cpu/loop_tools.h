@@ -30,7 +30,8 @@ FP8COMM_INLINE auto with_dtype(DType dtype, Body body) {
 
 template <typename Body>
 FP8COMM_INLINE void with_element(Element element, Body body) {
-  with_constant<Element::kE4M3, Element::kE5M2, Element::kE2M1, Element::kInt8>(element, body);
+  with_constant<Element::kE4M3, Element::kE5M2, Element::kE2M1, Element::kInt8, Element::kCubic>(
+      element, body);
 }
 
 template <typename Body>

@@ -134,6 +134,8 @@ Ints add_halves(Ints lanes, int weight) {
   return (lanes >> 16) + (Ints(Words(lanes) << 16) >> 16) * weight;
 }
 
+Ints thirds_of_high_halves(Ints lanes) { return Ints(Shorts(lanes) / 3) & ~0xFFFF; }
+
 Ints multiply_pairs(SignedShorts a, SignedShorts b) {
   const auto low = [](SignedShorts v) { return Ints(Words(v) << 16) >> 16; };
   return low(a) * low(b) + (Ints(a) >> 16) * (Ints(b) >> 16);

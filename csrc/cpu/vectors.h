@@ -103,10 +103,12 @@ FP8COMM_INLINE Shorts high_halves(Pair values);
 FP8COMM_INLINE Ints even_lanes(Ints a, Ints b);
 FP8COMM_INLINE Ints odd_lanes(Ints a, Ints b);
 FP8COMM_INLINE uint64_t top_bits(Bytes bytes);  // Of bytes whose bits are all equal.
-// `a * b + c`, fused where that is faster; so only for products that are exact.
+// `a * b + c`, fused where that is faster; so only for exact products, or for estimates.
 FP8COMM_INLINE Floats multiply_add(Floats a, Floats b, Floats c);
 // Each lane's high half plus `weight` times its low half, both signed.
 FP8COMM_INLINE Ints add_halves(Ints lanes, int weight);
+// A third of each lane's high half, rounded down; the low halves are zero. No lane is negative.
+FP8COMM_INLINE Ints thirds_of_high_halves(Ints lanes);
 // The sums of neighbouring products.
 FP8COMM_INLINE Ints multiply_pairs(SignedShorts a, SignedShorts b);
 

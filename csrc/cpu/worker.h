@@ -110,7 +110,7 @@ class Worker {
     return amax;
   }
 
-  int scale_size() const { return codec_.rule == Rule::kFloat ? 4 : is_rotated() ? 2 : 1; }
+  int scale_size() const { return scale_bytes(codec_.rule); }
   bool is_rotated() const { return codec_.rule == Rule::kHadamard; }
   static int bits(DType dtype) { return 8 * item_size(dtype); }
   static Values floats(const float* values) {

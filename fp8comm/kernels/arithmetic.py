@@ -9,14 +9,15 @@ import torch
 import torch.nn.functional as F
 
 from fp8comm.formats import ELEMENT_MAX, Format
-from fp8comm.kernels import rotated, stochastic
+from fp8comm.kernels import cubic, rotated, stochastic
 
 FLT_MAX = torch.finfo(torch.float32).max
 
 _FP8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 _FP8_NAN = 0x7F
-_SCALE_NAN = {"float": math.nan, "mx": 0xFF, "nv": _FP8_NAN, "hadamard": math.nan}
+_SCALE_NAN = {"float": math.nan, "bf16": math.nan, "mx": 0xFF, "nv": _FP8_NAN, "hadamard": math.nan}
 _MANTISSA = 0x007FFFFF
+_BF16_SCALES = 2.0**-120, torch.finfo(torch.bfloat16).max  # Between them, both factors are normal.
 
 
 def encode(
@@ -37,6 +38,8 @@ def encode(
         enc = divide(1.0, scales)
     elif fmt.rule == "mx":
         scales, enc = _mx_scales(fmt, _block_max(fmt, values.abs()))
+    elif fmt.rule == "bf16":
+        scales, enc = _bf16_scales(fmt, _block_max(fmt, values.abs()))
     elif fmt.rule == "nv":
         assert tensor_amax is not None
         scales, enc = _nv_scales(_block_max(fmt, values.abs()), tensor_amax, uniform is not None)
@@ -74,6 +77,8 @@ def decode(
     elif fmt.rule == "nv":
         assert tensor_amax is not None
         dec = _decode_elements("e4m3", scales) * divide(1.0, nv_tensor_scale(tensor_amax))
+    elif fmt.rule == "bf16":
+        dec = _bf16_dec(fmt, scales)
     else:
         dec = scales
     codes = unpack_nibbles(data, cols) if fmt.element == "e2m1" else data
@@ -115,6 +120,18 @@ def float_scales(fmt: Format, amax: torch.Tensor) -> tuple[torch.Tensor, torch.T
     if fmt.pow2:
         enc = (enc.view(torch.int32) & ~_MANTISSA).view(torch.float32)
     return divide(1.0, enc), enc
+
+
+def _bf16_scales(fmt: Format, amax: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    rounded_up = (amax.clamp(*_BF16_SCALES).view(torch.int32) + 0xFFFF) & ~0xFFFF
+    scales = rounded_up.view(torch.float32).bfloat16()
+    return scales.masked_fill(amax == 0, 0), divide(1.0, _bf16_dec(fmt, scales))
+
+
+def _bf16_dec(fmt: Format, scales: torch.Tensor) -> torch.Tensor:
+    # 1 / MAX happens to round down. So the top code never decodes to more than the scale, and
+    # decoded values get the same scale again.
+    return scales.float() * constant(1 / ELEMENT_MAX[fmt.element], scales)
 
 
 def _mx_scales(fmt: Format, amax: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -159,7 +176,9 @@ def _power_of_two(exponent: torch.Tensor) -> torch.Tensor:
 
 
 def _encode_elements(element: str, scaled: torch.Tensor) -> torch.Tensor:
-    """Round values within ±MAX to the nearest code, ties to even."""
+    """Round values within ±MAX to the nearest code; ties go to even, unless it is cubic."""
+    if element == "cubic":
+        return cubic.encode(scaled)
     if element == "int8":
         return scaled.round().to(torch.int8).view(torch.uint8)
     if element in _FP8_DTYPES:
@@ -172,6 +191,8 @@ def _encode_elements(element: str, scaled: torch.Tensor) -> torch.Tensor:
 
 
 def _decode_elements(element: str, codes: torch.Tensor) -> torch.Tensor:
+    if element == "cubic":
+        return cubic.decode(codes)
     if element == "int8":
         return codes.view(torch.int8).float()
     if element in _FP8_DTYPES:

@@ -2,6 +2,8 @@
 
 import torch
 
+from fp8comm.kernels import cubic
+
 _LOW = 0xFFFFFFFF
 
 # Mantissa bits, and the exponent below which an element type's steps stop shrinking.
@@ -17,6 +19,8 @@ def uniform(key: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
 
 def snap(element: str, scaled: torch.Tensor, uniform: torch.Tensor) -> torch.Tensor:
     """Move each value to one of the two codes around it, the nearer one more often."""
+    if element == "cubic":
+        return cubic.snap(scaled, uniform)
     mantissa_bits, min_exponent = _GRIDS[element]
     size = scaled.abs()
     exponent = (size.view(torch.int32) >> 23).clamp(min=min_exponent + 127)

@@ -9,6 +9,7 @@ from fp8comm.storage.checks import (
     require_plain,
 )
 from fp8comm.storage.classes import (
+    CubicTensorStorage,
     ExactTensorStorage,
     Float8BlockwiseQTensorStorage,
     Float8TensorStorage,

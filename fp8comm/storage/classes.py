@@ -305,6 +305,12 @@ class Int8TensorStorage(QuantizedTensorStorage):
     __slots__ = ()
 
 
+class CubicTensorStorage(QuantizedTensorStorage):
+    """`int8_cubic`: a bfloat16 scale for each 64 integers, which stand for their cubes."""
+
+    __slots__ = ()
+
+
 class MXFP8TensorStorage(QuantizedTensorStorage):
     """`mxfp8`: an E8M0 scale for each 32 FP8 values."""
 

@@ -126,7 +126,7 @@ def _regathered(each: FSDPParameter, first: Descriptor, shards: int) -> Descript
     """Several shards that have been decoded once, as the backward pass gathers them again.
 
     It must see the forward pass's weights. Quantizing twice keeps them only where the blocks are
-    the same and their scales are powers of two.
+    the same and the format finds the same scales again.
     """
     fmt, shape, _ = first
     same_blocks = len(shape) == 2 and each.shard_dim == 0 and fmt.block_rows == 1
