@@ -40,7 +40,7 @@ _SIDES = list(itertools.product((1, 2, 4, 8, 16, 32, 64, 128), (16, 32, 64, 128)
 BLOCKS = {
     "fixed": [block for block in _SIDES if math.prod(block) <= 2048],
     "large": [block for block in _SIDES if math.prod(block) > 2048],
-    "rotated": [(1, 64)],
+    "run": [(1, 64)],
     "row": [(1, WHOLE)],
     "tensor": [(WHOLE, WHOLE)],
 }

@@ -26,14 +26,14 @@ def native_table(fmt):
 
 @pytest.mark.parametrize("step", [5, pytest.param(1, marks=pytest.mark.slow)])
 def test_the_documented_combinations_match_the_reference(device, step):
-    assert len(DOCUMENTED) == 7 * 26 + 2 * (6 + 2) + 4
+    assert len(DOCUMENTED) == 7 * 26 + 2 * (6 + 2) + 5
     check_combinations(DOCUMENTED[::step], device)
 
 
 @pytest.mark.parametrize("make_table", [python_table, native_table])
 def test_no_other_combination_gets_a_table(make_table):
-    elements = "e4m3", "e5m2", "e2m1", "int2", "int4", "int6", "int8", "e3m4"
-    rules = "float", "mx", "nv", "hadamard", "none"
+    elements = "e4m3", "e5m2", "e2m1", "int2", "int4", "int6", "int8", "cubic", "e3m4"
+    rules = "float", "bf16", "mx", "nv", "hadamard", "none"
     accepted = set()
     for fields in itertools.product(elements, EXTENTS, EXTENTS, rules):
         fmt = Unlisted("unlisted", *fields)

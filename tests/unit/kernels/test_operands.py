@@ -47,7 +47,9 @@ def test_the_columnwise_copy_is_that_of_the_transpose(fmt, device):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    "fmt", ["fp8_row", "fp8_block", "int8_block", "mxfp8", "mxfp4", "nvfp4", *VARIANTS[:3]], ids=str
+    "fmt",
+    ["fp8_row", "fp8_block", "int8_block", "int8_cubic", "mxfp8", "mxfp4", "nvfp4", *VARIANTS[:3]],
+    ids=str,
 )
 def test_wide_finite_matrices(fmt, dtype, device):
     """On the CPU these take other loops, which leave a tile with a NaN to the first."""
@@ -63,7 +65,7 @@ def test_large_matrices(fmt, shape, device):
     check(values(shape, torch.bfloat16).nan_to_num(1, 2, 3), fmt, device)
 
 
-@pytest.mark.parametrize("fmt", ["fp8_row", "int8_block", "mxfp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("fmt", ["fp8_row", "int8_block", "int8_cubic", "mxfp8", "mxfp4", "nvfp4"])
 def test_stochastic_rounding_takes_the_transposes_random_bits(fmt, device):
     check(values((301, 35), torch.float16), fmt, device, seed=3)
 

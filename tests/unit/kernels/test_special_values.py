@@ -86,7 +86,7 @@ def test_exact_keeps_or_zeroes_each_nonfinite_value(dtype, device):
 @pytest.mark.parametrize("fmt", PROPAGATING, ids=str)
 def test_zeros_come_back_with_their_sign_unless_codes_are_integers(fmt, dtype, device):
     zeros = normal(3, 200, dtype=dtype) * 0
-    expected = zeros.abs() if fmt.element.startswith("int") else zeros
+    expected = zeros.abs() if fmt.name.startswith("int") else zeros
     assert_same_bits(round_trip(zeros, fmt, device).values, expected)
     beside_others = torch.cat((normal(3, 128, dtype=dtype), zeros), dim=1)
     assert_same_bits(round_trip(beside_others, fmt, device).values[:, 128:], expected)
@@ -111,5 +111,7 @@ class TestFiniteExtremes:
         values = round_trip(x, fmt, device).values
         # With its scale rounded down, MX clips up to a quarter.
         clipped = 0.25 if fmt.scale_rounding == "floor" else 0.001
+        if fmt.rule == "bf16" and dtype == torch.float32:
+            clipped = 1.001 * 2**-8  # The largest scale is bfloat16's largest value.
         assert values.isfinite().all()
         torch.testing.assert_close(values.double(), x.double(), rtol=clipped, atol=0)

@@ -22,6 +22,7 @@ from tests.unit.storage.helpers import assert_equal, every_format, values
         ("mxfp4", "MXFP4TensorStorage", 151, (130, 10), torch.uint8),
         ("nvfp4", "NVFP4TensorStorage", 151, (130, 19), torch.uint8),
         ("nvfp4_tile", "NVFP4TensorStorage", 151, (9, 19), torch.uint8),
+        ("int8_cubic", "CubicTensorStorage", 301, (130, 5), torch.bfloat16),
         ("int2_hadamard", "HadamardTensorStorage", 80, (130, 5), torch.bfloat16),
         ("int4_hadamard", "HadamardTensorStorage", 160, (130, 5), torch.bfloat16),
         ("int6_hadamard", "HadamardTensorStorage", 240, (130, 5), torch.bfloat16),

@@ -18,7 +18,7 @@ def test_values_come_back_close_and_in_their_own_dtype(fmt, dtype, device):
     x = values(3, 5, 67, dtype=dtype, device=device)
     y = quantize(x, fmt).dequantize()
     assert (y.dtype, y.shape, y.device) == (dtype, x.shape, device)
-    bounds = {"exact": 0, "int8": 0.02, "e4m3": 0.04, "e5m2": 0.08, "e2m1": 0.2}
+    bounds = {"exact": 0, "int8": 0.02, "cubic": 0.01, "e4m3": 0.04, "e5m2": 0.08, "e2m1": 0.2}
     bound = (bounds | {"int6": 0.03, "int4": 0.11, "int2": 0.4})[fmt.element]
     assert (y.double() - x).norm() <= bound * x.double().norm()
 
