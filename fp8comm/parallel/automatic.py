@@ -12,8 +12,7 @@ from fp8comm.parallel import registration
 from fp8comm.parallel.ddp import register_ddp
 from fp8comm.parallel.fsdp import register_fsdp
 from fp8comm.parallel.handle import Hooks
-from fp8comm.parallel.routers import routers
-from fp8comm.parallel.selection import Overrides, Sparing
+from fp8comm.parallel.selection import Overrides
 from fp8comm.runtime import ErrorFeedback
 from fp8comm.storage import StochasticRounding
 
@@ -23,8 +22,8 @@ _AS_GRADS = "grads"
 def register(
     model: nn.Module,
     *,
-    weights: FormatLike | None = "int8_hadamard",
-    grads: FormatLike | None = "int8_hadamard",
+    weights: FormatLike | None = "int8_cubic",
+    grads: FormatLike | None = "int8_cubic",
     replicas: FormatLike | None = "grads",
     weight_differences: bool = False,
     weight_overrides: Overrides | None = None,
@@ -66,14 +65,13 @@ def register(
             f"this {type(model).__name__} is under neither fully_shard nor DDP; call register "
             "after those, on the module that they return"
         )
-    spared = routers(replicated[0] if replicated else model)
-    options: dict[str, Any] = {"grads": grads, "grad_overrides": Sparing(spared, grad_overrides)}
+    options: dict[str, Any] = {"grads": grads, "grad_overrides": grad_overrides}
     options |= {"error_feedback": error_feedback, "rounding": rounding}
     options["ranks_per_node"] = ranks_per_node
     if replicated:
         hooks = register_ddp(model, **options)
         idle = {
-            "weights": weights not in ("int8_hadamard", None),
+            "weights": weights not in ("int8_cubic", None),
             "replicas": replicas not in (_AS_GRADS, None),
             "weight_differences": weight_differences,
             "weight_overrides": weight_overrides is not None,
@@ -84,7 +82,7 @@ def register(
     if replicas == _AS_GRADS:
         has_replicas = any(unit.replica_group and unit.replica_group.size() > 1 for unit in units)
         replicas = grads if has_replicas else None
-    options |= {"weights": weights, "weight_overrides": Sparing(spared, weight_overrides)}
+    options |= {"weights": weights, "weight_overrides": weight_overrides}
     return register_fsdp(model, replicas=replicas, weight_differences=weight_differences, **options)
 
 

@@ -13,7 +13,7 @@ from fp8comm import _text, kernels, storage
 from fp8comm.formats import FORMAT_NAMES, Format, FormatLike, get_format
 from fp8comm.parallel.automatic import is_data_parallel
 from fp8comm.parallel.routers import routers
-from fp8comm.parallel.selection import Named, Names, Overrides, Sparing, describe, select
+from fp8comm.parallel.selection import Named, Names, Overrides, describe, select
 
 _WORST = 3
 
@@ -119,8 +119,8 @@ def compare_formats(
         raise ValueError(f"this {type(model).__name__} has no parameter that requires grad")
     choices = {
         fmt: (
-            select(parameters, "weights", fmt, Sparing(spared, weight_overrides)),
-            select(parameters, "grads", fmt, Sparing(spared, grad_overrides)),
+            select(parameters, "weights", fmt, weight_overrides, spared),
+            select(parameters, "grads", fmt, grad_overrides, spared),
         )
         for fmt in map(get_format, formats)
     }

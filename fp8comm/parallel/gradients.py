@@ -9,6 +9,7 @@ import torch
 
 from fp8comm.exchange import Exchange, Input
 from fp8comm.formats import Format, FormatLike, check_takes_rounding
+from fp8comm.parallel.old_defaults import is_same_residual
 from fp8comm.parallel.registration import Settings
 from fp8comm.parallel.selection import spelled
 from fp8comm.runtime import ErrorFeedback, Job, Meter, Queue, Residual, Residuals
@@ -40,6 +41,7 @@ class Gradients:
         fmt: FormatLike | None,
         error_feedback: bool | ErrorFeedback,
         rounding: StochasticRounding | None,
+        routers: frozenset[str] = frozenset(),
     ) -> None:
         if not isinstance(error_feedback, bool | ErrorFeedback):
             raise TypeError(
@@ -51,7 +53,7 @@ class Gradients:
             raise ValueError("error_feedback and rounding apply to gradients, but grads is None")
         template = ErrorFeedback() if error_feedback is True else error_feedback
         self.residuals = Residuals(template) if template else None
-        self._template = template
+        self._template, self._routers = template, routers
         self._format, self._rounding, self._recipe = fmt, rounding, Recipe(rounding=rounding)
 
     @property
@@ -74,7 +76,7 @@ class Gradients:
             state = self._rounding.state_dict()
             rounding = StochasticRounding()
             rounding.load_state_dict(state | {"seed": state["seed"] % 2**64 ^ _SIBLING_SEED})
-        return Gradients(self._format, self._template, rounding)
+        return Gradients(self._format, self._template, rounding, self._routers)
 
     def job(
         self,
@@ -133,7 +135,11 @@ class Gradients:
                     f"the state was saved {'without' if wanted else 'with'} {option}, but these "
                     f"hooks {'use' if wanted else 'do not use'} it; register them as they were"
                 )
-        loaded = _read(state, lossy, nodes, self.residuals.dtype) if self.residuals else {}
+        loaded = {}
+        if self.residuals:
+            # Earlier releases quantized routers. An exact gradient has no use for a residual.
+            unused = self._routers - lossy.keys()
+            loaded = _read(state, lossy, nodes, self.residuals.dtype, unused)
         if self._rounding:
             StochasticRounding().load_state_dict(state["rounding"])
 
@@ -147,7 +153,11 @@ class Gradients:
 
 
 def _read(
-    state: Mapping[str, Any], lossy: Mapping[str, Lossy], nodes: str, dtype: torch.dtype
+    state: Mapping[str, Any],
+    lossy: Mapping[str, Lossy],
+    nodes: str,
+    dtype: torch.dtype,
+    unused: frozenset[str],
 ) -> dict[str, Residual]:
     saved_nodes, _, described = str(state.get("nodes")).partition(";")
     if saved_nodes != nodes:
@@ -157,9 +167,11 @@ def _read(
         )
     descriptions, loaded = json.loads(described or "{}"), {}  # Version 1 began without them.
     for name, saved in state["residuals"].items():
+        if name in unused:
+            continue
         if name not in lossy:
             raise ValueError(f"the state has a residual for {name!r}, which is not quantized here")
-        if descriptions.get(name, str(lossy[name])) != str(lossy[name]):
+        if name in descriptions and not is_same_residual(descriptions[name], str(lossy[name])):
             raise ValueError(
                 f"the residual of {name!r} was saved for a gradient of {descriptions[name]}, but "
                 f"here that has {lossy[name]}; do not load it"

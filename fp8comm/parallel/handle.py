@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from fp8comm import _text
 from fp8comm.formats import Format
+from fp8comm.parallel import old_defaults
 from fp8comm.runtime import Counters, Errors, compared
 
 _STATE_VERSION = 1
@@ -105,7 +106,9 @@ class Hooks:
 
         The key names the rank, since a distributed checkpoint keeps one copy of each name.
         """
-        return {self._key: {"version": _STATE_VERSION, **self._state()}}
+        state = {"version": _STATE_VERSION, **self._state()}
+        old_defaults.stow(state, self._entries_new_to_the_default())
+        return {self._key: state}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take this rank's entry of `state`. After an error nothing has changed."""
@@ -122,6 +125,7 @@ class Hooks:
             )
             listed = list(state)[:4]
             raise ValueError(f"the state has no entry {self._key!r}, only {listed}. {cause}")
+        mine = old_defaults.unstowed(dict(mine))
         if mine.get("version") != _STATE_VERSION:
             raise ValueError(
                 f"this release reads hook states of version {_STATE_VERSION}, "
@@ -149,6 +153,10 @@ class Hooks:
 
     def _state(self) -> dict[str, Any]:
         return {}
+
+    def _entries_new_to_the_default(self) -> Iterator[old_defaults.Path]:
+        """Where `_state` may have entries that a state saved under the old default lacks."""
+        return iter(())
 
     def _load(self, state: Mapping[str, Any]) -> None:
         if state:

@@ -36,14 +36,6 @@ class Named:
         return self.names[0]
 
 
-@dataclasses.dataclass(frozen=True)
-class Sparing:
-    """In place of `overrides`: those, and more names that are exact unless overridden."""
-
-    names: frozenset[str]
-    overrides: Overrides | None
-
-
 class Names:
     """The paths of a model's modules, as its checkpoints spell them."""
 
@@ -83,13 +75,14 @@ def select(
     parameters: Sequence[Named],
     side: str,
     default: FormatLike | None,
-    overrides: Overrides | Sparing | None,
+    overrides: Overrides | None,
+    routers: frozenset[str],
 ) -> dict[Named, Format]:
-    """Each parameter's format on the side "weights" or "grads"; nothing if that side is stock."""
+    """Each parameter's format on the side "weights" or "grads"; nothing if that side is stock.
+
+    Vectors, `routers` and the weights of embeddings are exact unless an override names them.
+    """
     option = f"{side.removesuffix('s')}_overrides"
-    spared = frozenset[str]()
-    if isinstance(overrides, Sparing):
-        spared, overrides = overrides.names, overrides.overrides
     if default is None:
         if overrides is not None:
             raise ValueError(
@@ -104,7 +97,7 @@ def select(
 
     def by_default(each: Named) -> Format:
         is_vector = sum(size > 1 for size in each.parameter.shape) <= 1
-        is_spared = (side == "weights" and each.is_embedding) or not spared.isdisjoint(each.names)
+        is_spared = (side == "weights" and each.is_embedding) or not routers.isdisjoint(each.names)
         return exact_like(fmt) if is_vector or is_spared else fmt
 
     return {each: chosen.get(each) or by_default(each) for each in parameters}

@@ -2,9 +2,10 @@
 
 # DDP inspects its hook's annotations, so they must not become strings.
 
+import functools
 import itertools
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from fp8comm import _torch_private, exchange
 from fp8comm.collectives import parse_op
 from fp8comm.exchange import Exchange, Part, Sums, Topology
 from fp8comm.formats import Format
+from fp8comm.parallel import old_defaults
 from fp8comm.parallel.gradients import Gradients, Lossy
 from fp8comm.parallel.handle import Hooks, Row
 from fp8comm.parallel.selection import Named, all_reduce_bytes, replicated
@@ -142,6 +144,16 @@ class DDPHooks(Hooks):
 
     def _state(self) -> dict[str, Any]:
         return self._gradients.state(self._lossy(), self._nodes.fingerprint)
+
+    def _entries_new_to_the_default(self) -> Iterator[old_defaults.Path]:
+        def travels_in(held: torch.Tensor, fmt: Format) -> Format:
+            return replicated(fmt, held.shape, held.dtype, 0, self._comm.size).format
+
+        for named, fmt in self._formats.items():
+            if fmt and old_defaults.had_no_state(
+                fmt, functools.partial(travels_in, named.parameter)
+            ):
+                yield "residuals", named.name
 
     def _load(self, state: Mapping[str, Any]) -> None:
         self._gradients.loader(state, self._lossy(), self._nodes.fingerprint)()

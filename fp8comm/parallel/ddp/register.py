@@ -11,6 +11,7 @@ from fp8comm.parallel import registration
 from fp8comm.parallel.ddp.hooks import DDPHooks, HookState
 from fp8comm.parallel.gradients import Gradients
 from fp8comm.parallel.handle import Hooks
+from fp8comm.parallel.routers import routers
 from fp8comm.parallel.selection import Named, Names, Overrides, select, spelled
 from fp8comm.runtime import ErrorFeedback, check_ranks_per_node, communicator
 from fp8comm.storage import StochasticRounding
@@ -29,6 +30,8 @@ def register_ddp(
 ) -> Hooks:
     """Quantize the gradients that a `DistributedDataParallel` averages. All its ranks call this.
 
+    Vectors and mixture-of-experts routers travel exactly unless an override names them.
+
     Args:
         model: A `DistributedDataParallel`, a module under the composable `replicate`, or one that
             holds either. Parameters are named as in the wrapped module, without "module.".
@@ -45,11 +48,12 @@ def register_ddp(
     comm.adopt(ddp.device)
     try:
         check_ranks_per_node(ranks_per_node)
-        gradients = Gradients(grads, error_feedback, rounding)
+        spared = routers(module)
+        gradients = Gradients(grads, error_feedback, rounding, spared)
         state = HookState.of(ddp)
         bucketed, delayed = _torch_private.ddp_parameters(ddp)
         parameters, unquantizable = _parameters(module, bucketed | delayed)
-        formats = select(parameters, "grads", grads, grad_overrides)
+        formats = select(parameters, "grads", grads, grad_overrides, spared)
         gradients.check(formats.values())
     except Exception as error:
         raise registration.refuse(_OPERATION, [comm], error) from error

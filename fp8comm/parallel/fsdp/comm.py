@@ -17,6 +17,7 @@ from fp8comm import _torch_private
 from fp8comm._torch_private.fsdp import FSDPUnit
 from fp8comm.exchange import Exchange, Network, Slot, Topology, back_to_back
 from fp8comm.formats import Format
+from fp8comm.parallel import old_defaults
 from fp8comm.parallel.fsdp.buffers import Buffer, StandIn
 from fp8comm.parallel.gradients import Gradients
 from fp8comm.parallel.handle import Hooks
@@ -70,6 +71,11 @@ class Comm:
         """The memory that weight differences keep for one parameter."""
         return 0
 
+    def had_no_state(self, position: int) -> bool:
+        """Whether one parameter is quantized now, but was exact under `register`'s old default."""
+        travels_in = functools.partial(self._travels_in, position)
+        return old_defaults.had_no_state(self.formats[position], travels_in)
+
     def stock_bytes(self, position: int) -> int:
         """What torch sends for one parameter."""
         elements = math.prod(self.unit.parameters[position].shard_shape)
@@ -108,6 +114,12 @@ class Comm:
     def _descriptor(self, position: int, dtype: torch.dtype | None = None) -> Descriptor:
         shape = self.unit.parameters[position].shard_shape
         return describe(self.formats[position], shape, dtype or self._dtype(position))
+
+    def _travels_in(self, position: int, fmt: Format) -> Format:
+        """`fmt`, or `exact` where that would not shrink the parameter."""
+        return describe(
+            fmt, self.unit.parameters[position].shard_shape, self._dtype(position)
+        ).format
 
     def _network(self, comm: Communicator) -> Network:
         """FSDP may also call us on a part of the group, or on a copy of it."""

@@ -76,6 +76,8 @@ class DifferenceGather(AllGather):
         loaded = {}
         for position, (_, shape, dtype) in self.lossy().items():
             name, saved = self.names[position], state.get(self.names[position])
+            if saved is None and self.had_no_state(position):
+                continue
             tensors = [
                 saved_tensor(f"the kept weight {name!r}", saved, key, shape, dtype).view(-1)
                 for key in ("copy", "sent")

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from fp8comm._torch_private.fsdp import FSDPUnit
 from fp8comm.exchange import Topology
 from fp8comm.formats import Format
+from fp8comm.parallel import old_defaults
 from fp8comm.parallel.fsdp.comm import Comm
 from fp8comm.parallel.fsdp.differences import DifferenceGather
 from fp8comm.parallel.fsdp.gather import AllGather
@@ -16,6 +17,8 @@ from fp8comm.parallel.gradients import Gradients, Lossy
 from fp8comm.parallel.handle import Hooks, Row
 
 SIDES: dict[str, type[Comm]] = {each.side: each for each in (AllGather, ReduceScatter, AllReduce)}
+_ENTRIES = {"weights": ["weights"], "grads": ["residuals"], "replicas": ["replicas", "residuals"]}
+"""For each side, the keys in a rank's state under which its parameters have their entries."""
 
 
 class Choice(NamedTuple):
@@ -100,12 +103,22 @@ class FSDPHooks(Hooks):
             state["weights"] = kept
         return state
 
+    def _entries_new_to_the_default(self) -> Iterator[old_defaults.Path]:
+        for comm in self._comms:
+            for position in filter(comm.had_no_state, range(len(comm.formats))):
+                yield *_ENTRIES[comm.side], comm.names[position]
+
     def _load(self, state: Mapping[str, Any]) -> None:
         parts = {"grads": {key: state[key] for key in state if key != "weights"}}
         parts["replicas"], kept = state.get("replicas", {}), state.get("weights", {})
         if parts["grads"] and bool(parts["replicas"]) != ("replicas" in self._gradients):
             raise _saved_otherwise(parts["replicas"], "a format for replicas")
-        if bool(kept) != any(each.lossy() for each in self._differences):
+        lacks_weights = not kept and any(
+            not gather.had_no_state(position)
+            for gather in self._differences
+            for position in gather.lossy()
+        )
+        if lacks_weights or (kept and not self._differences):
             raise _saved_otherwise(kept, "weight differences")
         loaders = [each.loader(kept) for each in self._differences]
         for side, gradients in self._gradients.items():

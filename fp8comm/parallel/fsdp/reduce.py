@@ -12,7 +12,7 @@ from fp8comm import exchange
 from fp8comm._torch_private.fsdp import FSDPUnit
 from fp8comm.collectives import Op, parse_op
 from fp8comm.exchange import Columns, Exchange, Input, Scaling, Sums
-from fp8comm.formats import DTYPES
+from fp8comm.formats import DTYPES, Format
 from fp8comm.parallel.fsdp.buffers import ScatterBuffer, deferred, real
 from fp8comm.parallel.fsdp.comm import Comm, changed_internals, check_size, flat_rows
 from fp8comm.parallel.selection import all_reduce_bytes, replicated
@@ -134,6 +134,10 @@ class AllReduce(_Reduction):
             return self._call_stock(tensor, tensor=tensor, group=group, op=op, **options)
         self._reduce(self._call(group, tensor.dtype, op), tensor, tensor)
         return None
+
+    def _travels_in(self, position: int, fmt: Format) -> Format:
+        shape = self.unit.parameters[position].shard_shape
+        return replicated(fmt, shape, self._dtype(position), 0, self.nodes.size).format
 
     def _ring_bytes(self, shard_bytes: int, ranks: int) -> int:
         return all_reduce_bytes(shard_bytes, ranks)

@@ -14,6 +14,7 @@ from fp8comm.parallel.fsdp.comm import changed_internals
 from fp8comm.parallel.fsdp.hooks import SIDES, Choice, FSDPHooks
 from fp8comm.parallel.gradients import Gradients
 from fp8comm.parallel.handle import Hooks
+from fp8comm.parallel.routers import routers
 from fp8comm.parallel.selection import Named, Names, Overrides, select, spelled
 from fp8comm.runtime import ErrorFeedback, check_ranks_per_node, communicator
 from fp8comm.storage import StochasticRounding
@@ -36,7 +37,8 @@ def register_fsdp(
 ) -> Hooks:
     """Quantize what every `fully_shard` unit beneath `model` sends. All its ranks call this.
 
-    Vectors, and the weights of embeddings, travel exactly unless an override names them.
+    Vectors, the weights of embeddings, and mixture-of-experts routers travel exactly unless an
+    override names them.
 
     Args:
         model: A module on which, or on whose parts, `fully_shard` has been called.
@@ -67,16 +69,18 @@ def register_fsdp(
         check_ranks_per_node(ranks_per_node)
         _check_differences(weight_differences, weights)
         lossy = replicas if grads is None else grads
-        gradients = {"grads": Gradients(lossy, error_feedback, rounding)}
-        names = Names(model)
+        names, spared = Names(model), routers(model)
+        gradients = {"grads": Gradients(lossy, error_feedback, rounding, spared)}
         members = [_members(unit, names) for unit in units]
         everyone = [each for unit_members in members for each in unit_members]
-        selected = {"weights": select(everyone, "weights", weights, weight_overrides)}
+        selected = {"weights": select(everyone, "weights", weights, weight_overrides, spared)}
         if replicas is not None:
             gradients["replicas"] = gradients["grads"].sibling()
-            selected["replicas"] = select(everyone, "grads", get_format(replicas), grad_overrides)
+            selected["replicas"] = select(
+                everyone, "grads", get_format(replicas), grad_overrides, spared
+            )
         if grads is not None or replicas is None:
-            selected["grads"] = select(everyone, "grads", grads, grad_overrides)
+            selected["grads"] = select(everyone, "grads", grads, grad_overrides, spared)
         for side, options in gradients.items():
             options.check(selected.get(side, {}).values())
         choices = [_choose(*each, selected) for each in zip(units, members, strict=True)]

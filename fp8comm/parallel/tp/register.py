@@ -14,7 +14,8 @@ from fp8comm.formats import FormatLike
 from fp8comm.overlap import Userbuffers
 from fp8comm.parallel import registration
 from fp8comm.parallel.handle import Hooks, Row
-from fp8comm.parallel.selection import Names
+from fp8comm.parallel.routers import routers
+from fp8comm.parallel.selection import Names, exact_like
 from fp8comm.parallel.tp import hugging_face, styles
 from fp8comm.parallel.tp.communication import SIDES, Communication, Options, Overlap
 from fp8comm.runtime import communicator
@@ -101,8 +102,9 @@ def register_tp(
 ) -> TensorParallelHooks:
     """`parallelize_module(model, mesh, plan)`, with fp8comm's styles in place of torch's.
 
-    Other styles, embeddings and gathered logits stay stock. fp8comm's own styles in `plan` keep
-    their arguments. All ranks call this together, before `fully_shard`.
+    Other styles, embeddings and gathered logits stay stock, and a module that is or holds a
+    mixture-of-experts router is exact. fp8comm's own styles in `plan` keep their arguments. All
+    ranks call this together, before `fully_shard`.
 
     Args:
         model: The module to shard, in place.
@@ -170,7 +172,7 @@ def _match(model: nn.Module, mesh: Any, plan: Any, options: Options, layers: Any
         probe = hugging_face.FunctionStyle(lambda *call: found.append(call[:2]), style)
         parallel.parallelize_module(model, mesh, {path: probe})
 
-    names, unused, matches = Names(model), set(layers), []
+    names, unused, matches, spared = Names(model), set(layers), [], routers(model)
     for style, module in found:
         name, own = names.path(module), None
         # A subclass of the user's may do anything, so only torch's very classes are replaced.
@@ -182,6 +184,8 @@ def _match(model: nn.Module, mesh: Any, plan: Any, options: Options, layers: Any
                 layer = layers[patterns[0]] if patterns else _guess(model, name, style)
                 styles.check_layer(layer, style)
                 own = dataclasses.replace(options, layer=layer, exact_logits=True)
+                if any(router.startswith(f"{name}." if name else "") for router in spared):
+                    own = _exactly(own)
                 unused -= set(patterns)
         name = name or type(model).__name__
         communication = Communication(mesh, own, style, name) if own else None
@@ -198,6 +202,13 @@ def _match(model: nn.Module, mesh: Any, plan: Any, options: Options, layers: Any
             f"it must match a whole name, such as {example!r}"
         )
     return matches
+
+
+def _exactly(options: Options) -> Options:
+    """For a router, or the block that feeds one. Overlap is off: it may name formats too."""
+    activations, grads = (fmt and exact_like(fmt) for fmt in options.formats)
+    exact = {"activations": activations, "grads": grads, "overlap": None, "scaled_matmul": False}
+    return dataclasses.replace(options, **exact)
 
 
 def _guess(model: nn.Module, name: str, style: Style) -> str:

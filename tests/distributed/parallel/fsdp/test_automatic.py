@@ -6,11 +6,12 @@ from torch import nn
 from torch.distributed._composable.replicate import replicate
 
 import fp8comm
+from tests.distributed import oracle
 from tests.distributed.parallel.fsdp import models
 from tests.distributed.parallel.fsdp.models import assert_same, seeded
 
 pytestmark = pytest.mark.ranks(2)
-BEST = "int8_hadamard"
+BEST = "int8_cubic"
 
 
 class Experts(nn.Module):
@@ -66,9 +67,47 @@ def test_routers_are_spared_unless_overridden(wrap, device):
     assert weights.get("blocks.1.gate.weight", "exact") == "exact"
 
 
-def test_register_fsdp_keeps_its_defaults(device):
-    hooks = fp8comm.register_fsdp(models.shard(seeded(models.Language, Experts), device))
-    assert models.formats(hooks, "weights")["blocks.0.gate.weight"] == "mxfp8"
+@pytest.mark.parametrize(
+    ("wrap", "register"),
+    [(models.shard, fp8comm.register_fsdp), (models.replicate, fp8comm.register_ddp)],
+    ids=["fsdp", "ddp"],
+)
+def test_the_other_registrations_take_mxfp8_and_spare_routers_too(wrap, register, device):
+    rows = register(wrap(seeded(models.Language, Experts), device)).rows()
+    for name, expected in (("gate", "exact"), ("experts.fc1", "mxfp8")):
+        assert {str(row.format) for row in rows if row.name == f"blocks.0.{name}.weight"} == {
+            expected
+        }
+
+
+@pytest.mark.parametrize("wrap", [models.shard, models.replicate], ids=["fsdp", "ddp"])
+def test_by_default_adam_moves_no_weight_whose_gradient_is_zero(wrap, rank, device):
+    layer = seeded(nn.Linear, 128, 16)
+    before, model = layer.weight.detach().clone(), wrap(layer, device)
+    hooks, optimizer = fp8comm.register(model), torch.optim.Adam(model.parameters())
+    is_live = torch.arange(128) % 4 > 0
+    for step in range(3):
+        x = oracle.values(rank + 2 * step, (8, 128), torch.float32) * is_live
+        model(x.to(device)).square().mean().backward()
+        optimizer.step()
+    after = layer.weight.full_tensor() if wrap is models.shard else layer.weight
+    assert torch.equal(after.cpu() != before, is_live.expand(16, 128))
+    assert hooks.counters.bytes_sent < hooks.counters.plain_bytes / 2
+
+
+@pytest.mark.parametrize("wrap", [models.shard, models.replicate], ids=["fsdp", "ddp"])
+def test_by_default_a_large_input_leaves_its_neighbours_gradients(wrap, rank, device):
+    found, true = (wrap(seeded(nn.Linear, 64, 16, False), device) for _ in range(2))
+    fp8comm.register(found)
+    generator = torch.Generator().manual_seed(rank)
+    x, weights = (torch.randn(32, size, generator=generator).to(device) for size in (64, 16))
+    x[:, 0] *= 1000
+    grads = []
+    for model in (found, true):
+        (model(x) * weights).sum().backward()
+        (grad,) = (parameter.grad for parameter in model.parameters())
+        grads.append((grad.full_tensor() if wrap is models.shard else grad)[:, 1:].cpu())
+    assert 0 < oracle.relative_error(*grads) < 0.1
 
 
 @pytest.mark.parametrize("side", ["weights", "grads"])

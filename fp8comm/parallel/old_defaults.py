@@ -1,0 +1,56 @@
+"""Opens the states that `register` saved while its default format was `int8_hadamard`.
+
+That format pads each row to a whole block, so narrow matrices travelled exactly and had no state.
+In `int8_cubic` they have one. But `dcp.load` fails on any key that its checkpoint lacks, so their
+entries are stowed under "version", in a tuple, which a distributed checkpoint saves as one value.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from fp8comm.formats import Format, get_format
+
+Path = tuple[str, ...]
+"""The keys that lead to one parameter's entry in a rank's state."""
+
+_OLD, _NEW = "int8_hadamard", "int8_cubic"
+
+
+def had_no_state(fmt: Format, travels_in: Callable[[Format], Format]) -> bool:
+    """Whether a parameter in `fmt` is quantized now, but was exact under the old default."""
+    if fmt != get_format(_NEW):
+        return False
+    return travels_in(get_format(_OLD)).is_exact and not travels_in(fmt).is_exact
+
+
+def is_same_residual(saved: str, current: str) -> bool:
+    """Compares descriptions. Both formats have blocks of 1×64, so their residuals lie alike."""
+    return current in (saved, saved.replace(f" in {_OLD}", f" in {_NEW}"))
+
+
+def stow(state: dict[str, Any], paths: Iterable[Path]) -> None:
+    """Move the entries at those of `paths` that exist."""
+    stowed = {}
+    for path in paths:
+        holder = state
+        for key in path[:-1]:
+            holder = holder.get(key, {})
+        if path[-1] in holder:
+            stowed[path] = holder.pop(path[-1])
+    if stowed:
+        state["version"] = state["version"], stowed
+
+
+def unstowed(state: dict[str, Any]) -> dict[str, Any]:
+    """A copy of `state` with every entry in its place."""
+    match state.get("version"):
+        case (version, dict(stowed)):
+            state = state | {"version": version}
+            for path, entry in stowed.items():
+                state = _with_entry(state, path, entry)
+    return state
+
+
+def _with_entry(state: dict[str, Any], path: Path, entry: object) -> dict[str, Any]:
+    key, rest = path[0], path[1:]
+    return {**state, key: _with_entry(state.get(key, {}), rest, entry) if rest else entry}
