@@ -1,11 +1,11 @@
 """Measure each format's size and error on a Hugging Face language model's weights and gradients.
 
-Prints the table of docs/formats.md. Needs `transformers`, and downloads the model.
+Prints the tables of docs/formats.md. Needs `transformers`, and downloads the model.
 """
 
 import argparse
 import pydoc_data.topics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import transformers
@@ -19,16 +19,9 @@ VARIANTS = (
     fp8comm.get_format("mxfp8", scale_rounding="floor"),
     fp8comm.get_format("mxfp4", scale_rounding="floor"),
 )
-COLUMNS = (
-    "format",
-    "bits per element",
-    "weights",
-    "gradients",
-    "worst gradient",
-    "gradients lost to zero",
-    "gradients, stochastic",
-    "loss",
-)
+BATCHES = 6  # That Adam's second moment is taken from.
+ADAM_EPSILON = 1e-8
+Tensors = Sequence[torch.Tensor]
 
 
 def main() -> None:
@@ -36,34 +29,102 @@ def main() -> None:
     parser.add_argument(
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or a folder"
     )
-    parser.add_argument("--sequences", type=int, default=4)
+    parser.add_argument("--sequences", type=int, default=4, help="in a batch")
     parser.add_argument("--length", type=int, default=256, help="tokens in a sequence")
+    parser.add_argument("--formats", nargs="+", choices=FORMAT_NAMES, help="by default all")
     args = parser.parse_args()
     try:
-        tokens = sample_text(args.model, args.sequences, args.length)
+        tokens = sample_text(args.model, BATCHES * args.sequences, args.length)
         model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     except (OSError, ValueError) as error:
         parser.error(str(error))
 
-    model(tokens, labels=tokens).loss.backward()
-    matrices = layer_matrices(model)
-    weights = [matrix.detach().clone() for matrix in matrices]
-    grads = [matrix.grad for matrix in matrices]
-    formats = [*map(fp8comm.get_format, FORMAT_NAMES), *VARIANTS]
-
-    rows = [COLUMNS, ["---"] * len(COLUMNS)]
+    study = Study(model, [tokens[index::BATCHES] for index in reversed(range(BATCHES))])
+    formats = [*map(fp8comm.get_format, args.formats or FORMAT_NAMES)]
+    formats += VARIANTS * (not args.formats)
     with torch.no_grad():
-        for fmt in tqdm(formats, unit="format", disable=None):
-            nbytes = 0
-            for weight, matrix in zip(weights, matrices, strict=True):
-                quantized = fp8comm.quantize(weight, fmt)
-                quantized.dequantize(out=matrix)
-                nbytes += quantized.nbytes
-            bits = 8 * nbytes / sum(weight.numel() for weight in weights)
-            loss = model(tokens, labels=tokens).loss
-            rows.append([f"`{fmt}`", f"{bits:.2f}", *errors(weights, grads, fmt), f"{loss:.3f}"])
-    print(f"{args.model}: {len(matrices)} matrices, {tokens.numel()} tokens\n")
-    print("\n".join(f"| {' | '.join(row)} |" for row in rows))
+        rows = [
+            (study.norms(fmt), study.elements(fmt))
+            for fmt in tqdm(formats, unit="format", disable=None)
+        ]
+    print(f"{args.model}: {len(study.matrices)} matrices, {study.tokens.numel()} tokens")
+    for table in zip(*rows, strict=True):
+        lines = [["format", *table[0]], ["---"] * (1 + len(table[0]))]
+        lines += [[f"`{fmt}`", *row.values()] for fmt, row in zip(formats, table, strict=True)]
+        print("", *(f"| {' | '.join(line)} |" for line in lines), sep="\n")
+
+
+class Study:
+    """A model's weights, its gradients on the last batch, and their second moment over all."""
+
+    def __init__(self, model: torch.nn.Module, batches: Tensors) -> None:
+        self.model, self.tokens = model, batches[-1]
+        moments: dict[torch.Tensor, torch.Tensor] = {}
+        for batch in tqdm(batches, unit="batch", disable=None):
+            model.zero_grad()
+            model(batch, labels=batch).loss.backward()
+            self.matrices = layer_matrices(model)
+            for matrix in self.matrices[::5]:
+                moments[matrix] = moments.get(matrix, 0) + matrix.grad.square() / len(batches)
+        self.weights = [matrix.detach().clone() for matrix in self.matrices]
+        self.grads = [matrix.grad for matrix in self.matrices]
+        self.adam_divisors = [moment.sqrt() + ADAM_EPSILON for moment in moments.values()]
+        with torch.no_grad():
+            self.true_log_odds = model(self.tokens).logits.log_softmax(-1)
+        self.gaussian = torch.randn(2048, 1024, generator=torch.Generator().manual_seed(0))
+
+    def norms(self, fmt: fp8comm.Format) -> dict[str, str]:
+        nbytes = 0
+        for weight, matrix in zip(self.weights, self.matrices, strict=True):
+            quantized = fp8comm.quantize(weight, fmt)
+            quantized.dequantize(out=matrix)
+            nbytes += quantized.nbytes
+        row = {
+            "bits per element": f"{8 * nbytes / sum(map(torch.numel, self.weights)):.2f}",
+            "Gaussian": error([sent(self.gaussian, fmt)], [self.gaussian]),
+            "weights": error(self.matrices, self.weights),
+            "gradients": error((sent(grad, fmt) for grad in self.grads), self.grads),
+            "gradients, stochastic": "–",
+            "KL, weights": self.divergence(),
+        }
+        if not fmt.is_rotated:  # Those cannot round stochastically.
+            rounding = fp8comm.StochasticRounding(seed=0)
+            drawn = (sent(grad, fmt, rounding) for grad in self.grads)
+            row["gradients, stochastic"] = error(drawn, self.grads)
+
+        for weight, matrix in zip(self.weights, self.matrices, strict=True):
+            matrix.copy_(weight)
+        layers = max(
+            (m for m in self.model.modules() if isinstance(m, torch.nn.ModuleList)), key=len
+        )
+        with layers[len(layers) // 2].register_forward_pre_hook(
+            lambda _, inputs: (sent(inputs[0], fmt), *inputs[1:])
+        ):
+            return row | {"KL, one activation": self.divergence()}
+
+    def elements(self, fmt: fp8comm.Format) -> dict[str, str]:
+        pairs = list(zip(self.grads[::5], self.adam_divisors, strict=True))
+        true = [grad / divisor for grad, divisor in pairs]
+        found = [sent(grad, fmt) / divisor for grad, divisor in pairs]
+        worst = max((a - b).abs().max().item() for a, b in zip(found, true, strict=True))
+        lost = sum(int(((sent(grad, fmt) == 0) & (grad != 0)).sum()) for grad in self.grads)
+
+        is_small = torch.arange(self.gaussian.shape[1]) % 64 > 0
+        uneven = self.gaussian * torch.where(is_small, 1, 10_000)
+        pruned = self.gaussian * is_small
+        return {
+            "Adam's update": error(found, true),
+            "its worst element": f"{worst:.2f}",
+            "gradients lost to zero": f"{lost / sum(map(torch.numel, self.grads)):.3%}",
+            "beside a large value": error([sent(uneven, fmt)[:, is_small]], [uneven[:, is_small]]),
+            "zeros stay zero": "no" if sent(pruned, fmt)[:, ~is_small].any() else "yes",
+        }
+
+    def divergence(self) -> str:
+        """Of the model's predictions from the true ones, for a token on average."""
+        log_odds = self.model(self.tokens).logits.log_softmax(-1)
+        terms = self.true_log_odds.exp() * (self.true_log_odds - log_odds)
+        return f"{terms.sum(-1).mean():.5f}"
 
 
 def sample_text(model: str, sequences: int, length: int) -> torch.Tensor:
@@ -83,39 +144,16 @@ def layer_matrices(model: torch.nn.Module) -> list[torch.nn.Parameter]:
     return [p for p in used if p.dim() > 1 and id(p) not in embeddings]
 
 
-def errors(
-    weights: Sequence[torch.Tensor], grads: Sequence[torch.Tensor], fmt: fp8comm.Format
-) -> list[str]:
-    of_grads = tally(grads, fmt)
-    shares = (
-        relative_error(tally(weights, fmt).sum(0)),
-        relative_error(of_grads.sum(0)),
-        max(map(relative_error, of_grads)),
-        float(of_grads[:, 2].sum()) / sum(grad.numel() for grad in grads),
-    )
-    cells = [f"{share:.2%}" for share in shares]
-    if fmt.is_rotated:  # These cannot round stochastically.
-        return [*cells, "–"]
-    drawn = tally(grads, fmt, fp8comm.StochasticRounding(seed=0))
-    return [*cells, f"{relative_error(drawn.sum(0)):.2%}"]
-
-
-def tally(
-    tensors: Sequence[torch.Tensor],
-    fmt: fp8comm.Format,
-    rounding: fp8comm.StochasticRounding | None = None,
+def sent(
+    x: torch.Tensor, fmt: fp8comm.Format, rounding: fp8comm.StochasticRounding | None = None
 ) -> torch.Tensor:
-    """For each tensor: its squared error, its squared norm, and how many values became zero."""
-    rows = []
-    for x in tensors:
-        y = fp8comm.quantize(x, fmt, rounding=rounding).dequantize()
-        zeroed = x.count_nonzero() - y.count_nonzero()
-        rows.append([y.sub_(x).square_().sum().item(), x.square().sum().item(), zeroed.item()])
-    return torch.tensor(rows, dtype=torch.float64)
+    return fp8comm.quantize(x, fmt, rounding=rounding).dequantize()
 
 
-def relative_error(totals: torch.Tensor) -> float:
-    return float((totals[0] / totals[1]).nan_to_num().sqrt())
+def error(found: Iterable[torch.Tensor], true: Tensors) -> str:
+    """‖found − true‖ / ‖true‖, over all the tensors together."""
+    lost = sum((a - b).square().sum().item() for a, b in zip(found, true, strict=True))
+    return f"{(lost / sum(x.square().sum().item() for x in true)) ** 0.5:.2%}"
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """Adapters that put the quantized collectives under torch's ways of parallel training."""
 
 from fp8comm.parallel.automatic import is_data_parallel, register
-from fp8comm.parallel.comparison import compare_formats
 from fp8comm.parallel.ddp import register_ddp
+from fp8comm.parallel.format_trials import compare_formats
 from fp8comm.parallel.fsdp import register_fsdp
 from fp8comm.parallel.group import QuantizedGroup
 from fp8comm.parallel.handle import Hooks, Row

@@ -1,21 +1,23 @@
-"""`compare_formats`: what each format would do to one model's loss and gradients."""
+"""The results of `compare_formats`: their table, their picture, and the advice that follows."""
 
 import dataclasses
+import math
 import os
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-import torch
-import tqdm
-from torch import Tensor, nn
+from fp8comm import _text
+from fp8comm.formats import Format
 
-from fp8comm import _text, kernels, storage
-from fp8comm.formats import FORMAT_NAMES, Format, FormatLike, get_format
-from fp8comm.parallel.automatic import is_data_parallel
-from fp8comm.parallel.routers import routers
-from fp8comm.parallel.selection import Named, Names, Overrides, describe, select
+_WIDTH = 100
+_WIDEST_LABEL = 20
+_WORST_PARAMETERS = 3
 
-_WORST = 3
+# What a recommended format may do, on the measured batch.
+_LOSS_LIMIT, _GRAD_LIMIT = 0.005, 0.2
+_UPDATE_LIMIT, _WORST_UPDATE_LIMIT = 0.05, 1.0
+_SAME_BYTES = 1.1  # Within this factor of the fewest bytes, the error decides.
 
 
 class Result(NamedTuple):
@@ -33,30 +35,92 @@ class Result(NamedTuple):
     """With exact weights, as under DDP."""
     grad_errors: Mapping[str, float]
     """`grad_error` for each quantized parameter, the worst first."""
+    # Rows that were pickled without the next three get their defaults.
+    update_error: float = math.nan
+    """Of the update that Adam makes of the gradients, with exact weights."""
+    worst_update_error: float = math.nan
+    """The largest error of one element of that update, in learning rates."""
+    zeros_moved: int = 0
+    """How many weights and gradient elements were zero, and arrive as something else."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Comparison:
     loss: float
     rows: Sequence[Result]
+    overrides: tuple[str, ...] = ()
+    """The names of the overrides that were in force."""
+
+    @property
+    def recommended(self) -> dict[str, Format | None]:
+        """For "weights" and "grads", the smallest format that did no harm; None if all did."""
+        for_weights = [
+            row
+            for row in self.rows
+            if abs(row.loss_change) <= _LOSS_LIMIT * abs(self.loss)
+            and row.grad_error <= _GRAD_LIMIT
+        ]
+        # A rotated format would move the zeros of later batches, even if this one has none.
+        for_grads = [
+            row
+            for row in self.rows
+            if row.update_error <= _UPDATE_LIMIT
+            and row.worst_update_error <= _WORST_UPDATE_LIMIT
+            and not row.format.is_rotated
+        ]
+        return {
+            "weights": _smallest(for_weights, lambda row: row.grad_error),
+            "grads": _smallest(for_grads, lambda row: row.update_error),
+        }
 
     def __repr__(self) -> str:
-        header = ["format", "bytes", "of plain", "loss change", "gradient error", "grads alone"]
-        lines = [
-            [
-                row.format,
-                _text.size(row.bytes_sent),
-                f"{row.bytes_sent / row.plain_bytes:.2f}×",
-                f"{row.loss_change / abs(self.loss):+.3%}"
-                if self.loss
-                else f"{row.loss_change:+g}",
-                f"{row.grad_error:.2%}",
-                f"{row.grad_error_alone:.2%}",
-                ", ".join(f"{name} {e:.1%}" for name, e in [*row.grad_errors.items()][:_WORST]),
-            ]
-            for row in self.rows
+        labels, notes = [], []
+        for row in self.rows:
+            labels.append(str(row.format))
+            if len(labels[-1]) > _WIDEST_LABEL:
+                notes.append(f"[{len(notes) + 1}] {row.format}")
+                labels[-1] = f"{row.format.name} [{len(notes)}]"
+        header = ["format", "bytes", "loss change", "grad error", "grads alone"]
+        header += ["Adam error", "its worst", "zeros moved"]
+        lines = [[label, *self._cells(row)] for label, row in zip(labels, self.rows, strict=True)]
+        return "\n".join([_text.table(header, lines), *notes, "", *self._advice()])
+
+    def _cells(self, row: Result) -> list[str]:
+        return [
+            f"{row.bytes_sent / row.plain_bytes:.2f}×",
+            _percent(row.loss_change / abs(self.loss), "+.3%")
+            if self.loss
+            else f"{row.loss_change:+.3g}",
+            *map(_percent, (row.grad_error, row.grad_error_alone, row.update_error)),
+            f"{row.worst_update_error:.2f} lr",
+            str(row.zeros_moved),
         ]
-        return _text.table([*header, "worst parameters"], lines)
+
+    def _advice(self) -> list[str]:
+        chosen = self.recommended
+        shown = next((row for row in self.rows if row.format == chosen["weights"]), self.rows[0])
+        worst = [*shown.grad_errors.items()][:_WORST_PARAMETERS]
+        listed = ", ".join(f"{name!r} {error:.1%}" for name, error in worst)
+        paragraphs = [f"The worst gradients in {shown.format}: {listed}."] if worst else []
+        verdicts = (
+            f"{fmt} for {side}" if fmt else f"stock for {side}, since no format here was safe"
+            for side, fmt in chosen.items()
+        )
+        paragraphs.append(f"Recommended: {'; '.join(verdicts)}.")
+        return [*(textwrap.fill(text, _WIDTH) for text in paragraphs), self._call(chosen)]
+
+    def _call(self, chosen: Mapping[str, Format | None]) -> str:
+        arguments = ["model"]
+        for side, fmt in chosen.items():
+            spelled = "None" if fmt is None else f"fp8comm.{fmt!r}" if fmt.options else f'"{fmt}"'
+            arguments.append(f"{side}={spelled}")
+            if fmt and (option := f"{side.removesuffix('s')}_overrides") in self.overrides:
+                arguments.append(f"{option}={option}")
+        call = f"hooks = fp8comm.register({', '.join(arguments)})"
+        if len(call) > _WIDTH:
+            lines = (f"    {argument}," for argument in arguments)
+            call = "\n".join(["hooks = fp8comm.register(", *lines, ")"])
+        return call
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Save a picture with one bar for each format, the fewest bytes first."""
@@ -81,135 +145,12 @@ class Comparison:
         figure.savefig(path, dpi=120)
 
 
-def compare_formats(
-    model: nn.Module,
-    loss_fn: Callable[[nn.Module], Tensor],
-    formats: Sequence[FormatLike] | None = None,
-    *,
-    weight_overrides: Overrides | None = None,
-    grad_overrides: Overrides | None = None,
-    progress: bool = True,
-) -> Comparison:
-    """Try formats on a model and a batch, in one process, sparing what `register` spares.
-
-    It works on copies, with the same random numbers in each run. The model's parameters, buffers
-    and gradients stay as they are, also after an error.
-
-    Args:
-        model: A module that is under neither FSDP nor DDP.
-        loss_fn: Takes the model and returns a scalar loss, on the same batch each time.
-        formats: By default all but `exact`. Each takes a forward and a backward pass.
-        weight_overrides, grad_overrides: As for `register_fsdp`.
-        progress: Whether to show a progress bar.
-
-    Returns:
-        The results. Print them for a table, call `.plot(path)` for a picture, which needs
-        matplotlib, or read `.loss` and `.rows`.
-    """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"compare_formats takes a module, but got {type(model).__name__}")
-    if is_data_parallel(model):
-        raise ValueError("compare_formats needs the model as it was before fully_shard or DDP")
-    if formats is None:
-        formats = [name for name in FORMAT_NAMES if not get_format(name).is_exact]
-    if isinstance(formats, str | Format) or not formats:
-        raise TypeError(f"formats is a list of at least one format, but got {formats!r}")
-    parameters, spared = Names(model).all_of(model), routers(model)
-    if not any(each.parameter.requires_grad for each in parameters):
-        raise ValueError(f"this {type(model).__name__} has no parameter that requires grad")
-    choices = {
-        fmt: (
-            select(parameters, "weights", fmt, weight_overrides, spared),
-            select(parameters, "grads", fmt, grad_overrides, spared),
-        )
-        for fmt in map(get_format, formats)
-    }
-    trial = _Trial(model, loss_fn, parameters)
-    with tqdm.tqdm(
-        desc="formats", total=len(choices) + 1, leave=False, disable=not progress
-    ) as bar:
-        loss, true = trial.run({})
-        rows = []
-        for fmt, (weights, grads) in choices.items():
-            bar.update()
-            rows.append(_compare(trial, loss, true, fmt, weights, grads))
-    return Comparison(loss, rows)
+def _smallest(rows: Sequence[Result], error: Callable[[Result], float]) -> Format | None:
+    rows = [row for row in rows if not row.zeros_moved]
+    fewest = min((row.bytes_sent for row in rows), default=0)
+    small = [row for row in rows if row.bytes_sent <= _SAME_BYTES * fewest]
+    return min(small, key=error).format if small else None
 
 
-class _Trial(nn.Module):
-    """The backward pass runs within its forward pass, so that it recomputes with the copies too."""
-
-    def __init__(
-        self, model: nn.Module, loss_fn: Callable[[nn.Module], Tensor], named: Sequence[Named]
-    ) -> None:
-        super().__init__()
-        self.model, self._loss = model, lambda: loss_fn(model)
-        self._named = {each.parameter: each for each in named}
-
-    def forward(self) -> float:
-        loss = self._loss()
-        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
-            raise ValueError(
-                "loss_fn must return one number, as a tensor that depends on the model's "
-                f"parameters, but returned {loss!r:.200}"
-            )
-        loss.backward()
-        return loss.item()
-
-    def run(self, weights: Mapping[Named, Format]) -> tuple[float, dict[Named, Tensor]]:
-        tensors = {path: each.detach().clone() for path, each in self.named_buffers()}
-        copies = {}
-        for path, parameter in self.named_parameters():
-            named, values = self._named[parameter], parameter.detach()
-            copy = _sent(values, weights[named]) if weights else values
-            copy = copy.clone() if copy is values else copy
-            tensors[path] = copies[named] = nn.Parameter(copy, parameter.requires_grad)
-        gpus = {each.device for each in tensors.values() if each.is_cuda}
-        with torch.random.fork_rng(gpus), torch.enable_grad():
-            loss = torch.func.functional_call(self, tensors)
-        return loss, {each: c.grad.to_dense() for each, c in copies.items() if c.grad is not None}
-
-
-def _compare(
-    trial: _Trial,
-    true_loss: float,
-    true: Mapping[Named, Tensor],
-    fmt: Format,
-    weights: Mapping[Named, Format],
-    grads: Mapping[Named, Format],
-) -> Result:
-    loss, found = trial.run(weights)
-
-    def squares(each: Named, gradient: Tensor | None) -> Tensor:
-        sent = torch.zeros_like(true[each]) if gradient is None else _sent(gradient, grads[each])
-        return kernels.squares(true[each], sent).cpu()
-
-    both = {each: squares(each, found.get(each)) for each in true}
-    alone = [squares(each, gradient) for each, gradient in true.items()]
-    errors = {each.name: _relative([both[each]]) for each in true if not grads[each].is_exact}
-    sent = [
-        describe(chosen, each.parameter.shape, each.parameter.dtype)
-        for each, chosen in (*weights.items(), *((each, grads[each]) for each in true))
-    ]
-    return Result(
-        fmt,
-        sum(each.sections.nbytes for each in sent),
-        sum(each.plain_bytes for each in sent),
-        loss - true_loss,
-        _relative([*both.values()]),
-        _relative(alone),
-        dict(sorted(errors.items(), key=lambda item: -item[1])),
-    )
-
-
-def _sent(x: Tensor, fmt: Format) -> Tensor:
-    """`x` as it would arrive."""
-    chosen, shape, _ = describe(fmt, x.shape, x.dtype)
-    if chosen.is_exact:
-        return x
-    return storage.quantize(x.reshape(shape), chosen).dequantize().view(x.shape)
-
-
-def _relative(squares: Sequence[Tensor]) -> float:
-    lost, whole = sum(squares, start=torch.zeros(2, dtype=torch.float64, device="cpu")).tolist()
-    return (lost / whole) ** 0.5 if whole else 0.0
+def _percent(share: float, spec: str = ".2%") -> str:
+    return format(share, spec) if abs(share) < 10 else f"{share:.1e}×"

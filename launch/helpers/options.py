@@ -10,6 +10,8 @@ import torch
 import fp8comm
 from helpers import checkpoint
 
+FORMAT = "int8_cubic"
+
 
 def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
@@ -26,16 +28,16 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument_group("communication").add_argument
     add("--parallel", choices=("fsdp", "ddp"), default="fsdp", help="shard or replicate the model")
     add("--replicas", type=positive, default=1, help="copies of the sharded model (HSDP)")
-    add("--weights", type=format_or_none, default="mxfp8", help="FSDP's gathers; none is stock")
+    add("--weights", type=format_or_none, default=FORMAT, help="FSDP's gathers; none is stock")
     add("--weight-differences", action="store_true", help="gather the weights' changes")
-    add("--grads", type=format_or_none, default="mxfp8", help="reductions; none is stock")
+    add("--grads", type=format_or_none, default=FORMAT, help="reductions; none is stock")
     add("--replica-format", type=format_or_none, help="between replicas; None is stock")
     add("--error-feedback", action="store_true", help="for gradients")
     add("--stochastic-rounding", action="store_true", help="for gradients")
 
     add = parser.add_argument_group("tensor parallelism").add_argument
     add("--tp", type=positive, default=1, metavar="N", help="ranks that share each matmul")
-    add("--activations", type=format_or_none, default="mxfp8", help="forward; none is stock")
+    add("--activations", type=format_or_none, default=FORMAT, help="forward; none is stock")
     add("--overlap-config", type=overlap_config, metavar="FILE", help="as launch/overlap.yaml")
 
     add = parser.add_argument_group("training").add_argument

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fp8comm
-from fp8comm.formats import FORMAT_NAMES
+from fp8comm.formats import FORMAT_NAMES, get_format
 from tests.distributed import oracle
 
 
@@ -59,6 +59,77 @@ def test_each_row_equals_quantizing_by_hand(model):
         assert row.plain_bytes == 2 * sum(each.nbytes for each in model.parameters())
 
 
+def test_the_update_is_adams_after_five_batches_of_the_usual_size(device):
+    # All of a column's elements are equally large, so every batch has the same squares.
+    gradient = oracle.values(0, (16, 64), torch.float32).sign() * torch.logspace(-3, 0, 64)
+    gradient[:, 5] = 0
+    model = nn.Linear(64, 16, bias=False).to(device)
+    model.weight.data[:, :3] = 0
+
+    def sixth_update(last):
+        weight = nn.Parameter(torch.zeros(16, 64))
+        adam = torch.optim.Adam([weight], lr=1, betas=(0.0, 1 - 1e-7))
+        for weight.grad in (*[gradient] * 5, last):
+            weight.data.zero_()
+            adam.step()
+        return weight.detach()
+
+    formats = ["int8_block", "int8_hadamard", "int8_cubic"]
+    for row in compare(model, lambda m: (m.weight * gradient.to(device)).sum(), formats).rows:
+        arrived = oracle.decoded(gradient, row.format)
+        true, found = sixth_update(gradient), sixth_update(arrived)
+        assert row.update_error == pytest.approx(oracle.relative_error(found, true), rel=1e-3)
+        assert row.worst_update_error == pytest.approx((found - true).abs().max().item(), rel=1e-3)
+        weights = oracle.decoded(model.weight.detach().cpu(), row.format)
+        assert row.zeros_moved == arrived[:, 5].count_nonzero() + weights[:, :3].count_nonzero()
+        assert (row.zeros_moved > 50) == row.format.is_rotated
+
+
+def scaled_inputs(largest):
+    def loss_fn(model):
+        x = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
+        x[:, 0] *= largest
+        return (model(x.to(model.weight)).mean(0) * torch.arange(1.0, 17).to(model.weight)).sum()
+
+    return loss_fn
+
+
+@pytest.mark.parametrize(
+    ("largest", "formats", "expected"),
+    [
+        (1, None, "int8_cubic"),
+        (1, ["int8_hadamard", "mxfp8", "nvfp4"], "mxfp8"),
+        (
+            1e5,
+            ["int8_cubic", "int8_block", "fp8_tile", get_format("mxfp8", element="e5m2")],
+            "mxfp8(element=e5m2)",
+        ),
+        (1e3, ["int8_block", "int8_hadamard"], "None"),
+    ],
+)
+def test_the_gradients_format_is_one_that_harms_no_element(largest, formats, expected, device):
+    comparison = compare(nn.Linear(64, 16, bias=False).to(device), scaled_inputs(largest), formats)
+    assert str(comparison.recommended["grads"]) == expected
+
+
+@pytest.mark.parametrize(
+    "formats",
+    [None, [get_format("fp8_block", element="e5m2", pow2=False, nonfinite="zero"), "mxfp8"]],
+    ids=["all", "long"],
+)
+def test_the_text_fits_100_columns_and_ends_with_the_recommended_call(formats, model, monkeypatch):
+    named = nn.ModuleDict({"a_long_name_" * 12: model})
+    overrides = {"*.3.weight": "exact"}
+    comparison = compare(named, lambda m: loss_fn(*m.values()), formats, grad_overrides=overrides)
+    assert max(map(len, str(comparison).splitlines())) <= 100
+
+    monkeypatch.setattr(fp8comm, "register", lambda _, **options: options)
+    scope = {"fp8comm": fp8comm, "model": named, "grad_overrides": overrides}
+    exec(str(comparison)[str(comparison).index("hooks = ") :], scope)
+    assert scope["hooks"].pop("grad_overrides") is overrides
+    assert {side: get_format(fmt) for side, fmt in scope["hooks"].items()} == comparison.recommended
+
+
 @pytest.mark.parametrize("fails", [False, True])
 def test_the_model_is_unchanged_afterwards(fails, model):
     def failing(model):
@@ -101,7 +172,8 @@ def test_tied_and_frozen_weights_and_overrides(device):
 def test_it_shows_progress_a_table_and_a_plot(model, capsys, tmp_path):
     comparison = fp8comm.compare_formats(model, loss_fn)
     assert f"0/{len(FORMAT_NAMES)}" in capsys.readouterr().err
-    lines = {line.split()[0]: line for line in str(comparison).splitlines()[2:]}
+    table, _ = str(comparison).split("\n\n")
+    lines = {line.split()[0]: line for line in table.splitlines()[2:]}
     assert [*lines] == [name for name in FORMAT_NAMES if name != "exact"]
     for row in comparison.rows:
         assert f" {row.grad_error:.2%} " in lines[str(row.format)]
