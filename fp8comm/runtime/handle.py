@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import contextlib
+import datetime
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -11,6 +13,7 @@ import torch.distributed as dist
 from fp8comm import _streams
 
 T = TypeVar("T")
+_POLL_SECONDS = 0.001
 
 
 class Handle(Generic[T]):
@@ -53,7 +56,7 @@ class Handle(Generic[T]):
     def work(self) -> dist.Work:
         """The same operation as a `torch.distributed.Work`.
 
-        Its future holds the list of tensors that the operation writes, as torch's do.
+        Its future and `result()` give the list of tensors that the operation writes, as torch's do.
         """
         return _Work(self)
 
@@ -63,12 +66,37 @@ class _Work(dist.Work):
         super().__init__()
         self._handle = handle
 
-    def wait(self, timeout: object = None) -> bool:
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        """With a timeout the host waits, on CUDA too. The operation goes on after it expires."""
+        if timeout and not self._completes_within(seconds := timeout.total_seconds()):
+            raise RuntimeError(f"Operation timed out after {seconds:g} s; it is still running")
         self._handle.wait()
         return True
 
+    def synchronize(self) -> None:
+        if self._handle._pending is not None:
+            self._handle.wait()
+
     def is_completed(self) -> bool:
         return self._handle.is_completed()
+
+    def is_success(self) -> bool:
+        return not (self._handle._future.done() and self._handle._future.exception())
+
+    def result(self) -> list[torch.Tensor]:
+        if not self._handle._future.done():
+            raise RuntimeError("the operation is still running; call wait() before result()")
+        self._handle._future.result()
+        return list(self._handle._written)
+
+    def _completes_within(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        concurrent.futures.wait([self._handle._future], seconds)
+        while not self.is_completed():  # A CUDA event has no wait with a timeout.
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True
 
     def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
         written, pending = list(self._handle._written), self._handle._pending
