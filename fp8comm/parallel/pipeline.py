@@ -1,78 +1,84 @@
 """`PipelineStage`: torch's, with packed buffers in the sends and receives that it lists."""
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import pipelining
 
-from fp8comm import exchange, kernels, storage
-from fp8comm.exchange import Exchange, Run, whole_tensors
-from fp8comm.formats import DTYPES, FormatLike, get_format
-from fp8comm.parallel import registration
-from fp8comm.parallel.selection import spelled
+from fp8comm import _streams, exchange, kernels, storage
+from fp8comm._torch_private import pipeline as torch_stage
+from fp8comm.exchange import Exchange, Run, Topology, whole_tensors
+from fp8comm.formats import DTYPES, Format, FormatLike
+from fp8comm.parallel import pipeline_formats
+from fp8comm.parallel.pipeline_formats import Boundary, StageFormats
 from fp8comm.runtime import Communicator, Counters, Job, communicator, record_stock
 from fp8comm.wire import Descriptor
 
-_OPERATION = "PipelineStage"
-_latest = weakref.WeakKeyDictionary[Communicator, tuple[int, int, registration.Settings]]()
-"""The index, the number of stages and the formats of the last stage that was built on a group."""
+_prepared = weakref.WeakKeyDictionary[Communicator, weakref.WeakSet["PipelineStage"]]()
+"""This rank's stages that know their outputs, while a schedule prepares the rest of them."""
 
 
 class PipelineStage(pipelining.PipelineStage):
     """A stage for torch's pipeline schedules that sends its activations and gradients quantized.
 
-    Every stage of a pipeline must be one, with the same formats. Ranks compare those as they build
-    their stages, so each must build equally many.
+    Every stage of a pipeline must be one. Ranks compare formats in the schedule's first step, which
+    raises `MismatchError` on all of them if stages differ, or a list does not fit its outputs.
 
     Args:
         args, kwargs: As for `torch.distributed.pipelining.PipelineStage`.
-        activations: The format of the forward pass, or None to send as torch does.
-        grads: The same for the backward pass.
+        activations: The format of one output: the first float that needs a gradient, or, where
+            gradients are off, the first float. The others, such as masks and positions, travel as
+            they are, and with None all do. Or a list with a format or None for each output of this
+            stage. Stages that give no list must give the same.
+        grads: The same for the gradients of those outputs.
 
     Attributes:
         counters: What this stage has sent.
 
     Raises:
-        MismatchError: On every rank, if formats differ or one rank has a bad argument.
+        ValueError: If a format is unknown.
     """
 
     def __init__(
         self,
         *args: Any,
-        activations: FormatLike | None = "int8_hadamard",
-        grads: FormatLike | None = "int8_hadamard",
+        activations: FormatLike | Sequence[FormatLike | None] | None = "int8_hadamard",
+        grads: FormatLike | Sequence[FormatLike | None] | None = "int8_hadamard",
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        self._comm = comm = communicator(self.group)
-        comm.adopt(torch.device(self.device))
-        try:
-            given = {"activations": activations, "grads": grads}
-            self._formats = {side: f if f is None else get_format(f) for side, f in given.items()}
-            settings = {side: spelled(fmt) for side, fmt in given.items()}
-            self._check_like_earlier(settings)
-        except Exception as error:
-            raise registration.refuse(_OPERATION, [comm], error) from error
-        (self._nodes,) = registration.agree(_OPERATION, [comm], settings, [{}])
-        _latest[comm] = self.stage_index, self.num_stages, settings
+        self._comm = communicator(self.group)
+        self._comm.adopt(torch.device(self.device))
+        self._formats = StageFormats(self.stage_index, activations, grads)
+        self._agreed: tuple[dict[int, Boundary], Topology] | None = None
         self.counters = Counters()
         self._arriving: dict[
             tuple[str, int], list[tuple[Exchange, torch.Tensor, torch.Tensor]]
         ] = {}
 
     def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
-        return [self._send("activations", op) for op in super().get_fwd_send_ops(fwd_chunk_id)]
-
-    def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
-        return [self._send("grads", op) for op in super().get_bwd_send_ops(bwd_chunk_id)]
+        ops = super().get_fwd_send_ops(fwd_chunk_id)
+        if ops and not _streams.is_capturing(ops[0].tensor.device):
+            self._formats.check_guess([op.tensor for op in ops])
+        return self._send(ops, self._boundary(self.stage_index).activations)
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
-        return self._receive("activations", fwd_chunk_id, super().get_fwd_recv_ops(fwd_chunk_id))
+        ops = super().get_fwd_recv_ops(fwd_chunk_id)
+        formats = self._boundary(self.stage_index - 1).activations
+        return self._receive("activations", fwd_chunk_id, ops, formats)
+
+    def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
+        ops = super().get_bwd_send_ops(bwd_chunk_id)
+        formats = self._boundary(self.stage_index - 1).grads
+        return self._send(ops, torch_stage.with_gradients(self, "input", formats))
 
     def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
-        return self._receive("grads", bwd_chunk_id, super().get_bwd_recv_ops(bwd_chunk_id))
+        ops = super().get_bwd_recv_ops(bwd_chunk_id)
+        formats = torch_stage.with_gradients(self, "output", self._boundary(self.stage_index).grads)
+        return self._receive("grads", bwd_chunk_id, ops, formats)
 
     def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
         self._decode("activations", fwd_chunk_id)
@@ -82,17 +88,40 @@ class PipelineStage(pipelining.PipelineStage):
         self._decode("grads", bwd_chunk_id)
         return super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
 
-    def _check_like_earlier(self, settings: registration.Settings) -> None:
-        index, count, earlier = _latest.get(self._comm, (0, 0, settings))
-        is_same_pipeline = count == self.num_stages and index < self.stage_index
-        if is_same_pipeline and earlier != settings:
-            raise ValueError(
-                f"all stages need the same formats, but stage {index} has {earlier} and stage "
-                f"{self.stage_index} has {settings}"
-            )
+    def _prepare_forward_infra(self, *args: Any, **kwargs: Any) -> Any:
+        """A schedule calls this on its stages in order, before it sends any activation.
 
-    def _send(self, side: str, op: dist.P2POp) -> dist.P2POp:
-        packing, x = self._exchange(side, op), op.tensor
+        So each rank takes part in one agreement, at its last stage, however many it has.
+        """
+        result = super()._prepare_forward_infra(*args, **kwargs)
+        if not self.is_last:
+            self._formats.choose(torch_stage.outputs(self), self.has_backward)
+        held = [i for i, rank in self.stage_index_to_group_rank.items() if rank == self.group_rank]
+        if self.stage_index == min(held):
+            _prepared.pop(self._comm, None)
+        _prepared.setdefault(self._comm, weakref.WeakSet()).add(self)
+        if self.stage_index == max(held):
+            stages = list(_prepared.pop(self._comm))
+            formats = [stage._formats for stage in stages]
+            agreed = pipeline_formats.agree(self._comm, formats, self.num_stages)
+            for stage in stages:
+                stage._agreed = agreed
+        return result
+
+    def _boundary(self, index: int) -> Boundary:
+        """The formats between that stage and the next."""
+        if self._agreed is None:
+            raise RuntimeError(
+                f"stage {self.stage_index} has not agreed on formats with the other ranks; make "
+                "every stage an fp8comm.PipelineStage, and run them by one of torch's schedules"
+            )
+        return self._agreed[0].get(index, Boundary((), ()))
+
+    def _send(self, ops: list[dist.P2POp], formats: Sequence[Format | None]) -> list[dist.P2POp]:
+        return [self._packed(*pair) for pair in _paired(ops, formats)]
+
+    def _packed(self, op: dist.P2POp, fmt: Format | None) -> dist.P2POp:
+        packing, x = self._exchange(op, fmt), op.tensor
         if packing is None:
             record_stock(x.nbytes, [self.counters])
             return op
@@ -101,10 +130,12 @@ class PipelineStage(pipelining.PipelineStage):
         job = Job(queue, packing, [storage.dense(x)], buffer=buffer)
         return job.submit("pipeline_send", _carrying(op, buffer), False, [self.counters])
 
-    def _receive(self, side: str, chunk: int, ops: list[dist.P2POp]) -> list[dist.P2POp]:
+    def _receive(
+        self, side: str, chunk: int, ops: list[dist.P2POp], formats: Sequence[Format | None]
+    ) -> list[dist.P2POp]:
         arriving = self._arriving[side, chunk] = []
-        for index, op in enumerate(ops):
-            if decoding := self._exchange(side, op):
+        for index, (op, fmt) in enumerate(_paired(ops, formats)):
+            if decoding := self._exchange(op, fmt):
                 buffer = self._comm.queue(op.tensor.device).transport.allocate(decoding.nbytes)
                 arriving.append((decoding, buffer, op.tensor))
                 ops[index] = _carrying(op, buffer)
@@ -119,19 +150,27 @@ class PipelineStage(pipelining.PipelineStage):
             if written is not out:
                 out.data.copy_(written)
 
-    def _exchange(self, side: str, op: dist.P2POp) -> Exchange | None:
+    def _exchange(self, op: dist.P2POp, fmt: Format | None) -> Exchange | None:
         """None for a tensor that travels as it is. Both ends know all that decides it."""
-        fmt, x, comm = self._formats[side], op.tensor, self._comm
+        x, comm = op.tensor, self._comm
         if fmt is None or x.dtype not in DTYPES or not x.numel():
             return None
         sent = Descriptor(fmt, tuple(x.shape), x.dtype)
         if not fmt.is_exact and sent.sections.nbytes >= sent.plain_bytes:
             return None
-        network, peer = comm.network(comm.queue(x.device), self._nodes), op.group_peer
+        assert self._agreed is not None
+        network, peer = comm.network(comm.queue(x.device), self._agreed[1]), op.group_peer
         return comm.cache.get(
             (PipelineStage, network, peer, sent),
             lambda: exchange.carried(network, peer, whole_tensors([sent])),
         )
+
+
+def _paired(
+    ops: list[dist.P2POp], formats: Sequence[Format | None]
+) -> list[tuple[dist.P2POp, Format | None]]:
+    # On torch's fake backend a rank learns no formats from the others.
+    return list(zip(ops, formats or [None] * len(ops), strict=True)) if ops else []
 
 
 def _carrying(op: dist.P2POp, buffer: torch.Tensor) -> dist.P2POp:

@@ -115,13 +115,36 @@ def test_counters_hold_what_was_packed_and_what_was_not(rank, size, device):
 
 
 def test_stages_with_different_formats_are_refused_on_all_ranks(rank, size, device):
-    def stage(index, count, fmt):
-        return fp8comm.PipelineStage(nn.Identity(), index, count, device, activations=fmt)
+    def stage(layer, index, *args):
+        fmt = "mxfp4" if index == size + 1 else "mxfp8"
+        return fp8comm.PipelineStage(layer, index, *args, activations=fmt)
 
-    with pytest.raises(fp8comm.MismatchError, match="activations"):
-        stage(rank, size, "mxfp8" if rank else None)
-    with pytest.raises(fp8comm.MismatchError, match="unknown format 'fp9'"):
-        stage(rank, size, "mxfp8" if rank else "fp9")
-    stage(rank, 2 * size, "mxfp8")
-    with pytest.raises(fp8comm.MismatchError, match="all stages need the same formats"):
-        stage(rank + size, 2 * size, "mxfp4")
+    with pytest.raises(fp8comm.MismatchError, match=f"stage {size + 1} has activations=mxfp4"):
+        train(stage, "interleaved", rank, size, device)
+    train(fp8comm.PipelineStage, "GPipe", rank, size, device)
+
+
+def test_an_unknown_format_is_refused_at_once(rank, size, device):
+    for formats in ("fp9", ["mxfp8", "fp9"]):
+        with pytest.raises(ValueError, match="unknown format 'fp9'"):
+            fp8comm.PipelineStage(nn.Identity(), rank, size, device, grads=formats)
+
+
+@pytest.mark.ranks(2)
+def test_ranks_may_hold_unequally_many_stages(rank, device, tmp_path):
+    layers = [Layer(index, index == 2).to(device) for index in range(3)]
+    formats = {"activations": "mxfp8", "grads": "mxfp4"}
+    held = ([0, 2], [1])[rank]
+    stages = [fp8comm.PipelineStage(layers[i], i, 3, device, **formats) for i in held]
+    schedule = pipelining.schedules._PipelineScheduleRuntime(stages, 1, F.mse_loss)
+    (order := tmp_path / "order.csv").write_text("0F0,2F0,2B0,0B0\n1F0,1B0\n")
+    schedule._load_csv(order)
+    x, *_, target = batch(0, device)
+    schedule.step(*[x] * (rank == 0), target=target)
+    found = gradients(layers[index] for index in held)
+    for layer in layers:
+        layer.zero_grad()
+    for layer in layers[:-1]:
+        x = Wire.apply(*layer(x), *formats.values())
+    F.mse_loss(layers[-1](x), target).backward()
+    torch.testing.assert_close(found, gradients(layers[index] for index in held), rtol=0, atol=0)
