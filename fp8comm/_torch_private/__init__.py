@@ -1,4 +1,4 @@
-"""Every private torch name that the collectives and adapters rely on. FSDP2's are in `fsdp`."""
+"""The private torch names that the collectives and adapters use. Its modules have the rest."""
 
 import contextlib
 import copy
@@ -42,28 +42,6 @@ def group_name(group: dist.ProcessGroup) -> str:
             group._set_group_name(name)  # type: ignore[arg-type]
             torch._C._distributed_c10d._register_process_group(name, group)  # type: ignore[arg-type]
     return group.group_name
-
-
-def register_wrapper(wrapper: Any, inner: Any) -> None:
-    """Enter a Python group in torch's tables, with the ranks and backends of `inner`."""
-    c10d: Any = dist.distributed_c10d
-    world, kinds, stem = c10d._world, c10d.Backend.backend_type_map, group_name(inner)
-    # Compiled code is cached by this name, so it should be the same in every run.
-    name = f"{stem}-fp8comm-{next(_wrappers.setdefault(inner, itertools.count()))}"
-    custom = dist.ProcessGroup.BackendType.CUSTOM
-    for device in inner._device_types:
-        kind = kinds.get(_backend(inner, device.type).name(), custom)
-        wrapper._register_backend(device, kind, inner._get_backend(device))
-    wrapper.bound_device_id, wrapper._name = inner.bound_device_id, name
-    c10d._register_process_group(name, wrapper)
-    if inner in world.pg_map:
-        for table in (world.pg_map, world.pg_group_ranks, world.pg_backend_config):
-            table[wrapper] = table[inner]
-        world.pg_names[wrapper], world.pg_to_tag[wrapper] = name, f"user:{name}"
-        world.tags_to_pg[f"user:{name}"] = [wrapper]
-
-
-_wrappers = weakref.WeakKeyDictionary[dist.ProcessGroup, Any]()
 
 
 def compares_calls(group: dist.ProcessGroup) -> bool:

@@ -1,5 +1,6 @@
 """DeepSpeed's ZeRO-2, stock and then through a `QuantizedGroup`. Rank 0 prints JSON."""
 
+import copy
 import json
 import types
 
@@ -11,7 +12,7 @@ from torch import nn
 import fp8comm
 
 
-def train(group):
+def train(model, group):
     alone, _ = dist.new_subgroups(1)
     mpu = types.SimpleNamespace(
         get_data_parallel_group=lambda: group,
@@ -21,8 +22,6 @@ def train(group):
         get_model_parallel_rank=alone.rank,
         get_model_parallel_world_size=alone.size,
     )
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(256, 512), nn.GELU(), nn.Linear(512, 256))
     config = {"train_micro_batch_size_per_gpu": 32, "zero_optimization": {"stage": 2}}
     config["zero_optimization"] |= {"reduce_bucket_size": 10**6, "allgather_bucket_size": 10**6}
     optimizer = torch.optim.AdamW(model.parameters())
@@ -40,8 +39,13 @@ def train(group):
 
 
 deepspeed.init_distributed("gloo")
-ours = fp8comm.QuantizedGroup(all_reduce="int8_hadamard", reduce_scatter="int8_hadamard")
-results = {"stock": train(dist.new_group()), "quantized": train(ours)}
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(256, 512), nn.GELU(), nn.Linear(512, 256))
+results = {"stock": train(copy.deepcopy(model), dist.new_group())}
+# ZeRO gathers the updated weights outside the model's passes, so those stay exact.
+formats = dict.fromkeys(["all_reduce", "reduce_scatter", "all_gather"], "int8_hadamard")
+ours = fp8comm.QuantizedGroup(**formats, during=model)
+results["quantized"] = train(model, ours)
 if dist.get_rank() == 0:
     counters = {name: getattr(ours.counters, name) for name in ("bytes_sent", "plain_bytes")}
     print("RESULTS", json.dumps(results | counters), flush=True)

@@ -20,7 +20,7 @@ class Flat(NamedTuple):
 
     @staticmethod
     def of_list(tensors: Sequence[torch.Tensor]) -> "Flat":
-        return Flat(tuple(each.numel() for each in tensors), tensors[0].dtype, is_list=True)
+        return Flat(tuple(x.numel() for x in tensors), tensors[0].dtype, is_list=True)
 
     def pieces(self, fmt: Format, tensor: int = 0, least_bytes: float = 0) -> list[Piece]:
         """A piece of less than `least_bytes` is exact."""
@@ -30,26 +30,26 @@ class Flat(NamedTuple):
         )
         sent = [describe(f, [n], self.dtype) for f, n in zip(formats, self.lengths, strict=True)]
         if self.is_list:
-            return [Piece(each, index, self.dtype) for index, each in enumerate(sent)]
+            return [Piece(one, index, self.dtype) for index, one in enumerate(sent)]
         return slices(sent, 0, tensor, self.dtype)
 
 
 def all_reduce(network: Network, fmt: Format, wholes: Sequence[Flat], scaling: Scaling) -> Exchange:
-    dtypes = tuple(each.dtype for each in wholes)
-    parts = [Part(fmt, index, 0, sum(each.lengths)) for index, each in enumerate(wholes)]
+    dtypes = tuple(whole.dtype for whole in wholes)
+    parts = [Part(fmt, index, 0, sum(whole.lengths)) for index, whole in enumerate(wholes)]
     return exchange.all_reduce(network, parts, dtypes, Sums(dtypes, scaling), _holding(dtypes))
 
 
 def reduce_scatter(
     network: Network, fmt: Format, wholes: Sequence[Flat], scaling: Scaling
 ) -> Exchange:
-    dtypes = tuple(each.dtype for each in wholes)
-    messages = by_peer([each.pieces(fmt, index) for index, each in enumerate(wholes)])
+    dtypes = tuple(whole.dtype for whole in wholes)
+    messages = by_peer([whole.pieces(fmt, index) for index, whole in enumerate(wholes)])
     return exchange.reduce_scatter(network, messages, Sums(dtypes, scaling), _holding(dtypes))
 
 
 def all_gather(network: Network, fmt: Format, wholes: Sequence[Flat]) -> Exchange:
-    incoming = by_peer([each.pieces(fmt, index) for index, each in enumerate(wholes)])
+    incoming = by_peer([whole.pieces(fmt, index) for index, whole in enumerate(wholes)])
     own = (piece.descriptor for piece in incoming[network.rank].message.pieces)
     return exchange.all_gather(network, exchange.whole_tensors(own), incoming)
 
@@ -59,7 +59,7 @@ def all_to_all(
 ) -> Exchange:
     """Each pair of ranks decides by its own piece, the only size that both know."""
     least = min_bytes / network.size
-    outgoing, incoming = (by_peer([each.pieces(fmt, 0, least)]) for each in (sent, received))
+    outgoing, incoming = (by_peer([whole.pieces(fmt, 0, least)]) for whole in (sent, received))
     return exchange.all_to_all(network, outgoing, incoming)
 
 

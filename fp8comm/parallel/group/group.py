@@ -3,20 +3,23 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
-from fp8comm import _streams, storage
+from fp8comm import _torch_private, storage
+from fp8comm._torch_private import group as torch_group
 from fp8comm.collectives import parse_op, share_memory
 from fp8comm.exchange import Exchange, Scaling
 from fp8comm.formats import DTYPES, FormatLike, get_format
 from fp8comm.parallel import registration
 from fp8comm.parallel.group import flat
 from fp8comm.parallel.group.flat import Flat
-from fp8comm.parallel.group.passing import PassingGroup, Works, nbytes
+from fp8comm.parallel.group.module_passes import ModulePasses
+from fp8comm.parallel.group.passing import PassingGroup, nbytes
+from fp8comm.parallel.group.works import Works
 from fp8comm.parallel.selection import all_reduce_bytes, spelled
 from fp8comm.runtime import Handle, Job, communicator, resolved
 
@@ -33,6 +36,7 @@ _NAMES = {new: new if hasattr(dist.ProcessGroup, new) else old for new, old in _
 Tensors = Sequence[Tensor]
 
 
+@torch_group.never_compiled
 class QuantizedGroup(PassingGroup):
     """A process group over `group` whose large float collectives are quantized. All ranks build it.
 
@@ -43,6 +47,9 @@ class QuantizedGroup(PassingGroup):
         group: The process group that moves the bytes; by default the world.
         all_reduce, reduce_scatter, all_gather, all_to_all: That operation's format, or None to
             leave it to torch.
+        during: When gathers are quantized; a lossy `all_gather` needs it. Give a module, and they
+            are in its forward and backward passes, while all others, such as a checkpoint's, are
+            exact. "always" is for a group that gathers nothing that is kept.
         min_bytes: A smaller tensor passes through. An all-to-all's piece is exact if it is smaller
             than one rank's share of this.
 
@@ -62,6 +69,7 @@ class QuantizedGroup(PassingGroup):
         reduce_scatter: FormatLike | None = None,
         all_gather: FormatLike | None = None,
         all_to_all: FormatLike | None = None,
+        during: nn.Module | Literal["always"] | None = None,
         min_bytes: int = 65536,
     ) -> None:
         comm = communicator(group)
@@ -73,6 +81,7 @@ class QuantizedGroup(PassingGroup):
             if type(min_bytes) is not int or min_bytes < 0:
                 raise ValueError(f"min_bytes must be an integer of 0 or more, but is {min_bytes!r}")
             settings = {name: spelled(fmt) for name, fmt in given.items()}
+            settings["during"] = _spell_during(during, all_gather)
         except Exception as error:
             raise registration.refuse(_OPERATION, [comm], error) from error
         (nodes,) = registration.agree(
@@ -81,10 +90,15 @@ class QuantizedGroup(PassingGroup):
         super().__init__(comm.group)
         self._comm, self._nodes, self._min_bytes = comm, nodes, min_bytes
         self._formats = {name: get_format(f) for name, f in given.items() if f and comm.size > 1}
+        self._during, self._passes = settings["during"], None
+        if "all_gather" in self._formats and isinstance(during, nn.Module):
+            self._passes = ModulePasses(during)
 
     def __repr__(self) -> str:
-        formats = "".join(f"{name}={fmt}, " for name, fmt in self._formats.items())
-        return f"QuantizedGroup({formats}min_bytes={self._min_bytes})"
+        options = "".join(f"{name}={fmt}, " for name, fmt in self._formats.items())
+        if "all_gather" in self._formats:
+            options += f"during={self._during}, "
+        return f"QuantizedGroup({options}min_bytes={self._min_bytes})"
 
     def allreduce(self, tensors: Any, *args: Any, **kwargs: Any) -> dist.Work:
         listed = [tensors] if isinstance(tensors, Tensor) else tensors
@@ -102,7 +116,12 @@ class QuantizedGroup(PassingGroup):
 
     def all_gather_single(self, out: Tensor, x: Tensor, *args: Any, **kwargs: Any) -> dist.Work:
         if self._takes("all_gather", out, x, args, kwargs):
-            return self._quantize("all_gather", [out], [x], args, kwargs)
+            layout, results = ((Flat((x.numel(),) * self._ranks, x.dtype),),), [out]
+            if self._comm.backends.get(x.device.type) == "gloo":  # Its work gives each rank's part.
+                results = [*torch_group.awaited(out).detach().chunk(self._ranks)]
+            return self._run(
+                "all_gather", flat.all_gather, layout, [out], [x], args, kwargs, results
+            )
         sent = nbytes(x) * (self._ranks - 1)
         return self._pass(_NAMES["all_gather_single"], sent, out, x, *args, **kwargs)
 
@@ -142,7 +161,7 @@ class QuantizedGroup(PassingGroup):
         if found and (scaling := self._scaling(args, kwargs)):
             pieces, out = found
             layout = (Flat.of_list(pieces)._replace(is_list=False),), scaling
-            x = torch.cat([each.detach().flatten() for each in pieces])
+            x = torch.cat([torch_group.awaited(piece).detach().flatten() for piece in pieces])
             return self._run(
                 "reduce_scatter", flat.reduce_scatter, layout, [out], [x], args, kwargs
             )
@@ -173,11 +192,19 @@ class QuantizedGroup(PassingGroup):
         whole, part = (out, x) if operation == "all_gather" else (x, out)
         return (
             operation in self._formats
-            and nbytes(whole) >= max(self._min_bytes, 1)
+            and nbytes(whole) >= self._min_bytes
+            # No format shrinks one element. DDP's `join` counts ranks in one, and hands the work
+            # to C++, where only torch's own stays alive.
+            and whole.numel() > 1
             and _are_floats([out, x])
             and whole.numel() == part.numel() * (1 if operation == "all_reduce" else self._ranks)
+            and self._is_due(operation)
             and (operation == "all_gather" or self._scaling(args, kwargs) is not None)
         )
+
+    def _is_due(self, operation: str) -> bool:
+        """Whether `during` lets this operation be quantized now."""
+        return operation != "all_gather" or self._passes is None or self._passes.is_running()
 
     def _listed(self, operation: str, pieces: Any, own: Any) -> tuple[Tensors, Tensor] | None:
         """A tensor for each rank and this rank's own, if a call with such a list is quantized."""
@@ -191,11 +218,12 @@ class QuantizedGroup(PassingGroup):
             and _are_floats([*pieces, own])
             and len(pieces) == self._ranks
             and pieces[self._comm.rank].numel() == own.numel()
+            and self._is_due(operation)
         )
         return (pieces, own) if takes else None
 
     def _swaps(self, tensors: Tensors, sent: Flat, received: Flat) -> bool:
-        """Sizes have no say here: no rank knows those of the others."""
+        """Ignore `min_bytes`: ranks do not know each other's sizes, and must decide alike."""
         fits = sent.lengths[self._comm.rank] == received.lengths[self._comm.rank]
         return "all_to_all" in self._formats and _are_floats(tensors) and fits
 
@@ -204,7 +232,7 @@ class QuantizedGroup(PassingGroup):
         splits = splits or [rows // self._ranks] * self._ranks
         if len(splits) != self._ranks or sum(splits) != rows or min(splits) < 0:
             return None
-        return Flat(tuple(int(each) * math.prod(x.shape[1:]) for each in splits), x.dtype)
+        return Flat(tuple(int(split) * math.prod(x.shape[1:]) for split in splits), x.dtype)
 
     def _scaling(self, args: Any, kwargs: Any) -> Scaling | None:
         """None for a reduction that is no sum."""
@@ -241,7 +269,7 @@ class QuantizedGroup(PassingGroup):
     ) -> dist.Work:
         ranks = 1 if operation == "all_reduce" else self._ranks
         parts = xs if operation == "all_gather" else outs
-        wholes = tuple(Flat((each.numel(),) * ranks, each.dtype) for each in parts)
+        wholes = tuple(Flat((part.numel(),) * ranks, part.dtype) for part in parts)
         layout = (wholes,) if operation == "all_gather" else (wholes, self._scaling(args, kwargs))
         return self._run(operation, getattr(flat, operation), layout, outs, xs, args, kwargs)
 
@@ -254,22 +282,25 @@ class QuantizedGroup(PassingGroup):
         xs: Tensors,
         args: Any,
         kwargs: Any,
+        results: Tensors | None = None,
     ) -> dist.Work:
+        """Run the exchange that `build` lays out. Its work gives `results`, by default `outs`."""
         comm, device = self._comm, xs[0].device
         comm.check_device(device)
         queue = comm.queue(device)
         key = (comm.network(queue, self._nodes), self._formats[operation], *layout)
         steps = comm.cache.get((build, *key), lambda: build(*key))
+        inputs = [storage.dense(torch_group.awaited(x)) for x in xs]
         # As torch's collectives do, this writes unseen by autograd.
-        inputs, written = [storage.dense(x) for x in xs], [each.data for each in outs]
+        written = [torch_group.awaited(out).data for out in outs]
         job = Job(queue, steps, inputs, written, in_place=share_memory(inputs, written))
         async_op = getattr(_options(args, kwargs), "asyncOp", True)
         handle = job.submit(f"group_{operation}", None, async_op, [self.counters])
-        if not async_op:
+        if async_op:
+            self._note_background_job(queue, handle)
+        else:
             handle = Handle(resolved(None))
-        elif _streams.has_streams(device):
-            self._on_side_stream = handle
-        handle._written = outs
+        handle._written = outs if results is None else results
         return self._started(handle.work())
 
 
@@ -283,8 +314,25 @@ def _options(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _are_floats(tensors: Tensors) -> bool:
+    """Whether the kernels can take them. A wrapper subclass has its own way with collectives."""
     dtype, device = tensors[0].dtype, tensors[0].device
     return dtype in DTYPES and all(
-        each.dtype == dtype and each.layout is torch.strided and each.device == device
-        for each in tensors
+        (x.dtype, x.layout, x.device) == (dtype, torch.strided, device)
+        and (torch_group.has_plain_memory(x) or _torch_private.is_shape_only(x))
+        for x in tensors
     )
+
+
+def _spell_during(during: object, all_gather: FormatLike | None) -> str:
+    """Check `during`, and return the words by which ranks compare it."""
+    if isinstance(during, nn.Module):
+        return "a module"
+    if during is not None and not (isinstance(during, str) and during == "always"):
+        raise TypeError(f'during must be a module or "always", but is {during!r}')
+    if during is None and all_gather is not None and get_format(all_gather) != get_format("exact"):
+        raise ValueError(
+            f"all_gather={spelled(all_gather)} needs during=, since checkpoints and updated "
+            "weights are gathered too, and must stay exact. Pass during=model to quantize only "
+            'the gathers in its forward and backward passes, or during="always" for all'
+        )
+    return "always"

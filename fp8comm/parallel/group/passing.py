@@ -1,34 +1,47 @@
 """A Python process group that hands every call to another group, and counts its bytes."""
 
-from collections.abc import Callable, Sequence
+import concurrent.futures
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from fp8comm import _streams, _torch_private
-from fp8comm.runtime import Counters, Handle, record_stock
+from fp8comm import _streams
+from fp8comm._torch_private import group as torch_group
+from fp8comm.parallel.group.works import Works
+from fp8comm.runtime import Counters, Handle, Queue, record_stock
 
 
+@torch_group.never_compiled
 class PassingGroup(dist.ProcessGroup):
     def __init__(self, inner: dist.ProcessGroup) -> None:
         super().__init__(inner.rank(), inner.size())  # type: ignore[call-arg, arg-type]
         self.inner = self._fp8comm_inner = inner
         self.counters, self._ranks, self._name = Counters(), inner.size(), ""
         self._coalesced: list[dist.Work] | None = None
-        self._on_side_stream: Handle[Any] | None = None
-        _torch_private.register_wrapper(self, inner)
+        self._background: dict[Queue, Handle[None]] = {}
+        """For each queue, the end of the last job that this group started on it."""
+        torch_group.register_wrapper(self, inner)
 
     def _pass(self, method: str, nbytes: float, *args: Any, **kwargs: Any) -> dist.Work:
-        work = getattr(self.inner, method)(*args, **kwargs)
-        record_stock(int(nbytes), (self.counters,))
+        call = functools.partial(getattr(self.inner, method), *args, **kwargs)
         # NCCL finishes a group's calls in order, so some callers wait only for their last.
-        if (earlier := self._on_side_stream) is not None:
-            if earlier._waited:
-                self._on_side_stream = None
+        for queue, last in self._background.items():
+            if last._pending is None or last._pending.joined:
+                continue
+            if all(getattr(given, "asyncOp", True) for given in (*args, *kwargs.values())):
+                call = functools.partial(_call_on_side_stream, queue, call)
             else:
-                work = Works([earlier.work(), work])
+                last.wait()
+        work = call()
+        record_stock(int(nbytes), (self.counters,))
         return self._started(work)
+
+    def _note_background_job(self, queue: Queue, handle: Handle[None]) -> None:
+        # A handle of its own, which keeps none of the job's tensors alive.
+        self._background[queue] = Handle(handle._future, handle._pending)
 
     def _started(self, work: dist.Work) -> dist.Work:
         if self._coalesced is not None:
@@ -44,7 +57,10 @@ class PassingGroup(dist.ProcessGroup):
         return Works(works)
 
     def barrier(self, *args: Any, **kwargs: Any) -> dist.Work:
-        return self._pass("barrier", 0, *args, **kwargs)
+        """As gloo's, it ends only after the group's earlier calls."""
+        work = self._pass("barrier", 0, *args, **kwargs)
+        running = [last.work() for last in self._background.values() if not last._future.done()]
+        return Works([work, *running], []) if running else work
 
     def broadcast(self, tensors: Any, *args: Any, **kwargs: Any) -> dist.Work:
         sent = nbytes(tensors) * (self._ranks - 1) * self._is_root(*args, **kwargs)
@@ -100,39 +116,25 @@ class PassingGroup(dist.ProcessGroup):
         return self.inner.rank() == (getattr(opts, "rootRank", opts) if root is None else root)
 
 
-class Works(dist.Work):
-    """Several operations as one. Its future holds `tensors`, or else the last one's result."""
-
-    def __init__(self, works: Sequence[dist.Work | None], tensors: Any = None) -> None:
-        super().__init__()
-        self._works, self._tensors = [each for each in works if each is not None], tensors
-
-    def wait(self, *args: Any, **kwargs: Any) -> bool:
-        return all([each.wait(*args, **kwargs) for each in self._works])  # noqa: C419
-
-    def is_completed(self) -> bool:
-        return all(each.is_completed() for each in self._works)
-
-    def get_future(self) -> torch.futures.Future[Any]:
-        # `collect_all` would forget the streams, but a callback's future records what it waits for.
-        def then(later: torch.futures.Future[Any]) -> Callable[[Any], Any]:
-            return lambda earlier: (earlier.wait(), later.wait())[1]
-
-        futures = [each.get_future() for each in self._works]
-        if self._tensors is not None or not futures:
-            futures.append(torch.futures.Future())
-            futures[-1].set_result(self._tensors or [])
-        joined = futures[0]
-        for each in futures[1:]:
-            joined = joined.then(then(each))
-        return joined
-
-
 def nbytes(tensors: Any) -> int:
     """Of a tensor, or of nested lists of them. A sparse one counts as if it were dense."""
     if isinstance(tensors, torch.Tensor):
         return tensors.numel() * tensors.itemsize
     return sum(map(nbytes, tensors))
+
+
+def _call_on_side_stream(queue: Queue, call: Callable[[], dist.Work]) -> dist.Work:
+    """Make torch's call behind the queue's jobs. If torch refuses it, the group stays usable."""
+    outcome = concurrent.futures.Future[dist.Work]()
+
+    def job() -> None:
+        try:
+            outcome.set_result(call())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    queue.start(job)
+    return outcome.result()
 
 
 def _unbatched(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -3,6 +3,8 @@
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
+from torch.utils._pytree import tree_map_only
 
 import fp8comm
 from tests.distributed import oracle
@@ -24,7 +26,7 @@ either_way = pytest.mark.parametrize("async_op", [False, True], ids=["blocking",
 
 @pytest.fixture
 def ours():
-    return fp8comm.QuantizedGroup(**FORMATS, min_bytes=1024)
+    return fp8comm.QuantizedGroup(**FORMATS, during="always", min_bytes=1024)
 
 
 def flat(size, shape=SHAPE, dtype=torch.bfloat16, seed=0):
@@ -123,6 +125,52 @@ def test_it_passes_through_bit_for_bit(dtype, shape, op, ours, rank, size, devic
     assert ours.counters.stock_bytes == pytest.approx(2 * x.nbytes * (size - 1) / size, abs=1)
 
 
+def test_one_element_is_never_quantized(device, size):
+    ours = fp8comm.QuantizedGroup(all_reduce="mxfp4", min_bytes=0)
+    dist.all_reduce(count := torch.tensor([1025.0], device=device), group=ours)
+    assert count.item() == 1025 * size
+
+
+@pytest.mark.parametrize("operation", ["all_reduce", "all_gather", "reduce_scatter", "all_to_all"])
+def test_a_functional_collectives_result_is_like_a_plain_tensor(
+    operation, ours, rank, size, device
+):
+    def outcome(x):
+        out = x.new_zeros(len(x) * (size if operation == "all_gather" else 1))
+        if operation == "all_reduce":
+            dist.all_reduce(out := x, group=ours)
+        elif operation == "all_gather":
+            dist.all_gather_into_tensor(out, x, ours)
+        elif operation == "reduce_scatter":
+            dist.reduce_scatter_tensor(out := out[: len(x) // size], x, group=ours)
+        else:
+            dist.all_to_all_single(out, x, group=ours)
+        return out + 0
+
+    pending = [funcol.all_reduce(flat(size)[rank].to(device), "sum", ours.inner) for _ in range(2)]
+    # Only one rank has a wrapper, and all must still decide alike.
+    assert_same(outcome(pending[0].wait() if rank else pending[0]), outcome(pending[1].wait()))
+    assert (ours.counters.calls, ours.counters.stock_bytes) == (2, 0)
+
+
+@pytest.mark.unchecked  # The checker knows only plain tensors.
+def test_other_wrapper_tensors_are_left_to_torch(ours, rank, size, device):
+    class Boxed(torch.Tensor):
+        def __new__(cls, x):
+            made = cls._make_wrapper_subclass(cls, x.shape, dtype=x.dtype, device=x.device)
+            made.x = x
+            return made
+
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args, kwargs=None):
+            return op(*tree_map_only(cls, lambda boxed: boxed.x, args), **kwargs or {})
+
+    x = flat(size)[rank].to(device)
+    dist.all_reduce(found := Boxed(x.clone()), group=ours)
+    dist.all_reduce(x)
+    assert_same(found.x, x)
+
+
 def test_operations_without_a_format_pass_through(rank, size, device):
     ours = fp8comm.QuantizedGroup(all_to_all="mxfp4", min_bytes=0)
     inputs = flat(size)
@@ -170,7 +218,7 @@ def test_the_librarys_own_calls_are_not_quantized_twice(ours, rank, size, device
 def test_a_subgroup_keeps_its_global_ranks(rank, device):
     inner = dist.new_group([1, 2])
     if rank:
-        ours, inputs = fp8comm.QuantizedGroup(inner, **FORMATS, min_bytes=0), flat(3)
+        ours, inputs = fp8comm.QuantizedGroup(inner, all_reduce="mxfp8", min_bytes=0), flat(3)
         x = inputs[rank].to(device, copy=True)
         dist.all_reduce(total := x.clone(), group=ours)
         dist.broadcast(x, 2, ours)
@@ -185,8 +233,11 @@ def test_a_subgroup_keeps_its_global_ranks(rank, device):
         ({"min_bytes": 5}, "min_bytes"),
         ({"min_bytes": -1}, "an integer of 0 or more"),
         ({"all_gather": "fp9"}, "unknown format 'fp9'"),
+        ({"all_gather": "mxfp8"}, "all_gather=mxfp8 needs during="),
+        ({"during": "forward"}, 'during must be a module or "always"'),
+        ({"during": torch.nn.Identity()}, "the same during"),
     ],
-    ids=range(4),
+    ids=range(7),
 )
 def test_one_ranks_options_are_refused_on_all(options, cause, rank):
     with pytest.raises(fp8comm.MismatchError, match=cause):

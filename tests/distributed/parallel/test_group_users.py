@@ -1,8 +1,11 @@
 """Torch's own users of a process group, unchanged, over a `QuantizedGroup`."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed._functional_collectives as funcol
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
@@ -18,7 +21,7 @@ SHAPE = (256, 256)
 
 @pytest.fixture
 def ours():
-    return fp8comm.QuantizedGroup(**dict.fromkeys(OPERATIONS, "mxfp8"))
+    return fp8comm.QuantizedGroup(**dict.fromkeys(OPERATIONS, "mxfp8"), during="always")
 
 
 def assert_sent(group, elements):
@@ -35,6 +38,39 @@ def test_ddp(ours, rank, size, device):
         found = models.probe(model, {"weight": inputs[rank]}, device)
         assert_same(found["weight"], oracle.reduced([each / size for each in inputs], "mxfp8"))
         assert_sent(ours, step * 256 * 256)
+
+
+@pytest.mark.unchecked
+def test_compiled_ddp_is_like_eager(ours, device):
+    def gradients(prepare):
+        # Its buffers are broadcast from within the compiled call.
+        layers = (nn.Linear(256, 256), nn.BatchNorm1d(256))
+        model = models.replicate(models.Stack((4, 256), *layers), device, ours)
+        run = prepare(model)
+        for step in range(3):
+            model.zero_grad()
+            run(
+                oracle.values(ours.rank(), (4, 256), torch.float32, step).to(device)
+            ).std().backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    compiled = models.seeded(gradients, functools.partial(torch.compile, backend="eager"))
+    models.assert_same(compiled, models.seeded(gradients, lambda model: model))
+    assert ours.counters.calls == 6
+
+
+@pytest.mark.unchecked
+@pytest.mark.parametrize("by_initial_size", [False, True])
+def test_ddp_joins_ranks_with_uneven_inputs(by_initial_size, rank, size, device):
+    ours = fp8comm.QuantizedGroup(all_reduce="exact", min_bytes=0)
+    model = models.replicate(models.Probe(weight=SHAPE), device, ours)
+    inputs, found = oracle.everyone(size, SHAPE, torch.float32), []
+    with model.join(divide_by_initial_world_size=by_initial_size):
+        for _ in range(1 + 2 * rank):
+            found.append(models.probe(model, {"weight": inputs[rank]}, device)["weight"])
+    alone = inputs[1] / (size if by_initial_size else 1)
+    models.assert_same(found, [sum(inputs) / size, *[alone] * 2 * rank])
+    assert ours.counters.calls == 3
 
 
 def test_fsdp(ours, rank, size, device):

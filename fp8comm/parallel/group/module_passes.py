@@ -1,0 +1,87 @@
+"""Tells whether a call comes from a module's forward or backward pass, for `during=`.
+
+A forward pass is found on the call stack. A hook could not bracket it: FSDP gathers in one that it
+puts before all others. A backward pass lasts from the first gradient of the module's outputs to the
+end of that `backward()`.
+"""
+
+import functools
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from fp8comm._torch_private import group as torch_group
+
+
+class _Backward:
+    """A backward pass in progress. Only autograd holds it, so one that fails disappears too."""
+
+
+_backwards = weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[_Backward]]()
+"""For each watched module. Its hooks hold no state, so that it can be copied and pickled."""
+
+
+class ModulePasses:
+    def __init__(self, module: nn.Module) -> None:
+        # A sharded module holds its group, which torch's tables hold.
+        self._modules = weakref.WeakSet(_with_forward(module))
+        for watched in self._modules:
+            if watched not in _backwards:
+                _backwards[watched] = weakref.WeakSet()
+                _add_hooks(watched)
+
+    def is_running(self) -> bool:
+        if torch_group.is_in_backward() and any(_backwards[module] for module in self._modules):
+            return True
+        return any(module in self._modules for module in torch_group.modules_being_called())
+
+
+def _with_forward(module: nn.Module) -> Iterator[nn.Module]:
+    """The module, or the members of a container that cannot be called, such as a `ModuleList`."""
+    if type(module).forward is not nn.Module.forward or "forward" in vars(module):
+        yield module
+    else:
+        for child in module.children():
+            yield from _with_forward(child)
+
+
+def _add_hooks(module: nn.Module) -> None:
+    module.register_forward_pre_hook(_put_resharding_last)
+    # First, so that its hooks on the outputs run before FSDP's, which gather.
+    module.register_forward_hook(_watch_for_backward, prepend=True)
+    module.register_forward_hook(_reshard_unless_backward_follows)
+
+
+@torch_group.outside_graphs
+def _watch_for_backward(module: nn.Module, args: Any, output: Any) -> None:
+    if (running := _backwards.get(module)) is not None:
+        for tensor in _differentiable(output):
+            tensor.register_hook(functools.partial(_begin_backward, running))
+
+
+def _begin_backward(running: weakref.WeakSet[_Backward], grad: torch.Tensor) -> None:
+    running.add(backward := _Backward())
+    torch_group.call_after_backward(functools.partial(running.discard, backward))
+
+
+@torch_group.outside_graphs
+def _put_resharding_last(module: nn.Module, args: Any) -> None:
+    torch_group.run_last(module, _reshard_unless_backward_follows)
+
+
+@torch_group.outside_graphs
+def _reshard_unless_backward_follows(module: nn.Module, args: Any, output: Any) -> None:
+    """After an evaluation, `parameters()` must be FSDP's exact shards, not the decoded weights."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp and module in _backwards and not _differentiable(output):
+        for part in module.modules():
+            if isinstance(part, fsdp.FSDPModule):
+                part.reshard()
+
+
+def _differentiable(output: Any) -> list[torch.Tensor]:
+    return [tensor for tensor in torch_group.tensors_in(output) if tensor.grad_fn is not None]
