@@ -28,7 +28,7 @@ SETTINGS = {
     "2-bit differences": "--weights int2_hadamard --grads int4_hadamard --weight-differences",
     **{
         name: f"--weights {name} --grads {name}"
-        for name in ("mxfp8", "int8_hadamard", "int6_hadamard")
+        for name in ("int8_cubic", "mxfp8", "int8_hadamard", "int6_hadamard")
     },
     "nvfp4 gradients, error feedback": f"{EIGHT_BIT_WEIGHTS} nvfp4 --error-feedback",
     "4-bit gradients": f"{EIGHT_BIT_WEIGHTS} int4_hadamard",

@@ -17,7 +17,7 @@ from helpers import options
 from tqdm import trange
 
 import fp8comm
-from fp8comm import _text
+from fp8comm import _text, kernels
 from fp8comm.cli import job as jobs
 from fp8comm.cli.bench import report, timing
 from fp8comm.formats import FORMAT_NAMES
@@ -31,9 +31,9 @@ def main() -> None:
     if args.checkpoint:
         raise SystemExit("the demo keeps no checkpoints; use train.py for that")
     with jobs.join(None) as job:
-        jobs.say(
-            f"fp8comm on {job.size} {job.device.type.upper()} ranks ({job.settings['backend']})"
-        )
+        ranks = f"{job.size} {job.device.type.upper()} ranks ({job.settings['backend']})"
+        kind = kernels.backend(torch.empty(0, device=job.device)).__name__.rpartition(".")[2]
+        jobs.say(f"fp8comm on {ranks}, with the {kind} kernels")
         compare_formats(args, job)
         compare_training(args, job)
 

@@ -1,6 +1,6 @@
 """Train a language model with quantized communication, on one node or many.
 
-    torchrun --nproc-per-node 2 launch/train.py --weights mxfp8 --grads nvfp4 --error-feedback
+    torchrun --nproc-per-node 2 launch/train.py --grads nvfp4 --error-feedback
 
 `parallelize` holds all that fp8comm needs. docs/training.md has the flags and a Slurm script.
 """

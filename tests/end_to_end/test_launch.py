@@ -79,7 +79,7 @@ def test_a_checkpoint_resumes_under_hsdp_at_another_world_size(tmp_path):
     first = torchrun("train.py", *flags, "--steps", "20")
     hsdp = ["--replicas", "2", "--replica-format", "mxfp4"]
     second = torchrun("train.py", *flags, "--steps", "30", *hsdp, ranks=4)
-    assert re.search(r"weight +mxfp8 .* mxfp8 .* mxfp4 ", second.stdout)
+    assert re.search(r"weight +int8_cubic .* int8_cubic .* mxfp4 ", second.stdout)
     assert "20/30" in second.stderr and "10/30" not in second.stderr
     assert held_out_loss(second) < held_out_loss(first)
 
@@ -90,7 +90,7 @@ def test_a_hugging_face_model_trains_on_a_file(tmp_path):
     text.write_text("The quick brown fox jumps over the lazy dog.\n" * 100)
     flags = ["--model", "distilbert/distilgpt2", "--text", text, "--context", "16", "--batch", "1"]
     done = torchrun("train.py", *flags, "--steps", "8", "--lr", "3e-4")
-    assert re.search(r"transformer\.h\.5\.mlp\.c_fc\.weight +mxfp8", done.stdout)
+    assert re.search(r"transformer\.h\.5\.mlp\.c_fc\.weight +int8_cubic", done.stdout)
     assert held_out_loss(done) < 1
 
 
@@ -104,6 +104,8 @@ def test_the_demo_shows_every_format_and_both_runs():
     assert quantized == pytest.approx(plain, rel=0.005)
     assert float(rows["sent in a step"][2].removesuffix("%")) < -55
     assert "time of a step" in rows
+    assert any(re.match(r"fp8comm on 2 .* native kernels", line) for line in lines)
+    assert any("int8_cubic weights, int8_cubic grads" in line for line in lines)
 
 
 @pytest.mark.slow

@@ -117,7 +117,7 @@ def add_arguments(parser: argparse.ArgumentParser, sizes: Sequence[str]) -> None
     """The options of every benchmark that runs workloads."""
     add = functools.partial(parser.add_argument, nargs="+", metavar="NAME")
     add("--collectives", choices=PLANS, default=list(PLANS)[:2], help="of %(choices)s")
-    add("--formats", type=options.format_name, default=["mxfp8", "nvfp4"], help="to measure")
+    add("--formats", type=options.format_name, default=["int8_cubic", "nvfp4"], help="to measure")
     defaults = [options.size(size) for size in sizes]
     add("--sizes", type=options.size, default=defaults, metavar="BYTES", help="of a rank's input")
     options.add_device(parser)

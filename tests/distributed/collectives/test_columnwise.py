@@ -39,7 +39,7 @@ def test_a_plan_merges_along_any_dim(fmt, dim, device, rank, size, small_chunks)
 
 
 @pytest.mark.ranks(2, 3)
-@pytest.mark.parametrize("fmt", ["mxfp8", "fp8_row", "int4_hadamard"])
+@pytest.mark.parametrize("fmt", ["mxfp8", "int8_cubic", "fp8_row", "int4_hadamard"])
 def test_shards_that_meet_inside_a_block_decode_and_merge_names_the_seam(fmt, device, rank, size):
     xs = [oracle.values(r, (5 * r + 7, 64), oracle.DTYPES[r]) for r in range(size)]
     g = fp8comm.all_gather(xs[rank].to(device), fmt, columnwise=True)

@@ -44,7 +44,7 @@ def test_the_mean_of_200_is_ten_times_closer(call, dtype, gradient, total, nodes
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("fmt", ["nvfp4", "int2_hadamard", "int6_hadamard"])
+@pytest.mark.parametrize("fmt", ["int8_cubic", "nvfp4", "int2_hadamard", "int6_hadamard"])
 def test_each_step_sends_the_input_plus_what_the_last_one_lost(
     fmt, rank, device, group, small_chunks
 ):

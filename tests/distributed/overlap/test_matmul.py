@@ -16,7 +16,16 @@ from tests.distributed.oracle import FORMATS, assert_same
 
 GATHERS = ["ring_exchange", "bulk"]
 SCATTERS = ["ring_exchange", "pipeline", "bulk"]
-ROW_BLOCKS = ["fp8_row", "fp8_block", "int8_block", "mxfp8", "mxfp4", "int6_hadamard", "exact"]
+ROW_BLOCKS = [
+    "fp8_row",
+    "fp8_block",
+    "int8_block",
+    "int8_cubic",
+    "mxfp8",
+    "mxfp4",
+    "int6_hadamard",
+    "exact",
+]
 LENGTHS = (5, 0, 19, 2)
 
 

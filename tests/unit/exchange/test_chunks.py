@@ -12,7 +12,16 @@ from fp8comm.transport import GlooTransport
 from fp8comm.wire import Descriptor
 
 CHUNK = GlooTransport.chunk_bytes
-FORMATS = ("exact", "fp8", "fp8_tile", "mxfp8", "nvfp4", "nvfp4_tile", "int6_hadamard")
+FORMATS = (
+    "exact",
+    "fp8",
+    "fp8_tile",
+    "mxfp8",
+    "nvfp4",
+    "nvfp4_tile",
+    "int6_hadamard",
+    "int8_cubic",
+)
 
 
 def described(fmt, shapes):

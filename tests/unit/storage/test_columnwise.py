@@ -13,7 +13,7 @@ from fp8comm.storage import merge
 from tests.distributed.oracle import assert_same, assert_same_storage
 from tests.unit.storage.helpers import values
 
-SOME = ["fp8", "fp8_tile", "mxfp8", "nvfp4", "int4_hadamard", "exact"]
+SOME = ["fp8", "fp8_tile", "mxfp8", "nvfp4", "int4_hadamard", "int8_cubic", "exact"]
 
 
 def assert_has_both(q, x, fmt):

@@ -113,6 +113,7 @@ class Witness(nn.Module):
         ("fp8_tile", False),
         ("nvfp4", False),
         ("int8_hadamard", False),
+        ("int8_cubic", True),
     ],
 )
 def test_after_a_partial_reshard_backward_sees_the_forward_weights(fmt, quantized_again, device):
@@ -133,7 +134,7 @@ def test_after_a_partial_reshard_backward_sees_the_forward_weights(fmt, quantize
 
 
 @pytest.mark.parametrize("wrap", ["fsdp", "ddp"])
-@pytest.mark.parametrize("fmt", ["mxfp8", "nvfp4", "int8_block", "int4_hadamard"])
+@pytest.mark.parametrize("fmt", ["mxfp8", "nvfp4", "int8_cubic", "int8_block", "int4_hadamard"])
 def test_inf_in_one_loss_makes_the_scaler_skip_the_step_on_all_ranks(wrap, fmt, rank, device):
     scaler = torch.amp.GradScaler(device.type, init_scale=256.0)
     options = {"grads": fmt, "error_feedback": fp8comm.ErrorFeedback(loss_scale=scaler)}

@@ -67,7 +67,9 @@ def test_uneven_local_tensors_exchange_their_lengths(overlap, mesh, rank, size):
 
 
 @pytest.mark.ranks(2, 3)
-@pytest.mark.parametrize("fmt", ["mxfp8", "fp8_row", "fp8_block", "int8_block", "mxfp4"])
+@pytest.mark.parametrize(
+    "fmt", ["mxfp8", "fp8_row", "fp8_block", "int8_block", "int8_cubic", "mxfp4"]
+)
 @pytest.mark.parametrize("layout", [Shard(1), None], ids=str)
 def test_overlap_on_and_off_give_the_same_bits(fmt, layout, world):
     # One entry of 1 in each weight's row and column: matmuls are exact however they are split.

@@ -131,7 +131,7 @@ def test_any_placement_reaches_any_other(sent, mesh, device):
 
 
 @pytest.mark.parametrize(
-    "fmt", ["fp8", "fp8_tile", "mxfp8", "nvfp4", "nvfp4_tile", "int6_hadamard"]
+    "fmt", ["fp8", "fp8_tile", "mxfp8", "nvfp4", "nvfp4_tile", "int6_hadamard", "int8_cubic"]
 )
 @pytest.mark.parametrize("dim", [0, 1])
 def test_shards_give_the_storage_of_the_whole(fmt, dim, mesh, device, size):
