@@ -15,7 +15,8 @@ using namespace py::literals;
 namespace fp8comm {
 
 void bind_cpu(py::module_ module);
-void bind_cuda(py::module_ module);
+// Null in a build without CUDA. Unlike a macro, this lets both builds share this file's object.
+[[gnu::weak, gnu::visibility("hidden")]] void bind_cuda(py::module_ module);
 void bind_signals(py::module_ module);
 
 namespace {
@@ -169,9 +170,6 @@ PYBIND11_MODULE(_C, module) {
 
   bind_cpu(module.def_submodule("cpu"));
   bind_signals(module);
-#ifdef FP8COMM_WITH_CUDA
-  bind_cuda(module.def_submodule("cuda"));
-#else
   module.attr("cuda") = py::none();
-#endif
+  if (bind_cuda) bind_cuda(module.def_submodule("cuda"));
 }

@@ -3,6 +3,7 @@
 # GPU or on the CPU. Arguments go to train.py, for example --grads nvfp4 --error-feedback.
 set -euo pipefail
 
+FP8COMM_BUILD_FOR=run
 source "$(dirname "$0")/setup.sh"
 
 gpus=$(python -c 'import torch; print(torch.cuda.device_count())')

@@ -8,6 +8,7 @@
 set -euo pipefail
 
 FP8COMM_EXTRAS=${FP8COMM_EXTRAS:-test}
+FP8COMM_BUILD_FOR=run
 source "$(dirname "$0")/setup.sh"
 cd "$FP8COMM_ROOT"
 export OMP_NUM_THREADS=1 PYTHON=python

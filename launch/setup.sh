@@ -1,9 +1,10 @@
 # Sourced by the other scripts: makes an environment in the checkout, builds fp8comm into it, and
-# puts it first on PATH. It rebuilds only when the native sources or the settings have changed.
+# puts it first on PATH. It compiles only what has changed.
 #
 #   PYTHON=python3.12      the interpreter; if it has torch 2.11 or later, that torch is used
 #   FP8COMM_TORCH=2.11.0   this torch instead, in an environment of its own
 #   FP8COMM_EXTRAS=test    extras to install
+#   FP8COMM_BUILD_FOR=run  only this machine's GPUs; builder/__main__.py has the other choices
 #   FP8COMM_SETUP=0        skip all this, and use the python on PATH as it is
 
 FP8COMM_ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
@@ -38,26 +39,35 @@ for torch in importlib.metadata.distributions(name="torch"):
     fi
 }
 
+# Installs the checkout and the extras that are still missing, and compiles nothing.
+fp8comm_install() {
+    local venv=$1 extras=${FP8COMM_EXTRAS:-} state extra is_complete=1
+    state=$(cat pyproject.toml fp8comm/_version.py | cksum)
+    for extra in "" ${extras//,/ }; do
+        grep -qsxF "$state" "$venv/.installed-$extra" || is_complete=0
+    done
+    ((!is_complete)) || return 0
+    echo "Installing fp8comm's dependencies${extras:+, and those for $extras}"
+    python -m pip install -q 'setuptools>=70.1' 'pybind11>=2.12' || return
+    _FP8COMM_IS_BUILT=1 python -m pip install -q --no-build-isolation -e ".${extras:+[$extras]}" ||
+        return
+    for extra in "" ${extras//,/ }; do
+        echo "$state" >"$venv/.installed-$extra"
+    done
+}
+
 fp8comm_set_up() {
-    local venv=$FP8COMM_ROOT/.venv${FP8COMM_TORCH:+-$FP8COMM_TORCH} sources extra
+    local venv=$FP8COMM_ROOT/.venv${FP8COMM_TORCH:+-$FP8COMM_TORCH}
     export PIP_DISABLE_PIP_VERSION_CHECK=1
     if [[ ! -e $venv/.made ]]; then
         fp8comm_make_environment "$venv"
         touch "$venv/.made"
     fi
     export PATH=$venv/bin:$PATH
-
-    sources=$(cd "$FP8COMM_ROOT" && find csrc setup.py pyproject.toml -type f -exec cksum {} + | sort | cksum)
-    local stamp=$venv/.built-${FP8COMM_EXTRAS:-} state="$sources ${FP8COMM_CUDA:-} ${FP8COMM_CUDA_ARCHS:-}"
-    if ! grep -qsxF "$state" "$stamp" || ! compgen -G "$FP8COMM_ROOT/fp8comm/_C.*.so" >/dev/null; then
-        echo "Building fp8comm"
-        (cd "$FP8COMM_ROOT" && python -m pip install -q -e ".${FP8COMM_EXTRAS:+[$FP8COMM_EXTRAS]}")
-        # These extras cover a later call that asks for fewer.
-        local extras=${FP8COMM_EXTRAS:-}
-        for extra in "" "$extras" ${extras//,/ }; do
-            echo "$state" >"$venv/.built-$extra"
-        done
-    fi
+    (
+        cd "$FP8COMM_ROOT" && fp8comm_install "$venv" &&
+            python -m builder "${FP8COMM_BUILD_FOR:-install}"
+    )
 }
 
 if [[ ${FP8COMM_SETUP:-1} != 0 ]]; then

@@ -112,10 +112,10 @@ def test_nothing_spills_on_any_architecture():
     assert [short_name(symbol) for symbol, *sizes in usage if sizes != ["0", "0"]] == []
 
 
-def test_a_default_build_has_machine_code_from_ampere_to_consumer_blackwell():
+def test_a_build_for_all_has_machine_code_from_ampere_to_consumer_blackwell():
     listed = cuobjdump("--list-elf")
-    if os.environ.get("FP8COMM_CUDA_ARCHS"):
-        pytest.skip("this build is for chosen GPUs")
+    if os.environ.get("FP8COMM_CUDA_ARCHS") != "all":
+        pytest.skip("needs FP8COMM_CUDA_ARCHS=all, as in .ci/run")
     assert set(re.findall(r"sm_(\d+)", listed)) == {"80", "89", "90", "100", "120"}
 
 

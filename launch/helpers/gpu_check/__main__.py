@@ -19,7 +19,8 @@ import running
 import stages
 
 ROOT = Path(__file__).resolve().parents[3]
-SOURCES = ("setup.py", "pyproject.toml", "README.md", "csrc", "docs", "fp8comm", "tests", "launch")
+SOURCES = ("setup.py", "pyproject.toml", "README.md", "builder", "csrc", "fp8comm")
+SOURCES += ("docs", "launch", "tests")
 
 
 def main() -> int:

@@ -1,8 +1,8 @@
 // fp8comm._C with its CUDA half, and of the CPU's only what host.cpp has.
-#define FP8COMM_WITH_CUDA
+#include "module.cpp"
+// Only now, since GCC needs the weak declaration of bind_cuda before its definition.
 #include "cpu/signals.cpp"
 #include "cuda/bind.cpp"
-#include "module.cpp"
 
 namespace fp8comm {
 
