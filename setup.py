@@ -61,7 +61,7 @@ class BuildKernels(build_ext):
 
     def run(self) -> None:
         # launch/setup.sh builds the module itself, since pip would hide the progress.
-        if not (self.editable_mode and os.environ.get("_FP8COMM_IS_BUILT")):
+        if not (self.editable_mode and os.environ.get("_FP8COMM_SKIP_BUILD")):
             super().run()
 
     def build_extension(self, ext: Extension) -> None:

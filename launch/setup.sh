@@ -35,7 +35,8 @@ for torch in importlib.metadata.distributions(name="torch"):
         chmod +x "$venv/bin/torchrun"
     else
         echo "Installing torch ${FP8COMM_TORCH:-2.13.0}"
-        "$venv/bin/python" -m pip install -q "torch==${FP8COMM_TORCH:-2.13.0}"
+        # Python compiles what it imports, which is a small part of these packages.
+        "$venv/bin/python" -m pip install -q --no-compile "torch==${FP8COMM_TORCH:-2.13.0}"
     fi
 }
 
@@ -49,8 +50,8 @@ fp8comm_install() {
     ((!is_complete)) || return 0
     echo "Installing fp8comm's dependencies${extras:+, and those for $extras}"
     python -m pip install -q 'setuptools>=70.1' 'pybind11>=2.12' || return
-    _FP8COMM_IS_BUILT=1 python -m pip install -q --no-build-isolation -e ".${extras:+[$extras]}" ||
-        return
+    _FP8COMM_SKIP_BUILD=1 python -m pip install -q --no-compile --no-build-isolation \
+        -e ".${extras:+[$extras]}" || return
     for extra in "" ${extras//,/ }; do
         echo "$state" >"$venv/.installed-$extra"
     done
@@ -59,6 +60,7 @@ fp8comm_install() {
 fp8comm_set_up() {
     local venv=$FP8COMM_ROOT/.venv${FP8COMM_TORCH:+-$FP8COMM_TORCH}
     export PIP_DISABLE_PIP_VERSION_CHECK=1
+    unset PYTHONDONTWRITEBYTECODE # Every process would compile torch's files again.
     if [[ ! -e $venv/.made ]]; then
         fp8comm_make_environment "$venv"
         touch "$venv/.made"
