@@ -2,24 +2,25 @@
 
 import contextlib
 import os
-import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-SUMMARY, ARCHIVE = "summary.txt", "logs.tar.gz"
-PASSED, FAILED, HUNG, OUT_OF_TIME, NOT_RUN = "passed", "FAILED", "HUNG", "OUT OF TIME", "NOT RUN"
+from progress import Progress
+from results import FAILED, HUNG, OUT_OF_TIME, PASSED, UNFINISHED, Results, Row
 
 TRACEBACK_SECONDS = 20
 """After this long without output, every rank's traceback goes to the log."""
 HANG_SECONDS = 45
 """After this long the job is ended. The wait lets a first torch.compile finish."""
 POLL_SECONDS = 0.1
+RECORD_SECONDS = 1
+"""How often the summary takes in the tests that have ended."""
 
 
 class Stage(NamedTuple):
@@ -34,71 +35,86 @@ class Stage(NamedTuple):
     is_pytest: bool = False
     is_prerequisite: bool = False
     """It may be silent and take half the time that is left. If it fails, nothing else can run."""
+    reports_at_exit: bool = False
+    """Its wrapper's verdict is the exit status, so the tests of an unfinished job prove nothing."""
 
 
-def run_stages(stages: Sequence[Stage], seconds: float, logs: Path, results: Path) -> bool:
-    """Returns whether all passed. `results` is brought up to date after every stage."""
-    end = time.monotonic() + seconds
-    rows = [(stage.name, NOT_RUN, 0, "") for stage in stages]
-    try:
-        for index, stage in enumerate(stages):
-            _save(rows, logs, results)
-            print(f"== {stage.name}", flush=True)
-            start, log = time.monotonic(), logs / f"{stage.name}.log"
-            later = sum(each.weight for each in stages[index:])
-            deadline = start + (end - start) * (
-                0.5 if stage.is_prerequisite else stage.weight / later
-            )
-            if stage.is_pytest:
-                result, note = _run_tests(stage, log, deadline)
-            else:
-                result, note = _run_job(stage, log, deadline), "".join(_last_lines(log, 1))
-            rows[index] = stage.name, result, round(time.monotonic() - start), note[:120]
-            if result != PASSED:
-                print(*_last_lines(log, 25), sep="\n")
-                if stage.is_prerequisite:
-                    break
-    finally:
-        summary = _save(rows, logs, results)
-        print(f"\n{SUMMARY} and {ARCHIVE} are in {results}\n\n{summary}", end="")
-    return all(row[1] == PASSED for row in rows)
+def run_stages(stages: Sequence[Stage], end: float, results: Results) -> bool:
+    """Run those that have not passed yet, until `end` on the monotonic clock. Did all pass?"""
+    waiting = [
+        stage
+        for stage in stages
+        if stage.is_prerequisite or results.row(stage.name).result != PASSED
+    ]
+    for index, stage in enumerate(waiting):
+        print(f"== {stage.name}", flush=True)
+        later = sum(other.weight for other in waiting[index:])
+        share = 0.5 if stage.is_prerequisite else stage.weight / later
+        try:
+            result = _run_stage(stage, (end - time.monotonic()) * share, results)
+        finally:
+            results.archive()
+        if result != PASSED:
+            print(*_last_lines(results.logs / f"{stage.name}.log", 25), sep="\n")
+            if stage.is_prerequisite:
+                break
+    return all(results.row(stage.name).result == PASSED for stage in stages)
 
 
-def _run_tests(stage: Stage, log: Path, deadline: float) -> tuple[str, str]:
+def _run_stage(stage: Stage, seconds: float, results: Results) -> str:
+    start, log = time.monotonic(), results.logs / f"{stage.name}.log"
+    goes_on = stage.is_pytest and not stage.reports_at_exit
+    goes_on = goes_on and not log.with_suffix(".start_over").exists()
+    earlier_seconds = results.row(stage.name).seconds if goes_on else 0
+
+    def record(result: str, note: str) -> None:
+        spent = earlier_seconds + round(time.monotonic() - start)
+        results.record(stage.name, Row(result, spent, note))
+
+    record(UNFINISHED, "")
+    if not goes_on:
+        results.delete_files(stage.name)
+    if stage.is_pytest:
+        result, note = _run_tests(stage, log, start + seconds, record)
+    else:
+        result, note = _run_job(stage, log, start + seconds), "".join(_last_lines(log, 1))
+    record(result, note)
+    return result
+
+
+def _run_tests(
+    stage: Stage, log: Path, deadline: float, record: Callable[[str, str], None]
+) -> tuple[str, str]:
     """A failure can break the ranks' order or the CUDA context, so the rest gets a new job."""
-    progress = log.with_suffix(".tests")
-    progress.mkdir()
-    stage = stage._replace(arguments=(*stage.arguments, f"--progress={progress}"))
-    passed: list[str] = []
-    failed: list[str] = []
-    total = 0
+    folder = log.with_suffix(".tests")
+    progress = Progress(folder, stage.ranks)
+    stage = stage._replace(arguments=(*stage.arguments, f"--progress={folder}"))
+
+    def take_in_tests() -> None:
+        progress.update()
+        record(UNFINISHED, str(progress))
+
     while True:
-        (progress / "passed").write_text("\n".join(passed))
-        (progress / "failed").write_text("\n".join(failed))
-        records = [progress / f"rank{rank}" for rank in range(stage.ranks)]
-        for record in records:
-            record.write_text("")
-        result = _run_job(stage, log, deadline)
-        by_rank = [record.read_text().splitlines() for record in records]
-        events = [line.split(" ", 1) for line in min(by_rank, key=len)]
-        total = total or next((int(count) for kind, count in events if kind == "selected"), 0)
-        passed += [test for kind, test in events if kind == "passed"]
-        if result not in (FAILED, HUNG) or not events or events[-1][0] != "started":
-            break
-        failed.append(events[-1][1])
-        if len(passed) + len(failed) == total:
-            break
-    (progress / "passed").write_text("\n".join(passed))
-    (progress / "failed").write_text("\n".join(failed))
-    note = f"{len(passed)} of {total} passed"
-    if failed:
-        return FAILED, f"{note}, {len(failed)} failed, first {failed[0].rpartition('/')[2]}"
-    if result in (FAILED, HUNG):
-        note += "; " + "".join(_last_lines(log, 1))
-    return result, note
+        progress.start_job()
+        try:
+            result = _run_job(stage, log, deadline, take_in_tests)
+        finally:
+            take_in_tests()
+        if result not in (FAILED, HUNG):
+            return FAILED if progress.tests("failed") else result, str(progress)
+        if not progress.running:
+            # No test is to blame, so leaving out those that passed could hide the cause.
+            log.with_suffix(".start_over").touch()
+            note = f"{progress}; {''.join(_last_lines(log, 1))}"
+            return FAILED if progress.tests("failed") else result, note
+        progress.fail(progress.running)
+        if progress.is_complete():
+            return FAILED, str(progress)
 
 
-def _run_job(stage: Stage, log: Path, deadline: float) -> str:
+def _run_job(
+    stage: Stage, log: Path, deadline: float, meanwhile: Callable[[], None] = lambda: None
+) -> str:
     """Start the ranks as torchrun would, which saves its import of torch."""
     traced = [sys.executable, str(Path(__file__).with_name("traced.py"))]
     tracebacks = [log.with_suffix(f".traceback{rank}") for rank in range(stage.ranks)]
@@ -116,7 +132,7 @@ def _run_job(stage: Stage, log: Path, deadline: float) -> str:
                     start_new_session=True,
                 )
                 processes.append(process)
-            return _watch(processes, tracebacks, log, deadline, stage.is_prerequisite)
+            return _watch(processes, tracebacks, log, deadline, stage.is_prerequisite, meanwhile)
         finally:
             _signal(processes, signal.SIGKILL)
             for process, traceback in zip(processes, tracebacks, strict=False):
@@ -140,8 +156,10 @@ def _watch(
     log: Path,
     deadline: float,
     may_be_silent: bool,
+    meanwhile: Callable[[], None],
 ) -> str:
     size, last_output, is_traced = log.stat().st_size, time.monotonic(), False
+    last_record = last_output
     while True:
         time.sleep(POLL_SECONDS)
         statuses, now = [process.poll() for process in processes], time.monotonic()
@@ -151,6 +169,9 @@ def _watch(
             return FAILED
         if None not in statuses:
             return PASSED
+        if now - last_record > RECORD_SECONDS:
+            meanwhile()
+            last_record = now
         if now > deadline:
             _log_tracebacks("Out of time", processes, tracebacks, log)
             return OUT_OF_TIME
@@ -184,12 +205,3 @@ def _signal(processes: Sequence[subprocess.Popen], number: int) -> None:
 
 def _last_lines(log: Path, count: int) -> list[str]:
     return [line for line in log.read_text(errors="replace").splitlines() if line.strip()][-count:]
-
-
-def _save(rows: Sequence[tuple[str, str, int, str]], logs: Path, results: Path) -> str:
-    header = "stage", "result", "seconds", "note"
-    summary = "".join("{:20}{:12}{:>7}  {}".format(*row).rstrip() + "\n" for row in [header, *rows])
-    for folder in (logs, results):
-        (folder / SUMMARY).write_text(summary)
-    shutil.make_archive(str(results / "logs"), "gztar", logs.parent, logs.name)
-    return summary

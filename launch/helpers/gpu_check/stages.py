@@ -13,19 +13,26 @@ OPTIONAL_PACKAGES = (
     "lightning",
     "ml_dtypes",
     "torchao",
+    "transformer_engine",
     "transformers",
 )
 LEAST_COPY_SHARE = 0.92
 
 DESCRIBE_GPU = """
 import sys, torch
-name, (major, minor) = "no GPU", (9, 0)
+name, capabilities = "no GPU", [(9, 0)]
 if sys.argv[1] == "cuda":
-    name, (major, minor) = torch.cuda.get_device_name(), torch.cuda.get_device_capability()
-open("architecture", "w").write(f"{major}{minor}")
-print(f"{name}, torch {torch.__version__}, sm_{major}{minor}")
+    torch.cuda.init()
+    gpus = range(torch.cuda.device_count())
+    names = [torch.cuda.get_device_name(gpu) for gpu in gpus]
+    name = ", ".join(f"{names.count(model)} x {model}" for model in sorted(set(names)))
+    capabilities = sorted({torch.cuda.get_device_capability(gpu) for gpu in gpus})
+numbers = [f"{major}{minor}" for major, minor in capabilities]
+open("architecture", "w").write(" ".join(numbers))
+print(f"{name}, torch {torch.__version__}, sm_{', sm_'.join(numbers)}")
 """
-BUILD = 'FP8COMM_CUDA_ARCHS=${FP8COMM_CUDA_ARCHS:-$(cat architecture)} "$0" setup.py build_ext -i'
+BUILD = 'export FP8COMM_CUDA_ARCHS="${FP8COMM_CUDA_ARCHS:-$(cat architecture)}"'
+BUILD += '; "$0" setup.py -q build_ext -i'
 
 # Without torch's cache every tensor is an allocation of its own, whose bounds memcheck knows.
 SANITIZER = (
@@ -36,8 +43,7 @@ SANITIZER = (
 
 def plan(device: str, root: Path, logs: Path) -> list[Stage]:
     """Test stages name folders, so that they take up new tests by themselves."""
-    absent = [name for name in OPTIONAL_PACKAGES if not importlib.util.find_spec(name)]
-    unimportable = importers(absent, root, "tests")
+    unimportable = importers(absent_packages(), root, "tests")
     # Importing transformers can take a stage's whole time, so its tests have a stage of their own.
     hugging_face = importers(["transformers"], root, "tests/distributed")
     is_small = device == "cpu"
@@ -55,7 +61,9 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         command = f"-m pytest -v -p no:cacheprovider -p tests.resumable --on={device} {options}"
         arguments = (*command.split(), *(f"--ignore={path}" for path in ignored))
         wrapper = (*SANITIZER.split(), tool) if tool else ()
-        return Stage(name, weight, arguments, ranks, wrapper, is_pytest=True)
+        return Stage(
+            name, weight, arguments, ranks, wrapper, is_pytest=True, reports_at_exit=bool(tool)
+        )
 
     def in_peer_memory(stage: Stage) -> Stage:
         return stage._replace(wrapper=("env", "FP8COMM_PEER_MEMORY=1"))
@@ -95,6 +103,7 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         Stage("build", 0, (), wrapper=("sh", "-c", BUILD, sys.executable), is_prerequisite=True),
         script("demo", 70, f"launch/demo.py --steps {2 if is_small else 40}", ranks=2),
         script("fsdp_step", 45, f"launch/fsdp_step.py --device {device} {small_model}", ranks=2),
+        tests("kernels", 50, "--telling=most tests/cuda tests/unit/kernels"),
         script("activations", 25, f"launch/activations.py --device {device} {few_tokens}", ranks=2),
         script("doctor", 25, f"-m fp8comm doctor --device {device}"),
         bench("bandwidth", 25),
@@ -105,7 +114,6 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         script("weight_sync", 15, f"launch/weight_sync.py --device {device} --steps 3", ranks=3),
         script("weight_kernels", 10, f"-m fp8comm bench weights --device {device} {layers}"),
         bench("columnwise", 15, "--kernels quantize --columnwise"),
-        tests("kernels", 40, "tests/cuda tests/unit"),
         tests("device_id", 20, f"--device-id {eager}", ranks=2),
         tests("collectives", 40, f"tests/distributed {others}", ranks=2),
         tests("training", 30, fsdp, ranks=2),
@@ -119,10 +127,15 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         tests("eight_ranks", 20, distributed("collectives"), ranks=8),
         tests("memcheck", 20, f"{geometry} tests/unit/kernels/test_parity.py", tool="memcheck"),
         tests("racecheck", 15, geometry, tool="racecheck"),
+        tests("other_kernels", 15, "--telling=rest tests/cuda tests/unit"),
     ]
     if importable := [path for path in hugging_face if path not in unimportable]:
-        stages.insert(-5, tests("hugging_face", 45, " ".join(importable), ranks=2))
+        stages.insert(-6, tests("hugging_face", 45, " ".join(importable), ranks=2))
     return stages
+
+
+def absent_packages() -> list[str]:
+    return [name for name in OPTIONAL_PACKAGES if not importlib.util.find_spec(name)]
 
 
 def importers(packages: list[str], root: Path, folder: str) -> list[str]:

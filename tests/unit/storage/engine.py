@@ -9,11 +9,13 @@ import enum
 import functools
 import importlib
 import importlib.util
+import os
 import subprocess
 import sys
 import types
 from unittest import mock
 
+import pytest
 import torch
 
 from fp8comm.storage.transformer_engine import VERSION
@@ -29,6 +31,8 @@ def loaded(folder):
     if IS_REAL:
         yield importlib.import_module("transformer_engine.pytorch")
         return
+    if os.environ.get("FP8COMM_TEST_OFFLINE"):
+        pytest.skip("needs Transformer Engine and a GPU, or a package index")
     # Apart from the tests' packages, some of which import it if they find it.
     install = f"-m pip install -q --no-deps --retries 0 transformer-engine=={VERSION} --target"
     if subprocess.run([sys.executable, *install.split(), folder], capture_output=True).returncode:
