@@ -36,7 +36,7 @@ COLUMNS = (
 LEGEND = """time: a forward and a backward pass in bfloat16.
 speed-up: over the faster of stock and `exact`.
 error: of a gradient that has made every trip, against stock's."""
-ERROR_LIMITS = {"stock": 0, "exact": 0, "int8_hadamard": 0.02, "mxfp8": 0.08, "int4_hadamard": 0.25}
+ERROR_LIMITS = {"stock": 0, "exact": 0, "int8_cubic": 0.02, "mxfp8": 0.08, "int4_hadamard": 0.25}
 MICROBATCHES = 4
 PASSED_CALLS = 2000
 

@@ -85,6 +85,20 @@ def awaited(tensor: Any) -> torch.Tensor:
     return tensor.trigger_wait() if _is_functional_result(tensor) else tensor
 
 
+def graphs_may_wait() -> bool:
+    """Whether compiled code may be what waits for an eager collective, through `wait_tensor`."""
+    return torch._C._distributed_c10d._allow_inflight_collective_as_graph_input()
+
+
+def register_work(tensor: torch.Tensor, work: dist.Work) -> None:
+    torch._C._distributed_c10d._register_work(tensor, work)
+
+
+def wait_tensor(tensor: torch.Tensor) -> None:
+    """Wait for the works that are registered for it, and forget them."""
+    torch.ops._c10d_functional.wait_tensor(tensor)
+
+
 def modules_being_called() -> Iterator[torch.nn.Module]:
     """Those that this thread is in, hooks included, from the innermost out."""
     frame: types.FrameType | None = sys._getframe()

@@ -45,8 +45,8 @@ class PipelineStage(pipelining.PipelineStage):
     def __init__(
         self,
         *args: Any,
-        activations: FormatLike | Sequence[FormatLike | None] | None = "int8_hadamard",
-        grads: FormatLike | Sequence[FormatLike | None] | None = "int8_hadamard",
+        activations: FormatLike | Sequence[FormatLike | None] | None = "int8_cubic",
+        grads: FormatLike | Sequence[FormatLike | None] | None = "int8_cubic",
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)

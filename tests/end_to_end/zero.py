@@ -43,7 +43,7 @@ torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(256, 512), nn.GELU(), nn.Linear(512, 256))
 results = {"stock": train(copy.deepcopy(model), dist.new_group())}
 # ZeRO gathers the updated weights outside the model's passes, so those stay exact.
-formats = dict.fromkeys(["all_reduce", "reduce_scatter", "all_gather"], "int8_hadamard")
+formats = dict.fromkeys(["all_reduce", "reduce_scatter", "all_gather"], "int8_cubic")
 ours = fp8comm.QuantizedGroup(**formats, during=model)
 results["quantized"] = train(model, ours)
 if dist.get_rank() == 0:

@@ -19,7 +19,7 @@ from fp8comm.parallel.group import flat
 from fp8comm.parallel.group.flat import Flat
 from fp8comm.parallel.group.module_passes import ModulePasses
 from fp8comm.parallel.group.passing import PassingGroup, nbytes
-from fp8comm.parallel.group.works import Works
+from fp8comm.parallel.group.works import RegisteredWork, Works
 from fp8comm.parallel.selection import all_reduce_bytes, spelled
 from fp8comm.runtime import Handle, Job, communicator, resolved
 
@@ -301,6 +301,8 @@ class QuantizedGroup(PassingGroup):
         else:
             handle = Handle(resolved(None))
         handle._written = outs if results is None else results
+        if async_op and torch_group.graphs_may_wait():
+            return self._started(RegisteredWork(handle.work(), written))
         return self._started(handle.work())
 
 

@@ -53,7 +53,7 @@ def _add_hooks(module: nn.Module) -> None:
     module.register_forward_pre_hook(_put_resharding_last)
     # First, so that its hooks on the outputs run before FSDP's, which gather.
     module.register_forward_hook(_watch_for_backward, prepend=True)
-    module.register_forward_hook(_reshard_unless_backward_follows)
+    module.register_forward_hook(_reshard_after_evaluation)
 
 
 @torch_group.outside_graphs
@@ -70,14 +70,14 @@ def _begin_backward(running: weakref.WeakSet[_Backward], grad: torch.Tensor) -> 
 
 @torch_group.outside_graphs
 def _put_resharding_last(module: nn.Module, args: Any) -> None:
-    torch_group.run_last(module, _reshard_unless_backward_follows)
+    torch_group.run_last(module, _reshard_after_evaluation)
 
 
 @torch_group.outside_graphs
-def _reshard_unless_backward_follows(module: nn.Module, args: Any, output: Any) -> None:
-    """After an evaluation, `parameters()` must be FSDP's exact shards, not the decoded weights."""
+def _reshard_after_evaluation(module: nn.Module, args: Any, output: Any) -> None:
+    """FSDP's root would keep the decoded weights as `parameters()`, for an EMA or an export."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp and module in _backwards and not _differentiable(output):
+    if fsdp and module in _backwards and not (module.training and _differentiable(output)):
         for part in module.modules():
             if isinstance(part, fsdp.FSDPModule):
                 part.reshard()

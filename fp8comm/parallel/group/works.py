@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fp8comm._torch_private import group as torch_group
+
 _SHORTEST_TIMEOUT = datetime.timedelta(milliseconds=1)  # To torch, zero means no timeout.
 
 
@@ -58,3 +60,19 @@ class Works(dist.Work):
         for future in futures[1:]:
             joined = joined.then(then(future))
         return joined
+
+
+class RegisteredWork(Works):
+    """A work that `wait_tensor` on any of its outputs waits for too."""
+
+    def __init__(self, work: dist.Work, outs: Sequence[torch.Tensor]) -> None:
+        super().__init__([work])
+        self._outs = outs
+        for out in outs:
+            torch_group.register_work(out, work)
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        succeeded = super().wait(timeout)
+        for out in self._outs:
+            torch_group.wait_tensor(out)
+        return succeeded

@@ -157,10 +157,16 @@ def test_all_of_fsdps_gathers_are_quantized(is_compiled, device):
 
 
 @pytest.mark.parametrize("reshard_after_forward", [None, False])
-def test_after_an_evaluation_the_parameters_are_exact(reshard_after_forward, device):
+@pytest.mark.parametrize("has_grad", [False, True], ids=["no_grad", "eval mode"])
+def test_after_an_evaluation_the_parameters_are_exact(has_grad, reshard_after_forward, device):
     model, group = sharded(device, reshard_after_forward=reshard_after_forward)
-    with torch.no_grad():
-        models.loss_of(model, device)
+    with torch.set_grad_enabled(has_grad):
+        models.loss_of(model.train(not has_grad), device)
     assert group.counters.calls == 1 + len(model.blocks)
     found = [models.whole(parameter) for parameter in model.parameters()]
     models.assert_same(found, [*models.seeded(models.Language).parameters()])
+
+
+def test_training_in_eval_mode_gives_the_same_gradients(device):
+    found = [models.backward(sharded(device)[0].train(mode), device) for mode in (False, True)]
+    models.assert_same(*found)

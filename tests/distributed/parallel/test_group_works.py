@@ -2,12 +2,13 @@
 
 import datetime
 import gc
-import threading
+import time
 import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 
 import fp8comm
 from fp8comm.runtime import communicator
@@ -75,12 +76,26 @@ def test_a_wait_times_out_and_can_be_repeated(call, rank, size):
     assert_same(x, torch.full((6, 8), float(size)))
 
 
+def late_sum(x, group):
+    communicator(group).queue(x.device).start(lambda: time.sleep(0.2))
+    return dist.all_reduce(x, group=group, async_op=True)
+
+
+@pytest.mark.parametrize("waiter", ["graph", "caller"])
+def test_a_graph_may_wait_for_an_eager_call(waiter, size):
+    ours, x = exact(), torch.ones(64)
+    registered = torch._C._distributed_c10d._get_work_registry_size
+    before = registered()
+    with funcol.allow_inflight_collective_as_graph_input_ctx():
+        work = late_sum(x, ours)
+        funcol.wait_tensor(x) if waiter == "graph" else work.wait()
+    assert_same(x.clone(), torch.full((64,), float(size)))
+    assert registered() == before
+
+
 @pytest.mark.parametrize("async_op", [False, True], ids=["blocking", "async"])
 def test_a_barrier_ends_after_the_earlier_calls(async_op, size):
-    ours, x, gate = exact(), torch.ones(64), threading.Event()
-    communicator(ours).queue(x.device).start(gate.wait)  # So the sum starts late.
-    threading.Timer(0.2, gate.set).start()
-    dist.all_reduce(x, group=ours, async_op=True)
+    late_sum(x := torch.ones(64), ours := exact())
     work = dist.barrier(ours, async_op)
     if async_op:
         work.wait()

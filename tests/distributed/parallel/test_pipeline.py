@@ -83,7 +83,7 @@ def test_exact_matches_stock(schedule, rank, size, device):
 
 @pytest.mark.parametrize(
     ("schedule", "activations", "grads"),
-    [(name, "int8_hadamard", "nvfp4") for name in SCHEDULES] + [("1F1B", None, "mxfp8")],
+    [(name, "int8_cubic", "nvfp4") for name in SCHEDULES] + [("1F1B", None, "mxfp8")],
 )
 def test_values_are_those_of_one_process_that_quantizes_between_layers(
     schedule, activations, grads, rank, size, device

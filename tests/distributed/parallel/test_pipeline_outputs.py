@@ -81,6 +81,12 @@ def test_only_the_first_float_that_needs_a_gradient_is_quantized(names, rank, de
     check(module, {"hidden": "mxfp4"})
 
 
+def test_the_default_is_int8_cubic(rank, device):
+    module, run = pipeline(("hidden", "mask", "positions"), rank, device)
+    run("step")
+    check(module, {"hidden": "int8_cubic"}, {"hidden": "int8_cubic"})
+
+
 def test_without_gradients_the_first_float_is_quantized(rank, device):
     module, run = pipeline(("bias", "hidden", "mask", "positions"), rank, device, **FORMATS)
     with torch.no_grad():
