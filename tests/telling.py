@@ -25,8 +25,9 @@ def most_telling(tests: list[str]) -> list[str]:
             cases.setdefault(test.partition("[")[0], []).append(test)
     chosen = cases.pop(PARITY, [])
     for group in cases.values():
-        # The last case, since lists of shapes and sizes start with the trivial ones.
-        chosen.append(max(reversed(group), key=lambda test: FIRST_FORMAT in test))
+        # The last case, since lists of shapes and sizes start with the trivial ones. A format's
+        # options are in parentheses.
+        chosen.append(max(group[::-1], key=lambda test: (FIRST_FORMAT in test, "(" not in test)))
 
     def place(test: str) -> tuple[bool, int]:
         source = next(index for index, start in enumerate(SOURCES) if test.startswith(start))
