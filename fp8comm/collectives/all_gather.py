@@ -193,7 +193,7 @@ class Gather(Collective):
             result = [GatheredStorage(layout, buffer, index) for index in range(len(inputs))]
         in_place = bool(outs) and share_memory(inputs, outs)
         options = (buffer, self.recipe, None, in_place, self.guard)
-        job = Job(self.queue, chosen, inputs, outs, *options, via=self.via)
+        job = Job(self.queue, chosen, inputs, outs, *options, via=self.via, purpose=self.purpose)
         return job.submit(self.name, result, async_op, self.counters)
 
 

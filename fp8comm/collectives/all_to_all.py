@@ -140,5 +140,7 @@ def _lay_out(agreed: Agreement, network: Network, dtype: torch.dtype | None, dim
         if network.is_one_node
     ]
     stored = () if dtype else [0]
-    build = functools.partial(exchange.all_to_all, network, outgoing, stored=stored, sizes=sizes)
+    calls = (dim, splits, [exchange.wire_stamp(whole) for whole in wholes]) if sizes else ()
+    options = {"stored": stored, "sizes": sizes, "calls": calls}
+    build = functools.partial(exchange.all_to_all, network, outgoing, **options)
     return Layout([incoming], [dim], build)

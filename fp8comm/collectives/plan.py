@@ -11,7 +11,7 @@ from fp8comm.collectives.arguments import Arguments, Outs, warn_if_no_smaller
 from fp8comm.exchange import Exchange, Input, Topology, consecutive, direct
 from fp8comm.runtime import Counters, Handle
 from fp8comm.storage import Recipe
-from fp8comm.transport import Transport
+from fp8comm.transport import UNNAMED, Purpose, Transport, stamp_of
 from fp8comm.wire import Descriptor
 
 Inputs = Sequence[Input]
@@ -45,6 +45,7 @@ class Collective:
         self.buffer: torch.Tensor | None = None
         self.guard: StreamGuard | None = None
         self.via: Transport | None = None
+        self.purpose = UNNAMED
 
     def adjust(self, args: Arguments) -> None:
         """Normalize a later call's arguments as those that built the plan were."""
@@ -62,7 +63,7 @@ class Collective:
 class Plan:
     """Agrees once and keeps its buffers, so a call sends only payload and never waits for the GPU.
 
-    Every rank must call its plans in the same order.
+    Every rank must call its plans in the same order. A call fails if a peer is in another plan.
     """
 
     def __init__(self, collective: Collective, example: Arguments) -> None:
@@ -73,6 +74,9 @@ class Plan:
         is_single = not (example.is_list or example.stored)
         self._shape = shape if is_single else None
         collective.counters = (Counters(),)
+        # Each plan follows an agreement of its own, so that count tells equal plans apart.
+        name = f"{type(self).__name__} of shape {shape}"
+        collective.purpose = Purpose(f"the {name}", stamp_of(collective.comm.agreements))
         tables = self._exchange.tables + self._take_memory()
         if has_streams(example.device):
             collective.guard = StreamGuard()

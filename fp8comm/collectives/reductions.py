@@ -54,7 +54,9 @@ class Reduction(Collective):
         step = self._bound(self.feedback)._step(sizes, self.device) if self.feedback else None
         in_place = self.is_in_place or share_memory(inputs, outs)
         options = (self.buffer, self.recipe, step, in_place, self.guard)
-        job = Job(self.queue, self.exchange, inputs, outs, *options, via=self.via)
+        job = Job(
+            self.queue, self.exchange, inputs, outs, *options, via=self.via, purpose=self.purpose
+        )
         return job.submit(self.name, result, async_op, self.counters)
 
     def _bound(self, feedback: ErrorFeedback) -> ErrorFeedback:

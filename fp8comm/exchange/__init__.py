@@ -18,6 +18,7 @@ from fp8comm.exchange.message import (
     shard_lengths,
     slices,
     whole_tensors,
+    wire_stamp,
     with_columns,
 )
 from fp8comm.exchange.reduce import reduce_scatter

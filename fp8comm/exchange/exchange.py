@@ -48,7 +48,7 @@ class Mappable(NamedTuple):
     """What an exchange needs of peer memory. It is equal on all ranks, so they decide alike."""
 
     nbytes: int
-    """Every rank's buffer holds what it sends to its node within this, and usually all else."""
+    """Window size in bytes. It covers everything that any rank sends within its node."""
     topology: Topology
 
 

@@ -4,6 +4,7 @@ A message that is sent says where its pieces lie in the inputs, and one that arr
 belong in the outputs. The inputs in `stored` come quantized.
 """
 
+import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from operator import add
 
@@ -12,7 +13,7 @@ from fp8comm.exchange.exchange import Exchange, Traffic
 from fp8comm.exchange.message import Message, Slot, lay_out
 from fp8comm.exchange.steps import Largest, Step
 from fp8comm.exchange.topology import Network
-from fp8comm.transport import Pattern, Tag, Transfer
+from fp8comm.transport import Pattern, Tag, Transfer, stamp_of
 
 
 def all_gather(
@@ -29,14 +30,17 @@ def all_gather(
     exits = (len(network.topology.nodes) > 1) * others / len(network.node)
     mean_plain = sum(slot.message.plain_bytes for slot in incoming) / network.size
     traffic = Traffic(0, own.plain_bytes * others, 0, round(mean_plain * exits))
+    stamp = transfers.layout_stamp(network, "all_gather", incoming, shared_scale)
     if network.has_collectives:
         size = max(slot.message.nbytes for slot in incoming)
-        slots = [slot._replace(offset=source * size) for source, slot in enumerate(incoming)]
-        nbytes, first, relay = network.size * size, transfers.equal_slots(network, size), None
+        room = network.room if size else 0
+        slots = [slot._replace(offset=room + r * (room + size)) for r, slot in enumerate(incoming)]
+        first, relay = transfers.equal_slots(network, size, stamp=stamp), None
+        nbytes = network.size * (room + size)
         traffic = traffic._replace(sent=size * others, between_nodes=round(size * exits))
     else:
         slots, nbytes = lay_out(incoming, 0)
-        first, relay = _spread(network, slots)
+        first, relay = _spread(network, slots, stamp)
         traffic = traffic.plus(transfers.sent(network, *filter(None, (first, relay))))
 
     mine = [Slot(own, 0, slots[rank].offset)]
@@ -56,16 +60,19 @@ def broadcast(
     is_root, slot = network.rank == root, Slot(sent)
     copies, far_copies = (network.size - 1, len(network.topology.nodes) - 1) if is_root else (0, 0)
     traffic = Traffic(0, sent.plain_bytes * copies, 0, sent.plain_bytes * far_copies)
+    stamp = transfers.layout_stamp(network, "broadcast", [slot], root)
     if network.has_collectives:
         sends = [(peer, slot) for peer in network.peers if is_root]
         receives = [] if is_root else [(root, slot)]
         shifts, relay = transfers.unshifted(network), None
-        first = transfers.transfer(network, Pattern.BROADCAST, sends, receives, shifts=shifts)
+        first = transfers.transfer(
+            network, Pattern.BROADCAST, sends, receives, shifts=shifts, stamp=stamp
+        )
         traffic = traffic.plus(Traffic(sent.nbytes * copies, 0, sent.nbytes * far_copies, 0))
     else:
         nothing = Slot(Message([]))
         first, relay = _spread(
-            network, [slot if r == root else nothing for r in range(network.size)]
+            network, [slot if r == root else nothing for r in range(network.size)], stamp
         )
         traffic = traffic.plus(transfers.sent(network, *filter(None, (first, relay))))
     mine = [slot] if is_root else []
@@ -82,23 +89,34 @@ def all_to_all(
     incoming: Sequence[Slot],
     stored: Collection[int] = (),
     sizes: Sequence[Sequence[int]] | None = None,
+    calls: object = (),
 ) -> Exchange:
     """Rank r gets `outgoing[r]`. This rank's own is packed straight into its place.
 
-    Peer memory needs `sizes`: for every rank, the bytes of each message that it sends.
+    Peer memory needs `sizes`: for every rank, the bytes of each message that it sends. It also
+    needs `calls`, which says what all those messages hold, for the stamp.
     """
-    rank, peers = network.rank, network.peers
-    received, end = lay_out((incoming[peer] for peer in peers), 0)
-    (own, *sent), nbytes = lay_out((outgoing[peer] for peer in (rank, *peers)), end)
+    rank, peers, room = network.rank, network.peers, network.room
+    received, end = lay_out((incoming[peer] for peer in peers), 0, room)
+    (own,), end = lay_out([outgoing[rank]], end)
+    sent, nbytes = lay_out((outgoing[peer] for peer in peers), end, room)
     sends, receives = (list(zip(peers, slots, strict=True)) for slots in (sent, received))
     shifts = mappable = None
     if sizes and network.is_one_node:
         # Each rank's buffer holds all that it gets, its own message too, and then the others.
-        starts = [sum(column) for column in zip(*sizes, strict=True)]
-        others = [[n * (to != by) for to, n in enumerate(row)] for by, row in enumerate(sizes)]
-        shifts = {p: starts[p] + sum(others[p][:rank]) - slot.offset for p, slot in receives}
+        starts = [sum(column) + room * len(peers) for column in zip(*sizes, strict=True)]
+        others = [
+            [(room + n) * (to != by) for to, n in enumerate(row)] for by, row in enumerate(sizes)
+        ]
+        shifts = {p: starts[p] + sum(others[p][:rank]) + room - slot.offset for p, slot in receives}
         mappable = transfers.on_one_node(network, max(map(add, starts, map(sum, others))))
-    transfer = transfers.transfer(network, Pattern.ALL_TO_ALL, sends, receives, shifts=shifts)
+    transfer = dataclasses.replace(
+        transfers.transfer(network, Pattern.ALL_TO_ALL, sends, receives, shifts=shifts),
+        stamp=stamp_of("all_to_all", calls),
+        sent_stamps={peer: slot.message.stamp for peer, slot in sends},
+        received_stamps={peer: slot.message.stamp for peer, slot in receives},
+        rooms=(end, 0) if room else None,
+    )
     sent.insert(rank, own)
     received.insert(rank, incoming[rank]._replace(offset=own.offset))
 
@@ -143,7 +161,9 @@ def carried(network: Network, peer: int, message: Message) -> Exchange:
     return Exchange(message.nbytes, steps, traffic, tables.stages(slots))
 
 
-def _spread(network: Network, slots: Sequence[Slot]) -> tuple[Transfer, Transfer | None]:
+def _spread(
+    network: Network, slots: Sequence[Slot], stamp: int
+) -> tuple[Transfer, Transfer | None]:
     """Point to point: a message enters each other node once, and is relayed there unchanged."""
     rank, nodes, home = network.rank, network.topology, network.node
     neighbours = [peer for peer in home if peer != rank]
@@ -155,10 +175,10 @@ def _spread(network: Network, slots: Sequence[Slot]) -> tuple[Transfer, Transfer
     sends = [(peer, slots[rank]) for peer in counterparts + neighbours]
     receives = [(peer, slots[peer]) for peer in entering_here + neighbours]
     shifts = transfers.unshifted(network)
-    first = transfers.transfer(network, Pattern.PAIRS, sends, receives, shifts=shifts)
+    first = transfers.transfer(network, Pattern.PAIRS, sends, receives, shifts=shifts, stamp=stamp)
     sends = [(peer, slots[far]) for peer in neighbours for far in entering_here]
     receives = [(near, slots[far]) for near, far in entering_elsewhere]
-    relay = transfers.transfer(network, Pattern.PAIRS, sends, receives, Tag.RELAY)
+    relay = transfers.transfer(network, Pattern.PAIRS, sends, receives, Tag.RELAY, stamp=stamp)
     return first, relay if sends or receives else None
 
 

@@ -11,6 +11,7 @@ import torch
 
 from fp8comm.formats import as_matrix, ceil_div
 from fp8comm.kernels import Segment
+from fp8comm.transport import stamp_of
 from fp8comm.wire import Descriptor
 
 MAX_CHUNKS = 6
@@ -60,6 +61,11 @@ class Message:
             each.descriptor.plain_bytes for each in self.pieces if not each.is_columns
         )
         self._cut: dict[int, list[Chunk]] = {}
+
+    @functools.cached_property
+    def stamp(self) -> int:
+        """A hash of all that its sender and its receiver must see alike."""
+        return stamp_of([wire_stamp(piece.descriptor) for piece in self.pieces])
 
     def chunks(self, chunk_bytes: int) -> list[Chunk]:
         """One chunk, unless the message is larger than a `chunk_bytes` that is not 0."""
@@ -112,12 +118,19 @@ class Slot(NamedTuple):
     offset: int = 0
 
 
-def lay_out(slots: Iterable[Slot], start: int) -> tuple[list[Slot], int]:
-    """Place messages back to back from `start`. Returns their slots and where they end."""
+@functools.lru_cache(maxsize=4096)
+def wire_stamp(descriptor: Descriptor) -> int:
+    """Senders may differ in their dtype, unless it decides the bytes, as under `exact`."""
+    fmt, shape, dtype = descriptor
+    return stamp_of(str(fmt), [*map(int, shape)], fmt.is_exact and dtype)
+
+
+def lay_out(slots: Iterable[Slot], start: int, room: int = 0) -> tuple[list[Slot], int]:
+    """Place messages from `start`, each after `room` bytes. Returns their slots and their end."""
     placed = []
     for message, shift, _ in slots:
-        placed.append(Slot(message, shift, start))
-        start += message.nbytes
+        placed.append(Slot(message, shift, start + room))
+        start += room + message.nbytes
     return placed, start
 
 

@@ -41,16 +41,21 @@ def reduce_scatter(
 
     targets = [peer for peer in level.outgoing if peer != rank]
     sources = sorted(peer for peer in senders if peer != rank)
-    sent, end = lay_out((level.outgoing[peer] for peer in targets), level.nbytes)
-    received, end = lay_out((level.outgoing[rank] for _ in sources), end)
+    room = 0 if nodes.has_two_levels else network.room
+    sent, middle = lay_out((level.outgoing[peer] for peer in targets), level.nbytes, room)
+    received, end = lay_out((level.outgoing[rank] for _ in sources), middle, room)
     own = level.outgoing[rank]._replace(offset=end)
     receives = dict(zip(sources, received, strict=True))
     pattern, shifts = Pattern.SPARSE if nodes.has_two_levels else Pattern.ALL_TO_ALL, None
     if network.is_one_node:
-        arriving = {peer: slot.offset for peer, slot in receives.items()}
-        shifts = _shifts(rank, [slot.message.nbytes for slot in messages], arriving)
+        arriving = {peer: slot.offset - room for peer, slot in receives.items()}
+        shifts = _shifts(rank, [room + slot.message.nbytes for slot in messages], arriving)
     sends = zip(targets, sent, strict=True)
-    transfer = transfers.transfer(network, pattern, sends, receives.items(), shifts=shifts)
+    stamp = transfers.layout_stamp(network, "reduce_scatter", messages, *map(float, sums.scaling))
+    rooms = (level.nbytes, middle) if room else None
+    transfer = transfers.transfer(
+        network, pattern, sends, receives.items(), shifts=shifts, stamp=stamp, rooms=rooms
+    )
 
     if stored:
         sent.insert(rank, own)
@@ -61,13 +66,13 @@ def reduce_scatter(
     steps = [*level.steps, *first, *transfers.pipeline(transfer, packs, reduces)]
     traffic = level.traffic.plus(transfers.sent(network, transfer))
     traffic = traffic.plus(ring_traffic(network, messages))
-    mappable = level.mappable or transfers.on_one_node(network, largest_buffer(messages))
+    mappable = level.mappable or transfers.on_one_node(network, largest_buffer(messages, room))
     return Exchange(end, steps, traffic, level.stages, mappable=mappable)
 
 
-def largest_buffer(messages: Sequence[Slot]) -> int:
-    """Of any rank that sends the others their messages, and gets its own from each of them."""
-    sizes = [slot.message.nbytes for slot in messages]
+def largest_buffer(messages: Sequence[Slot], room: int = 0) -> int:
+    """Upper bound on any rank's reduce-scatter buffer, in bytes."""
+    sizes = [room + slot.message.nbytes for slot in messages]
     return sum(sizes) - min(sizes) + (len(sizes) - 1) * max(sizes)
 
 
@@ -129,7 +134,10 @@ def _collect_in_node(network: Network, messages: Sequence[Slot], dtype: torch.dt
         receives += [(peer, slot) for slot in slots]
     sizes = [sum(pieces[each].message.nbytes for each in destinations[peer]) for peer in home]
     shifts = _shifts(home.index(rank), sizes, {peer: blocks[peer] for peer in neighbours})
-    transfer = transfers.transfer(network, Pattern.SPARSE, sends, receives, shifts=shifts)
+    stamp = transfers.layout_stamp(network, "node_sum", messages, dtype)
+    transfer = transfers.transfer(
+        network, Pattern.SPARSE, sends, receives, shifts=shifts, stamp=stamp
+    )
     steps = transfers.pipeline(transfer, _copies([slot for _, slot in sends], network.chunk_bytes))
     steps += [step for chunk in _copies(own, 0) for step in chunk]
 

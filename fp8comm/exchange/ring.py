@@ -28,7 +28,8 @@ def ring_gather(
     order = [(rank - step) % size for step in range(size)]
     sends = [((rank + 1) % size, slots[source]) for source in order[:-1]]
     receives = [((rank - 1) % size, slots[source]) for source in order[1:]]
-    hops = _hops(network, sends, receives, [0] * len(sends))
+    stamp = transfers.layout_stamp(network, "ring_gather", slots)
+    hops = _hops(network, sends, receives, [0] * len(sends), stamp)
 
     mine = [Slot(whole_tensors([shards[rank]]), 0, slots[rank].offset)]
     first, packs = tables.packing(mine, chunk_bytes, stored)
@@ -64,7 +65,9 @@ def ring_scatter(network: Network, shards: Sequence[Descriptor]) -> Exchange:
     # The source of step s has put the pieces of the s - 1 ranks between us first.
     between = itertools.accumulate((shards[peer].sections.nbytes for peer in sources), initial=0)
     shifts = [offset - slot.offset for offset, slot in zip(between, received, strict=False)]
-    hops = _hops(network, list(zip(targets, sent, strict=True)), list(receives.items()), shifts)
+    pieces = [Slot(whole_tensors([shard])) for shard in shards]
+    stamp = transfers.layout_stamp(network, "ring_scatter", pieces)
+    hops = _hops(network, [*zip(targets, sent, strict=True)], [*receives.items()], shifts, stamp)
 
     steps: list[Step] = [*map(Post, hops)]
     for target, slot, hop in zip(targets, sent, hops, strict=True):
@@ -75,7 +78,6 @@ def ring_scatter(network: Network, shards: Sequence[Descriptor]) -> Exchange:
     reduces = tables.reducing(own, offsets, Sums((shards[0].dtype,)), chunk_bytes)
     steps += [Pause(rank, 0), *interleaved(*(each_chunk(Wait, hop) for hop in hops), reduces)]
 
-    pieces = [Slot(whole_tensors([shard])) for shard in shards]
     traffic = transfers.sent(network, *hops).plus(ring_traffic(network, pieces))
     mappable = transfers.on_one_node(network, largest_buffer(pieces))
     return Exchange(nbytes, steps, traffic, tables.stages([own, *sent]), mappable=mappable)
@@ -86,11 +88,13 @@ def _hops(
     sends: Sequence[tuple[int, Slot]],
     receives: Sequence[tuple[int, Slot]],
     shifts: Sequence[int],
+    stamp: int,
 ) -> list[Transfer]:
+    """All hops have one stamp, since several may be under way in one window."""
     hops = []
     for send, receive, shift in zip(sends, receives, shifts, strict=True):
         shifted = {receive[0]: shift} if network.is_one_node else None
         hops.append(
-            transfers.transfer(network, Pattern.SPARSE, [send], [receive], Tag.RING, shifted)
+            transfers.transfer(network, Pattern.SPARSE, [send], [receive], Tag.RING, shifted, stamp)
         )
     return hops

@@ -8,7 +8,7 @@ import torch
 
 from fp8comm.kernels import NO_OPTIONS, Packed, PackOptions, Table, measure
 from fp8comm.storage import QuantizedTensorStorage, fill_columns
-from fp8comm.transport import Transfer
+from fp8comm.transport import UNNAMED, Purpose, Transfer
 from fp8comm.wire import Descriptor
 
 Input = torch.Tensor | list[torch.Tensor] | Sequence[QuantizedTensorStorage]
@@ -51,7 +51,9 @@ class Run:
         options: Sequence[PackOptions] = (),
         views: Sequence[View] = (),
         measured: Callable[[int, int, torch.Tensor], None] | None = None,
+        purpose: Purpose = UNNAMED,
     ) -> None:
+        self.purpose = purpose
         self.measured = measured
         """Is given the stage, the offset and the `kernels.squares` of all that is quantized."""
         self.kernels, self.via, self.buffer, self.options = kernels, via, buffer, options
@@ -206,7 +208,7 @@ class Move(Step):
 
 class Post(Move):
     def run(self, run: Run) -> None:
-        run.posted[self.transfer] = run.via.post(self.transfer, run.buffer)
+        run.posted[self.transfer] = run.via.post(self.transfer, run.buffer, run.purpose)
 
 
 class Send(Move):

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from fp8comm import _text
+from fp8comm.transport import ROOM_BYTES
 
 
 class Topology:
@@ -79,6 +80,11 @@ class Network(NamedTuple):
     @property
     def is_one_node(self) -> bool:
         return len(self.topology.nodes) == 1
+
+    @property
+    def room(self) -> int:
+        """The bytes for a stamp before each message of an all-gather or an all-to-all."""
+        return ROOM_BYTES if self.has_collectives and self.size > 1 else 0
 
     @property
     def peers(self) -> list[int]:

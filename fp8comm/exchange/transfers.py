@@ -8,7 +8,7 @@ from fp8comm.exchange.message import Slot
 from fp8comm.exchange.steps import Post, Send, Step, Wait
 from fp8comm.exchange.tables import Chunks
 from fp8comm.exchange.topology import Network
-from fp8comm.transport import Pattern, Span, Tag, Transfer
+from fp8comm.transport import Pattern, Span, Tag, Transfer, stamp_of
 
 Addressed = Iterable[tuple[int, Slot]]
 """Pairs of a peer and a slot."""
@@ -21,19 +21,33 @@ def transfer(
     receives: Addressed,
     tag: Tag = Tag.EXCHANGE,
     shifts: Mapping[int, int] | None = None,
+    stamp: int | None = None,
+    rooms: tuple[int, int] | None = None,
 ) -> Transfer:
     sides = [_spans(each, network.chunk_bytes) for each in (sends, receives)]
     chunks = range(max(1, *map(len, sides)))
     outgoing, incoming = ([side.get(chunk, ()) for chunk in chunks] for side in sides)
-    return Transfer(pattern, outgoing, incoming, tag, shifts)
+    return Transfer(pattern, outgoing, incoming, tag, shifts, stamp, rooms=rooms)
 
 
-def equal_slots(network: Network, nbytes: int, start: int = 0) -> Transfer:
-    """An all-gather, in place, of `nbytes` from each rank."""
-    peers = network.peers if nbytes else []
-    sends = [Span(peer, start + network.rank * nbytes, nbytes) for peer in peers]
-    receives = [Span(peer, start + peer * nbytes, nbytes) for peer in peers]
-    return Transfer(Pattern.ALL_GATHER, [sends], [receives], shifts=unshifted(network))
+def layout_stamp(network: Network, operation: str, slots: Iterable[Slot], *details: object) -> int:
+    """The stamp of a transfer, from `slots` and `details` that all ranks know alike."""
+    messages = [slot.message.stamp for slot in slots]
+    return stamp_of(operation, network.topology.fingerprint, messages, details)
+
+
+def equal_slots(
+    network: Network, nbytes: int, start: int = 0, stamp: int | None = None
+) -> Transfer:
+    """An all-gather, in place, of `nbytes` from each rank. With a stamp, each follows its room."""
+    peers, room = network.peers if nbytes else [], 0 if stamp is None else network.room
+    first, stride = start + room, room + nbytes
+    sends = [Span(peer, first + network.rank * stride, nbytes) for peer in peers]
+    receives = [Span(peer, first + peer * stride, nbytes) for peer in peers]
+    shifts, rooms = unshifted(network), (start, start) if room else None
+    return Transfer(
+        Pattern.ALL_GATHER, [sends], [receives], Tag.EXCHANGE, shifts, stamp, rooms=rooms
+    )
 
 
 def unshifted(network: Network) -> Mapping[int, int] | None:

@@ -64,6 +64,7 @@ def compare(comm: Communicator, call: Call) -> Agreement:
         )
     with comm.health, profiled("agree"), _torch_private.real_tensors():
         all_frames = queue.run_for_host(lambda: _share(comm, queue, mine))
+        comm.agreements += 1
         return comm.cache.get(all_frames, lambda: judge(all_frames, comm.global_ranks))
 
 

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 import torch
 import torch.distributed as dist
@@ -29,6 +29,8 @@ class Communicator:
         """Whether CPU tensors go the way of NCCL's, even on gloo."""
         self.detected: Topology | None = None
         """Set by `detect_topology` alone, which all ranks call together."""
+        self.agreements = 0
+        """How often the ranks have compared calls, which is equal on all of them."""
         self._gpu: torch.device | None = group.bound_device_id
         self._queues: dict[Hashable, Queue] = {}
         self._warned: set[str] = set()
@@ -114,7 +116,10 @@ class Communicator:
             if not self.prefers_collectives:
                 return WorkerQueue(via, self.health)
         kind = StreamQueue if has_streams else Queue
-        return kind(CollectiveTransport(group, device, self.has_pairs(device)), self.health)
+        delivers = self.backends.get(device.type) != "fake"
+        return kind(
+            CollectiveTransport(group, device, self.has_pairs(device), delivers), self.health
+        )
 
     def _may_map(self, device: torch.device, has_streams: bool) -> bool:
         """On the CPU even a rank that has it off takes part once, to tell the others."""
@@ -136,6 +141,12 @@ def communicator(group: dist.ProcessGroup | None) -> Communicator:
         inner = getattr(group, "_fp8comm_inner", None)  # A `QuantizedGroup` has one.
         found = _communicators[group] = communicator(inner) if inner else Communicator(group)
     return found
+
+
+def agreement_counts() -> Mapping[dist.ProcessGroup, int]:
+    """Each group's `agreements` as of now."""
+    counts = {group: comm.agreements for group, comm in _communicators.items()}
+    return weakref.WeakKeyDictionary(counts)
 
 
 def process_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup:

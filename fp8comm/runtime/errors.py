@@ -2,15 +2,19 @@
 
 import collections
 import contextlib
+import functools
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from fp8comm.exchange import Exchange
 from fp8comm.runtime import counting
+from fp8comm.runtime.communicator import agreement_counts
+from fp8comm.transport import Purpose, stamp_of
 
 _lock = threading.Lock()
 
@@ -19,6 +23,8 @@ class Errors:
     def __init__(self) -> None:
         self._blocks = 0  # Not thread-local: CUDA's backward runs on another thread.
         self._squares: dict[tuple[str, str, int], torch.Tensor] = {}
+        self.numbers = agreement_counts()
+        """By group, a number that all its ranks give these hooks, and no earlier or later ones."""
 
     @property
     def is_on(self) -> bool:
@@ -56,6 +62,15 @@ class Meter(NamedTuple):
     names: Sequence[str]
     stage: int = 0
     """How often those values have been quantized before."""
+
+    def purpose(self, group: dist.ProcessGroup) -> Purpose:
+        return _purpose(self.errors.numbers.get(group, 0), self.side, tuple(self.names))
+
+
+@functools.lru_cache(maxsize=4096)
+def _purpose(hooks_number: int, side: str, names: tuple[str, ...]) -> Purpose:
+    listed = ", ".join(names[:1]) + f" and {len(names) - 1} more" * (len(names) > 1)
+    return Purpose(f"the exchange of {side} for {listed}", stamp_of(hooks_number, side, names))
 
 
 def listener(

@@ -10,7 +10,7 @@ import torch
 
 from fp8comm import _streams, _version
 from fp8comm.exchange import Mappable, Network, consecutive, equal_slots, on_one_node
-from fp8comm.transport import Transfer, Transport
+from fp8comm.transport import MARK, Purpose, Transfer, Transport, diverged
 from fp8comm.wire import Descriptor
 
 # These two never change, so that any two releases can tell each other that they differ.
@@ -18,6 +18,7 @@ FRAME_BYTES = 512
 _HEADER = struct.Struct("<32s8sQ")  # Version, node, length of the JSON body that follows.
 
 _MAX_CAUSE = 2000
+_AGREEING = Purpose("the comparison of a call", 0)
 
 
 class Call(NamedTuple):
@@ -59,7 +60,7 @@ def decode(frame: bytes) -> Call:
 def move(via: Transport, transfer: Transfer, data: bytes) -> torch.Tensor:
     """Make a transfer of one chunk, on a buffer that starts as `data`."""
     buffer = _streams.upload(data, via.device)
-    via.send(posted := via.post(transfer, buffer), 0)
+    via.send(posted := via.post(transfer, buffer, _AGREEING), 0)
     via.wait(posted, 0)
     return buffer
 
@@ -80,6 +81,8 @@ def slots(rank: int, size: int, nbytes: int) -> tuple[Transfer, Mappable | None]
 def gather(via: Transport, transfer: Transfer, data: bytes, size: int) -> tuple[bytes, ...]:
     # Every slot starts with our frame, so torch's fake backend, which moves nothing, agrees.
     whole = _streams.download(move(via, transfer, data * size))
+    if MARK in (firsts := whole[:: len(data)]):  # Frames have no stamp, which any release can read.
+        raise RuntimeError(diverged(_AGREEING, firsts.index(MARK)))
     return tuple(whole[start : start + len(data)] for start in range(0, len(whole), len(data)))
 
 

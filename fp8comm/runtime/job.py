@@ -15,7 +15,7 @@ from fp8comm.runtime.errors import Meter
 from fp8comm.runtime.feedback import FeedbackStep
 from fp8comm.runtime.queues import Queue
 from fp8comm.storage import QuantizedTensorStorage, Recipe
-from fp8comm.transport import PeerTransport, Transport
+from fp8comm.transport import UNNAMED, PeerTransport, Purpose, Transport
 
 PLAIN = Recipe()
 
@@ -30,6 +30,7 @@ class Job:
         guard: Orders the streams that use `buffer` and `outs`, where the caller cannot.
         meter: Takes the error of what is quantized, while that is being measured.
         via: The transport. By default, peer memory where that can be.
+        purpose: The job fails if a peer's has another. A `meter`'s names take its place.
     """
 
     def __init__(
@@ -45,8 +46,9 @@ class Job:
         guard: StreamGuard | None = None,
         meter: Meter | None = None,
         via: Transport | None = None,
+        purpose: Purpose = UNNAMED,
     ) -> None:
-        self._via = via
+        self._via, self._purpose = via, meter.purpose(queue.transport.group) if meter else purpose
         self._measured = errors.listener(exchange, meter) if meter or counting.measuring else None
         self.queue, self._exchange, self._inputs, self._buffer = queue, exchange, inputs, buffer
         self._scale, self._feedback, self._guard = recipe.scale, feedback, guard
@@ -128,9 +130,8 @@ class Job:
             for name, tensor in () if each is NO_OPTIONS else each._asdict().items():
                 kernels.check_buffer(name, tensor, tensor is not None, buffer.device)
         via, views = self._via or self.queue.transport, self._exchange.views
-        return Run(
-            via, buffer, backend, self._inputs, self._written, options, views, self._measured
-        )
+        tensors = self._inputs, self._written
+        return Run(via, buffer, backend, *tensors, options, views, self._measured, self._purpose)
 
     def _run(self, run: Run) -> None:
         if self._outs and not self._in_place:

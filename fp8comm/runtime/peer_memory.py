@@ -23,6 +23,7 @@ from fp8comm.transport import (
     ClosedWindow,
     Copying,
     HostWindow,
+    Journal,
     PeerTransport,
     SymmetricWindow,
     Transport,
@@ -49,6 +50,7 @@ class PeerMemory:
         self._given = weakref.WeakSet[PeerTransport]()
         self._captured: list[Window] = []
         self._fits: dict[Topology, bool] = {}
+        self._journal: Journal | None = None
         self._warned = False
         self.lent = 0
         """How many numbered lanes are in use."""
@@ -95,13 +97,15 @@ class PeerMemory:
         return need.nbytes <= MAX_WINDOW_BYTES
 
     def hang_up(self) -> None:
-        for each in self._windows:
-            each.hang_up()
+        """Make every wait in host memory fail, here and on the peers."""
+        if self._journal:
+            self._journal.hang_up()
 
     def close(self) -> None:
         for each in (*self._lanes.values(), *self._given):
             each.window = ClosedWindow()
         self._given.clear()
+        self._journal = self._sockets.journal = None
         self._lanes, self._captured, self.obstacle = {}, [], "the group has been destroyed"
 
     @property
@@ -125,10 +129,9 @@ class PeerMemory:
         # By a quarter at least, so that sizes which creep up cause few mappings.
         nbytes = max(need.nbytes, old.memory.numel() * 5 // 4 if old else 1)
         nbytes = min(ceil_div(nbytes, _GRAIN_BYTES) * _GRAIN_BYTES, MAX_WINDOW_BYTES)
-        kind = SymmetricWindow if _streams.has_streams(device) else HostWindow
         window: Any = None
         try:
-            window, failure = None if self._setting == "0" else kind(group, device, nbytes), None
+            window, failure = None if self._setting == "0" else self._new_window(nbytes), None
         except (OSError, RuntimeError) as error:
             failure = str(error)
 
@@ -143,9 +146,18 @@ class PeerMemory:
         except (OSError, RuntimeError) as error:
             failure = str(error)
         if not self._is_stopped(self._compare(nbytes, failure)):
+            window.withdraw_offer()
+            self._sockets.journal = self._journal  # All ranks begin to note at the same transfer.
             # Plans hold the transport, so it stays, and only its window is replaced.
             self._lanes.setdefault(lane, PeerTransport(self._sockets, window)).window = window
             self._captured += [old] if old and old.order and old.order.is_captured else []
+
+    def _new_window(self, nbytes: int) -> Window:
+        group, device = self._sockets.group, self._sockets.device
+        if _streams.has_streams(device):
+            return SymmetricWindow(group, device, nbytes)
+        self._journal = self._journal or Journal()
+        return HostWindow(group, nbytes, self._journal)
 
     def _compare(self, nbytes: int, failure: str | None, offer: Any = None) -> Agreement:
         group, ranks = self._sockets.group, self._global_ranks
@@ -171,6 +183,7 @@ class PeerMemory:
             if cause := f"{PEER_MEMORY} is 0" if chosen == "0" else failure:
                 causes.setdefault(cause, []).append(rank)
         for cause, ranks in causes.items():
+            self._journal = self._sockets.journal  # Closes one that has never been used.
             obstacle = f"on {_text.ranks(ranks)}, {cause}"
             if self._setting == "1":
                 raise MismatchError(

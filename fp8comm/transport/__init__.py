@@ -4,6 +4,8 @@ from fp8comm.transport.base import Pattern, Span, Tag, Transfer, Transport
 from fp8comm.transport.collective import CollectiveTransport
 from fp8comm.transport.gloo import GlooTransport
 from fp8comm.transport.host_window import HostWindow
+from fp8comm.transport.journal import Journal
 from fp8comm.transport.peer import Copying, PeerTransport
+from fp8comm.transport.stamps import MARK, ROOM_BYTES, UNNAMED, Purpose, diverged, stamp_of
 from fp8comm.transport.symmetric_window import SymmetricWindow
 from fp8comm.transport.window import ClosedWindow, Window

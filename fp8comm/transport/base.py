@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 
 from fp8comm import kernels
+from fp8comm.transport.journal import Journal
+from fp8comm.transport.stamps import UNNAMED, Purpose
 
 
 class Span(NamedTuple):
@@ -60,6 +62,13 @@ class Transfer:
 
     None on all ranks if any span leaves its node, or if the ranks cannot know this.
     """
+    stamp: int | None = None
+    """A hash of the layout, equal on all ranks. None sends the bytes bare."""
+    sent_stamps: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    received_stamps: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    """By peer, a hash of what only that pair of ranks knows of the layout."""
+    rooms: tuple[int, int] | None = None
+    """Where a collective's outgoing and incoming messages start, if each follows `ROOM_BYTES`."""
     prepared: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     """What a transport derives from the spans once."""
 
@@ -71,6 +80,8 @@ class Transport:
     """Larger messages are cut, so that packing, transfer and decoding overlap. 0 for never."""
     has_collectives = False
     """Whether it has native all-gather and broadcast calls, and takes each transfer whole."""
+    journal: Journal | None = None
+    """Where it notes its transfers, once the group's ranks share host memory."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self._group = weakref.ref(group)  # Destroying a group must free it.
@@ -91,9 +102,14 @@ class Transport:
         """A buffer that is valid until the next one is asked for."""
         return self.allocate(nbytes)
 
-    def post(self, transfer: Transfer, buffer: torch.Tensor) -> Any:
-        """Get ready to receive. Pass the result to `send` and `wait`, for every chunk in order."""
-        return transfer, buffer
+    def post(self, transfer: Transfer, buffer: torch.Tensor, purpose: Purpose = UNNAMED) -> Any:
+        """Get ready to receive. Pass the result to `send` and `wait`, for every chunk in order.
+
+        One of those fails if a peer's transfer has another stamp or purpose.
+        """
+        if self.journal:
+            self.journal.ring.note((transfer.stamp or 0) ^ purpose.stamp)
+        return transfer, buffer, purpose
 
     def send(self, posted: Any, chunk: int) -> None:
         raise NotImplementedError

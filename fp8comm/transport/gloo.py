@@ -1,16 +1,45 @@
-"""gloo's sends and receives, which are several times as fast as its collectives."""
+"""gloo's sends and receives, which are several times as fast as its collectives.
 
+A transfer's first message to each peer is an envelope: the stamp, followed by the payload if that
+is small. So a small transfer still takes one message. gloo ends the process if a message is longer
+than its receive, so every envelope is received at full size, and larger payloads travel under a
+tag that depends on the stamp.
+"""
+
+import collections
 import contextlib
+import ctypes
 import datetime
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from fp8comm.transport.base import Tag, Transfer, Transport
+from fp8comm.transport.base import Span, Tag, Transfer, Transport
+from fp8comm.transport.stamps import MARK, STAMP_BYTES, UNNAMED, Purpose, diverged
 
 _GROUP_TIMEOUT = datetime.timedelta(0)
 _NO_TIMEOUT = datetime.timedelta(days=3650)
+_MAX_ENCLOSED_BYTES = 1 << 14
+_PAYLOAD_TAGS = range(0x100, 0x10000, 0x10)  # Added to a `Tag`.
+_Stamp = ctypes.c_int64.__ctype_le__
+
+
+class _Envelope(NamedTuple):
+    peer: int
+    stamp: int
+    """The layout's. Then comes the payload that it encloses, if any."""
+    offset: int
+    nbytes: int
+
+
+class _Side(NamedTuple):
+    """What a rank sends, or what it receives."""
+
+    envelopes: list[_Envelope]
+    payloads: list[list[tuple[Span, int]]]
+    """By chunk, the spans that no envelope encloses, each with the layout's stamp."""
 
 
 class GlooTransport(Transport):
@@ -31,23 +60,52 @@ class GlooTransport(Transport):
                 self._scratch = self.allocate(nbytes)
         return self._scratch
 
-    def post(self, transfer: Transfer, buffer: torch.Tensor) -> Any:
-        group, receiving = self._group() or self.group, list[list[dist.Work]]()
-        posted = self._in_flight[id(receiving)] = group, transfer, buffer, receiving
+    def post(self, transfer: Transfer, buffer: torch.Tensor, purpose: Purpose = UNNAMED) -> Any:
+        if "gloo" not in transfer.prepared:
+            transfer.prepared["gloo"] = (
+                _side(transfer, transfer.sends, transfer.sent_stamps),
+                _side(transfer, transfer.receives, transfer.received_stamps),
+            )
+        if self.journal and transfer.tag is not Tag.RELAY:  # Not every rank has a relay.
+            self.journal.ring.note((transfer.stamp or 0) ^ purpose.stamp)
+        group, incoming = self._group() or self.group, transfer.prepared["gloo"][1]
+        arriving, works = list[torch.Tensor](), [list[dist.Work]() for _ in incoming.payloads]
+        opening = list[dist.Work]()
+        posted = group, transfer, buffer, purpose, arriving, opening, works
+        self._in_flight[id(works)] = posted
         # Receives go first: otherwise gloo often runs half duplex.
-        for spans in transfer.receives:
-            receiving.append(works := [])
-            for peer, offset, nbytes in spans:
-                works.append(group.recv([buffer.narrow(0, offset, nbytes)], peer, transfer.tag))
+        for peer, *_ in incoming.envelopes:
+            arriving.append(buffer.new_empty(STAMP_BYTES + _MAX_ENCLOSED_BYTES))
+            opening.append(group.recv(arriving[-1:], peer, transfer.tag))
+        for spans, receiving in zip(incoming.payloads, works, strict=True):
+            for (peer, offset, nbytes), stamp in spans:
+                tag = _payload_tag(transfer, stamp ^ purpose.stamp)
+                receiving.append(group.recv([buffer.narrow(0, offset, nbytes)], peer, tag))
         return posted
 
     def send(self, posted: Any, chunk: int) -> None:
-        group, transfer, buffer, (*_, last_works) = posted
-        for peer, offset, nbytes in transfer.sends[chunk]:
-            last_works.append(group.send([buffer.narrow(0, offset, nbytes)], peer, transfer.tag))
+        group, transfer, buffer, purpose, *_, (*_, last_works) = posted
+        outgoing, header = transfer.prepared["gloo"][0], STAMP_BYTES * (transfer.stamp is not None)
+        for peer, stamp, offset, nbytes in () if chunk else outgoing.envelopes:
+            envelope = buffer.new_empty(header + nbytes)
+            if header:
+                _Stamp.from_address(envelope.data_ptr()).value = stamp ^ purpose.stamp | MARK
+            ctypes.memmove(envelope.data_ptr() + header, buffer.data_ptr() + offset, nbytes)
+            last_works.append(group.send([envelope], peer, transfer.tag))
+        for (peer, offset, nbytes), stamp in outgoing.payloads[chunk]:
+            tag = _payload_tag(transfer, stamp ^ purpose.stamp)
+            last_works.append(group.send([buffer.narrow(0, offset, nbytes)], peer, tag))
 
     def wait(self, posted: Any, chunk: int) -> None:
-        for work in (works := posted[-1])[chunk]:
+        _, transfer, buffer, purpose, arriving, opening, works = posted
+        incoming, header = transfer.prepared["gloo"][1], STAMP_BYTES * (transfer.stamp is not None)
+        for index, (peer, stamp, offset, nbytes) in enumerate(() if chunk else incoming.envelopes):
+            opening[index].wait(self._timeout)
+            start = arriving[index].data_ptr()
+            if header and _Stamp.from_address(start).value != stamp ^ purpose.stamp | MARK:
+                raise RuntimeError(diverged(purpose, peer))
+            ctypes.memmove(buffer.data_ptr() + offset, start + header, nbytes)
+        for work in works[chunk]:
             work.wait(self._timeout)
         if chunk == len(works) - 1:
             del self._in_flight[id(works)]
@@ -59,3 +117,24 @@ class GlooTransport(Transport):
                 with contextlib.suppress(RuntimeError):
                     never = group.recv([torch.empty(1, device="cpu")], peer, Tag.NEVER_SENT)
                     never.wait(datetime.timedelta(milliseconds=1))
+
+
+def _side(transfer: Transfer, chunks: Sequence[Sequence[Span]], pairs: Mapping[int, int]) -> _Side:
+    counts = collections.Counter(span.peer for spans in chunks for span in spans)
+    enclosed = {
+        span.peer: span
+        for span in chunks[0]
+        if counts[span.peer] == 1 and span.nbytes <= _MAX_ENCLOSED_BYTES
+    }
+    peers = enclosed if transfer.stamp is None else {**counts, **pairs}
+    stamps = {peer: (transfer.stamp or 0) ^ pairs.get(peer, 0) for peer in {**counts, **pairs}}
+    return _Side(
+        [_Envelope(peer, stamps[peer], *enclosed.get(peer, (peer, 0, 0))[1:]) for peer in peers],
+        [[(s, stamps[s.peer]) for s in spans if s.peer not in enclosed] for spans in chunks],
+    )
+
+
+def _payload_tag(transfer: Transfer, stamp: int) -> int:
+    if transfer.stamp is None:
+        return transfer.tag
+    return transfer.tag + _PAYLOAD_TAGS[stamp % len(_PAYLOAD_TAGS)]

@@ -2,8 +2,8 @@
 
 A rank's window mirrors its run's buffer, or is that buffer. For each chunk of a transfer:
 
-1. The sender puts the bytes in its window, and signals the chunk's channel.
-2. The receiver takes that signal, and reads the sender's window.
+1. The sender puts the bytes and the stamp in its window, and signals the chunk's channel.
+2. The receiver takes that signal, checks the stamp, and reads the sender's window.
 3. After its last read, the receiver signals `DONE`. The sender's transfer ends when it has taken
    that from all its readers.
 
@@ -20,6 +20,7 @@ import torch
 from fp8comm import kernels
 from fp8comm.formats import get_format
 from fp8comm.transport.base import Transfer, Transport
+from fp8comm.transport.stamps import UNNAMED, Purpose, diverged
 from fp8comm.transport.window import Window
 
 DONE, FIRST_CHUNK = 0, 1
@@ -52,15 +53,20 @@ class PeerTransport(Transport):
         memory = self.window.memory
         return memory if nbytes <= memory.numel() else self.allocate(nbytes)
 
-    def post(self, transfer: Transfer, buffer: torch.Tensor) -> Any:
+    def post(self, transfer: Transfer, buffer: torch.Tensor, purpose: Purpose = UNNAMED) -> Any:
         if transfer.shifts is None:
-            return None, self._sockets.post(transfer, buffer)
+            return None, self._sockets.post(transfer, buffer, purpose), 0, purpose
         if "peer" not in transfer.prepared:
             transfer.prepared["peer"] = _script(transfer, self._rank)
-        return transfer.prepared["peer"], buffer
+        stamp = (transfer.stamp or 0) ^ purpose.stamp
+        self.window.signals.sign(stamp)
+        if journal := self._sockets.journal:
+            journal.ring.note(stamp)
+            journal.purpose = purpose
+        return transfer.prepared["peer"], buffer, stamp, purpose
 
     def send(self, posted: Any, chunk: int) -> None:
-        (script, buffer), window = posted, self.window
+        (script, buffer, *_), window = posted, self.window
         if script is None:
             self._sockets.send(buffer, chunk)
             return
@@ -71,12 +77,14 @@ class PeerTransport(Transport):
             window.signals.put(peer, FIRST_CHUNK + chunk)
 
     def wait(self, posted: Any, chunk: int) -> None:
-        (script, buffer), window = posted, self.window
+        (script, buffer, stamp, purpose), window = posted, self.window
         if script is None:
             self._sockets.wait(buffer, chunk)
             return
         for peer, shift, spans in script.sources[chunk]:
             window.signals.take(peer, FIRST_CHUNK + chunk)
+            if not chunk and window.signals.stranger([peer], stamp) is not None:
+                raise RuntimeError(diverged(purpose, peer))
             for start, end in spans:
                 self._pull(buffer[start:end], window.peers[peer][start + shift : end + shift])
             # At once: the peer's transfer may have fewer chunks, and be waiting for this.
@@ -87,8 +95,12 @@ class PeerTransport(Transport):
 
     def look(self, posted: Any, chunk: int) -> None:
         """In place of `wait`: the chunk stays in the peers' windows, to be read until `leave`."""
-        for peer, *_ in posted[0].sources[chunk]:
+        script, _, stamp, purpose = posted
+        for peer, *_ in script.sources[chunk]:
             self.window.signals.take(peer, FIRST_CHUNK + chunk)
+        stranger = None if chunk else self.window.signals.stranger([*script.last_chunks], stamp)
+        if stranger is not None:
+            raise RuntimeError(diverged(purpose, stranger))
 
     def leave(self, posted: Any) -> None:
         for peer in posted[0].last_chunks:

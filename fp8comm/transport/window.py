@@ -1,6 +1,6 @@
 """All that the peer-memory protocol needs of a back end: peers' buffers, a signal and a wait."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -12,13 +12,22 @@ Timeout = Callable[[], float]
 
 
 class Signals(Protocol):
-    """One bit for each peer, direction and channel."""
+    """One bit for each peer, direction and channel, and one stamp for each rank."""
 
     def put(self, peer: int, channel: int, /) -> None:
         """Signal `peer`, once it has taken the last signal on this channel."""
 
     def take(self, peer: int, channel: int, /) -> None:
         """Wait for a signal from `peer`, and clear it."""
+
+    def sign(self, stamp: int, /) -> None:
+        """Say which exchange this rank's next signals belong to. No peer may still be reading."""
+
+    def stranger(self, peers: Sequence[int], stamp: int, /) -> int | None:
+        """Which of `peers`, whose signals have been taken, has signed another stamp.
+
+        On a GPU it gives None at once, and a kernel fails if there is one.
+        """
 
 
 class Window:
@@ -39,8 +48,8 @@ class Window:
         """Set `peers` and `signals`, or raise `OSError` or `RuntimeError`."""
         raise NotImplementedError
 
-    def hang_up(self) -> None:
-        """Make every wait on it fail, here and on the peers, where that can be."""
+    def withdraw_offer(self) -> None:
+        """All peers have connected, so free what only that needed."""
 
 
 class ClosedWindow(Window):

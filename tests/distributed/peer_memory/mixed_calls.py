@@ -23,6 +23,7 @@ def slow_down(monkeypatch, rank, dropped=lambda channel: False):
             self.put, self.take = (
                 functools.partial(self.flip, f) for f in (signals.put, signals.take)
             )
+            self.sign, self.stranger = signals.sign, signals.stranger
 
         def flip(self, original, peer, channel):
             pause(pace)

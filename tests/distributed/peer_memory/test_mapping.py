@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import fp8comm
 from fp8comm.runtime import communicator, peer_memory
-from fp8comm.transport import host_window
+from fp8comm.transport import shared_file
 from tests.distributed import groups, oracle
 
 pytestmark = [pytest.mark.ranks(2, 3), pytest.mark.unchecked]
@@ -68,7 +68,7 @@ def patched(owner, name, value):
 
 FAULTS = {
     "File too large": lambda: small_files(1000),
-    "network namespace": lambda: patched(host_window, "_namespaces", lambda: "another"),
+    "network namespace": lambda: patched(shared_file, "_namespaces", lambda: "another"),
     "not the peer's memory": lambda: patched(os, "pread", lambda *args: bytes(16)),
 }
 
@@ -163,6 +163,18 @@ def test_a_large_planned_gather_maps_its_own_buffer_and_its_result_outlives_it(n
     del plan
     assert len(open_files()) == before
     oracle.assert_same(result.dequantize(), oracle.gathered(inputs, "mxfp8"))
+
+
+def test_a_group_keeps_one_file_open_however_many_plans_have_windows(new_group, rank, size):
+    gc.collect()
+    before, group, x = len(open_files()), new_group(), torch.full((1 << 18,), float(rank))
+    plans = [fp8comm.AllGatherPlan(x, "exact", group=group) for _ in range(5)]
+    assert len({plan._collective.via.window for plan in plans}) == 5
+    assert len(open_files()) == before + 1
+    for plan in plans:
+        oracle.assert_same(
+            plan(x).dequantize(), torch.arange(size).repeat_interleave(len(x)).float()
+        )
 
 
 def test_a_rank_that_waits_long_sleeps(new_group, rank):

@@ -70,9 +70,9 @@ def test_a_two_level_sum_sends_only_between_nodes(new_group, device, rank, monke
     group, inputs, peers = new_group(), oracle.everyone(4, (64, 96)), set()
     scatter = fp8comm.ReduceScatterPlan(inputs[rank].to(device), "mxfp8", group=group)
 
-    def post(self, transfer, buffer, original):
+    def post(self, transfer, buffer, purpose, original):
         peers.update(span.peer for chunk in transfer.sends for span in chunk)
-        return original(self, transfer, buffer)
+        return original(self, transfer, buffer, purpose)
 
     for kind in (GlooTransport, CollectiveTransport):
         monkeypatch.setattr(kind, "post", lambda *args, f=kind.post: post(*args, f))

@@ -14,27 +14,28 @@ class _NotYetError(Exception):
 
 
 class Mailboxes(Transport):
-    """As on gloo, messages match by peer, tag and order, and their sizes must be equal."""
+    """As on gloo, messages match by peer, tag and order, and must agree in size and stamp."""
 
     def __init__(self, rank, boxes):
         self.rank, self.boxes, self.sent = rank, boxes, collections.Counter()
 
     def send(self, posted, chunk):
-        transfer, buffer = posted
+        transfer, buffer, _ = posted
         for peer, offset, nbytes in transfer.sends[chunk]:
-            self.boxes[self.rank, peer, transfer.tag].append(
-                buffer.narrow(0, offset, nbytes).clone()
-            )
+            stamps = transfer.stamp, transfer.sent_stamps.get(peer)
+            message = buffer.narrow(0, offset, nbytes).clone()
+            self.boxes[self.rank, peer, transfer.tag].append((stamps, message))
             self.sent[peer] += nbytes
 
     def wait(self, posted, chunk):
-        transfer, buffer = posted
+        transfer, buffer, _ = posted
         spans = transfer.receives[chunk]
         needed = collections.Counter((span.peer, self.rank, transfer.tag) for span in spans)
         if any(len(self.boxes[box]) < count for box, count in needed.items()):
             raise _NotYetError
         for peer, offset, nbytes in spans:
-            message = self.boxes[peer, self.rank, transfer.tag].popleft()
+            stamps, message = self.boxes[peer, self.rank, transfer.tag].popleft()
+            assert stamps == (transfer.stamp, transfer.received_stamps.get(peer))
             assert len(message) == nbytes
             buffer[offset : offset + nbytes] = message
 

@@ -14,7 +14,8 @@ from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param_g
 import fp8comm
 from fp8comm.exchange import Send
 from fp8comm.kernels import native
-from fp8comm.transport import PeerTransport, Transport
+from fp8comm.transport import ROOM_BYTES, PeerTransport, Tag, Transport
+from fp8comm.transport.stamps import STAMP_BYTES
 from tests.distributed.parallel.fsdp import models
 from tests.distributed.parallel.fsdp.models import Language
 
@@ -24,7 +25,7 @@ WRAPS = pytest.mark.parametrize("wrap", ["fsdp", "ddp"])
 
 @pytest.fixture
 def tapped(monkeypatch):
-    """The sizes of what this rank hands to torch.distributed or to peer memory, call by call."""
+    """The sizes of what this rank hands to torch.distributed or to peer memory, less stamps."""
     sizes = []
 
     def tap(owner, name, measure):
@@ -41,12 +42,16 @@ def tapped(monkeypatch):
             sizes.append(sum(span.nbytes for span in step.transfer.sends[step.chunk]))
         send(step, run)
 
+    def on_socket(group, tensors, peer, tag):
+        return tensors[0].nbytes - STAMP_BYTES * (tag in list(Tag))
+
     send = Send.run
     monkeypatch.setattr(Send, "run", to_peers)
     gather = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
-    tap(dist.ProcessGroup, "send", lambda group, tensors, *_: tensors[0].nbytes)
-    tap(dist, gather, lambda out, mine: out.nbytes - mine.nbytes)
-    tap(dist, "all_to_all_single", lambda out, outgoing, *_: outgoing.nbytes)
+    rooms = ROOM_BYTES * (dist.get_world_size() - 1)
+    tap(dist.ProcessGroup, "send", on_socket)
+    tap(dist, gather, lambda out, mine: out.nbytes - mine.nbytes - rooms)
+    tap(dist, "all_to_all_single", lambda out, outgoing, *_: outgoing.nbytes - rooms)
     return sizes
 
 
