@@ -23,13 +23,19 @@ def group_by_name(name: str) -> dist.ProcessGroup:
 def group_members(group: dist.ProcessGroup) -> tuple[list[int], dict[str, str]]:
     """Its global ranks, and its backend for each type of device.
 
-    A group that was built by hand has no global ranks, so its own are used.
+    A group that was built by hand has no global ranks, so its own are used. NCCL is always "nccl":
+    from torch 2.15 it is also "nccl2", "nccl-lazy" or "nccl-legacy".
     """
     if group in dist.distributed_c10d._world.pg_map:
         pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
-        return dist.get_process_group_ranks(group), dict(pairs)
-    backends = {each.type: _backend(group, each.type).name() for each in group._device_types}
-    return list(range(group.size())), backends
+        ranks, backends = dist.get_process_group_ranks(group), dict(pairs)
+    else:
+        ranks = list(range(group.size()))
+        backends = {each.type: _backend(group, each.type).name() for each in group._device_types}
+    return ranks, {
+        kind: "nccl" if name.startswith(("nccl2", "nccl-")) else name
+        for kind, name in backends.items()
+    }
 
 
 def group_name(group: dist.ProcessGroup) -> str:
@@ -55,14 +61,6 @@ def timeout(group: dist.ProcessGroup, device: torch.device) -> float:
 
 def symmetric_memory() -> Any:
     return torch._C._distributed_c10d._SymmetricMemory
-
-
-def named_ranks(name: str, store: dist.Store, rank: int, size: int) -> dist.ProcessGroup:
-    """A group without a backend, by which symmetric memory finds some ranks while it lives."""
-    ranks: Any = dist.ProcessGroup(dist.PrefixStore(name, store), rank, size)
-    ranks._set_group_name(name)
-    torch._C._distributed_c10d._register_process_group(name, ranks)  # type: ignore[arg-type]
-    return ranks
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from fp8comm import _torch_private
 from fp8comm._streams import StreamOrder
+from fp8comm._torch_private.symmetric import NamedRanks
 from fp8comm.transport import stamps
 from fp8comm.transport.window import Timeout, Window
 
@@ -20,6 +21,12 @@ from fp8comm.transport.window import Timeout, Window
 class SymmetricWindow(Window):
     def __init__(self, group: dist.ProcessGroup, device: torch.device, nbytes: int) -> None:
         self._rank, self._store = group.rank(), group.get_group_store()
+        # The others lack these signals or their channels, and NVSHMEM's allocation is a collective.
+        if (backend := _torch_private.symmetric_memory().get_backend(device)) != "CUDA":
+            raise RuntimeError(
+                f"torch's symmetric memory has the backend {backend}, and peer memory needs CUDA, "
+                "its default; leave set_backend and TORCH_SYMMMEM alone"
+            )
         # Not from torch's pool, whose tensors share their signals.
         self._whole = _torch_private.symmetric_memory().empty_strided_p2p(
             (nbytes + stamps.ROOM_BYTES,), (1,), torch.uint8, device
@@ -30,7 +37,7 @@ class SymmetricWindow(Window):
     def connect(self, offers: Mapping[int, Any], timeout: Timeout) -> None:
         places = {rank: place for place, rank in enumerate(offers)}
         name = f"fp8comm-window-{next(iter(offers.values()))}"
-        self._node = _torch_private.named_ranks(name, self._store, places[self._rank], len(offers))
+        self._node = NamedRanks(name, self._store, places[self._rank], len(offers))
         handle = _torch_private.symmetric_memory().rendezvous(self._whole, name)
         wholes = {
             peer: handle.get_buffer(place, self._whole.shape, torch.uint8)

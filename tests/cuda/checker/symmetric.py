@@ -11,6 +11,7 @@ import tempfile
 import weakref
 
 import torch
+from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tests.cuda.checker import faults, memory, nccl, streams
@@ -21,6 +22,10 @@ _files = weakref.WeakValueDictionary()
 
 
 class SymmetricMemory:
+    @staticmethod
+    def get_backend(device):
+        return "CUDA"
+
     @staticmethod
     def empty_strided_p2p(size, stride, dtype, device):
         streams.host_waits(streams.current(), "allocating symmetric memory")
@@ -33,7 +38,7 @@ class SymmetricMemory:
 
     @staticmethod
     def rendezvous(tensor, group_name):
-        group = torch.distributed.distributed_c10d._resolve_process_group(group_name)
+        group = _resolve_process_group(group_name)
         store, path = group.get_group_store(), next(p for p, t in _files.items() if t is tensor)
         store.set(str(group.rank()), f"{torch.distributed.get_rank()} {path} {len(tensor)}")
         members = [store.get(str(place)).decode().split() for place in range(group.size())]
@@ -48,13 +53,13 @@ class Handle:
         self._peers = [_Peer(int(rank)) for rank, *_ in members]
         self._paths = [path for _, path, _ in members]
 
-    def get_buffer(self, place, sizes, dtype):
-        tensor = _map(self._paths[place], sizes[0])
-        memory.block_of(tensor.untyped_storage()).add = self._peers[place].note
+    def get_buffer(self, rank, sizes, dtype):
+        tensor = _map(self._paths[rank], sizes[0])
+        memory.block_of(tensor.untyped_storage()).add = self._peers[rank].note
         return tensor
 
-    def put_signal(self, place, channel, timeout_ms):
-        peer, stream, meeting = self._peers[place], streams.current(), nccl.meeting()
+    def put_signal(self, dst_rank, channel, timeout_ms):
+        peer, stream, meeting = self._peers[dst_rank], streams.current(), nccl.meeting()
         key = self._next_key(meeting, meeting.rank, peer.rank, channel)
         route, count = key.rsplit(" ", 1)
         needs = [(peer.rank, f"taken {route} {int(count) - 1}")] * (int(count) > 1)
@@ -66,8 +71,8 @@ class Handle:
         meeting.meet("put_signal", {f"put {key}": [number, told]}, [])
         meeting.owed.append((peer.rank, f"taken {key}"))
 
-    def wait_signal(self, place, channel, timeout_ms):
-        peer, stream, meeting = self._peers[place], streams.current(), nccl.meeting()
+    def wait_signal(self, src_rank, channel, timeout_ms):
+        peer, stream, meeting = self._peers[src_rank], streams.current(), nccl.meeting()
         key = self._next_key(meeting, peer.rank, meeting.rank, channel)
         ((number, reads),) = meeting.meet("wait_signal", {}, [(peer.rank, f"put {key}")])
         meeting.meet("wait_signal", {f"taken {key}": 0}, [])
@@ -83,6 +88,8 @@ class Handle:
 
     def _next_key(self, meeting, sender, receiver, channel):
         assert 0 <= channel < _MAX_CHANNELS
+        # As torch does from 2.12 on, for its profiler. It raises for a group without a backend.
+        assert _resolve_process_group(self._name).group_name == self._name
         return meeting.next_key(f"{self._name} from {sender} to {receiver} on {channel}")
 
 
