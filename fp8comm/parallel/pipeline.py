@@ -1,8 +1,11 @@
-"""`PipelineStage`: torch's, with packed buffers in the sends and receives that it lists."""
+"""`PipelineStage`: torch's, with packed buffers in the sends and receives that it lists.
+
+Each buffer ends with a stamp, so a stage never decodes one that was meant for another receive.
+"""
 
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -10,15 +13,31 @@ from torch.distributed import pipelining
 
 from fp8comm import _streams, exchange, kernels, storage
 from fp8comm._torch_private import pipeline as torch_stage
-from fp8comm.exchange import Exchange, Run, Topology, whole_tensors
+from fp8comm.exchange import Exchange, Run, Topology, whole_tensors, wire_stamp
 from fp8comm.formats import DTYPES, Format, FormatLike
 from fp8comm.parallel import pipeline_formats
 from fp8comm.parallel.pipeline_formats import Boundary, StageFormats
 from fp8comm.runtime import Communicator, Counters, Job, communicator, record_stock
+from fp8comm.transport import Purpose, stamp_of, stamps
 from fp8comm.wire import Descriptor
 
 _prepared = weakref.WeakKeyDictionary[Communicator, weakref.WeakSet["PipelineStage"]]()
 """This rank's stages that know their outputs, while a schedule prepares the rest of them."""
+
+
+class _Crossing(NamedTuple):
+    """One microbatch's activations or gradients, between the stage `boundary` and the next."""
+
+    side: str
+    boundary: int
+    chunk: int
+
+
+class _Arriving(NamedTuple):
+    decoding: Exchange
+    buffer: torch.Tensor
+    out: torch.Tensor
+    purpose: Purpose
 
 
 class PipelineStage(pipelining.PipelineStage):
@@ -55,30 +74,33 @@ class PipelineStage(pipelining.PipelineStage):
         self._formats = StageFormats(self.stage_index, activations, grads)
         self._agreed: tuple[dict[int, Boundary], Topology] | None = None
         self.counters = Counters()
-        self._arriving: dict[
-            tuple[str, int], list[tuple[Exchange, torch.Tensor, torch.Tensor]]
-        ] = {}
+        self._number = 0  # Of the group's agreement on this pipeline. It tells equal ones apart.
+        self._arriving: dict[tuple[str, int], list[_Arriving]] = {}
 
     def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         ops = super().get_fwd_send_ops(fwd_chunk_id)
         if ops and not _streams.is_capturing(ops[0].tensor.device):
             self._formats.check_guess([op.tensor for op in ops])
-        return self._send(ops, self._boundary(self.stage_index).activations)
+        crossing = _Crossing("activations", self.stage_index, fwd_chunk_id)
+        return self._send(crossing, ops, self._boundary(self.stage_index).activations)
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         ops = super().get_fwd_recv_ops(fwd_chunk_id)
         formats = self._boundary(self.stage_index - 1).activations
-        return self._receive("activations", fwd_chunk_id, ops, formats)
+        return self._receive(
+            _Crossing("activations", self.stage_index - 1, fwd_chunk_id), ops, formats
+        )
 
     def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
         ops = super().get_bwd_send_ops(bwd_chunk_id)
         formats = self._boundary(self.stage_index - 1).grads
-        return self._send(ops, torch_stage.with_gradients(self, "input", formats))
+        crossing = _Crossing("grads", self.stage_index - 1, bwd_chunk_id)
+        return self._send(crossing, ops, torch_stage.with_gradients(self, "input", formats))
 
     def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
         ops = super().get_bwd_recv_ops(bwd_chunk_id)
         formats = torch_stage.with_gradients(self, "output", self._boundary(self.stage_index).grads)
-        return self._receive("grads", bwd_chunk_id, ops, formats)
+        return self._receive(_Crossing("grads", self.stage_index, bwd_chunk_id), ops, formats)
 
     def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
         self._decode("activations", fwd_chunk_id)
@@ -105,7 +127,7 @@ class PipelineStage(pipelining.PipelineStage):
             formats = [stage._formats for stage in stages]
             agreed = pipeline_formats.agree(self._comm, formats, self.num_stages)
             for stage in stages:
-                stage._agreed = agreed
+                stage._agreed, stage._number = agreed, self._comm.agreements
         return result
 
     def _boundary(self, index: int) -> Boundary:
@@ -117,38 +139,50 @@ class PipelineStage(pipelining.PipelineStage):
             )
         return self._agreed[0].get(index, Boundary((), ()))
 
-    def _send(self, ops: list[dist.P2POp], formats: Sequence[Format | None]) -> list[dist.P2POp]:
-        return [self._packed(*pair) for pair in _paired(ops, formats)]
+    def _send(
+        self, crossing: _Crossing, ops: list[dist.P2POp], formats: Sequence[Format | None]
+    ) -> list[dist.P2POp]:
+        return [self._packed(crossing, *pair) for pair in _paired(ops, formats)]
 
-    def _packed(self, op: dist.P2POp, fmt: Format | None) -> dist.P2POp:
+    def _packed(self, crossing: _Crossing, op: dist.P2POp, fmt: Format | None) -> dist.P2POp:
         packing, x = self._exchange(op, fmt), op.tensor
         if packing is None:
             record_stock(x.nbytes, [self.counters])
             return op
         queue = self._comm.queue(x.device)
-        buffer = queue.transport.allocate(packing.nbytes)
+        buffer = queue.transport.allocate(packing.nbytes + stamps.STAMP_BYTES)
+        stamps.write([_stamp_in(buffer)], [self._purpose(crossing, x, fmt).stamp])
         job = Job(queue, packing, [storage.dense(x)], buffer=buffer)
         return job.submit("pipeline_send", _carrying(op, buffer), False, [self.counters])
 
     def _receive(
-        self, side: str, chunk: int, ops: list[dist.P2POp], formats: Sequence[Format | None]
+        self, crossing: _Crossing, ops: list[dist.P2POp], formats: Sequence[Format | None]
     ) -> list[dist.P2POp]:
-        arriving = self._arriving[side, chunk] = []
+        arriving = self._arriving[crossing.side, crossing.chunk] = []
         for index, (op, fmt) in enumerate(_paired(ops, formats)):
             if decoding := self._exchange(op, fmt):
-                buffer = self._comm.queue(op.tensor.device).transport.allocate(decoding.nbytes)
-                arriving.append((decoding, buffer, op.tensor))
+                out, nbytes = op.tensor, decoding.nbytes + stamps.STAMP_BYTES
+                buffer = self._comm.queue(out.device).transport.allocate(nbytes)
+                arriving.append(_Arriving(decoding, buffer, out, self._purpose(crossing, out, fmt)))
                 ops[index] = _carrying(op, buffer)
         return ops
 
     def _decode(self, side: str, chunk: int) -> None:
         """A schedule has waited for a chunk's receives before it computes that chunk."""
-        for decoding, buffer, out in self._arriving.pop((side, chunk), ()):
+        for decoding, buffer, out, purpose in self._arriving.pop((side, chunk), ()):
+            if self._comm.delivers(buffer.device):
+                with self._comm.health:
+                    stamps.require([_stamp_in(buffer)], [purpose.stamp], purpose)
             written = out if storage.is_dense(out) else out.new_empty(out.shape)
             decoding.check((), [written], buffer.device)
             decoding.finish(Run(None, buffer, kernels.backend(buffer), outputs=[written]))
             if written is not out:
                 out.data.copy_(written)
+
+    def _purpose(self, crossing: _Crossing, x: torch.Tensor, fmt: Format | None) -> Purpose:
+        layout = wire_stamp(Descriptor(fmt, tuple(x.shape), x.dtype)) if fmt else None
+        name = f"the {crossing.side} of microbatch {crossing.chunk} in stage {self.stage_index}"
+        return Purpose(name, stamp_of(self._number, *crossing, layout))
 
     def _exchange(self, op: dist.P2POp, fmt: Format | None) -> Exchange | None:
         """None for a tensor that travels as it is. Both ends know all that decides it."""
@@ -171,6 +205,10 @@ def _paired(
 ) -> list[tuple[dist.P2POp, Format | None]]:
     # On torch's fake backend a rank learns no formats from the others.
     return list(zip(ops, formats or [None] * len(ops), strict=True)) if ops else []
+
+
+def _stamp_in(buffer: torch.Tensor) -> torch.Tensor:
+    return buffer[-stamps.STAMP_BYTES :].view(torch.int64)
 
 
 def _carrying(op: dist.P2POp, buffer: torch.Tensor) -> dist.P2POp:

@@ -102,6 +102,10 @@ class Communicator:
         launched = os.environ.get("LOCAL_WORLD_SIZE", "")  # Set by torchrun.
         return launched.isdecimal() and self._by_global_rank(int(launched)).has_two_levels
 
+    def delivers(self, device: torch.device) -> bool:
+        """False on torch's `fake` backend, where nothing arrives."""
+        return self.backends.get(device.type) != "fake"
+
     def warn_once(self, kind: str, message: str) -> None:
         if kind not in self._warned:
             self._warned.add(kind)
@@ -116,10 +120,8 @@ class Communicator:
             if not self.prefers_collectives:
                 return WorkerQueue(via, self.health)
         kind = StreamQueue if has_streams else Queue
-        delivers = self.backends.get(device.type) != "fake"
-        return kind(
-            CollectiveTransport(group, device, self.has_pairs(device), delivers), self.health
-        )
+        via = CollectiveTransport(group, device, self.has_pairs(device), self.delivers(device))
+        return kind(via, self.health)
 
     def _may_map(self, device: torch.device, has_streams: bool) -> bool:
         """On the CPU even a rank that has it off takes part once, to tell the others."""

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import pipelining
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
@@ -129,6 +130,22 @@ def test_overlapped_calls_of_as_many_bytes(method, made, rank):
     weight = torch.ones(x.shape[1], x.shape[1])
     with all_fail():
         fp8comm.all_gather_matmul(x, weight, "mxfp8", method=method, group=made, agree=False)
+
+
+@pytest.mark.parametrize("made", ["sockets"], indirect=True)
+@pytest.mark.ranks(2)
+def test_two_equal_pipelines_in_another_order(made, rank):
+    stages = [fp8comm.PipelineStage(nn.Linear(64, 64), rank, 2, CPU, group=made) for _ in range(2)]
+    schedules = [pipelining.ScheduleGPipe(stage, 2) for stage in stages]
+    inputs = [torch.ones(8, 64)] * (rank == 0)
+    for schedule in schedules:
+        schedule.step(*inputs)
+    if rank == 0:  # It only sends, so it may finish before the other hangs up.
+        with contextlib.suppress(RuntimeError):
+            schedules[0].step(*inputs)
+        return
+    with pytest.raises(RuntimeError, match="diverged: this one is in the activations of micro"):
+        schedules[1].step()
 
 
 def sharded(group, layers):
