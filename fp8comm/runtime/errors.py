@@ -5,7 +5,8 @@ import contextlib
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,11 +21,17 @@ _lock = threading.Lock()
 
 
 class Errors:
+    numbers: Mapping[dist.ProcessGroup, int] = types.MappingProxyType({})
+    """By group, a number that all its ranks give these hooks, and no earlier or later ones."""
+
     def __init__(self) -> None:
         self._blocks = 0  # Not thread-local: CUDA's backward runs on another thread.
         self._squares: dict[tuple[str, str, int], torch.Tensor] = {}
         self.numbers = agreement_counts()
-        """By group, a number that all its ranks give these hooks, and no earlier or later ones."""
+
+    def __getstate__(self) -> dict[str, object]:
+        # Groups cannot be pickled, and a copy of a model is not the original.
+        return {name: value for name, value in vars(self).items() if name != "numbers"}
 
     @property
     def is_on(self) -> bool:
