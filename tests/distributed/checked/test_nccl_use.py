@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 import fp8comm
 from fp8comm import _streams
 from fp8comm.runtime import Communicator, communicator
+from fp8comm.transport.stamps import STAMP_BYTES
 from tests.cuda import checker
 from tests.distributed import oracle
 from tests.distributed.checked.helpers import finds, values
@@ -146,4 +147,5 @@ def test_rings_without_userbuffers_send_from_the_same_memory_every_time(
     for tokens in (24, 12, 24, 18):
         x, weight = values((tokens, 64)), values((64, 64))
         call(x, weight, "mxfp8", method="ring_exchange", group=fresh_group)
-    assert len({each.tensor.untyped_storage().data_ptr() for each in held}) == 1
+    payloads = [each for each in held if each.tensor.nbytes > STAMP_BYTES]
+    assert len({each.tensor.untyped_storage().data_ptr() for each in payloads}) == 1

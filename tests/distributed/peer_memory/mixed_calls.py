@@ -8,6 +8,7 @@ import torch
 
 import fp8comm
 from fp8comm.transport import HostWindow, SymmetricWindow
+from fp8comm.transport.peer import DONE, FIRST_CHUNK
 from tests.distributed import oracle
 
 FORMATS = ("mxfp8", "nvfp4", "exact", "int4_hadamard")
@@ -23,7 +24,11 @@ def slow_down(monkeypatch, rank, dropped=lambda channel: False):
             self.put, self.take = (
                 functools.partial(self.flip, f) for f in (signals.put, signals.take)
             )
-            self.sign, self.stranger = signals.sign, signals.stranger
+            self.sign, self._stranger = signals.sign, signals.stranger
+
+        def stranger(self, peers, stamp):
+            # A stamp that is read too early would raise, and leave no wrong value to count.
+            return None if dropped(DONE) or dropped(FIRST_CHUNK) else self._stranger(peers, stamp)
 
         def flip(self, original, peer, channel):
             pause(pace)
