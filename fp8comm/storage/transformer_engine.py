@@ -8,8 +8,12 @@ For a matrix of M×K, with ↑ rounding up to a multiple:
     NVFP4      M↑128 × (K/16)↑4      K × M/2             as the transposed matrix's
     1×128      K/128 × M↑4           K×M                 as the transposed matrix's
     128×128    M/128 × (K/128)↑4     K×M                 as the transposed matrix's
+
+Version 2.15 has the same layout. Scales that are not swizzled may lack either side's padding.
 """
 
+import importlib
+import itertools
 import math
 from typing import Any
 
@@ -83,7 +87,9 @@ def to_transformer_engine(quantized: QuantizedTensorStorage | QuantizedTensor) -
     except ImportError as error:
         raise ImportError("to_transformer_engine needs transformer_engine[pytorch]") from error
 
-    element = next(getattr(te.DType, name) for name in _ELEMENTS if _ELEMENTS[name] == fmt.element)
+    # Version 2.15 has the element types only in its compiled half.
+    types = getattr(te, "DType", None) or importlib.import_module("transformer_engine_torch").DType
+    element = next(getattr(types, name) for name in _ELEMENTS if _ELEMENTS[name] == fmt.element)
     usage = {"rowwise": rows is not None, "columnwise": columns is not None}
     fields: dict[str, Any] = {"shape": shape, "dtype": storage._dtype, "device": storage.device}
     row_data, column_data = rows and rows.data, columns and _column_data(columns, kind, shape)
@@ -228,13 +234,16 @@ def _scales(tensor: Any, fmt: Format, side: str, shape: tuple[int, ...]) -> torc
     padded = _padded_shape(fmt, shape)
     is_swizzled = fmt.has_swizzled_scales and tensor._with_gemm_swizzled_scales
     is_turned = fmt.rule == "mx" and side == "columnwise" and not is_swizzled
-    wanted = padded[::-1] if is_turned else padded
-    is_flat = is_swizzled or fmt.has_single_scale
-    if scales is None or (
-        scales.numel() != math.prod(wanted) if is_flat else scales.shape != wanted
-    ):
-        found = None if scales is None else tuple(scales.shape)
-        raise ValueError(f"{name} of {fmt} {shape} should have shape {wanted}, but has {found}")
+    wanted, bare = (size[::-1] if is_turned else size for size in (padded, _bare_shape(fmt, shape)))
+    found = None if scales is None else tuple(scales.shape)
+    if is_swizzled or fmt.has_single_scale:
+        if found is None or math.prod(found) != math.prod(wanted):
+            raise ValueError(f"{name} of {fmt} {shape} should have shape {wanted}, but has {found}")
+    elif found not in itertools.product(*zip(wanted, bare, strict=True)):
+        raise ValueError(
+            f"{name} of {fmt} {shape} should have shape {wanted}, or {bare} without padding, but "
+            f"has {found}"
+        )
     if fmt.has_single_scale:
         return scales.view(1, 1)
     if not fmt.has_swizzled_scales:
@@ -244,17 +253,22 @@ def _scales(tensor: Any, fmt: Format, side: str, shape: tuple[int, ...]) -> torc
     return (scales.t() if is_turned else scales)[:: fmt.block_rows][:down, :across]
 
 
+def _bare_shape(fmt: Format, shape: tuple[int, ...]) -> tuple[int, int]:
+    """The shape of Transformer Engine's scales for a matrix of `shape`, without padding."""
+    down, across = fmt.scale_shape(shape)
+    if fmt.has_swizzled_scales:
+        return as_matrix(shape)[0], across
+    return (down, across) if fmt.block_rows > 1 else (across, down)
+
+
 def _padded_shape(fmt: Format, shape: tuple[int, ...]) -> tuple[int, int]:
     def up(size: int, multiple: int) -> int:
         return ceil_div(size, multiple) * multiple
 
     if fmt.has_single_scale:
         return 1, 1
-    rows, cols = as_matrix(shape)
-    across = ceil_div(cols, fmt.block_cols)
-    if fmt.has_swizzled_scales:
-        return up(rows, 128), up(across, 4)
-    return (ceil_div(rows, 128), up(across, 4)) if fmt.block_rows > 1 else (across, up(rows, 4))
+    outer, inner = _bare_shape(fmt, shape)
+    return up(outer, 128) if fmt.has_swizzled_scales else outer, up(inner, 4)
 
 
 def _padded_scales(copy: QuantizedTensorStorage) -> torch.Tensor:

@@ -6,7 +6,6 @@ constructors, attributes and shapes, and decode the formats that they decode in 
 
 import contextlib
 import enum
-import functools
 import importlib
 import importlib.util
 import os
@@ -18,7 +17,6 @@ from unittest import mock
 import pytest
 import torch
 
-from fp8comm.storage.transformer_engine import VERSION
 from tests.cuda.toolkit import lacking
 
 IS_REAL = bool(importlib.util.find_spec("transformer_engine")) and torch.cuda.is_available()
@@ -27,14 +25,14 @@ _DTYPES += " kFloat8E8M0 kFloat4E2M1 kFloat8UE5M3"
 
 
 @contextlib.contextmanager
-def loaded(folder):
+def loaded(folder, version):
     if IS_REAL:
         yield importlib.import_module("transformer_engine.pytorch")
         return
     if os.environ.get("FP8COMM_TEST_OFFLINE"):
         pytest.skip("needs Transformer Engine and a GPU, or a package index")
     # Apart from the tests' packages, some of which import it if they find it.
-    install = f"-m pip install -q --no-deps --retries 0 transformer-engine=={VERSION} --target"
+    install = f"-m pip install -q --no-deps --retries 0 transformer-engine=={version} --target"
     if subprocess.run([sys.executable, *install.split(), folder], capture_output=True).returncode:
         lacking("the wheel of transformer-engine")
     modules = {"transformer_engine_torch": mock.MagicMock(DType=enum.IntEnum("DType", _DTYPES))}
@@ -62,10 +60,12 @@ def loaded(folder):
                 if k[0].isupper()
             }
         )
-        te.DType = importlib.import_module("transformer_engine.pytorch.constants").DType
+        constants = importlib.import_module("transformer_engine.pytorch.constants")
+        if hasattr(constants, "DType"):
+            te.DType = constants.DType
         nvfp4 = sys.modules["transformer_engine.pytorch.tensor.nvfp4_tensor"]
         nvfp4.get_random_sign_mask_for_rht = nvfp4.get_rht_matrix = lambda *_: 0
-        with mock.patch("torch.cuda.current_device", functools.partial(int)):
+        with mock.patch("torch.cuda.current_device", lambda: "cpu"):
             yield te
     finally:
         for name in [each for each in sys.modules if each.startswith("transformer_engine")]:

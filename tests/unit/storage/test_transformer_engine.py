@@ -5,6 +5,7 @@ import torch
 
 from fp8comm import from_transformer_engine, get_format, quantize, to_transformer_engine
 from fp8comm.storage import as_storage, joined
+from fp8comm.storage.transformer_engine import VERSION
 from tests.distributed.oracle import assert_same, assert_same_storage
 from tests.unit.storage import engine
 from tests.unit.storage.helpers import values
@@ -18,9 +19,9 @@ FORMATS = [
 COPIES = ["rows", "columns", "both"]
 
 
-@pytest.fixture(scope="module")
-def te(tmp_path_factory):
-    with engine.loaded(tmp_path_factory.mktemp("engine")) as module:
+@pytest.fixture(scope="module", params=[VERSION] if engine.IS_REAL else [VERSION, "2.15.0"])
+def te(request, tmp_path_factory):
+    with engine.loaded(tmp_path_factory.mktemp("engine"), request.param) as module:
         yield module
 
 
@@ -68,9 +69,13 @@ def test_its_plain_storage_classes_convert_too(te, fmt, copies, x):
 @pytest.mark.parametrize("fmt", FORMATS, ids=str)
 def test_every_part_has_the_shape_that_its_quantizer_allocates(te, fmt, x, monkeypatch):
     float8 = te.Float8Tensor.__module__
-    monkeypatch.setattr(f"{float8}.is_non_tn_fp8_gemm_supported", lambda: False)
+    monkeypatch.setattr(f"{float8}.is_non_tn_fp8_gemm_supported", lambda: False, raising=False)
     theirs = to_transformer_engine(quantize(x, fmt, columnwise=True))
-    specs = theirs._quantizer.inner_tensor_specs(x.shape)
+    if hasattr(theirs._quantizer, "inner_tensor_specs"):
+        specs = theirs._quantizer.inner_tensor_specs(x.shape)
+    else:  # Version 2.15 still allocates in Python.
+        parts = vars(theirs._quantizer.make_empty(x.shape, device=x.device)).items()
+        specs = {name: (part.shape, part.dtype) for name, part in parts if torch.is_tensor(part)}
     assert len(specs) >= 3
     for name, (shape, dtype) in specs.items():
         part = getattr(theirs, name)
@@ -83,6 +88,8 @@ def test_it_decodes_our_values(te, fmt, copies, x):
     q, has_decoder = with_copies(x, fmt, copies), engine.IS_REAL and x.is_cuda
     if fmt.has_swizzled_scales and (not has_decoder or (fmt.stores_amax and copies == "columns")):
         found = decoded_by_layout(to_transformer_engine(q), fmt, copies == "columns")
+    elif fmt.has_single_scale and copies == "columns" and not hasattr(te, "DType"):
+        pytest.skip("version 2.15 cannot decode a transpose")
     else:
         found = to_transformer_engine(q).dequantize(dtype=torch.float32)
     torch.testing.assert_close(found.view(x.shape), q.dequantize(torch.float32), rtol=1e-6, atol=0)
@@ -124,6 +131,30 @@ def test_swizzled_scales_are_read(te, fmt, x):
     assert_same_copies(from_transformer_engine(theirs), q)
 
 
+@pytest.mark.parametrize("fmt", ["mxfp8", "nvfp4", "nvfp4_tile", "fp8_block", "fp8_tile"])
+@pytest.mark.parametrize("cut", [(0,), (1,), (0, 1)], ids=str)
+def test_scales_without_padding_are_read(te, fmt, cut, x):
+    bare = {
+        "mxfp8": [(288, 5), (9, 160)],
+        "nvfp4": [(288, 10), (160, 18)],
+        "nvfp4_tile": [(288, 10), (160, 18)],
+        "fp8_block": [(2, 288), (3, 160)],
+        "fp8_tile": [(3, 2), (2, 3)],
+    }
+    theirs = to_transformer_engine(q := quantize(x, fmt, columnwise=True))
+    for name, shape in zip(("_rowwise_scale_inv", "_columnwise_scale_inv"), bare[fmt], strict=True):
+        for dim in cut:
+            setattr(theirs, name, getattr(theirs, name).narrow(dim, 0, shape[dim]).contiguous())
+    assert_same_copies(from_transformer_engine(theirs), q)
+
+
+def test_a_tensor_that_its_quantizer_makes_of_bare_scales_is_read(te, x):
+    q = quantize(x.flatten(0, 1), "mxfp8")
+    quantizer = to_transformer_engine(q)._quantizer
+    theirs = quantizer.create_tensor_from_data(q.data, q.scale_inv, x.dtype)
+    assert_same_copies(from_transformer_engine(theirs), q)
+
+
 def test_a_stale_transpose_is_left_out(te, x):
     theirs = to_transformer_engine(quantize(x, "fp8", columnwise=True))
     theirs._reset_caches()
@@ -143,10 +174,13 @@ def test_without_a_tensor_scale_nvfp4_takes_1(te, x):
         (lambda t, te: setattr(t, "_quantizer", None), "no quantizer"),
         (lambda t, te: setattr(t, "_row_scaled_nvfp4", True), "amax for each row"),
         (lambda t, te: setattr(t, "_nvfp4_e4m3_max", 256), "nvfp4_e4m3_max=256"),
-        (lambda t, te: setattr(t, "_scale_dtype", te.DType.kFloat8UE5M3), "kFloat8UE5M3 scales"),
+        (
+            lambda t, te: setattr(t, "_scale_dtype", type(t._fp4_dtype).kFloat8UE5M3),
+            "kFloat8UE5M3 scales",
+        ),
         (lambda t, te: setattr(t, "_amax_columnwise", None), "no _amax_columnwise"),
         (
-            lambda t, te: setattr(t, "_rowwise_scale_inv", t._rowwise_scale_inv[:288]),
+            lambda t, te: setattr(t, "_rowwise_scale_inv", t._rowwise_scale_inv[:287]),
             "should have shape",
         ),
         (lambda t, te: delattr(t, "_with_gemm_swizzled_scales"), "not the NVFP4TensorStorage of"),
