@@ -1,5 +1,5 @@
 // The record of the words that changed in one span, and the jobs that write and read it.
-// docs/weight_sync.md specifies the bytes, and fp8comm/kernels/changes.py builds the lists.
+// docs/weight_sync.md specifies the bytes, and fp8comm/kernels/changes builds the lists.
 #pragma once
 
 #include "codec/stochastic.h"
@@ -14,6 +14,11 @@ constexpr int kMaxWindowDims = 8;
 // One word's part of a checksum. At one index, different words have different terms.
 FP8COMM_INLINE uint32_t checksum_term(uint32_t index, uint32_t word) {
   return mix(word + (index + 1) * 0x9E3779B9u);
+}
+
+// The same for the words that a receiver holds. Leaving zeros out tells which spans are blank.
+FP8COMM_INLINE uint32_t held_term(uint32_t index, uint32_t word) {
+  return word == 0 ? 0 : checksum_term(index, word);
 }
 
 // Words have 1, 2 or 4 bytes, and are aligned.
@@ -117,6 +122,7 @@ struct Delivery {
   int64_t length, width, changes, escapes;
   int64_t first;  // The index of its first word in the box.
   int64_t window;
+  int64_t is_audited;  // Whether to read all its words in the window, changed or not.
 
   FP8COMM_INLINE Record record() const {
     return {static_cast<int>(length), static_cast<int>(width), static_cast<int>(changes),
@@ -126,6 +132,8 @@ struct Delivery {
 
 struct Outcome {
   uint32_t replaced, checksum, is_malformed;
+  uint32_t held;   // The sum of `held_term` before the write if the span is audited, and else 0.
+  uint32_t added;  // What the write adds to that sum. A whole span starts it from 0.
 };
 
 // With `outcomes` it only reads. Without, it writes what has been found well formed.
@@ -182,20 +190,30 @@ struct ChangeReader {
   }
 };
 
-// Writes one change, or returns the checksum's term for the word that it would replace.
-FP8COMM_INLINE uint32_t apply_change(uint8_t* place, int width, int index, int step, uint32_t word,
-                                     bool writes) {
-  if (place == nullptr) return 0;
-  const uint32_t before = read_word(place, width);
-  if (writes) write_word(place, width, step == 0 ? word : before + step);
-  return checksum_term(index, before);
-}
+// Applies a span's changes, or only sums their terms for an `Outcome`. A null place is not held.
+struct Applier {
+  int width;
+  bool writes;
+  uint32_t replaced = 0, added = 0;
 
-// The same for a word of a whole span, which replaces only a different one.
-FP8COMM_INLINE uint32_t apply_word(uint8_t* place, int width, int index, uint32_t word,
-                                   bool writes) {
-  if (place == nullptr || read_word(place, width) == word) return 0;
-  return apply_change(place, width, index, 0, word, writes);
-}
+  FP8COMM_INLINE void change(uint8_t* place, int index, int step, uint32_t word) {
+    if (place == nullptr) return;
+    const uint32_t before = read_word(place, width);
+    const uint32_t after = step == 0 ? word : (before + step) & ~0u >> (32 - 8 * width);
+    if (writes) return write_word(place, width, after);
+    replaced += checksum_term(index, before);
+    added += held_term(index, after) - held_term(index, before);
+  }
+
+  // A word of a whole span replaces only a different one.
+  FP8COMM_INLINE void overwrite(uint8_t* place, int index, uint32_t word) {
+    if (place == nullptr) return;
+    const uint32_t before = read_word(place, width);
+    added += held_term(index, word);
+    if (before == word) return;
+    replaced += checksum_term(index, before);
+    if (writes) write_word(place, width, word);
+  }
+};
 
 }  // namespace fp8comm

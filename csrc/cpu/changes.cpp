@@ -98,35 +98,58 @@ class Finder {
   uint8_t marks_[(kSpanWords / 2 + kSpanWords / kPageWords) / 8 + 4];
 };
 
-// Takes the span one row of the box at a time.
-uint32_t apply_whole(const Loops& loops, const Delivery& span, const Window& window, bool writes) {
+// Calls `visit(place, index, count)` for the span's words in each row of the window.
+template <typename Visit>
+void for_each_row(const Delivery& span, const Window& window, Visit visit) {
+  if (window.corner == nullptr) return;
   const Window::Dim row = window.dims[0];
-  const int width = span.width;
-  uint32_t replaced = 0;
   for (int64_t start = -(span.first % row.size); start < span.length; start += row.size) {
     const int64_t begin = std::max<int64_t>(start + row.begin, 0);
     const int64_t count = std::min(start + row.end, span.length) - begin;
     uint8_t* const place = count > 0 ? window.locate(span.first + begin) : nullptr;
-    if (place == nullptr) continue;
-    const uint8_t* const words = span.bytes + begin * width;
-    if (row.stride != width) {
+    if (place != nullptr) visit(place, begin, count);
+  }
+}
+
+// The sum of `held_term` over consecutive words: they are those that differ from zeros.
+uint32_t checksum_held(const Loops& loops, int width, const uint8_t* words, int first, int count) {
+  alignas(64) static uint8_t zeros[4 * kSpanWords];
+  return loops.checksum_replaced(width, words, zeros, first, count);
+}
+
+uint32_t audit(const Loops& loops, const Delivery& span, const Window& window) {
+  const int64_t width = span.width, stride = window.dims[0].stride;
+  uint32_t held = 0;
+  for_each_row(span, window, [&](const uint8_t* place, int first, int count) {
+    if (stride == width) return void(held += checksum_held(loops, width, place, first, count));
+    for (int i = 0; i < count; ++i) {
+      held += held_term(first + i, read_word(place + i * stride, width));
+    }
+  });
+  return held;
+}
+
+void apply_whole(const Loops& loops, const Delivery& span, const Window& window, Applier& applier) {
+  const int64_t width = span.width, stride = window.dims[0].stride;
+  for_each_row(span, window, [&](uint8_t* place, int first, int count) {
+    const uint8_t* const words = span.bytes + first * width;
+    if (stride != width) {
       for (int i = 0; i < count; ++i) {
-        const uint32_t word = read_word(words + i * width, width);
-        replaced += apply_word(place + i * row.stride, width, begin + i, word, writes);
+        applier.overwrite(place + i * stride, first + i, read_word(words + i * width, width));
       }
-    } else if (writes) {
+    } else if (applier.writes) {
       memcpy(place, words, count * width);
     } else {
-      replaced += loops.checksum_replaced(width, place, words, begin, count);
+      applier.replaced += loops.checksum_replaced(width, place, words, first, count);
+      applier.added += checksum_held(loops, width, words, first, count);
     }
-  }
-  return replaced;
+  });
 }
 
 // Holds some changes back, so that their words have arrived in the cache when they are applied.
 class Pending {
  public:
-  Pending(int width, bool writes) : width_(width), writes_(writes) {}
+  explicit Pending(Applier& applier) : applier_(applier) {}
 
   FP8COMM_INLINE void add(uint8_t* place, int index, int step, uint32_t word) {
     if (place == nullptr) return;
@@ -135,13 +158,13 @@ class Pending {
     if (count_ == kCapacity) finish();
   }
 
-  uint32_t finish() {
+  void finish() {
+    Applier applier = applier_;  // A copy stays in registers, since no write can alias it.
     for (int i = 0; i < count_; ++i) {
       const auto [place, index, step, word] = changes_[i];
-      replaced_ += apply_change(place, width_, index, step, word, writes_);
+      applier.change(place, index, step, word);
     }
-    count_ = 0;
-    return replaced_;
+    applier_ = applier, count_ = 0;
   }
 
  private:
@@ -151,24 +174,29 @@ class Pending {
     int index, step;
     uint32_t word;
   } changes_[kCapacity];
-  const int width_;
-  const bool writes_;
+  Applier& applier_;
   int count_ = 0;
-  uint32_t replaced_ = 0;
 };
+
+// Returns whether the record is malformed.
+bool apply_marked(const Delivery& span, const Window& window, Applier& applier) {
+  Pending pending(applier);
+  ChangeReader reader = {span.bytes, span.record(), 0, 0, false};
+  reader.read(0, reader.record.mark_bytes(), [&](int index, int step, uint32_t word) {
+    pending.add(window.locate(span.first + index), index, step, word);
+  });
+  pending.finish();
+  return reader.is_malformed || !reader.has_ended();
+}
 
 Outcome apply(const Loops& loops, const Delivery& span, const Window& window, bool writes) {
   const Record record = span.record();
   const uint32_t checksum = writes ? 0 : loops.checksum(span.bytes, record.bytes() / 4);
-  if (record.is_whole()) {
-    return {window.corner ? apply_whole(loops, span, window, writes) : 0, checksum, false};
-  }
-  Pending pending(record.width, writes);
-  ChangeReader reader = {span.bytes, record, 0, 0, false};
-  reader.read(0, record.mark_bytes(), [&](int index, int step, uint32_t word) {
-    pending.add(window.locate(span.first + index), index, step, word);
-  });
-  return {pending.finish(), checksum, reader.is_malformed || !reader.has_ended()};
+  const uint32_t held = span.is_audited && !writes ? audit(loops, span, window) : 0;
+  Applier applier = {record.width, writes};
+  if (record.is_whole()) apply_whole(loops, span, window, applier);
+  const bool is_malformed = !record.is_whole() && apply_marked(span, window, applier);
+  return {applier.replaced, checksum, is_malformed, held, applier.added};
 }
 
 }  // namespace

@@ -196,7 +196,8 @@ __global__ void __launch_bounds__(kJoiningThreads)
 }
 
 // Each lane takes some bytes of the marks, and counts what the lanes before it will read.
-FP8COMM_DEVICE Outcome apply_marked(const Delivery& span, const Window& window, bool writes) {
+// Returns whether this lane has found the record malformed.
+FP8COMM_DEVICE bool apply_marked(const Delivery& span, const Window& window, Applier& applier) {
   const Record record = span.record();
   const int each = (record.mark_bytes() + kLanes - 1) / kLanes;
   const int begin = min(lane() * each, record.mark_bytes());
@@ -209,12 +210,19 @@ FP8COMM_DEVICE Outcome apply_marked(const Delivery& span, const Window& window, 
   }
   const int escape = sum_over_lanes(escapes).before;
   ChangeReader reader = {span.bytes, record, change, escape, false};
-  uint32_t replaced = 0;
   reader.read(begin, end, [&](int index, int step, uint32_t word) {
-    uint8_t* const place = window.locate(span.first + index);
-    replaced += apply_change(place, record.width, index, step, word, writes);
+    applier.change(window.locate(span.first + index), index, step, word);
   });
-  return {replaced, 0, reader.is_malformed || (lane() == kLanes - 1 && !reader.has_ended())};
+  return reader.is_malformed || (lane() == kLanes - 1 && !reader.has_ended());
+}
+
+FP8COMM_DEVICE uint32_t audit(const Delivery& span, const Window& window) {
+  uint32_t held = 0;
+  for (int i = lane(); i < span.length; i += kLanes) {
+    const uint8_t* const place = window.locate(span.first + i);
+    if (place != nullptr) held += held_term(i, read_word(place, span.width));
+  }
+  return sum_over_lanes(held).all;
 }
 
 __global__ void __launch_bounds__(kLanes)
@@ -222,21 +230,23 @@ __global__ void __launch_bounds__(kLanes)
   const Delivery span = job.spans[blockIdx.x];
   const Window& window = job.windows[span.window];
   const Record record = span.record();
-  const bool writes = job.outcomes == nullptr;
-  Outcome own = {};
+  Applier applier = {record.width, job.outcomes == nullptr};
+  bool is_malformed = false;
   if (record.is_whole()) {
     for (int i = lane(); i < record.length; i += kLanes) {
       const uint32_t word = read_word(span.bytes + i * record.width, record.width);
-      own.replaced += apply_word(window.locate(span.first + i), record.width, i, word, writes);
+      applier.overwrite(window.locate(span.first + i), i, word);
     }
   } else {
-    own = apply_marked(span, window, writes);
+    is_malformed = apply_marked(span, window, applier);
   }
-  if (writes) return;
-  const uint32_t replaced = sum_over_lanes(own.replaced).all;
+  if (applier.writes) return;
+  const uint32_t replaced = sum_over_lanes(applier.replaced).all;
+  const uint32_t added = sum_over_lanes(applier.added).all;
+  const uint32_t held = span.is_audited ? audit(span, window) : 0;
   const uint32_t checksum = checksum_over_lanes(span.bytes, record.bytes() / 4);
-  const bool is_malformed = __any_sync(kAllLanes, own.is_malformed);
-  if (lane() == 0) job.outcomes[blockIdx.x] = {replaced, checksum, is_malformed};
+  is_malformed = __any_sync(kAllLanes, is_malformed);
+  if (lane() == 0) job.outcomes[blockIdx.x] = {replaced, checksum, is_malformed, held, added};
 }
 
 }  // namespace fp8comm::cuda

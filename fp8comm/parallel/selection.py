@@ -36,13 +36,18 @@ class Named:
         return self.names[0]
 
 
+def unwrapped(path: str) -> str:
+    """A module's or a parameter's path, as checkpoints spell it."""
+    return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
+
+
 class Names:
     """The paths of a model's modules, as its checkpoints spell them."""
 
     def __init__(self, model: nn.Module) -> None:
         self._paths: dict[nn.Module, list[list[str]]] = {}
         for path, module in model.named_modules(remove_duplicate=False):
-            parts = [part for part in path.split(".") if part and part not in _WRAPPERS]
+            parts = [part for part in unwrapped(path).split(".") if part]
             self._paths.setdefault(module, []).append(parts)
 
     def path(self, module: nn.Module) -> str:

@@ -19,9 +19,11 @@ from fp8comm.kernels.changes.spans import (
     WHOLE_SPAN,
     Array,
     Deliveries,
+    Outcomes,
     Source,
     Spans,
     Target,
+    repeated,
     sums,
     word_bytes,
 )
@@ -69,16 +71,33 @@ def join(
         _kernels(body).join(spans, counts, known, scratch, body)
 
 
-def check(deliveries: Deliveries) -> Array:
-    """Per row: checksums of what it would replace and of its record, and if it is malformed."""
+def check(deliveries: Deliveries) -> Outcomes:
+    """Read the records and their targets, and change nothing."""
     body = deliveries.body
     _check_body(deliveries.spans, deliveries.counts, body)
     for target in deliveries.targets:
         _check_target(target, *deliveries.spans.runs[target.run], body.device)
-    outcomes = torch.empty(len(deliveries.rows[0]), 3, dtype=torch.int32, device=body.device)
+    shape = len(deliveries.rows[0]), len(Outcomes._fields)
+    outcomes = torch.empty(shape, dtype=torch.int32, device=body.device)
     if len(outcomes):
         _kernels(body).apply(deliveries, outcomes)
-    return _downloaded(outcomes)
+    return Outcomes(*_downloaded(outcomes).T)
+
+
+def checksums(tensors: Sequence[torch.Tensor], audited: Sequence[Array] = ()) -> list[Array]:
+    """For each tensor, `Outcomes.held` of all its spans, or of those that `audited` marks."""
+    found: dict[int, Array] = {}
+    for device in dict.fromkeys(x.device for x in tensors):
+        own = {index: x for index, x in enumerate(tensors) if x.device == device}
+        widths = [word_bytes(x.dtype) for x in own.values()]
+        spans = Spans([x.nbytes // word_bytes(x.dtype) for x in own.values()], widths)
+        targets = [Target(run, x, x.shape, (0,) * x.dim()) for run, x in enumerate(own.values())]
+        no_changes = np.zeros((len(spans), 2), dtype=np.int64)
+        no_records = torch.empty(0, dtype=torch.uint8, device=device)
+        marks = np.concatenate([audited[index] for index in own]) if audited else True
+        held = check(Deliveries(spans, no_changes, no_records, targets, marks)).held
+        found.update(zip(own, np.split(held, np.cumsum(spans.per_run)[:-1]), strict=True))
+    return [found[index] for index in range(len(tensors))]
 
 
 def write(deliveries: Deliveries) -> None:

@@ -63,8 +63,9 @@ def apply(deliveries: Deliveries, outcomes: torch.Tensor | None) -> None:
         of_span = (each[span] for each in (record, spans.length, spans.width, *deliveries.counts.T))
         first = np.array([each.start for each in deliveries.targets])[target] + spans.start[span]
         windows = np.array(list(map(_window, deliveries.targets)), dtype=np.int64)
+        audited = np.broadcast_to(deliveries.audited, span.shape)
         deliveries.prepared = (
-            _uploaded(device, *of_span, first, target),
+            _uploaded(device, *of_span, first, target, audited),
             _streams.upload(windows.tobytes(), device),
         )
     rows, windows = deliveries.prepared

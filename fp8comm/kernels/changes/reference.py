@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -60,23 +61,31 @@ def join(spans: Spans, counts: Array, known: Tensor, scratch: Tensor, body: Tens
 
 def apply(deliveries: Deliveries, outcomes: Tensor | None) -> None:
     spans, sizes = deliveries.spans, deliveries.spans.record_bytes(deliveries.counts)
+    audited = np.broadcast_to(deliveries.audited, deliveries.rows[0].shape)
     for row, (which, span) in enumerate(zip(*deliveries.rows, strict=True)):
         record = deliveries.body[starts(sizes)[span] :][: sizes[span]]
         target, width = deliveries.targets[which], int(spans.width[span])
         read = _read(record, int(spans.length[span]), width, *deliveries.counts[span].tolist())
-        replaced = 0
+        first, is_whole = target.start + spans.start[span], deliveries.counts[span, 0] == WHOLE_SPAN
+        replaced = of_held = added = 0
+        if audited[row] and target.tensor is not None:
+            index = _count(int(spans.length[span]), record)
+            held, places, is_inside = _locate(target, index + first)
+            of_held = _checksum_held(index[is_inside], held[places].long() % 256**width)
         if read is not None and target.tensor is not None:
             index, steps, words = read
-            held, places, is_inside = _locate(target, index + target.start + spans.start[span])
+            held, places, is_inside = _locate(target, index + first)
             index, steps, words = (each[is_inside] for each in read)
             before = held[places].long() % 256**width
             after = torch.where(steps == 0, words, before + steps) % 256**width
             if outcomes is None:
                 held[places] = after.to(held.dtype)
-            counted = (before != after) | bool(deliveries.counts[span, 0] != WHOLE_SPAN)
+            counted = (before != after) | (not is_whole)
             replaced = _checksum(index[counted], before[counted])
+            added = _checksum_held(index, after) - _checksum_held(index, before) * (not is_whole)
         if outcomes is not None:
-            outcomes[row] = torch.tensor([replaced, _checksum_of_bytes(record), read is None])
+            checksum = _checksum_of_bytes(record)
+            outcomes[row] = torch.tensor([replaced, checksum, read is None, of_held, added & _LOW])
 
 
 def _record(
@@ -132,6 +141,10 @@ def _words(raw: Tensor, width: int) -> Tensor:
 
 def _checksum(index: Tensor, words: Tensor) -> int:
     return int(mix((words + (index + 1) * 0x9E3779B9) & _LOW).sum()) & _LOW
+
+
+def _checksum_held(index: Tensor, words: Tensor) -> int:
+    return _checksum(index[words != 0], words[words != 0])
 
 
 def _checksum_of_bytes(record: Tensor) -> int:

@@ -81,6 +81,8 @@ class Deliveries:
     counts: Array
     body: torch.Tensor
     targets: Sequence[Target]
+    audited: Array | bool = False
+    """For each row, whether `check` reads all the words that its target holds."""
     prepared: Any = None
     """For the backend."""
 
@@ -94,6 +96,20 @@ class Deliveries:
         target, place = repeated(self.per_target)
         first = starts(self.spans.per_run)[[each.run for each in self.targets]]
         return target, first[target] + place
+
+
+class Outcomes(NamedTuple):
+    """What `check` has found, with an entry for each row."""
+
+    replaced: Array
+    """The checksum of the words that the row would change."""
+    checksum: Array
+    """That of its record."""
+    is_malformed: Array
+    held: Array
+    """If it is audited, the checksum of the target's words in the span, leaving out zeros."""
+    added: Array
+    """What writing adds to that checksum. A whole span starts it from 0."""
 
 
 def starts(sizes: Array) -> Array:

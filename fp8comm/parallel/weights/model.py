@@ -1,14 +1,15 @@
 """Reads a module or a state dict as this rank's part of each tensor."""
 
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from fp8comm import storage
+from fp8comm import runtime, storage
+from fp8comm.parallel import selection
 from fp8comm.parallel.weights.boxes import Box, Shape, local_boxes
 from fp8comm.storage import QuantizedTensor, QuantizedTensorStorage
 
@@ -16,6 +17,9 @@ Model = nn.Module | Mapping[str, Any]
 Held = torch.Tensor | QuantizedTensorStorage
 
 _DDP = nn.parallel.DistributedDataParallel
+_DDP_PREFIX = "module."
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_ALL_RANKS = -1
 
 
 class Local(NamedTuple):
@@ -27,6 +31,15 @@ class Local(NamedTuple):
     shards: dict[Box, Held]
     value: Any
 
+    @property
+    def is_vector(self) -> bool:
+        return sum(size > 1 for size in self.shape) <= 1
+
+    @property
+    def is_statistic(self) -> bool:
+        """Whether it is a running statistic of one of torch's norms, which replicas each keep."""
+        return self.names[0].endswith(_STATISTICS)
+
 
 def entries(model: Model) -> dict[str, Any]:
     """By the names that a checkpoint has. FSDP reshards its parameters for this."""
@@ -36,11 +49,30 @@ def entries(model: Model) -> dict[str, Any]:
     state = model.state_dict(keep_vars=True) if isinstance(model, nn.Module) else model
     if not all(isinstance(name, str) for name in state):
         raise TypeError("the keys of a state dict must be strings")
-    return {
-        name.replace("_orig_mod.", ""): value
-        for name, value in state.items()
-        if not name.endswith("_extra_state")
-    }
+    names = list(map(selection.unwrapped, state))
+    if isinstance(model, Mapping) and _have_prefix(names):
+        names = [name.removeprefix(_DDP_PREFIX) for name in names]
+    found: dict[str, Any] = {}
+    for name, (key, value) in zip(names, state.items(), strict=True):
+        if not name.endswith("_extra_state") and found.setdefault(name, value) is not value:
+            raise ValueError(f"without its wrappers' parts, {key} is a second {name}; rename it")
+    return found
+
+
+def other_spellings(model: Model, names: Collection[str]) -> list[tuple[str, str]]:
+    """Pairs of what a sender may call a tensor, and its name here.
+
+    A dict cannot say whether `module.` is DDP's prefix or the name of a model's only child.
+    """
+    if isinstance(model, Mapping) and _have_prefix(list(map(selection.unwrapped, model))):
+        return [(_DDP_PREFIX + name, name) for name in names]
+    return [(name.removeprefix(_DDP_PREFIX), name) for name in names] if _have_prefix(names) else []
+
+
+def module_of(model: Model) -> nn.Module | None:
+    """The module inside the wrappers, or None for a dict."""
+    inner = _layers(model)[-1]
+    return inner if isinstance(inner, nn.Module) else None
 
 
 def read(model: Model) -> list[Local]:
@@ -62,6 +94,38 @@ def groups(model: Model, with_replicas: bool = False) -> list[dist.ProcessGroup]
     if with_replicas:
         found += [each.process_group for each in _layers(model) if isinstance(each, _DDP)]
     return [group for group in dict.fromkeys(found) if group.size() > 1]
+
+
+def families(model: Model, tensors: Sequence[Local], rank: int, has_stages: bool) -> list[int]:
+    """For each tensor, a number shared by the ranks that the model declares to be its replicas.
+
+    A mesh declares that of its DTensors, and DDP of what it does not ignore. Both declare it of the
+    buffers. `has_stages` says that there may be further ranks, beyond what `groups` joins.
+    """
+    wrappers = [layer for layer in _layers(model) if isinstance(layer, _DDP)]
+    ignored = {selection.unwrapped(name) for ddp in wrappers for name in ddp.parameters_to_ignore}
+    dtensor, module = _dtensor_class(), module_of(model)
+    buffers = set() if module is None else set(map(id, module.buffers()))
+    meshes = {local.value.device_mesh for local in tensors if isinstance(local.value, dtensor)}
+    first_ranks = {mesh: int(mesh.mesh.min()) for mesh in meshes if mesh.get_coordinate()}
+    of_model = _ALL_RANKS
+    if has_stages:
+        of_ddp = (min(runtime.communicator(ddp.process_group).global_ranks) for ddp in wrappers)
+        of_model = min([*first_ranks.values(), *of_ddp], default=rank)
+
+    def family(local: Local) -> int:
+        if local.is_statistic:
+            return _ALL_RANKS
+        if isinstance(local.value, dtensor):
+            return first_ranks.get(local.value.device_mesh, rank)
+        is_replicated = bool(wrappers) or id(local.value) in buffers
+        return of_model if is_replicated and ignored.isdisjoint(local.names) else rank
+
+    return list(map(family, tensors))
+
+
+def _have_prefix(names: Collection[str]) -> bool:
+    return all(name.startswith(_DDP_PREFIX) for name in names)
 
 
 def _layers(model: Any) -> list[Any]:
@@ -89,7 +153,7 @@ def _shards(name: str, value: Any, is_dtensor: bool) -> tuple[Hashable, dict[Box
     if memory.is_meta:
         raise ValueError(f"{name} is on the meta device, and has no values")
     place = (memory.device, memory.data_ptr()) if memory.numel() else id(value)
-    key = place, value.shape, memory.stride(), value.dtype
+    key = place, value.shape, memory.stride(), value.dtype, memory.is_conj(), memory.is_neg()
     if not is_dtensor or not value.numel():
         return key, {Box.whole(value.shape): held}
     mesh = value.device_mesh

@@ -11,7 +11,8 @@ _WAY_OUT = "update(full=True) starts afresh"
 class Progress(NamedTuple):
     last: Mapping[int, Position]
     """From each sender."""
-    earlier_runs: frozenset[int] = frozenset()
+    earlier_runs: Mapping[int, int]
+    """The last step that came from each `WeightSender` before another replaced it."""
 
     @property
     def run(self) -> int | None:
@@ -26,15 +27,25 @@ class Progress(NamedTuple):
         )
         return steps.pop() if has_all and len(steps) == 1 else None
 
+    def abandoned(self) -> "Progress":
+        """Holds no step, so that only a full one may follow."""
+        if self.run is None:
+            return self
+        last_step = max(position.step for position in self.last.values())
+        return Progress({}, {**self.earlier_runs, self.run: last_step})
+
     def after(self, new: Position) -> "Progress":
         """Raises `ValueError` unless that message may come next."""
         starts_afresh = new.is_full and new.piece == 0
-        if new.run in self.earlier_runs:
-            raise ValueError(f"{_name(new)} is from a WeightSender that another has replaced")
+        if new.step <= self.earlier_runs.get(new.run, -1):
+            raise ValueError(
+                f"{_name(new)} is repeated or late: its WeightSender was replaced at step "
+                f"{self.earlier_runs[new.run]}; {_WAY_OUT}"
+            )
         if self.run not in (None, new.run):
             if not starts_afresh:
                 raise ValueError(f"{_name(new)} is from another WeightSender; {_WAY_OUT}")
-            return Progress({new.sender: new}, self.earlier_runs | {self.run})  # type: ignore[arg-type]
+            return self.abandoned().after(new)
         old = self.last.get(new.sender)
         if old is None and not starts_afresh:
             raise ValueError(f"{_name(new)} follows others that were never applied; {_WAY_OUT}")

@@ -1,16 +1,19 @@
 """Where a message's parts go: into the receiver's own tensors, or into copies that it holds."""
 
+import collections
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from fp8comm import kernels, storage
+from fp8comm.kernels import changes
 from fp8comm.kernels.changes import Target
 from fp8comm.parallel.weights.boxes import Box
 from fp8comm.parallel.weights.description import Part
 from fp8comm.parallel.weights.model import Held, Local
 from fp8comm.parallel.weights.planes import Weight, planes_of
+from fp8comm.parallel.weights.reading import Reading
 from fp8comm.storage import QuantizedTensorStorage
 
 
@@ -18,8 +21,8 @@ class Home(NamedTuple):
     """What the receiver knows of one of its tensors."""
 
     weight: Weight
-    copy: Held | None
-    """The whole weight, where changes cannot be applied to the tensor itself."""
+    copies: dict[Box, Held]
+    """These take the changes, where the tensor itself cannot. A quantized one is always whole."""
 
 
 class Route(NamedTuple):
@@ -31,16 +34,17 @@ class Route(NamedTuple):
 
 
 class Router:
-    """Finds one message's routes. It works on a copy of `homes`, so that a refusal leaves them."""
+    """Finds one message's routes. It keeps new homes apart, so that a refusal changes nothing."""
 
     def __init__(
         self,
-        homes: Mapping[str, Home],
-        tensors: Mapping[str, Local] | None,
+        homes: dict[str, Home],
+        reading: Reading | None,
         device: torch.device,
         is_strict: bool,
     ) -> None:
-        self.homes, self._tensors = dict(homes), tensors
+        self.new_homes: dict[str, Home] = {}
+        self._homes, self._reading = collections.ChainMap(self.new_homes, homes), reading
         self._device, self._is_strict = device, is_strict
         self.names: list[list[str]] = []
         """For each part, the tensors that it goes to, on this rank or another."""
@@ -50,45 +54,58 @@ class Router:
         for run, part in enumerate(parts):
             self.names.append(list(receivers := self._receivers(part.weight)))
             for name, local in receivers.items():
-                copy = self._home(name, local, part.weight, is_full).copy
-                for shard, held in (
-                    local.shards.items() if local and copy is None else [(None, copy)]
-                ):
-                    assert held is not None
+                copies = self._home(name, local, part.weight, is_full).copies
+                for shard, held in (local.shards if local and not copies else copies).items():
                     plane = planes_of(held)[part.plane]
-                    box = shard if shard and plane is held else Box.whole(plane.shape)
+                    box = shard if plane is held else Box.whole(plane.shape)
                     origin = tuple(a - b for a, b in zip(box.offset, part.box.offset, strict=True))
                     routes.append(
                         Route(name, box, Target(run, plane, part.box.size, origin, part.start))
                     )
         return routes
 
-    def check_has_all(self) -> None:
-        tensors = self._tensors.values() if self._tensors and self._is_strict else ()
-        if missing := sorted({each.names[0] for each in tensors} - set(self.homes)):
+    def check_has_all(self, parts: Sequence[Part]) -> None:
+        """At a step's last message, whose parts these are."""
+        if self._reading is None:
+            return
+        missing = sorted(set(self._reading.tensors) - set(self._homes))
+        if missing and self._is_strict:
             raise ValueError(
                 f"the sender has no {_listed(missing)}; strict=False leaves such tensors alone"
             )
+        if not self._homes and (missing or parts):
+            theirs = f", and the sender {parts[0].weight.names[0]!r:.200}" if parts else ""
+            raise ValueError(
+                "the sender and the model have no name in common: the model has "
+                f"{_listed(missing) if missing else 'no tensors'}{theirs}; give either side a dict "
+                "with the other's names"
+            )
 
     def _receivers(self, weight: Weight) -> Mapping[str, Local | None]:
-        if self._tensors is None:
+        if self._reading is None:
             return {weight.names[0]: None}
-        found = [self._tensors[name] for name in weight.names if name in self._tensors]
+        found = [local for local in map(self._reading.find, weight.names) if local]
         if self._is_strict and not found:
             raise ValueError(
                 f"the message has {_listed(weight.names)}, which the model lacks; strict=False "
                 "skips such tensors"
             )
-        return {each.names[0]: each for each in found}
+        return {local.names[0]: local for local in found}
 
     def _home(self, name: str, local: Local | None, weight: Weight, is_full: bool) -> Home:
         if local:
             _check_fits(local, weight)
-        if name not in self.homes:
+        home, boxes = self._homes.get(name), self._copied_boxes(local, weight)
+        if home is None or (home.weight == weight and list(home.copies) != boxes):
             if not is_full:
-                raise ValueError(f"the message changes {name}, which no full step has brought")
-            self.homes[name] = Home(weight, self._copy(local, weight))
-        known = self.homes[name].weight
+                raise ValueError(
+                    f"the message changes {name}, which no full step has brought as it is now; "
+                    "update(full=True) starts afresh"
+                )
+            device = next(iter(local.shards.values())).device if local and boxes else self._device
+            copies = {box: _allocate(weight, box, device) for box in boxes}
+            home = self.new_homes[name] = Home(weight, copies)
+        known = home.weight
         if known.names != weight.names:
             raise ValueError(
                 f"{_listed(known.names)} and {_listed(weight.names)} are one tensor here, but two "
@@ -98,23 +115,29 @@ class Router:
             raise ValueError(
                 f"{name} was {_spelled(known)}, but the message has {_spelled(weight)}"
             )
-        return self.homes[name]
+        return home
 
-    def _copy(self, local: Local | None, weight: Weight) -> Held | None:
-        device = self._device
-        if local:
-            plain = [each for each in local.shards.values() if isinstance(each, torch.Tensor)]
-            if weight.format.is_exact or not plain:
-                return None
-            device = plain[0].device
+    def _copied_boxes(self, local: Local | None, weight: Weight) -> list[Box]:
+        """The boxes of a weight that need a copy; none if changes go into the tensor itself."""
+        if local is None or self._reading is None:
+            return [Box.whole(weight.shape)]
+        # A change is a difference, so through two views of one element it would arrive twice.
+        overlaps = local.names[0] in self._reading.overlapping
         if weight.format.is_exact:
-            return kernels.empty(weight.shape, weight.dtype, device)
-        return storage.allocate(weight.format, torch.Size(weight.shape), weight.dtype, device)
+            return list(local.shards) if overlaps or local.dtype != weight.dtype else []
+        is_decoded = any(isinstance(held, torch.Tensor) for held in local.shards.values())
+        return [Box.whole(weight.shape)] if overlaps or is_decoded else []
+
+
+def _allocate(weight: Weight, box: Box, device: torch.device) -> Held:
+    if weight.format.is_exact:
+        return kernels.empty(box.size, weight.dtype, device)
+    return storage.allocate(weight.format, torch.Size(box.size), weight.dtype, device)
 
 
 def _check_fits(local: Local, weight: Weight) -> None:
     name = local.names[0]
-    if (local.shape, local.dtype) != (weight.shape, weight.dtype):
+    if local.shape != weight.shape or not changes.casts(weight.dtype, local.dtype):
         advice = "" if local.shape != weight.shape else "; the sender's dtype= chooses that"
         raise ValueError(
             f"{name} is {local.dtype} of shape {local.shape}, but the message has "
@@ -123,7 +146,10 @@ def _check_fits(local: Local, weight: Weight) -> None:
     for held in local.shards.values():
         if isinstance(held, QuantizedTensorStorage):
             if held.format != weight.format or held.columnwise:
-                raise ValueError(f"{name} is {held}, but the message has row-wise {weight.format}")
+                raise ValueError(
+                    f"{name} is {held}, but the message has row-wise {weight.format}; the sender's "
+                    "fmt= and weight_overrides= choose that"
+                )
         elif (
             held.is_conj()
             or held.is_neg()

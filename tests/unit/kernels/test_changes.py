@@ -38,9 +38,13 @@ def round_trip(before, after, device, dtype=None):
         spans, findings, body = encode(before.to(device), after.to(device), dtype)
         held = before.to(device, dtype or before.dtype, copy=True)
         target = Target(0, held, tuple(held.shape), (0,) * held.dim())
-        deliveries = Deliveries(spans, findings[:, :2], body, [target])
-        assert changes.check(deliveries).tolist() == [[*each[2:], 0] for each in findings.tolist()]
+        deliveries = Deliveries(spans, findings[:, :2], body, [target], audited=True)
+        outcomes, (old_checksums,) = changes.check(deliveries), changes.checksums([held])
+        assert np.stack(outcomes[:3], 1).tolist() == [[*row[2:], 0] for row in findings.tolist()]
         changes.write(deliveries)
+        kept = outcomes.held * (findings[:, 0] != WHOLE_SPAN)
+        assert outcomes.held.tolist() == old_checksums.tolist()
+        assert ((kept + outcomes.added) % 2**32).tolist() == changes.checksums([held])[0].tolist()
         assert torch.equal(raw(held), raw(after.to(held.dtype)))
         return torch.tensor(findings).int(), body
 
@@ -114,11 +118,11 @@ def test_a_target_takes_only_what_it_holds_in_any_strides(dtype, device):
             held = torch.empty_permuted(shape, order, dtype=dtype, device=device)
             target = Target(0, held.copy_(around(before)), box, origin, start)
             outcomes = changes.check(
-                deliveries := Deliveries(spans, findings[:, :2], body, [target])
+                deliveries := Deliveries(spans, findings[:, :2], body, [target], audited=True)
             )
             changes.write(deliveries)
             assert torch.equal(held.cpu(), around(after))
-            return [torch.tensor(outcomes).int()]
+            return [torch.tensor(np.stack(outcomes)).int()]
 
         on_every_backend(device, compute)
 
@@ -142,13 +146,35 @@ def test_any_bytes_are_malformed_on_every_backend_or_applied_alike(dtype, device
             deliveries = Deliveries(
                 spans, counts, damaged.to(device), [Target(0, held, (1500,), (0,))]
             )
-            ((replaced, checksum, is_malformed),) = changes.check(deliveries).tolist()
+            replaced, checksum, is_malformed, _, _ = np.concatenate(changes.check(deliveries))
             if not is_malformed:
                 changes.write(deliveries)
             return torch.tensor([is_malformed, checksum, replaced * (not is_malformed)]).int(), held
 
         verdicts.add(int(on_every_backend(device, compute)[0][0]))
     assert verdicts == {0, 1}
+
+
+@pytest.mark.parametrize("dtype", WIDTHS)
+def test_the_checksum_of_a_tensor_sums_the_terms_of_its_words_but_for_zeros(dtype, device):
+    def term(index, word):
+        bits = (word + (index + 1) * 0x9E3779B9) % 2**32
+        bits = (bits ^ bits >> 16) * 0x85EBCA6B % 2**32
+        bits = (bits ^ bits >> 13) * 0xC2B2AE35 % 2**32
+        return bits ^ bits >> 16
+
+    x = torch.zeros(2 * SPAN_WORDS + 9, dtype=dtype, device=device)
+    x[3], x[70], x[-1] = 5, -1, 7
+    first, last = (term(3, 5) + term(70, 256**dtype.itemsize - 1)) % 2**32, term(8, 7)
+
+    def compute():
+        every, strided = changes.checksums([x, x.repeat_interleave(2)[::2]])
+        (some,) = changes.checksums([x], [np.array([False, True, True])])
+        assert every.tolist() == strided.tolist() == [first, 0, last]
+        assert some.tolist() == [0, 0, last]
+        return []
+
+    on_every_backend(device, compute)
 
 
 def test_threads_change_nothing():

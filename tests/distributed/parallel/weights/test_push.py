@@ -84,6 +84,20 @@ def test_a_refusal_reaches_the_other_side_and_the_next_step_mends_it(state, rank
     assert (receiver if rank else sender).step == 4
 
 
+@pytest.mark.ranks(2)
+def test_senders_take_turns(device, rank):
+    states = [{"w": normal(50, seed=seed, device=device)} for seed in range(2)]
+    senders, theirs = list(map(fp8comm.WeightSender, states)), zeros_like(states[0])
+    receiver = fp8comm.WeightReceiver(theirs)
+    for turn in (0, 1, 0, 0, 1):
+        states[turn]["w"][turn] += 1
+        if rank:
+            receiver.pull(0)
+            assert_same(theirs, states[turn])
+        else:
+            senders[turn].push(1)
+
+
 def test_bad_ranks_are_refused_before_anything_is_sent(state, rank, size):
     other = (rank + 1) % size
     for ranks in ([], [rank], [other, other], size, "0"):

@@ -164,13 +164,20 @@ def test_repeated_skipped_and_reordered_messages_are_refused(state):
 
 def test_another_sender_takes_over_only_with_a_full_step(state):
     sender, receiver, theirs = pair(state)
+    (late,) = sync(sender, receiver, full=True)
     other = fp8comm.WeightSender(state)
     list(other.update())
     assert_refused(receiver, theirs, next(other.update()), "another WeightSender")
     step(state)
     sync(other, receiver, full=True)
     assert_same(theirs, state)
-    assert_refused(receiver, theirs, next(sender.update(full=True)), "another has replaced")
+    assert_refused(receiver, theirs, late, "repeated or late: its WeightSender was replaced")
+    assert_refused(receiver, theirs, next(sender.update()), "another WeightSender")
+    for seed, is_full in enumerate([True, False]):
+        step(state, seed)
+        sync(sender, receiver, full=is_full)
+        assert_same(theirs, state)
+    assert receiver.step == sender.step == 5
 
 
 @pytest.mark.parametrize(
