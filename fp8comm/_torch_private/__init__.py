@@ -184,6 +184,11 @@ def own_parameters(module: torch.nn.Module) -> dict[str, torch.nn.Parameter | No
     return module._parameters
 
 
+def own_modules(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's live table of children, which takes any name."""
+    return module._modules
+
+
 # For tensor parallelism.
 
 

@@ -1,9 +1,8 @@
-"""Decides how each tensor travels, and which rank sends each of its shards."""
+"""Decides the dtype and the format in which each tensor travels."""
 
-import collections
-import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from typing import Literal
 
 import torch
 
@@ -12,70 +11,75 @@ from fp8comm.parallel import selection
 from fp8comm.parallel.weights.description import check_weight
 from fp8comm.parallel.weights.model import Local
 from fp8comm.parallel.weights.planes import Weight
-from fp8comm.runtime import MismatchError
+from fp8comm.parallel.weights.roles import Roles
 from fp8comm.storage import QuantizedTensorStorage
 
-DTypes = torch.dtype | Callable[[str], torch.dtype | None] | None
+DType = torch.dtype | Literal["auto"] | None
+DTypes = DType | Callable[[str], DType]
 
+_WIDE = (torch.float32, torch.float64)
 _FLOATS = (*DTYPES, torch.float64)
 
 
+def census(tensors: Sequence[Local], roles: Roles) -> tuple[int, int]:
+    """How many elements are in ordinary float32 matrices, and how many are narrower floats."""
+    wide = narrow = 0
+    for local in tensors:
+        if _stored(local) or (local.dtype.is_floating_point and local.dtype not in _WIDE):
+            narrow += math.prod(local.shape)
+        elif local.dtype in _WIDE and not (local.is_vector or local.names[0] in roles.unquantized):
+            wide += math.prod(local.shape)
+    return wide, narrow
+
+
+def is_master_copy(of_all_ranks: Sequence[tuple[int, int]]) -> bool:
+    """Whether float32 is the model's rule. Where it is the exception, it is there on purpose."""
+    wide, narrow = map(sum, zip(*of_all_ranks, strict=True))
+    return wide > narrow or not narrow
+
+
 def weights(
-    tensors: Sequence[Local], dtype: DTypes, fmt: FormatLike, overrides: selection.Overrides | None
+    tensors: Sequence[Local],
+    roles: Roles,
+    is_master: bool,
+    dtype: DTypes,
+    fmt: FormatLike,
+    overrides: selection.Overrides | None,
 ) -> list[Weight]:
     exact = get_format("exact")
     if get_format(fmt).is_exact and get_format(fmt) != exact:
         raise ValueError(f"exact weights keep all their bits, so fmt cannot be {fmt}")
-    named = [selection.Named(each.names, each.value, ()) for each in tensors]
-    formats = selection.select(named, "weights", fmt, overrides).values()
+    spared, dtypes = set(roles.unquantized), []
+    for local in tensors:
+        name = local.names[0]
+        cast = _dtype_of(name, dtype) if local.dtype in _FLOATS else None
+        if cast == "auto":
+            is_wide = local.dtype in _WIDE
+            cast = torch.bfloat16 if is_wide and is_master and name not in roles.delicate else None
+            if is_wide and cast is None:
+                spared.add(name)
+        dtypes.append(cast or local.dtype)
+    named = [selection.Named(local.names, local.value, ()) for local in tensors]
+    formats = selection.select(named, "weights", fmt, overrides, frozenset(spared)).values()
     chosen = []
-    for local, wanted in zip(tensors, formats, strict=True):
-        is_float = local.dtype in _FLOATS
-        if wanted.is_exact or not is_float or 0 in local.shape:
+    for local, wanted, sent_dtype in zip(tensors, formats, dtypes, strict=True):
+        if wanted.is_exact or local.dtype not in _FLOATS or 0 in local.shape:
             wanted = exact
-        cast = _dtype_of(local.names[0], dtype) if is_float else None
-        chosen.append(
-            Weight(local.names, _stored(local) or wanted, cast or local.dtype, local.shape)
-        )
+        chosen.append(Weight(local.names, _stored(local) or wanted, sent_dtype, local.shape))
         check_weight(chosen[-1])
     return chosen
 
 
-def digest(value: Any) -> str:
-    return hashlib.blake2b(repr(value).encode(), digest_size=8).hexdigest()
-
-
-def owners(held: Mapping[int, Iterable[tuple[str, str, str, int]]]) -> dict[str, int]:
-    """The rank that sends each shard; replicas share the work.
-
-    For each shard a rank lists digests of its name, its weight and itself, and its size.
-    """
-    holders, described = collections.defaultdict(list), dict[str, tuple[str, int]]()
-    for rank, shards in held.items():
-        for index, (name, weight, shard, size) in enumerate(shards):
-            theirs, other = described.setdefault(name, (weight, rank))
-            if theirs != weight:
-                raise MismatchError(
-                    f"WeightSender needs the same shapes, dtypes and formats on all ranks, but "
-                    f"tensor {index} of rank {rank} is different on rank {other}"
-                )
-            holders[size, shard].append(rank)
-    loads, chosen = collections.Counter[int](), {}
-    for (size, shard), ranks in sorted(holders.items(), reverse=True):
-        chosen[shard] = min(ranks, key=loads.__getitem__)
-        loads[chosen[shard]] += size
-    return chosen
-
-
 def _stored(local: Local) -> Format | None:
-    held = local.shards.values()
-    return next((each.format for each in held if isinstance(each, QuantizedTensorStorage)), None)
+    shards = local.shards.values()
+    return next((held.format for held in shards if isinstance(held, QuantizedTensorStorage)), None)
 
 
-def _dtype_of(name: str, dtype: DTypes) -> torch.dtype | None:
+def _dtype_of(name: str, dtype: DTypes) -> DType:
     chosen = dtype(name) if callable(dtype) else dtype
-    if chosen is not None and chosen not in _FLOATS:
+    if chosen not in (*_FLOATS, "auto", None):
         raise TypeError(
-            f"dtype is bfloat16, float16, float32, float64 or None, but got {chosen!r} for {name}"
+            f"dtype is bfloat16, float16, float32, float64, 'auto' or None, but got {chosen!r} for "
+            f"{name}"
         )
     return chosen

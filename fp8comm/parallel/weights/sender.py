@@ -1,7 +1,6 @@
 """The trainer's side."""
 
 import itertools
-import math
 import secrets
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -9,11 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fp8comm import _streams, storage
+from fp8comm import _streams, _torch_private, storage
 from fp8comm.formats import FormatLike
 from fp8comm.kernels import changes
 from fp8comm.parallel.selection import Overrides
-from fp8comm.parallel.weights import choosing, pieces
+from fp8comm.parallel.weights import choosing, pieces, replicas, roles
 from fp8comm.parallel.weights import model as models
 from fp8comm.parallel.weights.boxes import Box
 from fp8comm.parallel.weights.description import Part
@@ -28,7 +27,9 @@ _CPU = torch.device("cpu")
 
 Shard = tuple[int, Box]
 """Which of the model's tensors, and where in it."""
-Planes = Callable[[Shard], list[torch.Tensor]]
+Planes = dict[Shard, list[torch.Tensor]]
+PlanesOf = Callable[[Iterable[Shard], Planes], Planes]
+"""Gives some shards' planes, and reuses those that the last message had."""
 
 
 class WeightSender:
@@ -40,8 +41,10 @@ class WeightSender:
     Args:
         model: A module or a state dict, of plain tensors or DTensors. It is read at each step.
         dtype: What float tensors are cast to, or a function from a name to that. None keeps theirs.
-        fmt: The format that matrices are quantized to. Vectors stay exact, and what is quantized
-            already travels as it is.
+            "auto" casts a float32 model to bfloat16, but for its buffers, scales and routers'
+            biases, and leaves a model in 16 bits or fewer as it is.
+        fmt: The format that matrices are quantized to. Vectors, embeddings, routers, buffers and
+            scales stay exact, and what is quantized already travels as it is.
         weight_overrides: Formats by name, as for `register`.
         reference_device: "cpu" keeps the copy in host memory; by default it lies with the weights.
         max_bytes: The largest message, from 4 KiB to 1 GiB.
@@ -51,14 +54,15 @@ class WeightSender:
         step: How many updates and pushes have been started.
 
     Raises:
-        MismatchError: On all ranks, if one has a bad argument or their tensors differ.
+        MismatchError: On all ranks, if one has a bad argument or no memory for its copy, or their
+            tensors differ.
         SeamError: If a shard ends inside a block of its format.
     """
 
     def __init__(
         self,
         model: Model,
-        dtype: choosing.DTypes = torch.bfloat16,
+        dtype: choosing.DTypes = "auto",
         fmt: FormatLike = "exact",
         *,
         weight_overrides: Overrides | None = None,
@@ -73,7 +77,9 @@ class WeightSender:
         self._guard = _streams.StreamGuard()
         self.step, self._finished = 0, -1
 
-        def offer() -> Any:
+        tensors: list[Local] = []
+
+        def survey() -> tuple[int, int]:
             if (
                 type(max_bytes) is not int
                 or not _MIN_MESSAGE_BYTES <= max_bytes <= MAX_MESSAGE_BYTES
@@ -81,26 +87,25 @@ class WeightSender:
                 raise ValueError(f"max_bytes is from 4 KiB to 1 GiB, but got {max_bytes!r}")
             if reference_device is not None and torch.device(reference_device) != _CPU:
                 raise ValueError(f"reference_device is None or 'cpu', but got {reference_device!r}")
-            self._describe(dtype, fmt, weight_overrides)
-            # What does not fit a message must fail on all ranks, and not on its owner alone.
-            list(pieces.cut(itertools.chain(*self._parts.values()), max_bytes))
-            return secrets.randbits(63), list(map(self._digests, self._parts))
+            tensors.extend(models.read(model))
+            self._layout, self._device = _layout(tensors), _device(tensors)
+            self._roles = roles.find(model, tensors)
+            return choosing.census(tensors, self._roles)
 
-        offers = self._ranks.share("WeightSender", offer)
-        owners = choosing.owners({rank: shards for rank, (_, shards) in offers.items()})
-        run, index = offers[min(offers)][0], list(offers).index(self._ranks.own)
-        own = [each for each in self._parts if owners[self._digests(each)[2]] == self._ranks.own]
-        self._origins = {part[:3]: each for each in own for part in self._parts[each]}
+        is_master = choosing.is_master_copy(list(self._share_setup(survey).values()))
+
+        def describe() -> Any:
+            self._weights = choosing.weights(
+                tensors, self._roles, is_master, dtype, fmt, weight_overrides
+            )
+            self._list_shards(tensors, has_stages=group is not None)
+            return secrets.randbits(63), list(self._claims.values())
+
+        offers = self._share_setup(describe)
+        shared = replicas.Replicas({rank: claims for rank, (_, claims) in offers.items()})
         home = self._device if reference_device is None else _CPU
-        wholes = (part for each in own for part in self._parts[each])
-        self._pieces = [
-            pieces.Piece(parts, home, home != self._device)
-            for parts in pieces.cut(wholes, max_bytes)
-        ]
-        self._sources = [[self._origins[part[:3]] for part in each.parts] for each in self._pieces]
-        # Only its few touched pages take memory, and faulting those in at each step would show.
-        size = max(piece.spans.scratch_bytes for piece in self._pieces)
-        self._host_scratch = torch.empty(size, dtype=torch.uint8, device=_CPU)
+        self._share_setup(lambda: self._take_shards(shared, home, max_bytes))
+        run, index = offers[min(offers)][0], list(offers).index(self._ranks.own)
         self._position = Position(run, 0, index, len(offers), 0, len(self._pieces), False)
 
     @property
@@ -109,7 +114,7 @@ class WeightSender:
         return sum(piece.reference.nbytes for piece in self._pieces)
 
     def update(self, *, full: bool = False) -> Iterator[torch.Tensor]:
-        """Start a step. All ranks call it. Do not change the weights before its last message.
+        """Start a step. All ranks call it.
 
         Args:
             full: Send everything, as a receiver that joins late needs. So does the first step, and
@@ -121,6 +126,8 @@ class WeightSender:
 
         Raises:
             ValueError: If the model's names, shapes, dtypes or sharding have changed.
+            MismatchError: If two ranks hold different values under one name.
+            RuntimeError: In place of a message, if its weights have changed since this call.
         """
         planes, is_full = self._begin(full)
         return self._messages(planes, self.step, is_full)
@@ -167,32 +174,47 @@ class WeightSender:
                 link.send(peers, self._messages(planes, self.step, is_full))
         return link.hear(link.peers, "pull")[1]
 
-    def _describe(
-        self, dtype: choosing.DTypes, fmt: FormatLike, overrides: Overrides | None
-    ) -> None:
-        tensors = models.read(self._model)
-        self._layout, self._device = _layout(tensors), _device(tensors)
-        self._weights = choosing.weights(tensors, dtype, fmt, overrides)
-        self._parts = {
-            (index, shard): [
-                Part(weight, plane, box, 0, 0)
-                for plane, box in enumerate(weight.boxes(shard))
-                if box is not None
-            ]
-            for index, (local, weight) in enumerate(zip(tensors, self._weights, strict=True))
-            for shard in local.shards
-        }
+    def _share_setup(self, make_offer: Callable[[], Any]) -> dict[int, Any]:
+        return self._ranks.share("WeightSender", make_offer)
 
-    def _digests(self, shard: Shard) -> tuple[str, str, str, int]:
-        weight, box = self._weights[shard[0]], shard[1]
-        name, described, own = map(choosing.digest, (weight.names[0], weight, (weight, box)))
-        return name, described, own, math.prod(box.size)
+    def _list_shards(self, tensors: list[Local], has_stages: bool) -> None:
+        families = models.families(self._model, tensors, self._ranks.own, has_stages)
+        self._parts: dict[Shard, list[Part]] = {}
+        self._claims: dict[Shard, replicas.Claim] = {}
+        for index, (local, weight) in enumerate(zip(tensors, self._weights, strict=True)):
+            for shard in local.shards:
+                self._claims[index, shard] = replicas.claim(weight, shard, families[index])
+                self._parts[index, shard] = [
+                    Part(weight, plane, box, 0, 0)
+                    for plane, box in enumerate(weight.boxes(shard))
+                    if box is not None
+                ]
 
-    def _begin(self, full: bool) -> tuple[Planes, bool]:
-        """Count a step. Returns what gives a shard's planes, and whether the step is full."""
+    def _take_shards(self, shared: replicas.Replicas, home: torch.device, max_bytes: int) -> None:
+        """Allocate the reference copy of the shards that this rank sends, on `home`."""
+        rank, claims = self._ranks.own, self._claims
+        for index, _ in claims:
+            shared.check_covers(self._weights[index])
+        own = [shard for shard in claims if shared.owners[claims[shard].shard] == rank]
+        self._witnessed = [
+            shard for shard in claims if rank in shared.witnesses.get(claims[shard].shard, ())
+        ]
+        origins = {part[:3]: shard for shard in own for part in self._parts[shard]}
+        wholes = (part for shard in own for part in self._parts[shard])
+        self._pieces = [
+            pieces.Piece(parts, home, home != self._device)
+            for parts in pieces.cut(wholes, max_bytes)
+        ]
+        self._sources = [[origins[part[:3]] for part in piece.parts] for piece in self._pieces]
+        # Only its few touched pages take memory, and faulting those in at each step would show.
+        size = max(piece.spans.scratch_bytes for piece in self._pieces)
+        self._host_scratch = torch.empty(size, dtype=torch.uint8, device=_CPU)
+
+    def _begin(self, full: bool) -> tuple[PlanesOf, bool]:
+        """Count a step. Returns what gives the shards' planes, and whether the step is full."""
         tensors: list[Local] = []
 
-        def offer() -> tuple[bool, list[tuple[str, float]]]:
+        def offer() -> Any:
             tensors.extend(models.read(self._model))
             if (layout := _layout(tensors)) != self._layout:
                 pairs = itertools.zip_longest(self._layout, layout)
@@ -201,19 +223,45 @@ class WeightSender:
                     f"the model had {before} and now has {after}; make a new WeightSender"
                 )
             self._device = _device(tensors)
-            return bool(full) or self._finished != self.step, self._shard_amaxes(tensors)
+            is_full = bool(full) or self._finished != self.step
+            return is_full, self._shard_amaxes(tensors), self._fingerprints(tensors)
 
-        are_full, of_shards = zip(*self._ranks.share("update", offer).values(), strict=True)
+        offers = self._ranks.share("update", offer)
+        are_full, of_shards, fingerprints = zip(*offers.values(), strict=True)
+        replicas.check_equal(dict(zip(offers, fingerprints, strict=True)))
         amaxes: dict[str, float] = {}
         for name, amax in itertools.chain(*of_shards):
             amaxes[name] = max(amax, amaxes.get(name, 0.0))
         self.step += 1
 
-        def planes(shard: Shard) -> list[torch.Tensor]:
-            weight, held = self._weights[shard[0]], tensors[shard[0]].shards[shard[1]]
-            return _planes(weight, held, amaxes.get(weight.names[0]), self._device)
+        versions = list(map(_version, tensors))
 
-        return planes, any(are_full)
+        def planes_of_shards(shards: Iterable[Shard], last: Planes) -> Planes:
+            planes: Planes = {}
+            for index, box in shards:
+                weight, local = self._weights[index], tensors[index]
+                if _version(local) != versions[index]:
+                    raise RuntimeError(
+                        f"{weight.names[0]} has changed since step {self.step} began; take all of "
+                        "a step's messages before training goes on"
+                    )
+                planes[index, box] = last.get((index, box)) or _planes(
+                    weight, local.shards[box], amaxes.get(weight.names[0]), self._device
+                )
+            return planes
+
+        return planes_of_shards, any(are_full)
+
+    def _fingerprints(self, tensors: list[Local]) -> list[replicas.Fingerprint]:
+        """Of the shards that only their names suggest to be replicas of other ranks'."""
+        return replicas.fingerprints(
+            {
+                (self._claims[index, box].shard, tensors[index].names[0]): tensors[index].shards[
+                    box
+                ]
+                for index, box in self._witnessed
+            }
+        )
 
     def _shard_amaxes(self, tensors: list[Local]) -> list[tuple[str, float]]:
         """Of the shards whose scales depend on their whole tensor."""
@@ -226,7 +274,7 @@ class WeightSender:
         return list(zip(names, torch.cat(amaxes).tolist(), strict=True)) if names else []
 
     def _messages(
-        self, planes_of_shard: Planes, step: int, is_full: bool
+        self, planes_of_shards: PlanesOf, step: int, is_full: bool
     ) -> Iterator[torch.Tensor]:
         self._finished = -1
         copies = [each.reference for each in self._pieces if each.reference.device == self._device]
@@ -234,16 +282,13 @@ class WeightSender:
         scratch = self._host_scratch
         if self._device != _CPU:
             scratch = torch.empty_like(scratch, device=self._device)
-        planes: dict[Shard, list[torch.Tensor]] = {}
+        planes: Planes = {}
         for index, (piece, shards) in enumerate(zip(self._pieces, self._sources, strict=True)):
             if step != self.step:
                 raise RuntimeError(
                     f"these messages are of step {step}, but a later one has started"
                 )
-            planes = {
-                shard: planes.get(shard) or planes_of_shard(shard)
-                for shard in dict.fromkeys(shards)
-            }
+            planes = planes_of_shards(dict.fromkeys(shards), planes)
             sources = [
                 changes.Source(planes[shard][part.plane], part.dtype, part.start)
                 for part, shard in zip(piece.parts, shards, strict=True)
@@ -261,6 +306,12 @@ def _layout(tensors: list[Local]) -> list[Any]:
         (each.names, each.shape, each.dtype, *each.shards, getattr(each.value, "format", "plain"))
         for each in tensors
     ]
+
+
+def _version(local: Local) -> int | None:
+    """It grows with each write in place. Inference tensors and storages have none."""
+    has_version = isinstance(local.value, torch.Tensor) and not local.value.is_inference()
+    return _torch_private.version(local.value) if has_version else None
 
 
 def _device(tensors: list[Local]) -> torch.device:

@@ -201,3 +201,101 @@ def test_what_one_rank_refuses_changes_no_rank(placement, mesh, device, rank):
     with pytest.raises(ValueError, match="altered"):
         receiver.apply(message)
     assert_same(local, before)
+
+
+@pytest.mark.ranks(2, 3)
+def test_stages_that_number_their_layers_alike_are_refused_once_they_differ(device, rank):
+    stage, receiver = net(device), fp8comm.WeightReceiver()
+    stage.append(nn.BatchNorm1d(3, device=device))
+    stage[-1].running_mean += rank  # Replicas do differ in these.
+    sender = fp8comm.WeightSender(stage, group=dist.group.WORLD)
+    for message in everyones(sender.update()):
+        receiver.apply(message)
+    assert receiver.is_complete
+    stage[1].weight.data[30, 7] += rank == 1
+    with pytest.raises(fp8comm.MismatchError, match=r"0 and 1 both have 1\.weight, but with diff"):
+        sender.update()
+    assert sender.step == 1
+
+
+@pytest.mark.ranks(2, 4)
+def test_sharded_stages_that_number_their_layers_alike_are_refused(device, rank, size):
+    stages = init_device_mesh(device.type, (2, size // 2), mesh_dim_names=("pp", "dp"))
+    stage = fully_shard(net(device, seed=2 * rank // size), mesh=stages["dp"])
+    with pytest.raises(fp8comm.MismatchError, match="both have"):
+        fp8comm.WeightSender(stage, group=dist.group.WORLD).update()
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("how", ["fsdp", "ddp"])
+def test_a_wrappers_buffers_may_differ_but_not_parameters_that_it_ignores(how, device, rank):
+    model = sharded(module := net(device), how, device)
+    module.count += rank
+    for group in (None, dist.group.WORLD):
+        assert list(fp8comm.WeightSender(model, group=group).update())
+    module.expert = nn.Parameter(normal(4, 4, seed=rank, device=device))
+    model.parameters_to_ignore = {"expert"}
+    with pytest.raises(fp8comm.MismatchError, match="both have expert"):
+        fp8comm.WeightSender(model).update()
+
+
+@pytest.mark.ranks(2, 3)
+def test_shards_that_overlap_or_leave_a_gap_are_refused(mesh, device, rank, size):
+    x = normal(6, 6, device=device)
+    alone = [dist.new_group([member]) for member in range(size)][rank]
+    for state, group, cause in (
+        ({"x": spread(x, mesh, Shard(0)) if rank else x}, dist.group.WORLD, "shard it alike"),
+        ({"x": spread(x, mesh, Shard(0))}, alone, "put them all in group="),
+    ):
+        with pytest.raises(ValueError, match=f"x has 36 elements, .*; {cause}"):
+            fp8comm.WeightSender(state, group=group)
+
+
+@pytest.mark.ranks(2, 3)
+def test_a_stage_with_only_float32_keeps_it_in_a_bfloat16_model(device, rank):
+    head = normal(8, 8, dtype=torch.float32, device=device)
+    own = {f"layers.{rank}": normal(20, 20, device=device)} if rank else {"head": head}
+    receiver = fp8comm.WeightReceiver(theirs := {"head": head * 0}, strict=False)
+    for message in everyones(fp8comm.WeightSender(own, group=dist.group.WORLD).update()):
+        receiver.apply(message)
+    assert_same(theirs, {"head": head})
+
+
+@pytest.mark.ranks(2, 3)
+def test_all_ranks_raise_if_one_has_no_memory_for_its_copy(mesh, device, rank, monkeypatch):
+    def run_out(*_):
+        raise torch.OutOfMemoryError("no room")
+
+    state = {"x": spread(normal(60, 60, device=device), mesh, Shard(0))}
+    if rank == 1:
+        monkeypatch.setattr("fp8comm.parallel.weights.pieces.Piece", run_out)
+    with pytest.raises(fp8comm.MismatchError, match="rank 1: OutOfMemoryError: no room"):
+        fp8comm.WeightSender(state)
+
+
+@pytest.mark.ranks(2, 3)
+def test_all_ranks_refuse_a_step_if_one_has_lost_its_shard(mesh, device, rank):
+    state = {"x": normal(20, 60, device=device)}
+    theirs = {"x": spread(state["x"], mesh, Shard(1))}
+    sender = fp8comm.WeightSender(state, group=dist.group.WORLD)
+    receiver = fp8comm.WeightReceiver(theirs)
+    for message in everyones(sender.update()):
+        receiver.apply(message)
+    theirs["x"].to_local().mul_(rank != 1)
+    with pytest.raises(fp8comm.MismatchError, match=r"rank 1: .* x does not hold the values"):
+        receiver.apply(max(everyones(sender.update()), key=len))
+
+
+@pytest.mark.ranks(2, 3)
+def test_shards_that_overlap_on_one_rank_or_are_cast_follow_the_sender(mesh, device, rank):
+    x, bias = normal(12, 10, device=device), normal(7, dtype=torch.float32, device=device)
+    state, theirs = {"x": x, "bias": bias}, {"bias": spread(bias.bfloat16() * 0, mesh, Shard(0))}
+    theirs["x"], state["row"] = spread(x * 0, mesh, Shard(0)), x[0]
+    theirs["row"] = x[0] * 0 if rank else theirs["x"].to_local()[0]
+    sender = fp8comm.WeightSender(state, group=dist.group.WORLD)
+    receiver = fp8comm.WeightReceiver(theirs)
+    for seed in range(3):
+        nudge(x, 0.2, seed), nudge(bias, 0.3, seed, most=2**18)
+        for message in everyones(sender.update()):
+            receiver.apply(message)
+        assert_same(whole(theirs), state | {"bias": bias.bfloat16()})

@@ -152,6 +152,16 @@ def test_an_unfinished_step_makes_the_next_one_full():
         next(unfinished)
 
 
+def test_weights_that_change_before_the_last_message_are_not_sent_as_one_step():
+    sender, receiver, theirs = pair(state := {"w": normal(9000)}, max_bytes=4096)
+    receiver.apply(next(messages := sender.update()))
+    state["w"] += 1
+    with pytest.raises(RuntimeError, match="w has changed since step 2 began"):
+        next(messages)
+    sync(sender, receiver)
+    assert_same(theirs, state)
+
+
 def test_a_copy_yields_what_changed_under_every_name(device):
     model, receiver = Net().to(device), fp8comm.WeightReceiver(device=device)
     sync(sender := fp8comm.WeightSender(torch.compile(model), reference_device="cpu"), receiver)
@@ -162,6 +172,7 @@ def test_a_copy_yields_what_changed_under_every_name(device):
         sync(sender, receiver)
     names = "embed.weight", "head.weight", "hidden.bias"
     assert_same(dict(receiver.changed()), {name: as_bfloat16(model)[name] for name in names})
+    assert_same(receiver.state_dict(), as_bfloat16(model))
 
 
 def test_tied_weights_reach_untied_ones_but_not_the_reverse():
