@@ -7,6 +7,7 @@ in bfloat16's last place, and the others by up to 127.
 import argparse
 import itertools
 import time
+from collections.abc import Callable
 
 import torch
 
@@ -24,10 +25,13 @@ COLUMNS: report.Columns = (
     ("/ copy", "find_times_copy", report.ratio),
     ("apply", "apply_seconds", report.duration),
     ("/ its copy", "apply_times_copy", report.ratio),
+    ("audit / step", "audit_share", "{:.0%}".format),
 )
 LEGEND = """\
 find: making all of a step's bfloat16 messages; apply: checking and writing them.
-copy: of the trainer's weights for `find`, and of the receiver's for `apply`."""
+copy: of the trainer's weights for `find`, and of the receiver's for `apply`.
+audit: applying a step that changes nothing, which includes all the reading that looks for altered
+weights. It is given as a share of `find` and `apply` together."""
 
 State = dict[str, torch.Tensor]
 
@@ -84,11 +88,14 @@ def _measure(
         state.update(trainer[next(turns)])
         waiting.extend(sender.update())
 
-    def apply(repeats: int) -> float:
+    def stand_still() -> None:
+        waiting.extend(sender.update())
+
+    def apply(repeats: int, make_step: Callable[[], None] = find) -> float:
         while waiting:
             receiver.apply(waiting.pop(0))
         for _ in range(repeats):
-            find()
+            make_step()
         job.barrier(device)
         start = time.perf_counter()
         while waiting:
@@ -104,6 +111,7 @@ def _measure(
     find()
     sent, plain = sum(map(len, waiting)), {name: x.clone() for name, x in engine.items()}
     calls = {"find": find, "copy": lambda: copy(state, spare), "apply": timing.SelfTimed(apply)}
+    calls["audit"] = timing.SelfTimed(lambda repeats: apply(repeats, stand_still))
     times = timing.interleave(calls | {"plain": lambda: copy(engine, plain)}, device, seconds)  # type: ignore[arg-type]
     apply(0)
     if not all(torch.equal(x, state[name].bfloat16()) for name, x in engine.items()):
@@ -116,4 +124,5 @@ def _measure(
         "find_times_copy": times["find"].times(times["copy"]),
         "apply_seconds": times["apply"].median,
         "apply_times_copy": times["apply"].times(times["plain"]),
+        "audit_share": times["audit"].median / (times["find"].median + times["apply"].median),
     }
