@@ -220,6 +220,11 @@ def split_factor(placement: Any) -> int:
 # For DDP.
 
 
+def is_backward_running() -> bool:
+    """Whether autograd's engine has called this code, as it calls hooks and recomputations."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def ddp_hook_states(ddp: Any) -> list[object]:
     """The state of each communication hook that a `DistributedDataParallel` has."""
     return [state for _, state in getattr(ddp, "_comm_hooks", ())]
@@ -231,7 +236,8 @@ def ddp_reduces_in_python(ddp: Any) -> bool:
 
 def ddp_averages_over_fewer(ddp: Any) -> bool:
     """Whether `join` has been told to divide by the number of ranks that still have input."""
-    return not getattr(ddp, "_divide_by_initial_world_size", True)
+    is_joining = ddp is not None and ddp._join_config.enable
+    return is_joining and not getattr(ddp, "_divide_by_initial_world_size", True)
 
 
 def ddp_parameters(ddp: Any) -> tuple[set[torch.Tensor], set[torch.Tensor]]:

@@ -20,7 +20,7 @@ from fp8comm.parallel import old_defaults
 from fp8comm.parallel.gradients import Gradients, Lossy
 from fp8comm.parallel.handle import Hooks, Row
 from fp8comm.parallel.selection import Named, all_reduce_bytes, replicated
-from fp8comm.runtime import Communicator, Meter, communicator, record_stock
+from fp8comm.runtime import Communicator, Meter, record_stock
 
 
 class HookState:
@@ -29,6 +29,7 @@ class HookState:
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self.group, self.ddp = ddp.process_group, weakref.ref(ddp)
         self.hooks: DDPHooks | None = None
+        self._ranks_with_input: int = self.group.size()
         if hasattr(ddp, "reducer"):  # It has none if every all-reduce is delayed.
             ddp.register_comm_hook(self, _hook)
 
@@ -50,22 +51,29 @@ class HookState:
                 return state
         return None
 
+    def divisor(self, bucket: dist.GradBucket) -> int:
+        """What the sum of the gradients is divided by. DDP leaves that to the hook."""
+        if not _torch_private.ddp_averages_over_fewer(self.ddp()):
+            return self.group.size()
+        if bucket.index() == 0:
+            # A rank that has joined calls the hook too, but from outside any backward pass.
+            has_input = int(_torch_private.is_backward_running())
+            count = torch.full((1,), has_input, dtype=torch.int32, device=bucket.buffer().device)
+            dist.all_reduce(count, group=self.group)
+            self._ranks_with_input = int(count)  # Without a hook, DDP waits for this count too.
+        return self._ranks_with_input
+
     def __getstate__(self) -> dict[str, None]:
         # A copy of a DDP model lists the original's hooks, but does not run them.
         return {"group": None, "hooks": None}
 
 
 def _hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-
-    if _torch_private.ddp_averages_over_fewer(state.ddp()):
-        communicator(state.group).warn_once(
-            "join",
-            "with a communication hook, DDP divides gradients by the whole group's size, even "
-            "under join(divide_by_initial_world_size=False)",
-        )
-    started = state.hooks._start(bucket) if state.hooks else None
-    return allreduce_hook(state.group, bucket) if started is None else started
+    divisor = state.divisor(bucket)
+    if state.hooks and (started := state.hooks._start(bucket, divisor)):
+        return started
+    work = dist.all_reduce(bucket.buffer().div_(divisor), group=state.group, async_op=True)
+    return work.get_future().then(lambda future: future.value()[0])
 
 
 class DDPHooks(Hooks):
@@ -95,7 +103,9 @@ class DDPHooks(Hooks):
         (sent, plain, *_), residual = alone.traffic, self._gradients.residual_bytes(alone)
         return Row(each.name, "grads", alone.stages[0].format, plain, sent, residual)
 
-    def _start(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor] | None:
+    def _start(
+        self, bucket: dist.GradBucket, divisor: int
+    ) -> torch.futures.Future[torch.Tensor] | None:
         """Average a bucket in the background. Returns None for one that stays stock."""
         flat, identity = bucket.buffer(), tuple(map(id, bucket.parameters()))
         # A bucket has one dtype, or one sparse gradient, which counts as if it were dense.
@@ -111,6 +121,8 @@ class DDPHooks(Hooks):
             names = tuple(each.name for each in members)
             self._buckets[bucket.index()] = identity, names, self._lay_out(members)
         _, names, average = self._buckets[bucket.index()]
+        if divisor != self._comm.size:
+            average = self._lay_out([self._quantized[key] for key in identity], divisor)
         queue = self._comm.queue(flat.device)
         # The first step's bucket holds the whole model: too much to keep as scratch or peer memory.
         buffer = queue.transport.allocate(average.nbytes) if is_new else None
@@ -120,16 +132,16 @@ class DDPHooks(Hooks):
         done = job.submit("ddp_all_reduce", None, True, [self.counters]).work().get_future()
         return done.then(lambda future: future.value()[0])
 
-    def _lay_out(self, members: Sequence[Named]) -> Exchange:
+    def _lay_out(self, members: Sequence[Named], divisor: int | None = None) -> Exchange:
         comm, dtype = self._comm, members[0].parameter.dtype
         network = comm.network(comm.queue(members[0].parameter.device), self._nodes)
         starts = itertools.accumulate((each.parameter.numel() for each in members), initial=0)
         parts, sums = (
             tuple(map(self._part, members, starts)),
-            Sums((dtype,), parse_op("avg", comm.size)[1]),
+            Sums((dtype,), parse_op("avg", divisor or comm.size)[1]),
         )
         return comm.cache.get(
-            (network, parts, dtype),
+            (network, parts, sums),
             lambda: exchange.all_reduce(network, parts, [dtype], sums, dtype),
         )
 

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed._composable import replicate
 from torch.nn.parallel import DistributedDataParallel
@@ -111,11 +110,18 @@ def test_a_group_built_by_hand(rank):
 
 
 @pytest.mark.unchecked  # DDP reads a result that the checker has let go of.
-def test_join_says_that_it_divides_by_the_whole_group(rank, device):
-    model = models.replicate(Nested(), device, group=dist.new_group())
-    fp8comm.register_ddp(model)
-    with (
-        pytest.warns(UserWarning, match="divides gradients by the whole group's size"),
-        model.join(divide_by_initial_world_size=False),
-    ):
-        gradients(model, rank, device)
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("state", ["active", "removed", "static graph"])
+def test_join_can_divide_by_the_ranks_that_still_have_input(state, rank, size, device):
+    options = {"bucket_cap_mb": 0.001, "static_graph": state == "static graph"}
+    model = models.replicate(models.Probe(a=(8, 64), b=(8, 64), c=(7,)), device, **options)
+    hooks = fp8comm.register_ddp(model, grads="mxfp8")
+    if state == "removed":
+        hooks.remove()
+    ones = {name: torch.ones(held.shape) for name, held in model.module.named_parameters()}
+    with model.join(divide_by_initial_world_size=False):
+        given = {name: one * 6 * (rank + 1) for name, one in ones.items()}
+        found = [models.probe(model, given, device) for _ in range(2 + rank)]
+    for step, gradients in enumerate(found):
+        mean = 6 * (max(step - 1, 0) + 1 + size) / 2
+        models.assert_same(gradients, {name: one * mean for name, one in ones.items()})
