@@ -3,11 +3,13 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from fp8comm._torch_private import is_backward_running
 
 
 class FSDPParameter:
@@ -31,6 +33,11 @@ class FSDPParameter:
         return self._raw.sharded_param
 
     @property
+    def shard(self) -> torch.Tensor:
+        """This rank's values, flat and padded, before any cast."""
+        return self._raw._sharded_param_data
+
+    @property
     def gather_dtype(self) -> torch.dtype:
         dtype = self.parameter.dtype
         # FSDP settles `param_dtype` at the first forward pass; until then the policy predicts it.
@@ -43,6 +50,26 @@ class FSDPParameter:
         if hasattr(self._raw, "sharded_grad_dtype"):  # From torch 2.15, `param_dtype` has no say.
             default = self.parameter.grad_dtype or self.parameter.dtype
         return self._policy.reduce_dtype or default
+
+
+def trains(module: torch.nn.Module) -> bool:
+    """Whether a forward pass that began now would be for training, and not an evaluation."""
+    is_on = torch.is_grad_enabled() and module.training
+    return is_on and any(parameter.requires_grad for parameter in module.parameters())
+
+
+class ForwardPass:
+    """One call of the outermost FSDP module, with the calls of all units beneath it."""
+
+    def __init__(self, state: Any, module: torch.nn.Module) -> None:
+        self.state, self.has_grad, self.trains = state, torch.is_grad_enabled(), trains(module)
+
+    @staticmethod
+    def around(state: Any) -> "ForwardPass | None":
+        """The pass that is under way in the tree of modules to which FSDP's `state` belongs."""
+        last = getattr(state._state_ctx, "_fp8comm_pass", None)
+        is_under_way = last and last.state._training_state.name == "FORWARD"
+        return last if is_under_way and not is_backward_running() else None
 
 
 _COMMS = {
@@ -58,7 +85,7 @@ class FSDPUnit:
     _listening = 0
 
     def __init__(self, module: Any, group: Any) -> None:
-        self.module, self._group = module, group
+        self.module, self._group, self._state = module, group, module._get_fsdp_state()
         self.device: torch.device = group.device
         mesh = group.mesh_info
         self.shard_group: dist.ProcessGroup | None = getattr(mesh, "shard_process_group", None)
@@ -80,6 +107,9 @@ class FSDPUnit:
         if not self._takes_all_reduce:
             vars(self._group).setdefault(_COMMS["replicas"], dist.all_reduce)
         _ = self.is_resharded, self.is_idle, self.is_in_backward, *map(self.comm, _COMMS)
+        _ = self.is_gathered, self.outlasts_forward, self.forward_pass, self._group._to_sharded
+        _ = self._state._root_pre_forward, self._state._is_root, self._state._training_state
+        _ = [parameter.shard for parameter in self.parameters]
 
     def comm(self, side: str) -> Any:
         return getattr(self._group, _COMMS[side])
@@ -106,6 +136,24 @@ class FSDPUnit:
         return state is type(state).PRE_BACKWARD
 
     @property
+    def forward_pass(self) -> ForwardPass | None:
+        return ForwardPass.around(self._state)
+
+    @property
+    def outlasts_forward(self) -> bool:
+        """Whether its parameters are still the gathered ones after its forward pass."""
+        return not self._group._reshard_after_forward or self._group._use_post_forward_mesh
+
+    @property
+    def is_gathered(self) -> bool:
+        """Whether it holds gathered weights, or has begun to gather them."""
+        return self._group._all_gather_result is not None or not self._group.is_sharded
+
+    def drop_gathered(self) -> None:
+        self._group.wait_for_unshard()
+        self._group._to_sharded()
+
+    @property
     def hooks(self) -> object:
         """Whoever has registered this unit, or None."""
         return getattr(self._group, "_fp8comm_hooks", None)
@@ -114,43 +162,76 @@ class FSDPUnit:
     def hooks(self, value: object) -> None:
         self._group._fp8comm_hooks = value
 
-    def listen(self) -> None:
-        """FSDP does not tell a comm whose gradients it holds, so wrap the function that knows."""
-        module = _fsdp_groups()
+    def listen(self, before_unshard: Callable[[bool], None]) -> None:
+        """Learn what FSDP does not tell a comm: whose gradients it holds, and why it gathers.
+
+        `before_unshard` gets the `async_op` of each request for the weights, even one that FSDP
+        would answer with those that it still holds.
+        """
         FSDPUnit._listening += 1
         for raw in self._group.fsdp_params:
             raw._fp8comm_unit = self
-        if hasattr(module.foreach_reduce, "_fp8comm_wraps"):
-            return
-        stock = module.foreach_reduce
+        stock_unshard = self._group.unshard
 
-        @functools.wraps(stock)
-        def foreach_reduce(raws: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-            unit = getattr(raws[0], "_fp8comm_unit", None)
-            if unit is None:
-                return stock(raws, *args, **kwargs)
-            if unit.replica_group and not unit._takes_all_reduce:
-                diverted = _Diverted(unit.replica_group, unit.comm("replicas"))
-                args = tuple(diverted if each is unit.replica_group else each for each in args)
-            unit.reducing = tuple(unit._positions[id(raw)] for raw in raws)
-            try:
-                return stock(raws, *args, **kwargs)
-            finally:
-                unit.reducing = None
+        def unshard(async_op: bool = False) -> None:
+            before_unshard(async_op)
+            stock_unshard(async_op)
 
-        module.foreach_reduce = foreach_reduce
-        module.foreach_reduce._fp8comm_wraps = stock
+        self._group.unshard = unshard
+        for owner, name, wrapper in _wrapped():
+            if not hasattr(stock := getattr(owner, name), "_fp8comm_wraps"):
+                setattr(owner, name, functools.wraps(stock)(wrapper(stock)))
+                getattr(owner, name)._fp8comm_wraps = stock
 
     def stop_listening(self) -> None:
-        module = _fsdp_groups()
         FSDPUnit._listening -= 1
         for raw in self._group.fsdp_params:
             del raw._fp8comm_unit
-        wrapper = module.foreach_reduce
-        # Another library may have wrapped ours since; `functools.wraps` copies the mark.
-        is_ours = getattr(wrapper, "__wrapped__", None) is getattr(wrapper, "_fp8comm_wraps", ...)
-        if not FSDPUnit._listening and is_ours:
-            module.foreach_reduce = wrapper._fp8comm_wraps
+        del self._group.unshard
+        for owner, name, _ in () if FSDPUnit._listening else _wrapped():
+            found = getattr(owner, name)
+            # Another library may have wrapped ours since; `functools.wraps` copies the mark.
+            if getattr(found, "__wrapped__", None) is getattr(found, "_fp8comm_wraps", ...):
+                setattr(owner, name, found._fp8comm_wraps)
+
+
+def _wrapped() -> list[tuple[Any, str, Callable[[Any], Any]]]:
+    """The functions of torch that are wrapped while any unit listens, and what wraps each."""
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+    return [
+        (_fsdp_groups(), "foreach_reduce", _noting_gradients),
+        (FSDPState, "_root_pre_forward", _noting_passes),
+    ]
+
+
+def _noting_gradients(stock: Any) -> Any:
+    def foreach_reduce(raws: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        unit = getattr(raws[0], "_fp8comm_unit", None)
+        if unit is None:
+            return stock(raws, *args, **kwargs)
+        if unit.replica_group and not unit._takes_all_reduce:
+            diverted = _Diverted(unit.replica_group, unit.comm("replicas"))
+            args = tuple(diverted if arg is unit.replica_group else arg for arg in args)
+        unit.reducing = tuple(unit._positions[id(raw)] for raw in raws)
+        try:
+            return stock(raws, *args, **kwargs)
+        finally:
+            unit.reducing = None
+
+    return foreach_reduce
+
+
+def _noting_passes(stock: Any) -> Any:
+    def root_pre_forward(state: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """Despite its name, FSDP calls it before the forward pass of every unit."""
+        result = stock(state, module, *args, **kwargs)
+        outer = ForwardPass.around(state)
+        if state._is_root or outer is None or outer.state is state:
+            state._state_ctx._fp8comm_pass = ForwardPass(state, module)
+        return result
+
+    return root_pre_forward
 
 
 class _Diverted:

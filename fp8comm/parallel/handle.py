@@ -88,10 +88,9 @@ class Hooks:
         }
 
     def refresh(self) -> None:
-        """With weight differences, make the next gather exact. All ranks call it.
+        """With weight differences, make the next gather exact, so that the copy has no error.
 
-        Call it after changing weights by much more than a step does. The model's
-        `load_state_dict` needs no such call.
+        Nothing needs it: weights that were loaded or set by hand are gathered exactly anyway.
         """
 
     def remove(self) -> None:

@@ -125,7 +125,9 @@ class StandIn(torch.Tensor):
         if len(found) == 1 and (buffer := (x := found[0]).buffer).flat is None:
             if op is torch.ops.aten.view.default:
                 known = max(abs(math.prod(args[1])), 1)
-                return cls(buffer, [n if n >= 0 else x.numel() // known for n in args[1]], x.start)
+                shape = [n if n >= 0 else x.numel() // known for n in args[1]]
+                with torch.inference_mode(x.is_inference()):  # A view is of its base's kind.
+                    return cls(buffer, shape, x.start)
             if x.numel() == buffer.numel:
                 result = buffer.take(name, x, *args, **kwargs)
                 if result is not NotImplemented:

@@ -1,6 +1,7 @@
 """A unit's all-gather that sends changes of the weights, and adds them to a copy on every rank.
 
 The owner sends its shard minus that copy, so what one gather loses is in the next one's difference.
+A weight that has jumped, as `jumps` finds, is sent whole and exactly instead.
 """
 
 import functools
@@ -16,6 +17,7 @@ from fp8comm.exchange import Traffic
 from fp8comm.parallel.fsdp.buffers import deferred, real
 from fp8comm.parallel.fsdp.comm import check_size
 from fp8comm.parallel.fsdp.gather import AllGather, exactly
+from fp8comm.parallel.fsdp.jumps import JumpCheck, has_jumped
 from fp8comm.parallel.gradients import saved_tensor
 from fp8comm.runtime import Communicator, record
 from fp8comm.wire import Descriptor
@@ -25,9 +27,10 @@ Tensors = list[torch.Tensor]
 
 
 class DifferenceGather(AllGather):
-    def __init__(self, *args: Any) -> None:
+    def __init__(self, jump_check: JumpCheck, *args: Any) -> None:
         super().__init__(*args)
-        self._guard = _streams.StreamGuard()
+        self._guard, self._jump_check = _streams.StreamGuard(), jump_check
+        jump_check.voters.append(self)
         self.clear()
 
     def clear(self) -> None:
@@ -43,16 +46,17 @@ class DifferenceGather(AllGather):
     def refresh(self) -> None:
         self._loaded: dict[int, Tensors] = {}
         """This rank's row of the copy and its shard as last sent, until the next gather."""
+        self._mark_stale()
+
+    def _mark_stale(self, *_: object) -> None:
         self._is_stale = True
+        self._jump_check.forget(self)
 
     def watch_loading(self) -> list[RemovableHandle]:
         """After the model's `load_state_dict` the copy is stale. What `loader` has loaded stays,
         since a distributed checkpoint may load the hooks first."""
         owners = {module for each in self.unit.parameters for module, _ in each.owners}
-        return [
-            module.register_load_state_dict_post_hook(lambda *_: setattr(self, "_is_stale", True))
-            for module in owners
-        ]
+        return [module.register_load_state_dict_post_hook(self._mark_stale) for module in owners]
 
     def kept_bytes(self, position: int) -> int:
         first = self._descriptor(position)
@@ -63,9 +67,7 @@ class DifferenceGather(AllGather):
         self._settle()
         state = {}
         for position, (_, shape, dtype) in self.lossy().items():
-            tensors = self._loaded.get(position)
-            if not (tensors or self._is_stale):
-                tensors = [self._copies[position][self.whole.rank], self._last_sent[position]]
+            tensors = self._baseline(position)
             zeros = [torch.zeros(shape, dtype=dtype, device="cpu")] * 2
             copy, sent = (each.to("cpu", copy=True).view(shape) for each in tensors or zeros)
             state[self.names[position]] = {"copy": copy, "sent": sent, "is_kept": bool(tensors)}
@@ -86,13 +88,33 @@ class DifferenceGather(AllGather):
                 loaded[position] = tensors
 
         def load() -> None:
-            self._loaded, self._is_stale = loaded, True
+            self._loaded = loaded
+            self._mark_stale()
 
         return load
 
     def lossy(self) -> dict[int, Descriptor]:
         described = enumerate(map(self._descriptor, range(len(self.formats))))
         return {position: each for position, each in described if not each.format.is_exact}
+
+    def votes(self, shards: Sequence[torch.Tensor]) -> torch.Tensor:
+        self._acquire()
+        votes = shards[0].new_zeros(1 + len(shards), dtype=torch.bool)
+        if self._loaded:
+            votes[0].fill_(True)
+        for position, (_, shape, dtype) in self.lossy().items():
+            if baseline := self._baseline(position):
+                shard = shards[position].to(dtype)
+                votes[1 + position] = has_jumped(shard, baseline[1].to(shard), shape[-1])
+            else:
+                votes[1 + position].fill_(True)
+        return votes
+
+    def _baseline(self, position: int) -> Tensors | None:
+        """This rank's row of the copy and its shard as last sent, if a difference may use them."""
+        if self._is_stale or position not in self._last_sent:
+            return self._loaded.get(position)
+        return [self._copies[position][self.whole.rank], self._last_sent[position]]
 
     def _gather(
         self, comm: Communicator, x: torch.Tensor, out: torch.Tensor, async_op: bool
@@ -124,24 +146,30 @@ class DifferenceGather(AllGather):
         self, comm: Communicator, layout: list[Descriptor], shards: Tensors, async_op: bool
     ) -> Any:
         lossy = [position for position, each in enumerate(layout) if not each.format.is_exact]
-        if self._is_stale or layout != self._layout:
-            loaded, self._loaded, self._is_stale, self._layout = self._loaded, {}, False, layout
-            self._copies = [each.new_empty(comm.size, len(each)) for each in shards]
-            self._last_sent = {position: shards[position].clone() for position in lossy}
-            first = [*shards]
-            for position in loaded.keys() & lossy:
-                copy, last = loaded[position]
-                first[position] = copy.to(shards[position])
+        restores, exact = self._jump_check.verdict(self, shards)
+        baselines = {position: self._baseline(position) for position in lossy if restores}
+        self._loaded, self._is_stale = {}, False
+        if layout != self._layout:
+            with torch.inference_mode(False):  # Later steps write to them.
+                self._copies = [shard.new_empty(comm.size, len(shard)) for shard in shards]
+                self._last_sent = {at: shards[at].new_empty(len(shards[at])) for at in lossy}
+            self._layout, exact = layout, exact if restores else frozenset(lossy)
+        if restores:
+            restored = [*shards]
+            for position, baseline in baselines.items():
+                copy, last = baseline or [shards[position]] * 2
+                restored[position] = copy.to(shards[position])
                 self._last_sent[position].copy_(last)
-            handle = self._post(comm, first, [], async_op)
-            if not loaded:
-                return handle
+            self._post(comm, restored, [], async_op)
             self._settle()
         sent = [*shards]
-        for position in lossy:
-            copy = self._copies[position][comm.rank]
-            sent[position] = _difference(shards[position], copy, self._last_sent[position])
-        return self._post(comm, sent, lossy, async_op)
+        for position, last in self._last_sent.items():
+            if position in exact:
+                last.copy_(shards[position])
+            else:
+                copy = self._copies[position][comm.rank]
+                sent[position] = _difference(shards[position], copy, last)
+        return self._post(comm, sent, [at for at in lossy if at not in exact], async_op)
 
     def _post(
         self, comm: Communicator, sent: Tensors, differences: Sequence[int], async_op: bool

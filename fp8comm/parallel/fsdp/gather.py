@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fp8comm import _streams, exchange, kernels
-from fp8comm._torch_private.fsdp import FSDPParameter
+from fp8comm import _streams, _torch_private, exchange, kernels
+from fp8comm._torch_private.fsdp import FSDPParameter, trains
 from fp8comm.exchange import Columns, Exchange, Run
 from fp8comm.parallel.fsdp.buffers import GatherBuffer, deferred, real
 from fp8comm.parallel.fsdp.comm import Comm, check_size, flat_rows
@@ -20,6 +20,50 @@ from fp8comm.wire import Descriptor
 
 class AllGather(Comm):
     side = "weights"
+    _is_exact = False
+    """Whether torch's own gather brings, or has brought, the weights that the unit holds."""
+    _trained_exactly = False
+    """The same for the last forward pass that a backward pass may follow."""
+    _trained_in_eval_mode = False
+
+    @property
+    def quantizes(self) -> bool:
+        return super().quantizes and not self._is_exact
+
+    def before_unshard(self, async_op: bool) -> None:
+        """Choose between true and decoded weights, and drop those held if they are the others.
+
+        Weights that stay in the module outside a training step are true, since an EMA or an export
+        may read them. Training gets decoded ones, whatever was gathered before it.
+        """
+        if all(fmt.is_exact for fmt in self.formats):
+            return
+        unit, forward_pass = self.unit, self.unit.forward_pass
+        if _torch_private.is_backward_running():
+            is_exact = self._trained_exactly
+            if self._trained_in_eval_mode:
+                self._warn_of_eval_mode()
+        elif forward_pass is None:  # The user has called `unshard`, which may be a prefetch.
+            is_exact = not (async_op and trains(unit.module))
+        else:
+            is_visible = unit.outlasts_forward or unit.is_idle
+            is_held = self._is_exact and unit.is_gathered
+            is_exact = not forward_pass.trains and (is_visible or is_held)
+            if forward_pass.has_grad:
+                self._trained_exactly = is_exact or not self.hooks.active
+                self._trained_in_eval_mode = is_exact and self.hooks.active
+        is_exact |= not self.hooks.active
+        if is_exact != self._is_exact:
+            unit.drop_gathered()
+        self._is_exact = is_exact
+
+    def _warn_of_eval_mode(self) -> None:
+        if any(held.parameter.requires_grad for held in self.unit.parameters):
+            self.whole.warn_once(
+                "eval mode",
+                "this model trains in eval mode, in which units that stay unsharded after their "
+                "forward pass gather their weights unquantized; call model.train()",
+            )
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Any:
         return self._stand_in(GatherBuffer, size, dtype, device)

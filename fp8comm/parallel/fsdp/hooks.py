@@ -1,6 +1,7 @@
 """The handle of `register_fsdp`: it installs the units' collectives, and reports on them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from fp8comm.parallel import old_defaults
 from fp8comm.parallel.fsdp.comm import Comm
 from fp8comm.parallel.fsdp.differences import DifferenceGather
 from fp8comm.parallel.fsdp.gather import AllGather
+from fp8comm.parallel.fsdp.jumps import JumpCheck
 from fp8comm.parallel.fsdp.reduce import AllReduce, ReduceScatter
 from fp8comm.parallel.gradients import Gradients, Lossy
 from fp8comm.parallel.handle import Hooks, Row
@@ -42,17 +44,19 @@ class FSDPHooks(Hooks):
         super().__init__()
         self._gradients, self._units = gradients, [choice.unit for choice in choices]
         self._comms: list[Comm] = []
+        jump_check = functools.cache(JumpCheck)
         for unit, names, formats, _ in choices:
             for side, chosen in formats.items():
                 group = SIDES[side].group_of(unit)
                 nodes = topologies[group] if group else Topology([0])
                 options = gradients.get(side, gradients["grads"])
-                sends_differences = weight_differences and side == "weights" and chosen
-                kind = DifferenceGather if sends_differences else SIDES[side]
+                kind: Callable[..., Comm] = SIDES[side]
+                if weight_differences and side == "weights" and chosen:
+                    kind = functools.partial(DifferenceGather, jump_check(group))
                 self._comms.append(kind(self, unit, names, chosen, nodes, options))
                 unit.set_comm(side, self._comms[-1])
             unit.hooks = self
-            unit.listen()
+            unit.listen(unit.comm("weights").before_unshard)
         self._differences = [each for each in self._comms if isinstance(each, DifferenceGather)]
         self._watching = [watch for each in self._differences for watch in each.watch_loading()]
         self._switched()

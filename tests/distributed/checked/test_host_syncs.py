@@ -100,6 +100,12 @@ def test_a_training_step_never_waits(wrap, device):
     assert hooks.counters.calls > calls
 
 
+def test_weight_differences_wait_once_in_a_step_for_all_units(device):
+    model, _ = models.hooked("fsdp", models.Language(depth=3), device, weight_differences=True)
+    models.loss_of(model, device).backward()
+    assert len(drains(lambda: models.loss_of(model, device).backward())) == 1
+
+
 @pytest.mark.parametrize("overlap", ["off", "defaults"])
 @pytest.mark.parametrize(
     ("is_sharded", "agree", "count"), [(False, True, 0), (True, True, 2), (True, False, 0)]

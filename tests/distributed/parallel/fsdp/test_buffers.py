@@ -154,8 +154,8 @@ def test_an_evaluation_after_an_early_unshard_needs_no_buffer(mode, device, monk
     monkeypatch.delattr(buffers.Buffer, "real")
     model, _ = models.hooked("fsdp", Language(), device, {"reshard_after_forward": True})
     expected = models.loss_of(model, device).item()
+    model.unshard(async_op=True)
     with mode():
-        model.unshard(async_op=True)
         assert models.loss_of(model, device).item() == expected
 
 

@@ -143,13 +143,115 @@ def load_own_weights(model, hooks):
 def test_the_next_gather_is_exact_after(action, reshard, device):
     model, hooks = witness(device, reshard_after_forward=reshard)
     model.look()
-    model.nudge(1.0)
+    model.nudge()
     true = models.whole(model.weight)
-    with torch.no_grad():
-        model()
+    model()
     assert not model.seen["forward"][-1].equal(true)
     action(model, hooks)
     assert_same(model.look(), true)
+
+
+def test_one_rank_may_refresh_or_load_alone(device):
+    model, hooks = witness(device)
+    kept = model.look()
+    if dist.get_rank() == 1:
+        hooks.load_state_dict(hooks.state_dict())
+    model.nudge()
+    assert_same(model.look(), advanced(kept, models.whole(model.weight), FOUR_BITS))
+    if dist.get_rank() == 1:
+        hooks.refresh()
+    assert_same(model.look(), models.whole(model.weight))
+
+
+def on_rank_1(change):
+    """Alters one rank's shard through `.data`, which calls no hook and moves no version counter."""
+    return lambda weight: dist.get_rank() == 1 and change(weight.data.to_local())
+
+
+JUMPS = {
+    "new values": lambda weight: weight.data.to_local().normal_(),
+    "one row": on_rank_1(lambda shard: shard[2].neg_()),
+    "zeros": on_rank_1(torch.Tensor.zero_),
+    "a spike": on_rank_1(lambda shard: shard[0, 0].fill_(1e30)),
+    "inf": on_rank_1(lambda shard: shard[0, 0].fill_(torch.inf)),
+    "nan": on_rank_1(lambda shard: shard[0, 0].fill_(torch.nan)),
+}
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("jump", JUMPS.values(), ids=JUMPS)
+def test_weights_that_are_set_in_place_and_rolled_back_arrive_exactly(jump, device):
+    model, _ = witness(device)
+    model.look()
+    model.nudge()
+    model.look()
+    good = model.weight.detach().clone()
+    jump(model.weight)
+    true = models.whole(model.weight)
+    torch.testing.assert_close(model.look(), true, rtol=0, atol=0, equal_nan=True)
+    model.weight.data.copy_(good)
+    assert_same(kept := model.look(), models.whole(good))
+    model.nudge()
+    assert_same(model.look(), advanced(kept, models.whole(model.weight), FOUR_BITS))
+
+
+class Branches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([Witness(), Witness()])
+
+    def forward(self, *indices):
+        return sum(self.blocks[index]() for index in indices)
+
+
+def test_only_the_weight_that_jumped_is_exact_in_whichever_pass_next_uses_it(device):
+    model = models.shard(models.seeded(Branches), device)
+    register(model)
+    first, second = model.blocks
+    model(0, 1).backward()
+    model(0).backward()
+    kept = models.whole(first.weight)
+    first.nudge()
+    second.nudge(1.0)
+    model(1, 0).backward()
+    assert_same(second.seen["forward"][-1], models.whole(second.weight))
+    assert_same(first.seen["forward"][-1], advanced(kept, models.whole(first.weight), FOUR_BITS))
+
+
+def test_a_checkpoint_that_is_loaded_in_place_arrives_exactly(device, shared_path):
+    model, _ = witness(device)
+    model.weight.requires_grad_(False)
+    model.look()
+    dcp.save({"weight": model.weight.detach().cos()}, checkpoint_id=shared_path)
+    dcp.load({"weight": model.state_dict()["weight"]}, checkpoint_id=shared_path)
+    assert_same(model.look(), models.whole(model.weight))
+
+
+def test_a_state_of_other_weights_does_not_reach_the_forward_pass(device):
+    model, hooks = witness(device)
+    model.look()
+    state = hooks.state_dict()
+    model.nudge(1.0)
+    hooks.load_state_dict(state)
+    assert_same(model.look(), models.whole(model.weight))
+
+
+def test_the_backward_pass_of_a_suspended_forward_pass_does_not_use_the_copy(device):
+    model, hooks = witness(device)
+    model.look()
+    model.nudge(1.0)
+    with hooks.suspended():
+        loss = model()
+    loss.backward()
+    assert_same(model.seen["backward"], model.seen["forward"])
+
+
+def test_capturing_a_cuda_graph_is_refused(device, monkeypatch):
+    model, _ = witness(device)
+    model.look()
+    monkeypatch.setattr(fp8comm._streams, "is_capturing", lambda device: True)
+    with pytest.raises(RuntimeError, match="a CUDA graph cannot"):
+        model()
 
 
 def test_a_refresh_leaves_a_pending_backward_pass_its_weights(device):
@@ -234,15 +336,7 @@ def test_a_fused_optimizer_trains_as_stock_does_within_the_error(device):
 
 
 def test_a_prefetch_that_is_dropped_still_counts(device):
-    class Spare(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.blocks = nn.ModuleList([Witness(), Witness()])
-
-        def forward(self, index):
-            return self.blocks[index]()
-
-    model = models.shard(models.seeded(Spare), device)
+    model = models.shard(models.seeded(Branches), device)
     register(model)
     first, second = model.blocks
     first.set_modules_to_forward_prefetch([second])

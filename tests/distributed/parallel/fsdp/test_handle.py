@@ -242,7 +242,8 @@ def test_a_copy_of_a_ddp_model_is_stock_until_registered(device):
 
 
 def test_evaluation_works_in_inference_mode(device):
-    model, _ = models.hooked("fsdp", models.seeded(Language), device)
+    wrapping = {"reshard_after_forward": True}
+    model, _ = models.hooked("fsdp", models.seeded(Language), device, wrapping)
     expected = models.loss_of(model, device)
     expected.backward()
     with torch.inference_mode():

@@ -19,7 +19,9 @@ def sharded(model, device):
     (blocks,) = (each for each in model.modules() if isinstance(each, torch.nn.ModuleList))
     for unit in (*blocks, model):
         fully_shard(unit, mesh=models.mesh_of(device))
-    return model.eval()
+    for child in model.train().children():
+        child.eval()  # No dropout.
+    return model
 
 
 def loss_and_gradients(model, tokens):

@@ -1,0 +1,91 @@
+"""Finds the weights that have changed too much to travel as a quantized difference.
+
+A checkpoint that is loaded in place, a rollback or an EMA's swap calls no hook, and may move no
+version counter, so only the values can tell. The answer decides the size of the next gather, so
+the ranks must share it and the host must read it. That happens once in a forward pass, for all
+units together.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+import torch.distributed as dist
+
+from fp8comm import _streams, _torch_private
+from fp8comm._torch_private.fsdp import FSDPUnit
+
+_LARGEST_CHANGE = 1 / 8
+"""As a share of a row's norm. Four bits lose about a ninth of that: 1.4% of the weights."""
+
+
+class Verdict(NamedTuple):
+    """What all ranks do in one unit's next gather."""
+
+    restores: bool
+    """Whether a loaded state must first be gathered into the copy."""
+    exact: frozenset[int]
+    """The positions of the parameters that travel whole and exactly."""
+
+
+class Voter(Protocol):
+    unit: FSDPUnit
+
+    def votes(self, shards: Sequence[torch.Tensor]) -> torch.Tensor:
+        """This rank's wishes as booleans: `restores`, then `exact` for each parameter."""
+
+
+class JumpCheck:
+    """Shared by the units of one shard group, which add themselves to `voters`."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group, self.voters = group, list[Voter]()
+        self._forward_pass: object = None
+        self._verdicts: dict[Voter, Verdict] = {}
+
+    def forget(self, voter: Voter) -> None:
+        self._verdicts.pop(voter, None)
+
+    def verdict(self, voter: Voter, shards: Sequence[torch.Tensor]) -> Verdict:
+        """All ranks call it before they gather the unit of `voter`, whose `shards` these are."""
+        if not _torch_private.is_real(shards[0]):
+            return Verdict(False, frozenset())
+        if _streams.is_capturing(voter.unit.device):
+            raise RuntimeError(
+                "with weight_differences=True the host decides in each forward pass which weights "
+                "travel exactly, and a CUDA graph cannot; register without it, or do not capture"
+            )
+        forward_pass = voter.unit.forward_pass
+        if forward_pass is None or forward_pass is not self._forward_pass:
+            self._forward_pass, self._verdicts = forward_pass, {}
+        if voter not in self._verdicts:
+            votes = {voter: voter.votes(shards)}
+            for other in self.voters:
+                is_due = forward_pass and other.unit.forward_pass is forward_pass
+                if is_due and other is not voter and other not in self._verdicts:
+                    held = [parameter.shard for parameter in other.unit.parameters]
+                    # An offloaded unit votes by itself, once FSDP has moved it to the device.
+                    if all(shard.device == shards[0].device for shard in held):
+                        votes[other] = other.votes(held)
+            self._count(votes)
+        return self._verdicts.pop(voter)
+
+    def _count(self, votes: dict[Voter, torch.Tensor]) -> None:
+        flags = torch.cat(list(votes.values())).to(torch.uint8)
+        dist.all_reduce(flags, dist.ReduceOp.MAX, self._group)
+        agreed = iter(_streams.download(flags))
+        for voter, own in votes.items():
+            restores, *exact = (next(agreed) for _ in range(len(own)))
+            positions = frozenset(position for position, flag in enumerate(exact) if flag)
+            self._verdicts[voter] = Verdict(bool(restores), positions)
+
+
+def has_jumped(shard: torch.Tensor, last: torch.Tensor, columns: int) -> torch.Tensor:
+    """Whether any row is far from what it was `last`, or is not finite in one of the two."""
+    change, size = (
+        torch.linalg.vector_norm(values.view(-1, columns), dim=1, dtype=torch.float32)
+        for values in (shard - last, shard)
+    )
+    # An optimizer moves small rows as far as the others, so they may move as a typical row may.
+    excess = change.sub_(size.clamp(min=size.mean()), alpha=_LARGEST_CHANGE)
+    return ~(excess.amax() <= 0)
