@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 from fp8comm import _text
 from fp8comm.parallel import Hooks, Row, is_data_parallel, register
@@ -14,6 +15,8 @@ from fp8comm.runtime import ErrorFeedback
 
 _attached = weakref.WeakKeyDictionary[nn.Module, "weakref.ref[Hooks]"]()
 """A new trainer, with a new callback, may take over a model that is sharded already."""
+_RETRIES = 16
+"""How many more steps are measured for a side that has quantized only zeros, NaN or Inf."""
 
 
 class _Idle(Hooks):
@@ -27,18 +30,24 @@ class _Idle(Hooks):
 
 
 class Adapter:
-    def __init__(self, measure_every: int | None, options: dict[str, Any]) -> None:
+    """`use_fsdp2` tells a user of FSDP1 how the framework switches to FSDP2."""
+
+    def __init__(self, measure_every: int | None, options: dict[str, Any], use_fsdp2: str) -> None:
         if measure_every is not None and (type(measure_every) is not int or measure_every < 1):
             raise ValueError(f"measure_every is a positive integer or None, not {measure_every!r}")
         inspect.signature(register).bind(None, **options)  # A typo should not wait for training.
-        self._measure_every, self._options = measure_every, options
+        self._measure_every, self._options, self._use_fsdp2 = measure_every, options, use_fsdp2
         self.hooks: Hooks | None = None
         self._measuring = contextlib.ExitStack()
         self._is_measuring, self._errors = False, dict[str, float]()
+        self._unmeasured, self._retries = set[str](), 0
+        """The sides whose figure is still owed, and how many more steps may try for it."""
 
     def attach(self, model: nn.Module, world_size: int, scaler: object = None) -> Hooks:
         """Begin a run, with no residuals. `scaler` is the framework's, if it has one."""
+        self._check(model)
         self.end_step()
+        self._errors, self._retries = {}, 0
         for earlier in (self.hooks, _attached[model]() if model in _attached else None):
             if earlier:
                 earlier.remove()
@@ -53,6 +62,18 @@ class Adapter:
             _attached[model] = weakref.ref(self.hooks)
         return self.hooks
 
+    def _check(self, model: nn.Module) -> None:
+        if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
+            raise TypeError(
+                f"fp8comm supports FSDP2 and DDP, but this run uses FSDP1; {self._use_fsdp2}"
+            )
+        if any(kind.__name__ == "DeepSpeedEngine" for kind in type(model).__mro__):
+            raise TypeError(
+                "fp8comm's adapters support FSDP2 and DDP, but this run uses DeepSpeed. Either "
+                f"turn DeepSpeed off and {self._use_fsdp2}; or drop the adapter, call "
+                "deepspeed.initialize yourself, and give it a fp8comm.QuantizedGroup through mpu="
+            )
+
     def pause(self) -> None:
         """After a run the model should be exact again, but its state may still be saved."""
         self.end_step()
@@ -61,18 +82,31 @@ class Adapter:
 
     def begin_step(self, steps_done: int) -> None:
         """It may be called again for each batch of a step."""
-        is_due = self._measure_every and steps_done % self._measure_every == 0
-        if is_due and self.hooks and not self._is_measuring:
-            self._is_measuring = True
-            self._measuring.enter_context(self.hooks.measuring())
+        if not self.hooks or not self._measure_every or self._is_measuring:
+            return
+        if steps_done % self._measure_every == 0:
+            self._unmeasured, self._retries = {row.side for row in self.hooks.rows()}, _RETRIES
+        elif self._unmeasured and self._retries:
+            self._retries -= 1
+        else:
+            return
+        self._is_measuring = True
+        self._measuring.enter_context(self.hooks.measuring())
 
     def end_step(self) -> None:
-        if self._is_measuring and self.hooks:
-            self._measuring.close()
-            self._is_measuring, self._errors = False, {}
-            for (_, side), error in self.hooks.errors().items():
-                key = f"fp8comm/worst_{side}_error"
-                self._errors[key] = max(error, self._errors.get(key, 0.0))
+        if not (self._is_measuring and self.hooks):
+            return
+        self._measuring.close()
+        self._is_measuring, errors = False, self.hooks.errors()
+        lossy = {row.side for row in self.hooks.rows() if row.format and not row.format.is_exact}
+        for side in sorted(self._unmeasured):
+            worst = max((errors[key] for key in errors if key[1] == side), default=None)
+            # A first step often has nothing to lose: LoRA's gradients are zeros, float16's
+            # overflow, and weight differences begin exactly. Its 0 says nothing of the format.
+            if worst or side not in lossy:
+                self._unmeasured.remove(side)
+                if worst is not None:
+                    self._errors[f"fp8comm/worst_{side}_error"] = worst
 
     def metrics(self) -> dict[str, float]:
         """This rank's bytes in this run, and the errors that have not been logged yet."""

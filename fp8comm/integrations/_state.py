@@ -1,7 +1,13 @@
-"""The state of hooks in a framework's checkpoint: a folder with one file for each rank."""
+"""The state of hooks in a framework's checkpoint: a folder with one file for each rank.
+
+A framework may overwrite a checkpoint and leave that folder alone. So each file also holds digests
+of the weights with which it was saved, and is loaded only beside those weights.
+"""
 
 import contextlib
+import hashlib
 import posixpath
+from typing import Any
 
 import fsspec
 import torch
@@ -11,61 +17,125 @@ from fp8comm import _text
 from fp8comm.parallel import Hooks
 
 FOLDER = "fp8comm"
+_DIGESTS = "digests of weights"
+_SAMPLED_ELEMENTS = 4096
 
 
-def save(hooks: Hooks, folder: str) -> None:
-    """No rank waits for another."""
-    files, folder = fsspec.url_to_fs(folder)
-    files.makedirs(folder, exist_ok=True)
-    path = posixpath.join(folder, f"{hooks._key}.pt")
-    with files.open(f"{path}.part", "wb") as file:
-        torch.save(hooks.state_dict(), file)
-    files.mv(f"{path}.part", path)
+class Folder:
+    """A folder on any file system that fsspec knows."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def write(self, name: str, record: dict[str, Any]) -> None:
+        files, folder = fsspec.url_to_fs(self.path)
+        files.makedirs(folder, exist_ok=True)
+        path = posixpath.join(folder, name)
+        with files.open(f"{path}.part", "wb") as file:
+            torch.save(record, file)
+        files.mv(f"{path}.part", path)
+
+    def read(self, name: str) -> dict[str, Any] | None:
+        """None if there is no such file."""
+        files, path = fsspec.url_to_fs(f"{self.path}/{name}")
+        if not files.exists(path):
+            return None
+        with files.open(path, "rb") as file:
+            return torch.load(file, map_location="cpu", weights_only=True)
+
+    def names(self) -> list[str]:
+        files, folder = fsspec.url_to_fs(self.path)
+        paths = files.ls(folder, detail=False) if files.isdir(folder) else []
+        return sorted(map(posixpath.basename, paths))
+
+    def remove(self, name: str) -> None:
+        """Removes the file if it is there, and the folder if it was the last."""
+        files, folder = fsspec.url_to_fs(self.path)
+        with contextlib.suppress(OSError):
+            files.rm_file(posixpath.join(folder, name))
+            files.rmdir(folder)
+
+
+def keeps_state(hooks: Hooks) -> bool:
+    return not hooks._removed and hooks._keeps_state
+
+
+def save(hooks: Hooks, folder: Folder) -> None:
+    """No rank waits for another. Hooks that keep nothing write nothing."""
+    if not keeps_state(hooks):
+        remove(hooks, folder)
+        return
+    folder.write(_file(hooks), {**hooks.state_dict(), _DIGESTS: _digests(hooks)})
     if not dist.is_initialized() or dist.get_rank() == 0:
         # These belong to an older checkpoint of the same name, from another world size.
-        for other in files.ls(folder, detail=False):
-            name = posixpath.basename(other)
+        for name in folder.names():
             if name.startswith("rank_") and f"_of_{hooks._world_size}." not in name:
-                files.rm_file(other)
+                folder.remove(name)
 
 
-def load(hooks: Hooks, folder: str) -> None:
-    """All ranks call it. Where a state is missing or does not fit, all of them warn and go on."""
-    causes = [_try_loading(hooks, folder)]
+def load(hooks: Hooks, folder: Folder, without_digests: Folder | None) -> None:
+    """All ranks call it, once the weights are loaded. If one has no state that fits, all warn.
+
+    `without_digests` is where the state would be if a release that wrote no digests had saved it.
+    """
+    causes = [_try_loading(hooks, folder, without_digests)]
     if dist.is_initialized():
         causes *= dist.get_world_size()
         dist.all_gather_object(causes, causes[0])
     if failed := [rank for rank, cause in enumerate(causes) if cause]:
-        hooks.refresh()  # Ranks must agree on whether the next gather restores a copy.
         _text.warn(
             f"fp8comm: on {_text.ranks(failed)}, {causes[failed[0]]}. Training goes on without "
             "that state, and so not bit for bit"
         )
 
 
-def remove(hooks: Hooks, folder: str) -> None:
+def remove(hooks: Hooks, folder: Folder) -> None:
     """Each rank removes its own file, and the last one the folder."""
-    files, folder = fsspec.url_to_fs(folder)
-    with contextlib.suppress(OSError):
-        files.rm_file(posixpath.join(folder, f"{hooks._key}.pt"))
-        files.rmdir(folder)
+    folder.remove(_file(hooks))
 
 
-def _try_loading(hooks: Hooks, folder: str) -> str | None:
+def _file(hooks: Hooks) -> str:
+    return f"{hooks._key}.pt"
+
+
+def _digests(hooks: Hooks) -> dict[str, str]:
+    """A digest of each trainable weight, from evenly spaced elements of this rank's part."""
+    digests = {}
+    for name, weight in hooks._trainable_weights().items():
+        flat = weight.detach().flatten()
+        sample = flat[:: len(flat) // _SAMPLED_ELEMENTS | 1]
+        # A weight may be a tensor subclass, such as torchao's, which numpy cannot read.
+        dtype = torch.promote_types(sample.dtype, torch.float64)
+        wide = torch.empty(len(sample), dtype=dtype, device="cpu")
+        wide.copy_(sample)
+        digests[name] = hashlib.sha256(wide.numpy().tobytes()).hexdigest()[:16]
+    return digests
+
+
+def _try_loading(hooks: Hooks, folder: Folder, without_digests: Folder | None) -> str | None:
     """Returns what went wrong."""
-    files, place = fsspec.url_to_fs(folder)
-    path = posixpath.join(place, f"{hooks._key}.pt")
+    name = _file(hooks)
+    path = f"{folder.path}/{name}"
     try:
-        if files.exists(path):
-            with files.open(path, "rb") as file:
-                hooks.load_state_dict(torch.load(file, map_location="cpu", weights_only=True))
-            return None
-        if list(hooks.state_dict()[hooks._key]) == ["version"]:
-            return None  # These hooks keep nothing.
-        names = files.ls(place, detail=False) if files.isdir(place) else []
-        others = sorted(map(posixpath.basename, names))
+        record = folder.read(name)
+        if record and _DIGESTS in record:
+            saved, now = record.pop(_DIGESTS), _digests(hooks)
+            if other := [key for key in saved if key in now and now[key] != saved[key]]:
+                cause = f"{path} is left from another checkpoint, whose {other[0]} had other values"
+                return cause if keeps_state(hooks) else None
+        elif not (record and without_digests):
+            path = f"{(without_digests or folder).path}/{name}"
+            record = without_digests.read(name) if without_digests else None
+            if not record or _DIGESTS in record:  # With digests, it is another model's.
+                return _why_missing(hooks, folder) if keeps_state(hooks) else None
+        hooks.load_state_dict(record)
     except Exception as error:
         return f"{path} cannot be loaded: {error}"
-    if others and not any(f"_of_{hooks._world_size}." in each for each in others):
-        return f"the state in {folder} is for another world size, as {others[0]} shows"
-    return f"the checkpoint has no state, which would be {path}"
+    return None
+
+
+def _why_missing(hooks: Hooks, folder: Folder) -> str:
+    others = folder.names()
+    if others and not any(f"_of_{hooks._world_size}." in other for other in others):
+        return f"the state in {folder.path} is for another world size, as {others[0]} shows"
+    return f"the checkpoint has no state, which would be {folder.path}/{_file(hooks)}"

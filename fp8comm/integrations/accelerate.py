@@ -16,13 +16,16 @@ if TYPE_CHECKING:
 
 __all__ = ["register"]
 
+_USE_FSDP2 = "pass fsdp_version=2 to FullyShardedDataParallelPlugin, or set it in the configuration"
+
 
 def register(
     accelerator: "Accelerator", model: nn.Module, *, measure_every: int | None = 500, **options: Any
 ) -> Hooks:
     """Quantize what a model sends under DDP or FSDP2. All ranks call this, after `prepare`.
 
-    From then on `save_state` and `load_state` cover the hooks, and `log` adds their figures.
+    From then on `save_state` and `load_state` cover the hooks, and `log` adds their figures. Of
+    several prepared models, the second has its state and figures under "fp8comm_1", and so on.
 
     Args:
         accelerator: The one that has prepared the model and its optimizer.
@@ -31,37 +34,110 @@ def register(
         options: As for `fp8comm.register`.
 
     Returns:
-        The `Hooks`. After their `remove()`, the accelerator does none of the above.
+        The `Hooks`. After their `remove()`, or the accelerator's `free_memory()`, the accelerator
+        does none of the above.
     """
-    adapter = Adapter(measure_every, options)
+    adapter = Adapter(measure_every, options, _USE_FSDP2)
     hooks = adapter.attach(model, accelerator.num_processes, accelerator.scaler)
-    index = next((i for i, each in enumerate(accelerator._models) if each is model), 0)
-    name = f"{_state.FOLDER}_{index}" if index else _state.FOLDER
-    steps, log = itertools.count(1), accelerator.log
-
-    def save(models: object, weights: object, checkpoint: str) -> None:
-        if not hooks._removed:
-            _state.save(hooks, os.path.join(checkpoint, name))
-
-    def load(models: object, checkpoint: str) -> None:
-        if not hooks._removed:
-            _state.load(hooks, os.path.join(checkpoint, name))
-
-    def stepped(*_: object) -> None:
-        adapter.end_step()
-        adapter.begin_step(next(steps))
-
-    # Logging by ourselves would need a step number, and only the caller knows how it counts.
-    @functools.wraps(log)
-    def log_more(values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        metrics = {} if hooks._removed else adapter.metrics()
-        named = {key.replace(_state.FOLDER, name, 1): each for key, each in metrics.items()}
-        log(named | values, *args, **kwargs)
-
-    accelerator.register_save_state_pre_hook(save)
-    accelerator.register_load_state_pre_hook(load)
-    accelerator.log = log_more
-    for prepared in accelerator._optimizers[index : index + 1] or accelerator._optimizers[:1]:
-        prepared.optimizer.register_step_post_hook(stepped)
-        adapter.begin_step(0)
+    if not hasattr(accelerator, "_fp8comm"):
+        accelerator._fp8comm = _Registry(accelerator)
+    accelerator._fp8comm.add(accelerator, model, adapter, hooks)
     return hooks
+
+
+class _Entry:
+    """One registered model. Its optimizer's steps tell the adapter when to measure."""
+
+    def __init__(self, adapter: Adapter, hooks: Hooks, optimizer: Any, old_name: str) -> None:
+        self.adapter, self.hooks, self._steps = adapter, hooks, itertools.count(1)
+        self.old_name = old_name
+        """Its folder in a checkpoint without digests, where all DDP models shared the first."""
+        self._watching = optimizer and optimizer.register_step_post_hook(self._stepped)
+        if optimizer:
+            adapter.begin_step(0)
+
+    def close(self) -> None:
+        self.adapter.end_step()
+        if self._watching:
+            self._watching.remove()
+
+    def _stepped(self, *_: object) -> None:
+        self.adapter.end_step()
+        self.adapter.begin_step(next(self._steps))
+
+
+class _Registry:
+    """An accelerator's registered models, by the name of their folder in its checkpoints."""
+
+    def __init__(self, accelerator: "Accelerator") -> None:
+        self._entries: dict[str, _Entry] = {}
+        self._loading = ""
+        accelerator.register_save_state_pre_hook(self._save)
+        accelerator.register_load_state_pre_hook(self._note_checkpoint)
+        wrappers: dict[str, Any] = {
+            "load_state": self._load_state,
+            "log": self._log,
+            "free_memory": self._free_memory,
+        }
+        for name, wrapper in wrappers.items():
+            stock = getattr(accelerator, name)
+            setattr(accelerator, name, functools.wraps(stock)(functools.partial(wrapper, stock)))
+
+    def add(self, accelerator: Any, model: nn.Module, adapter: Adapter, hooks: Hooks) -> None:
+        # accelerate lists a model without the wrappers that `prepare` returns around it.
+        own, prepared = set(model.parameters()), accelerator._models
+        same = (at for at, other in enumerate(prepared) if set(other.parameters()) == own)
+        names = map(_name, itertools.chain(same, itertools.count(len(prepared))))
+        name = next(name for name in names if name not in self._current())
+        old_name = _name(next((at for at, other in enumerate(prepared) if other is model), 0))
+        optimizers = [wrapped.optimizer for wrapped in accelerator._optimizers]
+        optimizer = max(optimizers, key=functools.partial(_trained_by, own), default=None)
+        self._entries[name] = _Entry(adapter, hooks, optimizer, old_name)
+
+    def _current(self) -> dict[str, _Entry]:
+        for name in [name for name, entry in self._entries.items() if entry.hooks._removed]:
+            self._entries.pop(name).close()
+        return self._entries
+
+    def _save(self, models: object, weights: object, checkpoint: str) -> None:
+        for name, entry in self._current().items():
+            _state.save(entry.hooks, _state.Folder(os.path.join(checkpoint, name)))
+
+    def _note_checkpoint(self, models: object, checkpoint: str) -> None:
+        """This hook learns the folder, but runs before the weights are loaded."""
+        self._loading = checkpoint
+
+    def _load_state(self, load_state: Any, *args: Any, **kwargs: Any) -> Any:
+        result = load_state(*args, **kwargs)
+        last_to_write = {entry.old_name: entry for entry in self._current().values()}
+        for name, entry in self._entries.items():
+            folder, old = (
+                _state.Folder(os.path.join(self._loading, part)) for part in (name, entry.old_name)
+            )
+            _state.load(
+                entry.hooks, folder, old if last_to_write[entry.old_name] is entry else None
+            )
+        return result
+
+    def _log(self, log: Any, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        """Logging by ourselves needs a step number, and only the caller knows how it counts."""
+        metrics = {
+            key.replace(_state.FOLDER, name, 1): value
+            for name, entry in self._current().items()
+            for key, value in entry.adapter.metrics().items()
+        }
+        log(metrics | values, *args, **kwargs)
+
+    def _free_memory(self, free_memory: Any, *objects: Any) -> Any:
+        while self._entries:
+            self._entries.popitem()[1].close()
+        return free_memory(*objects)
+
+
+def _name(index: int) -> str:
+    return f"{_state.FOLDER}_{index}" if index else _state.FOLDER
+
+
+def _trained_by(parameters: set[nn.Parameter], optimizer: Any) -> int:
+    """How many of `parameters` the optimizer holds."""
+    return sum(held in parameters for group in optimizer.param_groups for held in group["params"])

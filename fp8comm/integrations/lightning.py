@@ -1,17 +1,24 @@
 """`QuantizedCommCallback` for Lightning's `Trainer`."""
 
+import contextlib
 import functools
 import os
 from typing import Any
 
 import fsspec
 from lightning.pytorch import Callback
+from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from fp8comm.integrations import _state
 from fp8comm.integrations._adapter import Adapter
 from fp8comm.parallel import Hooks
 
 __all__ = ["QuantizedCommCallback"]
+
+_USE_FSDP2 = "use ModelParallelStrategy, and call fully_shard in the module's configure_model"
+_STATES = "fp8comm_states"
+"""Holds the states of the single-file checkpoints in a folder. Lightning reads the names beside
+them: it takes all digits of one that contains "hpc_ckpt_" for a checkpoint's number."""
 
 
 class QuantizedCommCallback(Callback):
@@ -23,7 +30,7 @@ class QuantizedCommCallback(Callback):
     """
 
     def __init__(self, *, measure_every: int | None = 500, **options: Any) -> None:
-        self._adapter = Adapter(measure_every, options)
+        self._adapter = Adapter(measure_every, options, _USE_FSDP2)
         self._strategy: Any = None
         self._steps_done = 0
 
@@ -36,12 +43,13 @@ class QuantizedCommCallback(Callback):
         strategy, scaler = trainer.strategy, getattr(trainer.precision_plugin, "scaler", None)
         hooks = self._adapter.attach(strategy.model, trainer.world_size, scaler)
         if trainer.ckpt_path:
-            _state.load(hooks, _folder(trainer.ckpt_path))
+            _state.load(hooks, *_folders(strategy, _resolved(trainer.ckpt_path)))
         if strategy is not self._strategy:
             # No hook of a callback learns a checkpoint's path, or that one is removed.
             self._strategy = strategy
-            strategy.save_checkpoint = functools.partial(self._save, strategy.save_checkpoint)
-            strategy.remove_checkpoint = functools.partial(self._remove, strategy.remove_checkpoint)
+            save, remove = strategy.save_checkpoint, strategy.remove_checkpoint
+            strategy.save_checkpoint = functools.partial(self._save, save)
+            strategy.remove_checkpoint = functools.partial(self._remove, remove)
 
     def on_train_batch_start(self, trainer: Any, *args: Any) -> None:
         self._steps_done = trainer.global_step
@@ -63,17 +71,77 @@ class QuantizedCommCallback(Callback):
     def _save(self, save: Any, checkpoint: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
         is_resumable = "optimizer_states" in checkpoint
         save(checkpoint, filepath, *args, **kwargs)
-        if self.hooks and is_resumable:
-            _state.save(self.hooks, _folder(filepath))
+        if self.hooks and is_resumable and _state.keeps_state(self.hooks):
+            # Only rank 0's path counts, and another rank may have counted the files differently.
+            filepath = self._strategy.broadcast(_resolved(filepath))
+            _state.save(self.hooks, _folders(self._strategy, filepath)[0])
+        self._remove_states(filepath, only_old=is_resumable)
 
     def _remove(self, remove: Any, filepath: Any) -> None:
-        if self.hooks:
-            _state.remove(self.hooks, f"{filepath}.{_state.FOLDER}")
+        self._remove_states(filepath, only_old=False)
         remove(filepath)
 
+    def _remove_states(self, filepath: Any, only_old: bool) -> None:
+        """Removes what lies outside a checkpoint. What lies inside a folder goes with that."""
+        folder, old = _beside(self._strategy, os.fspath(filepath))
+        if self.hooks and old and not isinstance(folder, _PluginFolder):
+            _state.remove(self.hooks, old)
+        if self.hooks and not only_old:
+            _state.remove(self.hooks, folder)
 
-def _folder(checkpoint: str | os.PathLike[str]) -> str:
-    """Inside a checkpoint that is a folder, and beside one that is a file."""
-    path = os.path.realpath(checkpoint) if os.path.islink(checkpoint) else os.fspath(checkpoint)
-    files, place = fsspec.url_to_fs(path)
-    return f"{path}/{_state.FOLDER}" if files.isdir(place) else f"{path}.{_state.FOLDER}"
+
+class _PluginFolder(_state.Folder):
+    """A folder in a store that only the trainer's `CheckpointIO` can reach."""
+
+    def __init__(self, path: str, plugin: Any) -> None:
+        super().__init__(path)
+        self._plugin = plugin
+
+    def write(self, name: str, record: dict[str, Any]) -> None:
+        self._plugin.save_checkpoint(record, f"{self.path}/{name}")
+
+    def read(self, name: str) -> dict[str, Any] | None:
+        try:
+            return dict(self._plugin.load_checkpoint(f"{self.path}/{name}"))
+        except Exception:  # Each store has an error of its own for a missing file.
+            return None
+
+    def names(self) -> list[str]:
+        return []
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(Exception):
+            self._plugin.remove_checkpoint(f"{self.path}/{name}")
+
+
+def _resolved(checkpoint: str | os.PathLike[str]) -> str:
+    return os.path.realpath(checkpoint) if os.path.islink(checkpoint) else os.fspath(checkpoint)
+
+
+def _folders(strategy: Any, checkpoint: str) -> tuple[_state.Folder, _state.Folder | None]:
+    """Where a checkpoint's state lies, and where the releases that wrote no digests put it."""
+    folder, old = _beside(strategy, checkpoint)
+    if not isinstance(folder, _PluginFolder):
+        files, place = fsspec.url_to_fs(checkpoint)
+        if files.isdir(place):
+            folder = old = _state.Folder(f"{checkpoint}/{_state.FOLDER}")
+    return folder, old
+
+
+def _beside(strategy: Any, checkpoint: str) -> tuple[_state.Folder, _state.Folder | None]:
+    """As `_folders`, for a checkpoint that is a single file."""
+    name = f"{os.path.basename(checkpoint)}.{_state.FOLDER}"
+    path = f"{checkpoint.removesuffix(os.path.basename(checkpoint))}{_STATES}/{name}"
+    old = _state.Folder(f"{checkpoint}.{_state.FOLDER}")
+    scheme, _ = fsspec.core.split_protocol(checkpoint)
+    if scheme is None:
+        return _state.Folder(path), old
+    plugin = writer = strategy.checkpoint_io
+    while inner := getattr(writer, "checkpoint_io", None):  # As in `AsyncCheckpointIO`.
+        writer = inner
+    try:
+        fsspec.get_filesystem_class(scheme)
+    except (ValueError, ImportError):
+        return _PluginFolder(path, plugin), None
+    is_stock = isinstance(writer, TorchCheckpointIO)
+    return _state.Folder(path) if is_stock else _PluginFolder(path, plugin), old

@@ -1,8 +1,10 @@
 """`QuantizedCommCallback` for Hugging Face's `Trainer`."""
 
+import functools
 import os
 import sys
 import traceback
+import weakref
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
@@ -12,6 +14,8 @@ from fp8comm.integrations._adapter import Adapter
 from fp8comm.parallel import Hooks
 
 __all__ = ["QuantizedCommCallback"]
+
+_USE_FSDP2 = 'pass fsdp=True and fsdp_config={"version": 2} to TrainingArguments'
 
 
 class QuantizedCommCallback(TrainerCallback):
@@ -23,8 +27,8 @@ class QuantizedCommCallback(TrainerCallback):
     """
 
     def __init__(self, *, measure_every: int | None = 500, **options: Any) -> None:
-        self._adapter = Adapter(measure_every, options)
-        self._run_folder = ""
+        self._adapter = Adapter(measure_every, options, _USE_FSDP2)
+        self._trainers = weakref.WeakSet[Any]()
 
     @property
     def hooks(self) -> Hooks | None:
@@ -32,12 +36,17 @@ class QuantizedCommCallback(TrainerCallback):
         return self._adapter.hooks
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        trainer, resumed, trial = _running()
-        self._run_folder = trainer._get_output_dir(trial)
+        trainer, resumed = _running()
         scaler = getattr(trainer.accelerator, "scaler", None)
         hooks = self._adapter.attach(trainer.model_wrapped, args.world_size, scaler)
         if resumed:
-            _state.load(hooks, os.path.join(resumed, _state.FOLDER))
+            _state.load(hooks, _folder(resumed), _folder(resumed))
+        if trainer not in self._trainers:
+            # `on_save` tells when a checkpoint was due, not when or where one is written. This
+            # method runs for each that can be resumed from, before it is marked as complete.
+            self._trainers.add(trainer)
+            save = trainer._save_optimizer_and_scheduler
+            trainer._save_optimizer_and_scheduler = functools.partial(self._save, save)
         # The loggers are callbacks too, and see only what those before them have added.
         handler = trainer.callback_handler
         handler.callbacks = sorted(handler.callbacks, key=lambda each: each is not self)
@@ -54,24 +63,28 @@ class QuantizedCommCallback(TrainerCallback):
             logs.update(metrics)
             state.log_history[-1].update(metrics)
 
-    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.hooks and not args.save_only_model:
-            checkpoint = os.path.join(self._run_folder, f"checkpoint-{state.global_step}")
-            _state.save(self.hooks, os.path.join(checkpoint, _state.FOLDER))
-
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._adapter.pause()
 
+    def _save(self, save: Any, output_dir: str, *args: Any, **kwargs: Any) -> None:
+        save(output_dir, *args, **kwargs)
+        if self.hooks:
+            _state.save(self.hooks, _folder(output_dir))
 
-def _running() -> tuple[Any, str | None, Any]:
-    """The trainer that is calling us, the checkpoint that it resumes from, and its search's trial.
 
-    A callback is told none of these, nor is it given the DDP wrapper.
+def _folder(checkpoint: str) -> _state.Folder:
+    return _state.Folder(os.path.join(checkpoint, _state.FOLDER))
+
+
+def _running() -> tuple[Any, str | None]:
+    """The trainer that is calling us, and the checkpoint that it resumes from.
+
+    A callback is told neither, nor is it given the DDP wrapper.
     """
     for frame, _ in traceback.walk_stack(sys._getframe()):
         found = frame.f_locals
         if isinstance(found.get("self"), Trainer) and "resume_from_checkpoint" in found:
-            return found["self"], found["resume_from_checkpoint"], found.get("trial")
+            return found["self"], found["resume_from_checkpoint"]
     raise RuntimeError(
         "QuantizedCommCallback was not called from Trainer.train(); in a loop of your own, call "
         "fp8comm.register(model)"

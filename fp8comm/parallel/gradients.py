@@ -64,6 +64,10 @@ class Gradients:
             "rounding": "stochastic" if self._rounding else "nearest",
         }
 
+    @property
+    def keeps_state(self) -> bool:
+        return bool(self.residuals or self._rounding)
+
     def check(self, formats: Iterable[Format]) -> None:
         """Refuse, before any step, formats that cannot take these options."""
         for fmt in formats if self._rounding else ():

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from fp8comm import _text
@@ -149,6 +150,15 @@ class Hooks:
 
     def _uninstall(self) -> None:
         """Called once, by `remove`."""
+
+    @property
+    def _keeps_state(self) -> bool:
+        """For the adapters: whether `state_dict` has more than its version."""
+        return False
+
+    def _trainable_weights(self) -> dict[str, torch.Tensor]:
+        """This rank's true values of each parameter that trains, by name."""
+        return {}
 
     def _state(self) -> dict[str, Any]:
         return {}

@@ -154,6 +154,13 @@ class DDPHooks(Hooks):
         self._hook_state.hooks = None
         self._gradients.clear()
 
+    @property
+    def _keeps_state(self) -> bool:
+        return self._gradients.keeps_state
+
+    def _trainable_weights(self) -> dict[str, torch.Tensor]:
+        return {named.name: named.parameter for named in _trainable(self._formats)}
+
     def _state(self) -> dict[str, Any]:
         return self._gradients.state(self._lossy(), self._nodes.fingerprint)
 

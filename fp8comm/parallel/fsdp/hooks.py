@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from fp8comm._torch_private.fsdp import FSDPUnit
@@ -95,6 +96,19 @@ class FSDPHooks(Hooks):
             watch.remove()
         for each in self._differences:
             each.clear()
+
+    @property
+    def _keeps_state(self) -> bool:
+        keeps_weights = any(gather.lossy() for gather in self._differences)
+        return keeps_weights or self._gradients["grads"].keeps_state
+
+    def _trainable_weights(self) -> dict[str, torch.Tensor]:
+        return {
+            name: comm.unit.parameters[position].parameter.to_local()  # type: ignore[attr-defined]
+            for comm in self._comms
+            if comm.side == "weights"
+            for position, name in _trainable(comm)
+        }
 
     def _state(self) -> dict[str, Any]:
         state, *more = (

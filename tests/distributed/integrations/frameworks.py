@@ -80,7 +80,7 @@ def run_trainer(wrap, device, folder, resume=None, twice=False, **options):
         save_steps=SAVED,
         logging_steps=1,
         per_device_train_batch_size=BATCH,
-        learning_rate=1e-2,
+        learning_rate=1e-3,
         use_cpu=device.type == "cpu",
         disable_tqdm=True,
         dataloader_pin_memory=False,
@@ -117,7 +117,7 @@ def run_accelerate(wrap, device, folder, resume=None, **options):
     if wrap == "fsdp":
         use_fsdp(accelerator)
     accelerator.init_trackers("run")
-    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 1e-2))
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 1e-3))
     hooks = for_accelerate.register(accelerator, model, **options)
     if resume:
         accelerator.load_state(str(resume))
@@ -147,7 +147,7 @@ class Module(lightning.LightningModule):
         return self.model(**batch).loss
 
     def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), 1e-2)
+        return torch.optim.AdamW(self.parameters(), 1e-3)
 
 
 def run_lightning(wrap, device, folder, resume=None, twice=False, keep=-1, module=None, **options):
@@ -178,7 +178,7 @@ def run_lightning(wrap, device, folder, resume=None, twice=False, keep=-1, modul
         with open(logger.experiment.metrics_file_path) as file:
             logs = [{k: float(v) for k, v in row.items() if v} for row in csv.DictReader(file)]
     saved = folder / f"step={SAVED}.ckpt"
-    state = saved / "fp8comm" if wrap == "fsdp" else saved.with_suffix(".ckpt.fp8comm")
+    state = saved / "fp8comm" if wrap == "fsdp" else folder / f"fp8comm_states/{saved.name}.fp8comm"
     return Outcome(weights(module), callback.hooks, logs, saved, state)
 
 

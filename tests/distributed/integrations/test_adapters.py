@@ -67,7 +67,10 @@ def test_bytes_are_logged_at_each_step_and_errors_now_and_then(run, wrap, rank):
         errors = [each.get("fp8comm/worst_grads_error") for each in logs]
         assert [each is not None for each in errors] == [True, False, False, False, True, False]
         assert 0.08 < errors[4] < 0.16
-        assert ("fp8comm/worst_weights_error" in logs[4]) == (wrap == "fsdp")
+        # The first gather of weight differences is exact, so the second is measured.
+        weights = [step for step, log in enumerate(logs) if log.get("fp8comm/worst_weights_error")]
+        assert weights == ([1, 4] if wrap == "fsdp" else [])
+        assert "fp8comm/worst_weights_error" not in logs[0]
 
 
 @pytest.mark.parametrize(("name", "wrap"), [("accelerate", "fsdp")])
@@ -87,7 +90,7 @@ def test_a_state_that_does_not_fit_is_a_warning_on_all_ranks(damage, cause, run)
     on_rank_0(lambda: damage(whole.state))
     with pytest.warns(UserWarning, match=cause):
         resumed = run("resumed", resume=whole.checkpoint)
-    torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0.05)
+    torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0.005)
 
 
 @pytest.mark.parametrize("name", ["transformers", "lightning"])
@@ -114,7 +117,7 @@ def test_a_new_trainer_takes_over_a_trained_model(run):
 @wraps
 def test_lightning_removes_the_state_with_its_checkpoint(run, shared_path):
     run("whole", keep=1)
-    left = [each.name for each in (shared_path / "whole").glob("step=*")]
+    left = [each.name for each in (shared_path / "whole").rglob("step=*")]
     assert {each.partition(".")[0] for each in left} == {"step=6"}
 
 
@@ -132,7 +135,7 @@ def test_error_feedback_follows_the_frameworks_loss_scale(rank, size, device):
     scaled, plain = (models.replicate(models.Probe(w=(8, 64)), device) for _ in range(2))
     scaler = torch.amp.GradScaler(device.type)
     scaler.scale(torch.ones((), device=device))
-    Adapter(None, options).attach(scaled, size, scaler)
+    Adapter(None, options, "").attach(scaled, size, scaler)
     fp8comm.register(plain, **options)
     for step, scale in enumerate((1024.0, 4.0, 64.0)):
         scaler.update(scale)
