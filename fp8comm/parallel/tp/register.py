@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import parallel
 
+from fp8comm import _text
 from fp8comm.formats import FormatLike
 from fp8comm.overlap import Userbuffers
 from fp8comm.parallel import registration
@@ -155,12 +156,18 @@ def register_tp(
     before = dict(model.named_parameters(remove_duplicate=False))
     for index, (_, module, style, communication) in enumerate(matches):
         if communication:
-            ours = earlier.get(index) or styles.parallelize(style, module, mesh, src_data_rank)
+            ours = earlier[index] if earlier else None
+            ours = ours or styles.parallelize(style, module, mesh, src_data_rank)
             hooks._installed[index] = ours
             ours.install(communication)
-        elif not earlier:
+        elif earlier is None:
             parallel.parallelize_module(module, mesh, style, src_data_rank=src_data_rank)
     hugging_face.restore_ties(model, before, entries)
+    if not hooks._installed:
+        _text.warn(
+            "register_tp: the plan gives no nn.Linear a ColwiseParallel or RowwiseParallel, so the "
+            "model is sharded, but nothing is quantized"
+        )
     setattr(model, _REGISTERED, (hooks, list(map(_layout, matches))))
     return hooks
 
@@ -190,13 +197,13 @@ def _match(model: nn.Module, mesh: Any, plan: Any, options: Options, layers: Any
         name = name or type(model).__name__
         communication = Communication(mesh, own, style, name) if own else None
         matches.append(_Match(name, module, style, communication))
-    if not any(each.communication for each in matches):
+    if not matches:
         raise ValueError(
-            "the plan gives no nn.Linear a ColwiseParallel or RowwiseParallel, so nothing would "
-            f"be quantized; its keys must be paths below {type(model).__name__}"
+            "the plan matches no module, so nothing would be sharded or quantized; its keys must "
+            f"be paths below {type(model).__name__}"
         )
-    if unused:
-        example = next(each.name for each in matches if each.communication)
+    # A pipeline's first stage may hold only an embedding, and get the arguments of all stages.
+    if unused and (example := next((match.name for match in matches if match.communication), "")):
         raise ValueError(
             f"the pattern {min(unused)!r} in layers matches no module of the plan; "
             f"it must match a whole name, such as {example!r}"
@@ -223,7 +230,7 @@ def _guess(model: nn.Module, name: str, style: Style) -> str:
     return in_mlp
 
 
-def _installed_earlier(model: nn.Module, matches: list[_Match]) -> dict[int, Any]:
+def _installed_earlier(model: nn.Module, matches: list[_Match]) -> dict[int, Any] | None:
     """A model whose hooks were removed is still sharded, and only needs them installed again."""
     if not hasattr(model, _REGISTERED):
         linear = [m for m in matches if m.communication and isinstance(m.style, styles.LinearStyle)]
@@ -231,7 +238,7 @@ def _installed_earlier(model: nn.Module, matches: list[_Match]) -> dict[int, Any
             styles.check_is_new(each.style, each.module)
             if any(each.module is other.module for other in linear[:index]):
                 raise ValueError(f"the plan gives {each.name!r} two styles; keep one")
-        return {}
+        return None
     hooks, layouts = getattr(model, _REGISTERED)
     if not hooks._removed:
         raise ValueError("this model is already registered; remove() its hooks first")

@@ -27,6 +27,26 @@ def test_a_configuration_file_drives_a_pass(world, device):
     assert formats["attention.proj", "activations"] == "mxfp8"
 
 
+def test_a_plan_of_only_embeddings_and_norms_is_applied_as_torch_does(world, device):
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Embedding(16, 8), nn.LayerNorm(8)).to(device)
+
+    plan = {
+        "0": parallel.RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
+        "1": parallel.SequenceParallel(use_local_output=True),
+    }
+    model, stock = build(), parallel.parallelize_module(build(), world, plan)
+    tokens = torch.arange(8, device=device).view(2, 4)
+    for _ in range(2):  # A second registration must not shard it again.
+        with pytest.warns(UserWarning, match="sharded, but nothing is quantized"):
+            hooks = fp8comm.register_tp(model, world, plan, layers={"*.wq": "qkv"})
+        assert torch.equal(model(tokens), stock(tokens))
+        assert len(model[1]._forward_hooks) == len(stock[1]._forward_hooks)
+        assert model[0].weight.placements == (Shard(0),) and "stock" in str(hooks)
+        hooks.remove()
+
+
 def test_the_table_names_formats_and_bytes(world, device):
     model = models.build(device)
     hooks = fp8comm.register_tp(model, world, models.sequence_plan(), grads="nvfp4")
@@ -154,7 +174,7 @@ def test_modules_map_to_layers_by_name_or_by_pattern(world, device):
         ({"layers": {"mlp.fc1": "proj"}}, "is 'qkv' or 'fc1', not 'proj'"),
         ({"plan": {"mlp.fc1": "columnwise"}}, "did you mean 'colwise'"),
         ({"plan": {"mlp.fc1": parallel.ColwiseParallel}}, "holds ParallelStyle objects"),
-        ({"plan": {"layers.*.fc1": "colwise"}}, "nothing would be quantized"),
+        ({"plan": {"layers.*.fc1": "colwise"}}, "the plan matches no module"),
         ({"plan": {"mlp.fc1": "colwise", "mlp.*": "rowwise"}}, "two styles"),
     ],
 )
