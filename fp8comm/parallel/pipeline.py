@@ -80,7 +80,7 @@ class PipelineStage(pipelining.PipelineStage):
     def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         ops = super().get_fwd_send_ops(fwd_chunk_id)
         if ops and not _streams.is_capturing(ops[0].tensor.device):
-            self._formats.check_guess([op.tensor for op in ops])
+            self._formats.check_choice([op.tensor for op in ops])
         crossing = _Crossing("activations", self.stage_index, fwd_chunk_id)
         return self._send(crossing, ops, self._boundary(self.stage_index).activations)
 

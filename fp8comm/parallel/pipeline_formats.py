@@ -12,6 +12,8 @@ from fp8comm.parallel.selection import spelled
 from fp8comm.runtime import Agreeing, Call, Communicator, MismatchError
 
 _OPERATION = "PipelineStage"
+_MASKED = -1e8
+"""Additive masks hold -1e9, -inf or their dtype's least value. Activations stay far above."""
 Formats = tuple[Format | None, ...]
 
 
@@ -30,7 +32,7 @@ class StageFormats:
         self._options = dict(zip(Boundary._fields, map(_parse, (activations, grads)), strict=True))
         self._outputs: Sequence[Output] = ()
         self._chosen: int | None = None
-        self._is_unchecked_guess = False
+        self._is_guess = self._needs_check = False
         self._chosen_in_training: dict[tuple[torch.dtype, ...], int] = {}
         """By the outputs' dtypes. An evaluation keeps to it, since it sees no gradients."""
 
@@ -38,7 +40,7 @@ class StageFormats:
         dtypes = tuple(output.dtype for output in outputs)
         floats = [index for index, dtype in enumerate(dtypes) if dtype.is_floating_point]
         trained = [index for index in floats if outputs[index].requires_grad]
-        self._outputs, self._chosen, self._is_unchecked_guess = outputs, None, False
+        self._outputs, self._chosen, self._is_guess = outputs, None, False
         if trained:
             self._chosen = self._chosen_in_training[dtypes] = trained[0]
         elif has_backward and all(output.requires_grad is not None for output in outputs):
@@ -46,31 +48,33 @@ class StageFormats:
         elif dtypes in self._chosen_in_training:
             self._chosen = self._chosen_in_training[dtypes]
         elif floats:
-            fmt, self._chosen = self._options["activations"], floats[0]
-            is_lossy = isinstance(fmt, Format) and not fmt.is_exact
-            self._is_unchecked_guess = is_lossy and len(floats) > 1
+            self._chosen, self._is_guess = floats[0], True
+        fmt = self._options["activations"]
+        self._needs_check = isinstance(fmt, Format) and not fmt.is_exact and len(outputs) > 1
 
-    def check_guess(self, outputs: Sequence[torch.Tensor]) -> None:
-        """Raise if the first float was taken for the activations, but its values say otherwise.
+    def check_choice(self, outputs: Sequence[torch.Tensor]) -> None:
+        """Raise if one of several outputs was taken for the activations, but cannot be them.
 
-        The host waits for those values, until it has seen some that are not all zero.
+        The host waits for its values, until it has seen some that are not all zero.
         """
-        if not self._is_unchecked_guess or self._chosen is None:
+        if not self._needs_check or self._chosen is None:
             return
         x = outputs[self._chosen]
         if not x.any():
             return
-        if not x.requires_grad and any(output.requires_grad for output in outputs):
+        if self._is_guess and not x.requires_grad and any(y.requires_grad for y in outputs):
             evidence = "needs no gradient"
-        elif torch.equal(x, x.round()):
+        elif self._is_guess and torch.equal(x, x.round()):
             evidence = "holds only whole numbers, as a mask or positions do"
+        elif (least := x.min().item()) <= max(_MASKED, torch.finfo(x.dtype).min / 2):
+            evidence = f"holds {least:g}, as an additive mask does"
         else:
-            self._is_unchecked_guess = False
+            self._needs_check = False
             return
         raise ValueError(
-            f"stage {self._index} would quantize output {self._chosen}, its first float, but that "
-            f"{evidence}. Return the activations first, or give activations= and grads= as lists "
-            f"with a format or None for each of the {len(outputs)} outputs"
+            f"stage {self._index} would quantize output {self._chosen}, but that {evidence}. "
+            "Return the activations first, or give activations= and grads= as lists with a format "
+            f"or None for each of the {len(outputs)} outputs"
         )
 
     def offer(self) -> tuple[Any, ...]:

@@ -18,7 +18,8 @@ VALUES = {
     "mask": torch.full(SHAPE, torch.finfo().min).triu(1),
     "positions": torch.arange(1000.0, 1064.0).repeat(4, 1),
 }
-TRAINED = ("hidden", "bias")
+VALUES["masked_bias"] = VALUES["bias"] + VALUES["mask"]
+TRAINED = ("hidden", "bias", "masked_bias")
 FORMATS = {"activations": "mxfp4", "grads": "nvfp4"}
 
 
@@ -103,19 +104,25 @@ if KNOWS_GRADIENTS:
         check(module, {})
 
 
-@pytest.mark.parametrize("first", ["mask", "positions"])
-@torch.no_grad()
-def test_without_gradients_a_mask_that_comes_first_is_refused(first, rank, device, monkeypatch):
+@pytest.mark.parametrize(
+    "first, method, evidence",
+    [
+        ("mask", "eval", "only whole numbers"),
+        ("positions", "eval", "only whole numbers"),
+        ("masked_bias", "eval", "as an additive mask does"),
+        ("masked_bias", "step", "as an additive mask does"),
+    ],
+)
+def test_a_mask_in_the_place_of_the_activations_is_refused(
+    first, method, evidence, rank, device, monkeypatch
+):
     _, run = pipeline((first, "hidden"), rank, device)
-    if rank == 0:
-        with pytest.raises(
-            ValueError, match="output 0, its first float, but that holds only whole"
-        ):
-            run("eval")
-    else:  # It would wait for what is never sent.
+    refusal = pytest.raises(ValueError, match=f"output 0, but that holds .*{evidence}")
+    if rank == 1:  # It would wait for what is never sent.
         monkeypatch.setattr(fp8comm.PipelineStage, "get_fwd_recv_ops", lambda *_: 1 / 0)
-        with pytest.raises(ZeroDivisionError):
-            run("eval")
+        refusal = pytest.raises(ZeroDivisionError)
+    with refusal, torch.set_grad_enabled(method == "step"):
+        run(method)
 
 
 def test_lists_name_a_format_for_each_output(rank, device):
