@@ -117,6 +117,14 @@ def call_after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def prepend_hook(tensor: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> None:
+    """As `Tensor.register_hook`, but it runs before the hooks that are there."""
+    ours = tensor.register_hook(hook).id
+    hooks: Any = tensor._backward_hooks
+    for key in [key for key in hooks if key != ours]:
+        hooks[key] = hooks.pop(key)  # Autograd ignores `move_to_end`.
+
+
 def tensors_in(output: object) -> Iterator[torch.Tensor]:
     """Those in nested lists, tuples, dicts and dataclasses."""
     return iter(torch.nn.parallel.distributed._find_tensors(output))
@@ -127,3 +135,11 @@ def run_last(module: torch.nn.Module, forward_hook: Callable[..., Any]) -> None:
     hooks: Any = module._forward_hooks
     for key in [key for key, hook in hooks.items() if hook is forward_hook]:
         hooks.move_to_end(key)
+
+
+def reshard_fsdp1(unit: Any) -> None:
+    """Free the gathered weights of a `FullyShardedDataParallel`, if it still holds them."""
+    handle = unit._handle
+    if handle is not None and not handle.needs_unshard() and handle.uses_sharded_strategy:
+        handle.reshard(free_unsharded_flat_param=True)
+        handle.post_reshard()

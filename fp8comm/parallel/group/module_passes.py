@@ -51,16 +51,16 @@ def _with_forward(module: nn.Module) -> Iterator[nn.Module]:
 
 def _add_hooks(module: nn.Module) -> None:
     module.register_forward_pre_hook(_put_resharding_last)
-    # First, so that its hooks on the outputs run before FSDP's, which gather.
     module.register_forward_hook(_watch_for_backward, prepend=True)
     module.register_forward_hook(_reshard_after_evaluation)
 
 
 @torch_group.outside_graphs
 def _watch_for_backward(module: nn.Module, args: Any, output: Any) -> None:
+    """Its hooks on the outputs come before FSDP's, which gather."""
     if (running := _backwards.get(module)) is not None:
         for tensor in _differentiable(output):
-            tensor.register_hook(functools.partial(_begin_backward, running))
+            torch_group.prepend_hook(tensor, functools.partial(_begin_backward, running))
 
 
 def _begin_backward(running: weakref.WeakSet[_Backward], grad: torch.Tensor) -> None:
@@ -75,12 +75,14 @@ def _put_resharding_last(module: nn.Module, args: Any) -> None:
 
 @torch_group.outside_graphs
 def _reshard_after_evaluation(module: nn.Module, args: Any, output: Any) -> None:
-    """FSDP's root would keep the decoded weights as `parameters()`, for an EMA or an export."""
+    """FSDP may keep the decoded weights, which an EMA, an export or a checkpoint would copy."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if fsdp and module in _backwards and not (module.training and _differentiable(output)):
         for part in module.modules():
             if isinstance(part, fsdp.FSDPModule):
                 part.reshard()
+            elif isinstance(part, fsdp.FullyShardedDataParallel):
+                torch_group.reshard_fsdp1(part)
 
 
 def _differentiable(output: Any) -> list[torch.Tensor]:

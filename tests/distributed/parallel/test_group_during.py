@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.utils.checkpoint import checkpoint
 
 import fp8comm
@@ -91,6 +93,18 @@ def test_only_the_modules_own_passes_are_quantized(is_checkpointed, setting):
         assert set(step(other)) == {"exact"}
 
 
+def test_the_backward_pass_includes_hooks_on_the_output_itself(setting):
+    """FSDP gathers in one, if a unit's output is the model's."""
+    module, step, _ = setting
+
+    def forward(x):
+        (y := x.sin()).register_hook(lambda _: module.gather())
+        return {"result": Result(y)}
+
+    module.forward = forward
+    assert step(module) == ["mxfp4"]
+
+
 def test_a_gather_between_the_passes_is_exact(setting, device):
     module, _, seen = setting
     y = module(torch.ones(1, device=device, requires_grad=True))["result"].y
@@ -170,3 +184,42 @@ def test_after_an_evaluation_the_parameters_are_exact(has_grad, reshard_after_fo
 def test_training_in_eval_mode_gives_the_same_gradients(device):
     found = [models.backward(sharded(device)[0].train(mode), device) for mode in (False, True)]
     models.assert_same(*found)
+
+
+def under_fsdp1(device, use_orig_params):
+    """With a strategy that keeps the gathered weights after a forward pass."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64)).to(device)
+    weights = copy.deepcopy(model.state_dict())
+    group = quantizing(model)
+    model = FullyShardedDataParallel(
+        model,
+        group,
+        ShardingStrategy.SHARD_GRAD_OP,
+        auto_wrap_policy=ModuleWrapPolicy([nn.Linear]),
+        device_id=device,
+        use_orig_params=use_orig_params,
+    )
+    return model, group, weights
+
+
+@pytest.mark.unchecked
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_fsdp1_saves_exact_weights_after_an_evaluation(use_orig_params, device):
+    model, group, weights = under_fsdp1(device, use_orig_params)
+    with torch.no_grad():
+        model(torch.ones(SHAPE, device=device))
+    assert group.counters.calls == 2
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+
+
+@pytest.mark.unchecked
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_fsdp1_gives_the_same_gradients_in_eval_mode(use_orig_params, device):
+    found = []
+    for is_training in (False, True):
+        model, *_ = under_fsdp1(device, use_orig_params)
+        model.train(is_training)(torch.ones(SHAPE, device=device)).sum().backward()
+        found.append([each.grad for each in model.parameters() if each.grad is not None])
+    assert found[0]
+    torch.testing.assert_close(*found, rtol=0, atol=0)
