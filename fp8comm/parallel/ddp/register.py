@@ -83,6 +83,8 @@ def register_ddp(
 def _unwrap(model: nn.Module) -> tuple[DistributedDataParallel, nn.Module]:
     """The `DistributedDataParallel` in `model`, and the module whose gradients it averages."""
     registration.check_model(model, _OPERATION)
+    if isinstance(model, DistributedDataParallel):  # Even if it wraps another.
+        return model, model.module
     found = []
     for module in model.modules():
         if isinstance(module, DistributedDataParallel):

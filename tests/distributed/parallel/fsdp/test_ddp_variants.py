@@ -46,6 +46,13 @@ def test_rotated_formats(fmt, rank, device):
     assert_table_is_true(hooks)
 
 
+def test_of_a_ddp_that_wraps_another_the_outer_is_registered(rank, device):
+    model = models.replicate(models.replicate(Nested(), device), device)
+    hooks = fp8comm.register_ddp(model, grads="exact")
+    oracle.assert_same(gradients(model, rank, device)["module.first.weight"], averaged("exact"))
+    assert hooks.counters.calls == 1
+
+
 def test_ignored_parameters_are_those_that_ddp_leaves_out_of_its_buckets(rank, device):
     model = Nested()
     ignored = ["bias", "second.weight"]  # DDP does not ignore a top-level name.
