@@ -54,10 +54,9 @@ class Arguments:
         comm.check_device(self.device)
         self.outs = [] if out is None else self._check_outs(out)
         if torch.is_grad_enabled() and any(getattr(item, "grad_fn", None) for item in items):
-            comm.warn_once(
-                "cut graph",
+            raise ValueError(
                 "this collective got the result of a computation that requires grad, but records "
-                "no gradient, so the weights before it will not train; use fp8comm.functional, "
+                "no gradient, so the weights before it would not train; use fp8comm.functional, "
                 "or pass x.detach() if that is meant",
             )
 

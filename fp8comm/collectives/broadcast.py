@@ -59,10 +59,10 @@ def broadcast(
         device = args.device if args else outs[0].device if outs else None
         is_trained = args and outs and isinstance(x, torch.Tensor) and x.requires_grad and x.is_leaf
         if args and is_trained and not args.descriptors[0].format.is_exact:
-            comm.warn_once(
-                "overwritten parameter",
-                "broadcast overwrites the sender's trainable parameter with its quantized values, "
-                "which loses small updates; to keep it, send fp8comm.quantize(x.detach(), fmt)",
+            raise ValueError(
+                "broadcast would overwrite the sender's trainable parameter with its quantized "
+                "values, which loses small updates; send fp8comm.quantize(x.detach(), fmt) to keep "
+                "it, or x.detach() to overwrite it"
             )
         call = Call(
             "broadcast",
