@@ -6,6 +6,7 @@ import functools
 import importlib
 import inspect
 import itertools
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -57,6 +58,12 @@ def compares_calls(group: dist.ProcessGroup) -> bool:
 
 def timeout(group: dist.ProcessGroup, device: torch.device) -> float:
     return _backend(group, device.type).options._timeout.total_seconds()
+
+
+def is_in_ddp_broadcast() -> bool:
+    """Whether the caller is DDP, giving all replicas one rank's parameters or buffers."""
+    callers = ("_sync_params_and_buffers", "_distributed_broadcast_coalesced")
+    return any(frame.f_code.co_name in callers for frame, _ in traceback.walk_stack(None))
 
 
 def symmetric_memory() -> Any:

@@ -371,7 +371,19 @@ def _overwrite(target: QuantizedTensorStorage, source: torch.Tensor, non_blockin
         return
     values = source._values() if isinstance(source, _Wrapper) else source
     values = values.to(target.device, target._dtype, non_blocking).expand(target.shape)
+    if _torch_private.is_in_ddp_broadcast():
+        _check_unchanged_by(target.format, values)
     quantize(values, target.format, out=target)
+
+
+def _check_unchanged_by(fmt: Format, values: torch.Tensor) -> None:
+    """DDP sends decoded values, which some formats do not give back when quantized again."""
+    again = quantize(values, fmt).dequantize()
+    if not torch.allclose(again, values, rtol=0, atol=0, equal_nan=True):
+        raise RuntimeError(
+            f"DistributedDataParallel's broadcast would change a weight in {fmt} by quantizing "
+            "it again; load the same weights on each rank, and pass init_sync=False"
+        )
 
 
 _HANDLERS: dict[Any, Callable[..., Any]] = {

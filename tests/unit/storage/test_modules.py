@@ -74,6 +74,18 @@ def test_stock_collectives_refuse_and_ddp_works_without_its_initial_sync(lone_ra
     assert_equal(output_and_gradient(wrapped), output_and_gradient(mlp()))
 
 
+def test_ddps_initial_sync_keeps_the_values_or_refuses(lone_rank):
+    sync = nn.parallel.DistributedDataParallel
+    sync(kept := mlp("mxfp4"))
+    assert_equal(kept[0].weight.dequantize(), mlp("mxfp4")[0].weight.dequantize())
+    with pytest.raises(
+        RuntimeError, match=r"would change a weight in int4_hadamard.*init_sync=False"
+    ):
+        sync(refused := mlp("int4_hadamard"))
+    for layer, fresh in zip(refused[::2], mlp("int4_hadamard")[::2], strict=True):
+        assert_equal(layer.weight.dequantize(), fresh.weight.dequantize())
+
+
 def test_inference_mode_gives_the_same_output(device):
     x, model = values(3, 64, dtype=torch.float32, device=device), mlp(device=device)
     expected = model(x)
