@@ -27,6 +27,14 @@ def upload(data: bytes, device: torch.device) -> torch.Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if has_streams(device) else tensor
 
 
+def move(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`tensor.to(device)`, but the host does not wait for an upload."""
+    # A capture must fail on the plain copy: a replay would read pinned memory that is gone.
+    if tensor.is_cpu and has_streams(device) and not is_capturing(device):
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 def download(tensor: torch.Tensor) -> bytes:
     """The bytes of a uint8 tensor. The host waits for the current stream."""
     return tensor.cpu().numpy().tobytes()

@@ -112,6 +112,10 @@ for ranks in 2 3; do
         tests/distributed/{checked,collectives,overlap,parallel,peer_memory}
 done
 
+((!is_slow)) || run "the frameworks' adapters under the stream checker" \
+    env CUDA_VISIBLE_DEVICES= mpiexec -n 2 "${pytest[@]}" --ranks 2 \
+    --stream-checker tests/distributed/integrations
+
 run "replicas and FSDP across nodes under the stream checker" \
     env CUDA_VISIBLE_DEVICES= mpiexec -n 4 "${pytest[@]}" --ranks 4 \
     --stream-checker tests/distributed/parallel/fsdp/test_{buffers,replicas}.py

@@ -53,9 +53,12 @@ class Userbuffers:
         return self._closed
 
     def close(self) -> None:
-        """Free the memory. It needs no other rank, and may be called twice."""
+        """Free the memory. It needs no other rank, and may be called twice.
+
+        What a CUDA graph has captured stays for as long as this object does.
+        """
         self._closed = True
-        self._regions, self._captured, self._mapped = {}, {}, {}
+        self._regions, self._mapped = {}, {}
 
     def __enter__(self) -> "Userbuffers":
         return self

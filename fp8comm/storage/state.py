@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fp8comm._streams import StreamGuard
+from fp8comm._streams import StreamGuard, move
 from fp8comm.formats import Format
 from fp8comm.kernels import arithmetic
 
@@ -49,7 +49,7 @@ class _DeviceState:
             self._turns.acquire(self.device, [self._tensor])
             if device != self.device:
                 with torch.inference_mode(False):
-                    self._tensor = self._tensor.to(device)
+                    self._tensor = move(self._tensor, device)
                 self._turns = StreamGuard()
                 self._turns.acquire(device, [self._tensor])
             yield self._tensor

@@ -7,8 +7,9 @@ docs/gpu.md says what it finds, and what it cannot.
 """
 
 from tests.cuda.checker.faults import CheckerError
+from tests.cuda.checker.graphs import capture
 from tests.cuda.checker.installation import checking, install
 from tests.cuda.checker.nccl import operations
-from tests.cuda.checker.streams import capture, host_syncs
+from tests.cuda.checker.streams import host_syncs
 
 __all__ = ["CheckerError", "capture", "checking", "host_syncs", "install", "operations"]

@@ -8,12 +8,24 @@ import types
 import torch
 import torch._dynamo  # It inspects torch.cuda's classes as it is imported, so it goes first.
 import torch.distributed as dist
+import torch.utils._device
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from fp8comm import _streams, _torch_private
 from fp8comm.kernels import changes, cuda, native
+from fp8comm.parallel import gradients
 from fp8comm.transport import GlooTransport
-from tests.cuda.checker import faults, futures, host, launches, memory, nccl, streams, symmetric
+from tests.cuda.checker import (
+    faults,
+    futures,
+    graphs,
+    host,
+    launches,
+    memory,
+    nccl,
+    streams,
+    symmetric,
+)
 from tests.cuda.checker.operators import Operators
 
 _session_numbers = itertools.count()
@@ -45,12 +57,17 @@ def install():
     _wrap(torch.Tensor, "cpu", host.cpu)
     _wrap(torch.Tensor, "to", host.to)
     _wrap(torch.Tensor, "tolist", host.tolist)
+    _wrap(torch.Tensor, "numpy", host.numpy)
+    torch.Tensor.device, gradients._CPU = property(host.device_of), host.DEVICE
+    torch.utils._device._device_constructors()  # `with torch.device(...)` must know the originals.
     _wrap(torch, "tensor", host.from_values)
+    for name in host.FACTORIES:
+        _wrap(torch, name, host.factory)
     _wrap(torch.UntypedStorage, "resize_", memory.resize)
     _wrap(dist, "batch_isend_irecv", nccl.batch_isend_irecv)
 
     for name in ("amax", "pack", "unpack", "reduce", "pack_columns", "transpose", "swizzle"):
-        _wrap(native, name, getattr(launches, name))
+        _wrap(native, name, graphs.replayed(getattr(launches, name)))
     for name in ("find", "join", "apply"):
         _wrap(changes.native, name, getattr(launches, name))
     native.prepare = launches.prepare

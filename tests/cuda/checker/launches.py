@@ -6,7 +6,7 @@ import types
 import weakref
 
 from fp8comm.kernels import OWN, cuda
-from tests.cuda.checker import faults, memory
+from tests.cuda.checker import faults, host, memory
 from tests.cuda.checker.memory import Strided
 
 _WRITTEN_OPTIONS = ("residual", "overflowed", "seen_amax")
@@ -124,6 +124,7 @@ def _launch(table, plain):
 
 def _touch(accesses):
     here = faults.place()
+    host.check_one_device("a kernel", [tensor for tensor, *_ in accesses])
     for tensor, verb, parts in accesses:
         if verb and parts != ():
             memory.touch(tensor, verb, here, parts)

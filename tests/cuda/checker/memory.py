@@ -30,11 +30,14 @@ class Block:
     def __init__(self):
         self.owner = None  # For memory that no operator has allocated, such as `frombuffer`'s.
         self.is_on_host = False
+        self.born = streams.now()
+        """When it was last allocated or freed."""
         self.recorded = set()
         self.accesses = {}
 
     def allocate(self, nbytes):
         self.owner = stream = streams.current()
+        self.born = streams.now()
         freed, stream.freed = stream.freed, []
         here = faults.place()
         for other, tick, there in freed:
@@ -54,7 +57,7 @@ class Block:
             # The allocator waits for what each recorded stream has been given up to now.
             if not any(each.follows(stream, tick) for each in (self.owner, *self.recorded)):
                 self.owner.freed.append((stream, tick, there))
-        self.recorded = set()
+        self.recorded, self.born = set(), streams.now()
 
     def add(self, access, here):
         for earlier, (tick, there) in list(self.accesses.items()):
@@ -88,6 +91,10 @@ def is_tracked(tensor):
 
 def is_known(storage):
     return storage._cdata in _blocks
+
+
+def is_on_host(storage):
+    return storage._cdata in _blocks and _blocks[storage._cdata].is_on_host
 
 
 def block_of(storage):

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.cuda.checker import faults, memory, rendezvous, streams, syncs
+from tests.cuda.checker import faults, graphs, host, memory, rendezvous, streams, syncs
 
 _POINT_TO_POINT = {"send": "send", "recv_": "recv"}
 _UNSUPPORTED = (torch.int16, torch.uint16, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)
@@ -164,10 +164,13 @@ def call(op, args, kwargs):
     if group not in _communicators:
         _communicators[group] = Communicator(group)
     comm = _communicators[group]
+    if name != "barrier" and any(map(host.holds, tensors)):
+        host.refuse_from_library("NCCL gets a tensor of the host")
     if name == "recv_any_source_":
         faults.refuse("unsupported", "NCCL cannot receive from any source")
     if name not in _POINT_TO_POINT:
-        return _collective(comm, op, name.strip("_"), given)
+        with graphs.as_one_call(_replay_collective, op, args, kwargs):
+            return _collective(comm, op, name.strip("_"), given)
     message = Message(_POINT_TO_POINT[name], tensors[0], args[2])
     if _sessions[-1].batch is None:
         return Work(_exchange(comm, [message], is_batch=False)).boxed()
@@ -187,6 +190,16 @@ def batch_isend_irecv(original, p2p_ops):
         return works
     with _disable_current_modes():
         return [Work(_exchange(batch[0][0], [message for _, message in batch], is_batch=True))]
+
+
+def _replay_collective(op, args, kwargs):
+    result = op(*args, **kwargs)
+    dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+
+
+def _replay_exchange(comm, messages, is_batch):
+    with _disable_current_modes():
+        _exchange(comm, messages, is_batch).wait()
 
 
 def _collective(comm, op, name, given):
@@ -241,6 +254,7 @@ def _split_bytes(comm, tensors, splits):
 
 def _exchange(comm, messages, is_batch):
     """One batch, or one message by itself. Returns the event of its end."""
+    graphs.record(_replay_exchange, comm, messages, is_batch)
     if is_batch:
         comm.create()
     meeting, me = _sessions[-1].meeting(), comm.ranks[comm.rank]
@@ -264,7 +278,8 @@ def _exchange(comm, messages, is_batch):
     reads, writes = ([m.tensor for m in messages if m.verb == verb] for verb in ("send", "recv"))
     stream = comm.enqueue(reads, writes, True, pair=None if is_batch else messages[0].peer)
     for (verb, tensor, _), path in zip(messages, paths, strict=True):
-        memory.record_stream(tensor, stream)
+        if not is_batch:  # From torch 2.15, a batch leaves that to its caller.
+            memory.record_stream(tensor, stream)
         if verb == "recv":
             _as_bytes(tensor).copy_(torch.from_numpy(np.fromfile(path, np.uint8)))
             path.unlink()

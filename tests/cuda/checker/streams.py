@@ -14,6 +14,7 @@ from tests.cuda.checker import faults, syncs
 
 _ticks = itertools.count(1)
 _finished = 0  # The host has seen all work up to this tick end.
+_seen = {}  # By stream, the last tick that the host has waited for. All later work follows it.
 
 
 class Stream:
@@ -32,7 +33,7 @@ class Stream:
         return tick
 
     def follows(self, other, tick):
-        return tick <= _finished or tick <= self.clock.get(other, 0)
+        return tick <= _finished or tick <= self.clock.get(other, 0) or tick <= _seen.get(other, 0)
 
     def follow(self, clock):
         for stream, tick in clock.items():
@@ -80,7 +81,6 @@ class Event:
 
     def synchronize(self):
         host_waits(self, "synchronize")
-        current().follow(self.clock)
 
 
 default = Stream()
@@ -111,11 +111,18 @@ def is_capturing():
     return current().capture is not None
 
 
-def host_waits(awaited, cause):
-    """The host blocks until a stream or an event is reached."""
+def host_waits(awaited, cause, blocks=True):
+    """The host waits until a stream or an event is reached. Unless it `blocks`, it only may."""
     if awaited.capture is not None or is_capturing():
         faults.refuse("capture", f"{cause} makes the host wait, at {_here()}")
     syncs.record(cause, awaited.clock)
+    for stream, tick in list(awaited.clock.items()) if blocks else ():
+        if stream is not syncs.BACKLOG:
+            _seen[stream] = max(tick, _seen.get(stream, 0))
+
+
+def now():
+    return next(_ticks)
 
 
 def has_finished(tick):
@@ -125,6 +132,7 @@ def has_finished(tick):
 def finish_all():
     global _finished
     _finished = next(_ticks)
+    _seen.clear()
 
 
 def synchronize(device=None):
@@ -134,7 +142,7 @@ def synchronize(device=None):
 
 @contextlib.contextmanager
 def capture():
-    """Applies the rules of `torch.cuda.graph`. The body runs once, and cannot be replayed."""
+    """Applies the rules of `torch.cuda.graph`. `graphs.capture` also records the work."""
     finish_all()
     origin = Stream()
     members = origin.capture = [origin]

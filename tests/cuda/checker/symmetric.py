@@ -14,7 +14,7 @@ import torch
 from torch.distributed.distributed_c10d import _resolve_process_group
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tests.cuda.checker import faults, memory, nccl, streams
+from tests.cuda.checker import faults, graphs, memory, nccl, streams
 from tests.cuda.checker.memory import Access, Strided
 
 _MAX_CHANNELS = 32
@@ -58,6 +58,7 @@ class Handle:
         memory.block_of(tensor.untyped_storage()).add = self._peers[rank].note
         return tensor
 
+    @graphs.replayed
     def put_signal(self, dst_rank, channel, timeout_ms):
         peer, stream, meeting = self._peers[dst_rank], streams.current(), nccl.meeting()
         key = self._next_key(meeting, meeting.rank, peer.rank, channel)
@@ -71,6 +72,7 @@ class Handle:
         meeting.meet("put_signal", {f"put {key}": [number, told]}, [])
         meeting.owed.append((peer.rank, f"taken {key}"))
 
+    @graphs.replayed
     def wait_signal(self, src_rank, channel, timeout_ms):
         peer, stream, meeting = self._peers[src_rank], streams.current(), nccl.meeting()
         key = self._next_key(meeting, peer.rank, meeting.rank, channel)

@@ -5,6 +5,7 @@ import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -18,9 +19,11 @@ from fp8comm.overlap.tuning import Tuning
 from fp8comm.parallel.fsdp.gather import AllGather
 from fp8comm.parallel.fsdp.reduce import ReduceScatter
 from fp8comm.runtime import Handle, Job, communicator, handle
+from fp8comm.runtime.peer_memory import PeerMemory
 from fp8comm.runtime.queues import StreamQueue
 from fp8comm.storage import state
-from fp8comm.transport import CollectiveTransport, PeerTransport
+from fp8comm.storage.state import _DeviceState
+from fp8comm.transport import CollectiveTransport, PeerTransport, stamps
 from tests.cuda import checker
 from tests.distributed import groups
 from tests.distributed.checked.helpers import finds, forked, values
@@ -122,12 +125,25 @@ def wait_within_a_capture(group):
 
 
 def in_peer_memory(program):
-    return lambda group: program(groups.set_up(group, CPU, "1"))
+    def run(group):
+        # A stamp that is read too early would end the program before the race is reported.
+        with mock.patch.object(stamps, "require", lambda *args: None):
+            program(groups.set_up(group, CPU, "1"))
+
+    return run
 
 
 def two_sums(group):
     for _ in range(2):
         fp8comm.reduce_scatter(values(), "mxfp8", group=group)
+
+
+def replay_after_growth(group):
+    plan = fp8comm.ReduceScatterPlan(x := values(), "mxfp8", group=group)
+    with checker.capture() as graph:
+        plan(x)
+    fp8comm.reduce_scatter(values((4096, 64)), "mxfp8", group=group)
+    graph.replay()
 
 
 def two_gathers(group):
@@ -275,6 +291,23 @@ BUGS = {
         PeerTransport.wait,
         "window.signals.put(peer, DONE)",
         "window.signals.put(peer, DONE), window.peers[peer].sum()",
+    ),
+    "a window that a graph has captured is dropped": Bug(
+        "capture",
+        in_peer_memory(replay_after_growth),
+        PeerMemory._map,
+        "self._captured += [old]",
+        "self._captured += []",
+    ),
+    "a state stays on the host": Bug(
+        "wrong device",
+        lambda group: fp8comm.quantize(values(), "fp8", scale=fp8comm.DelayedScaling()),
+        _DeviceState.on,
+        "move(self._tensor, device)",
+        "self._tensor",
+    ),
+    "a frame stays on the host": Bug(
+        "wrong device", two_gathers, _streams.upload, "has_streams(device)", "False"
     ),
     "two streams share a window": Bug(
         "race", in_peer_memory(one_window), _streams.StreamOrder.acquire, "self._last.join()"

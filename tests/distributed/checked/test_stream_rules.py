@@ -122,3 +122,50 @@ def test_host_syncs_are_counted_and_refused_in_a_capture(read):
     assert [each.drains_caller for each in syncs] == [True, False, True]
     with finds("capture"), checker.capture():
         READS[read](torch.ones(2))
+
+
+@pytest.mark.parametrize("read", READS)
+@pytest.mark.parametrize("is_on_its_stream", [False, True])
+def test_what_the_host_has_waited_for_precedes_every_stream(read, is_on_its_stream):
+    with finds("race", unless=is_on_its_stream):
+        x = torch.zeros(4)
+        with stream(side := forked()):
+            x.add_(1)
+        with stream(side if is_on_its_stream else forked()):
+            READS[read](torch.ones(2))
+        x.add_(1)
+
+
+@pytest.mark.parametrize("blocks", [False, True])
+def test_memory_may_be_freed_once_a_blocking_copy_has_read_it(blocks):
+    with finds("early free", unless=blocks):
+        x = torch.zeros(4)
+        with stream(forked()):
+            x.to("cpu", non_blocking=not blocks)
+        del x
+        torch.empty(4)
+
+
+def in_the_library(source, **tensors):
+    return eval(source, {"__name__": "fp8comm.example", "torch": torch, **tensors})
+
+
+@pytest.mark.parametrize(
+    ("source", "is_right"),
+    [
+        ("x + torch.ones(4)", False),
+        ("x + torch.ones(4, device=x.device)", True),
+        ("x + torch.ones(4).to(x.device)", True),
+        ("x * torch.ones(())", True),
+        ("torch.cat([x, x.cpu() * 2])", False),
+        ("x.cpu() + torch.zeros(4, device=x.cpu().device)", True),
+        ("x.copy_(torch.arange(4))", True),
+        ("x[torch.arange(2)]", True),
+        ("x.numpy()", False),
+        ("x.cpu().numpy()", True),
+        ("torch.distributed.all_reduce(torch.ones(4))", False),
+    ],
+)
+def test_the_library_must_keep_the_hosts_tensors_from_the_gpus(source, is_right):
+    with finds("wrong device", unless=is_right):
+        in_the_library(source, x=torch.ones(4))
