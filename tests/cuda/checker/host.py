@@ -93,12 +93,8 @@ def to(original, tensor, *args, **kwargs):
     if not ((is_tensor or isinstance(target, str | torch.device)) and memory.is_tracked(result)):
         return result
     blocks = not kwargs.get("non_blocking")
-    if (
-        not is_tensor
-        and target == "cpu"
-        and not faults.is_project_file(_caller().f_code.co_filename)
-    ):
-        return result  # To other packages, that is the name of the job's one device.
+    if not is_tensor and target == "cpu" and _knows_one_device(_caller().f_code.co_filename):
+        return result
     if holds(target) if is_tensor else target in ("cpu", DEVICE):
         return _copied(result, to_host=True) if read(tensor, "to the host", blocks) else result
     if holds(tensor):
@@ -173,6 +169,11 @@ def _caller(through=()):
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(_GO_BETWEENS + through):
         frame = frame.f_back
     return frame
+
+
+def _knows_one_device(file):
+    """To other packages, and to the helpers of one-process tests, "cpu" is the job's device."""
+    return not faults.is_project_file(file) or "/tests/unit/" in file
 
 
 def _is_library(frame):
