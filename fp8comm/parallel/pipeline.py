@@ -18,7 +18,7 @@ from fp8comm.formats import DTYPES, Format, FormatLike
 from fp8comm.parallel import pipeline_formats
 from fp8comm.parallel.pipeline_formats import Boundary, StageFormats
 from fp8comm.runtime import Communicator, Counters, Job, communicator, record_stock
-from fp8comm.transport import Purpose, stamp_of, stamps
+from fp8comm.transport import STAMP_BYTES, Purpose, require_stamps, stamp_of, write_stamps
 from fp8comm.wire import Descriptor
 
 _prepared = weakref.WeakKeyDictionary[Communicator, weakref.WeakSet["PipelineStage"]]()
@@ -150,8 +150,8 @@ class PipelineStage(pipelining.PipelineStage):
             record_stock(x.nbytes, [self.counters])
             return op
         queue = self._comm.queue(x.device)
-        buffer = queue.transport.allocate(packing.nbytes + stamps.STAMP_BYTES)
-        stamps.write([_stamp_in(buffer)], [self._purpose(crossing, x, fmt).stamp])
+        buffer = queue.transport.allocate(packing.nbytes + STAMP_BYTES)
+        write_stamps([_stamp_in(buffer)], [self._purpose(crossing, x, fmt).stamp])
         job = Job(queue, packing, [storage.dense(x)], buffer=buffer)
         return job.submit("pipeline_send", _carrying(op, buffer), False, [self.counters])
 
@@ -161,7 +161,7 @@ class PipelineStage(pipelining.PipelineStage):
         arriving = self._arriving[crossing.side, crossing.chunk] = []
         for index, (op, fmt) in enumerate(_paired(ops, formats)):
             if decoding := self._exchange(op, fmt):
-                out, nbytes = op.tensor, decoding.nbytes + stamps.STAMP_BYTES
+                out, nbytes = op.tensor, decoding.nbytes + STAMP_BYTES
                 buffer = self._comm.queue(out.device).transport.allocate(nbytes)
                 arriving.append(_Arriving(decoding, buffer, out, self._purpose(crossing, out, fmt)))
                 ops[index] = _carrying(op, buffer)
@@ -172,7 +172,7 @@ class PipelineStage(pipelining.PipelineStage):
         for decoding, buffer, out, purpose in self._arriving.pop((side, chunk), ()):
             if self._comm.delivers(buffer.device):
                 with self._comm.health:
-                    stamps.require([_stamp_in(buffer)], [purpose.stamp], purpose)
+                    require_stamps([_stamp_in(buffer)], [purpose.stamp], purpose)
             written = out if storage.is_dense(out) else out.new_empty(out.shape)
             decoding.check((), [written], buffer.device)
             decoding.finish(Run(None, buffer, kernels.backend(buffer), outputs=[written]))
@@ -208,7 +208,7 @@ def _paired(
 
 
 def _stamp_in(buffer: torch.Tensor) -> torch.Tensor:
-    return buffer[-stamps.STAMP_BYTES :].view(torch.int64)
+    return buffer[-STAMP_BYTES:].view(torch.int64)
 
 
 def _carrying(op: dist.P2POp, buffer: torch.Tensor) -> dist.P2POp:
