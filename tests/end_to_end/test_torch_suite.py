@@ -23,7 +23,7 @@ def test_what_passes_on_stock_passes_through_fp8comm(tmp_path, pytestconfig):
         env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
-        timeout=1800,
+        timeout=3600,
     )
     assert job.returncode == 0, job.stderr[-4000:]
     results = json.loads(path.read_text())

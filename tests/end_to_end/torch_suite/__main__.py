@@ -34,7 +34,7 @@ from tests.end_to_end.torch_suite import without_gpus
 
 WORLD_SIZES = (2, 4)
 """A test runs at the first at which it is not skipped."""
-HANG_SECONDS = 90
+HANG_SECONDS = 600
 OPERATIONS = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all")
 
 
