@@ -143,7 +143,8 @@ def run(suite, test, way):
     """The outcome on the first rank that does not pass, or else on the one that sent most."""
     fork, outcomes = multiprocessing.get_context("fork"), []
     with tempfile.TemporaryDirectory() as folder:
-        os.mkdir(f"{folder}/barrier")
+        for name in ("barrier", "test_dir"):  # Its tests expect these.
+            os.mkdir(f"{folder}/{name}")
         ranks = {}
         for rank in range(int(test.world_size)):
             ours, theirs = fork.Pipe(duplex=False)
