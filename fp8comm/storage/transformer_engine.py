@@ -239,7 +239,7 @@ def _scales(tensor: Any, fmt: Format, side: str, shape: tuple[int, ...]) -> torc
     if is_swizzled or fmt.has_single_scale:
         if found is None or math.prod(found) != math.prod(wanted):
             raise ValueError(f"{name} of {fmt} {shape} should have shape {wanted}, but has {found}")
-    elif found not in itertools.product(*zip(wanted, bare, strict=True)):
+    elif found not in set(itertools.product(*zip(wanted, bare, strict=True))):
         raise ValueError(
             f"{name} of {fmt} {shape} should have shape {wanted}, or {bare} without padding, but "
             f"has {found}"

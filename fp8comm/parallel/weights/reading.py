@@ -12,7 +12,8 @@ from fp8comm.parallel.weights import model as models
 from fp8comm.parallel.weights.model import Local, Model
 from fp8comm.parallel.weights.planes import planes_of
 
-_MAX_WORK = 100_000  # Past this, numpy gives up on two views, and they count as overlapping.
+# Past this, numpy gives up on two views, and they count as overlapping. Its stubs lack the int.
+_MAX_WORK: Any = 100_000
 
 
 class Reading:
