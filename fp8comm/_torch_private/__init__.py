@@ -25,7 +25,7 @@ def group_members(group: dist.ProcessGroup) -> tuple[list[int], dict[str, str]]:
     """Its global ranks, and its backend for each type of device.
 
     A group that was built by hand has no global ranks, so its own are used. NCCL is always "nccl":
-    from torch 2.15 it is also "nccl2", "nccl-lazy" or "nccl-legacy".
+    later versions of torch also call it "nccl2", "nccl-lazy", "nccl-legacy" or "nccl4py".
     """
     if group in dist.distributed_c10d._world.pg_map:
         pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
@@ -34,8 +34,7 @@ def group_members(group: dist.ProcessGroup) -> tuple[list[int], dict[str, str]]:
         ranks = list(range(group.size()))
         backends = {each.type: _backend(group, each.type).name() for each in group._device_types}
     return ranks, {
-        kind: "nccl" if name.startswith(("nccl2", "nccl-")) else name
-        for kind, name in backends.items()
+        kind: "nccl" if name.startswith("nccl") else name for kind, name in backends.items()
     }
 
 

@@ -23,7 +23,7 @@ OFFERED = {
     entry.name for entry in importlib.metadata.entry_points(group="torch.distributed.backends")
 }
 NCCL_NAMES = sorted(
-    {"nccl", "nccl2", "nccl-lazy", "nccl-legacy"} | {n for n in OFFERED if "nccl" in n}
+    {"nccl", "nccl2", "nccl-lazy", "nccl-legacy", "nccl4py"} | {n for n in OFFERED if "nccl" in n}
 )
 needs_cuda_build = pytest.mark.skipif(not torch.version.cuda, reason="torch is a CPU build")
 
