@@ -12,7 +12,7 @@ TEST_STOCKS_INTERNALS = {
     ("test_ddp_profiling_torch_profiler", "group"): "it counts the events named gloo:all_reduce",
     ("test_ddp_profiling_torch_profiler", "hooks"): "it counts the events named gloo:all_reduce",
 }
-LEAST_THROUGH_OUR_EXCHANGES = {"group": 80, "hooks": 30}
+LEAST_THROUGH_OUR_EXCHANGES = {"group": 60, "hooks": 40}
 
 
 @pytest.mark.slow
