@@ -11,7 +11,9 @@
 namespace fp8comm::cuda {
 
 template <Rule kRule>
-using StoredScale = std::conditional_t<kRule == Rule::kFloat, uint32_t, uint8_t>;
+using StoredScale =
+    std::conditional_t<scale_bytes(kRule) == 4, uint32_t,
+                       std::conditional_t<scale_bytes(kRule) == 2, uint16_t, uint8_t>>;
 
 // Where in one buffer a slot lies in each step.
 struct Walk {
@@ -53,15 +55,14 @@ class AlignedPatch {
   }
 
   // As if the plain tensor were one: what gives an element its index.
-  template <DType kDType>
-  FP8COMM_DEVICE Walk flat(int64_t shift, int slot = lane()) const {
+  FP8COMM_DEVICE Walk flat(DType dtype, int64_t shift, int slot = lane()) const {
     return walk(launch.operands.tensor + (tiling.tensor_offset + shift), tiling.row_stride,
-                sizeof(Words<kDType>), place(slot), tiling.plain_step);
+                kChunk * item_size(dtype), place(slot), tiling.plain_step);
   }
 
   template <DType kDType>
   FP8COMM_DEVICE Walk plain(const IndexedPeer& peer, int64_t addend, int slot = lane()) const {
-    return flat<kDType>(launch.plain_shift(tiling, peer) + addend, slot);
+    return flat(kDType, launch.plain_shift(tiling, peer) + addend, slot);
   }
 
   FP8COMM_DEVICE Walk sum(int64_t shift, int slot) const {

@@ -178,7 +178,7 @@ FP8COMM_DEVICE void pack_aligned_patch(const AlignedPatch& patch, const IndexedP
   const NvTensorScale tensor = kRule == Rule::kNv ? nv_tensor_scale(known) : NvTensorScale{};
   const Walk data = patch.data<kElement>(peer.packed_offset);
   const Walk scales = patch.scales<kRule>(peer.packed_offset);
-  const Walk flat = kStochastic ? patch.flat<kDType>(peer.tensor_offset) : Walk{};
+  const Walk flat = kStochastic ? patch.flat(kDType, peer.tensor_offset) : Walk{};
   const bool writes_scales =
       whole ? patch.starts_the_segment() : patch.warp % (1 << log_group) == 0;
   Scale scale = {};
@@ -191,11 +191,10 @@ FP8COMM_DEVICE void pack_aligned_patch(const AlignedPatch& patch, const IndexedP
     }
     Values values;
     widen<kDType>(chunks.words[0], values);
-    change_each(values, [&](float value) { return value * scale.enc; });
-    if (kStochastic)
-      snap_chunk<kElement>(key, (flat[step] - operands.tensor) >> log_size(kDType), values);
     Codes<kElement> codes;
-    encode_chunk<kElement>(values, codes);
+    quantize_chunk<kElement>(values, scale.enc, kStochastic, codes, [&] {
+      return Seed{key, static_cast<uint64_t>((flat[step] - operands.tensor) >> log_size(kDType))};
+    });
 
     if (step * kLanes < reach) store_codes(data[step], codes);
     if (step * kLanes < reach && writes_scales && leads_block(block, step)) {

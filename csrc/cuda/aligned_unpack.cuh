@@ -65,6 +65,7 @@ struct PackedChunk {
 
   FP8COMM_DEVICE float dec(float from_block) const {
     if (kRule == Rule::kNv) return nv_dec<DeviceE4M3>(stored, {0.0f, from_block});
+    if (kRule == Rule::kBf16) return bf16_dec(stored);
     return kRule == Rule::kMx ? device_mx_dec(stored) : from_bits(stored);
   }
 
@@ -130,7 +131,7 @@ FP8COMM_DEVICE void add_decoded(const PackedChunk<kElement, kRule>& chunk, const
       kOrdinary == Ordinary::kAlways ? chunk.dec(term.widening_from_block) : dec * loss;
   Values values;
   widen_chunk<kElement>(chunk.codes, values);
-  if (kOrdinary == Ordinary::kIfItsScaleIs ? is_ordinary<kElement>(factor, kFloatMax)
+  if (kOrdinary == Ordinary::kIfItsScaleIs ? is_ordinary<kElement>(dec, kFloatMax)
                                            : kOrdinary == Ordinary::kAlways) {
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
@@ -144,6 +145,19 @@ FP8COMM_DEVICE void add_decoded(const PackedChunk<kElement, kRule>& chunk, const
   }
 }
 
+// A chunk of the term of a sum that is read from the plain tensor.
+template <DType kDType>
+struct OwnChunk {
+  static FP8COMM_DEVICE Walk walk(const AlignedPatch& patch, const IndexedPeer& peer) {
+    return patch.plain<kDType>(peer, patch.launch.first_addend);
+  }
+
+  FP8COMM_DEVICE void load(const Launch&, const uint8_t* chunk) { load_chunk(chunk, words); }
+  FP8COMM_DEVICE void read(Values& values) const { widen<kDType>(words, values); }
+
+  Words<kDType> words;
+};
+
 // One chunk of every term of a sum.
 struct Sources {
   const uint8_t* own;
@@ -153,12 +167,12 @@ struct Sources {
 
 // Adds them in the peers' order, with the loads of a batch in flight together. A batch ends before
 // the own chunk, so that only its start needs the code for that.
-template <Element kElement, Rule kRule, DType kDType, Ordinary kOrdinary>
+template <Element kElement, Rule kRule, typename Own, Ordinary kOrdinary>
 FP8COMM_DEVICE void add_terms(const AlignedPatch& patch, const Sources& sources, Values& sums) {
   constexpr int kBatch = kOrdinary == Ordinary::kNever ? 1 : kOrdinary == Ordinary::kAlways ? 8 : 4;
   const Launch& launch = patch.launch;
-  Words<kDType> own;
-  if (launch.own_peer >= 0) load_chunk(sources.own, own);
+  Own own;
+  if (launch.own_peer >= 0) own.load(launch, sources.own);
 #pragma unroll
   for (float& sum : sums) sum = -0.0f;  // -0 + x is always x.
   int first = 0;
@@ -177,7 +191,7 @@ FP8COMM_DEVICE void add_terms(const AlignedPatch& patch, const Sources& sources,
     }
     if (follows_own) {
       Values values;
-      widen<kDType>(own, values);
+      own.read(values);
       if (launch.codec.zero_nonfinite) make_finite(values);
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) sums[i] += values[i];
@@ -192,13 +206,12 @@ FP8COMM_DEVICE void add_terms(const AlignedPatch& patch, const Sources& sources,
 }
 
 // Peers are the inner loop, so only one chunk's sums take registers.
-template <Element kElement, Rule kRule, DType kDType, Ordinary kOrdinary>
+template <Element kElement, Rule kRule, typename Own, Ordinary kOrdinary>
 FP8COMM_DEVICE void reduce_steps(const AlignedPatch& patch) {
   const Launch& launch = patch.launch;
   const int reach = patch.reach();
   Walk own = {};
-  if (launch.own_peer >= 0)
-    own = patch.plain<kDType>(launch.peer(launch.own_peer), launch.first_addend);
+  if (launch.own_peer >= 0) own = Own::walk(patch, launch.peer(launch.own_peer));
   Walk data = patch.data<kElement>(0), scales = patch.scales<kRule>(0);
   Output output(patch, launch.operands.sum_dtype, launch.sum_size,
                 [&](auto... from) { return patch.sum(from...); });
@@ -207,7 +220,7 @@ FP8COMM_DEVICE void reduce_steps(const AlignedPatch& patch) {
     const Sources sources = {own.next(), data.next(), scales.next()};
     if (slots < reach) {
       Values sums;
-      add_terms<kElement, kRule, kDType, kOrdinary>(patch, sources, sums);
+      add_terms<kElement, kRule, Own, kOrdinary>(patch, sources, sums);
       scale_sums(launch.operands, sums);
       output.stage(sums);
     }
@@ -215,7 +228,7 @@ FP8COMM_DEVICE void reduce_steps(const AlignedPatch& patch) {
   }
 }
 
-template <Element kElement, Rule kRule, DType kDType>
+template <Element kElement, Rule kRule, typename Own>
 FP8COMM_DEVICE void reduce_aligned_patch(const AlignedPatch& patch) {
   const Launch& launch = patch.launch;
   bool has_extreme_amax = false;
@@ -228,15 +241,15 @@ FP8COMM_DEVICE void reduce_aligned_patch(const AlignedPatch& patch) {
     term_of(patch, index) = {peer.packed_offset, from_block, widening};
     // Otherwise no block's `dec` is subnormal, so the loss can go in first, and none is too large.
     has_extreme_amax |=
-        !(from_block >= 0x1p-117f && is_ordinary<kElement>(448.0f * widening, kFloatMax));
+        !(from_block >= 0x1p-117f && is_ordinary<kElement>(448.0f * from_block, kFloatMax));
   }
   __syncwarp();
   if constexpr (kRule != Rule::kNv) {
-    reduce_steps<kElement, kRule, kDType, Ordinary::kIfItsScaleIs>(patch);
+    reduce_steps<kElement, kRule, Own, Ordinary::kIfItsScaleIs>(patch);
   } else if (__any_sync(kAllLanes, has_extreme_amax)) {
-    reduce_steps<kElement, kRule, kDType, Ordinary::kNever>(patch);
+    reduce_steps<kElement, kRule, Own, Ordinary::kNever>(patch);
   } else {
-    reduce_steps<kElement, kRule, kDType, Ordinary::kAlways>(patch);
+    reduce_steps<kElement, kRule, Own, Ordinary::kAlways>(patch);
   }
 }
 
@@ -246,7 +259,7 @@ __global__ void __launch_bounds__(threads_with(kDType == DType::kFloat32 || kRul
                                                    : 96))
     reduce_aligned_kernel(const __grid_constant__ Launch launch) {
   for_each_patch<AlignedPatch>(launch, [](const AlignedPatch& patch) {
-    reduce_aligned_patch<kElement, kRule, kDType>(patch);
+    reduce_aligned_patch<kElement, kRule, OwnChunk<kDType>>(patch);
   });
 }
 

@@ -4,6 +4,7 @@
 #include <cuda_fp8.h>
 
 #include "codec/elements.h"
+#include "cuda/cubes.cuh"
 #include "cuda/values.cuh"
 
 // Before sm_89, CUDA emulates the conversions in float64.
@@ -107,6 +108,9 @@ FP8COMM_DEVICE uint32_t encode_word(const float* scaled) {
     // No clamp: the scale comes from the block itself, so nothing reaches 127.5.
     const auto code = [&](int i) { return to_bits(scaled[i] + kRounder); };
     return low_bytes({code(0), code(1), code(2), code(3)});
+  } else if constexpr (kElement == Element::kCubic) {
+    // Nor here: the largest float is 0.4% above the largest scale, and the next midpoint 1.2%.
+    return signed_codes(scaled, [&](int i) { return nearest_cube(fabsf(scaled[i])); });
   } else {
     return encode_fp8_word<kElement>(scaled);
   }
@@ -127,13 +131,15 @@ FP8COMM_DEVICE void mark_fp8_nans(uint32_t elements, uint32_t (&codes)[kChunk / 
   }
 }
 
-// Moving a code's bits into a float16 gives its value divided by this power of two.
+// The cheapest way to widen a code, such as moving its bits into a float16, gives its value divided
+// by this power of two.
 template <Element kElement>
 FP8COMM_DEVICE float widening_loss() {
 #ifdef FP8COMM_HARDWARE_FP4
   if (kElement == Element::kE2M1 && FP8COMM_HARDWARE_FP4) return 1.0f;
 #endif
   if (kElement == Element::kE2M1) return 0x1p14f;
+  if (kElement == Element::kCubic) return cube(kRootStep);
   return kElement == Element::kE4M3 && !FP8COMM_HARDWARE_FP8 ? 0x1p8f : 1.0f;
 }
 
@@ -184,6 +190,11 @@ FP8COMM_DEVICE void widen_word(uint32_t word, float* values) {
       const uint32_t biased = __byte_perm(word ^ 0x80808080u, to_bits(kRounder), 0x7650 + i);
       values[i] = from_bits(biased) - (kRounder + 128.0f);
     }
+  } else if constexpr (kElement == Element::kCubic) {
+    // A conversion is one instruction where int8's way takes two, but an SM does only 16 in a
+    // cycle. That is 3.7e12 in a second on an H100, whose memory delivers 3.35e12 bytes.
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] = cube(byte_as_float(word, i));
   } else {
 #pragma unroll
     for (int pair = 0; pair < 2; ++pair) {
@@ -201,11 +212,15 @@ FP8COMM_DEVICE void widen_chunk(const Codes<kElement>& codes, Values& values) {
   for (int i = 0; i < kWords; ++i) widen_word<kElement>(codes[i], &values[i * kChunk / kWords]);
 }
 
-// Whether no widened code times this factor reaches the limit. e5m2 has a code for Inf.
+// Whether `dec` times the loss is exact, and no widened code times that reaches the limit. e5m2 has
+// a code for Inf.
 template <Element kElement>
-FP8COMM_DEVICE bool is_ordinary(float factor, float limit) {
-  const float largest = 2.0f * grid_of(kElement).max / widening_loss<kElement>();
-  return kElement != Element::kE5M2 && fabsf(factor) <= limit / fmaxf(largest, 1.0f);
+FP8COMM_DEVICE bool is_ordinary(float dec, float limit) {
+  const float loss = widening_loss<kElement>(), factor = dec * loss;
+  const float top = kElement == Element::kCubic ? kTopLevel : grid_of(kElement).max;
+  const bool is_exact = loss >= 1.0f || factor * (1.0f / loss) == dec;
+  const bool is_small = fabsf(factor) <= limit / fmaxf(2.0f * top / loss, 1.0f);
+  return kElement != Element::kE5M2 && (is_exact & is_small);  // One predicate, and no branch.
 }
 
 // Takes any codes and any `dec`.
@@ -214,7 +229,7 @@ FP8COMM_DEVICE void decode_chunk(const Codes<kElement>& codes, float dec, float 
                                  Values& values) {
   widen_chunk<kElement>(codes, values);
   const float loss = widening_loss<kElement>(), factor = dec * loss;
-  if (is_ordinary<kElement>(factor, limit)) {
+  if (is_ordinary<kElement>(dec, limit)) {
     change_each(values, [&](float value) { return value * factor; });
   } else {
     change_each(values, [&](float value) { return clamp_or_nan(value * loss * dec, limit); });

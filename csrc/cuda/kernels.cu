@@ -4,6 +4,7 @@
 #include <string>
 #include <type_traits>
 
+#include "cuda/aligned_addends.cuh"
 #include "cuda/aligned_pack.cuh"
 #include "cuda/aligned_unpack.cuh"
 #include "cuda/kernels.h"
@@ -60,6 +61,7 @@ Kernels kernels_of(const Codec& codec) {
   if (element == Element::kE5M2) return quantizing_kernels<Element::kE5M2>();
   if (element == Element::kE2M1) return quantizing_kernels<Element::kE2M1>();
   if (element == Element::kInt8) return quantizing_kernels<Element::kInt8>();
+  if (element == Element::kCubic) return quantizing_kernels<Element::kCubic>();
   return {pack_exact_kernel, pack_exact_kernel, unpack_kernel<Element::kExact>,
           reduce_kernel<Element::kExact>};
 }
@@ -79,9 +81,10 @@ Kernels aligned_kernels(DType dtype) {
 }
 
 // For any codec but `exact` and the rotated ones.
-Kernels aligned_kernels_of(const Codec& codec) {
+Kernels one_addend_kernels_of(const Codec& codec) {
   const Element element = codec.element;
   if (codec.rule == Rule::kNv) return aligned_kernels<Element::kE2M1, Rule::kNv>(codec.dtype);
+  if (codec.rule == Rule::kBf16) return aligned_kernels<Element::kCubic, Rule::kBf16>(codec.dtype);
   if (codec.rule == Rule::kMx) {
     if (element == Element::kE4M3) return aligned_kernels<Element::kE4M3, Rule::kMx>(codec.dtype);
     if (element == Element::kE5M2) return aligned_kernels<Element::kE5M2, Rule::kMx>(codec.dtype);
@@ -90,6 +93,18 @@ Kernels aligned_kernels_of(const Codec& codec) {
   if (element == Element::kE4M3) return aligned_kernels<Element::kE4M3, Rule::kFloat>(codec.dtype);
   if (element == Element::kE5M2) return aligned_kernels<Element::kE5M2, Rule::kFloat>(codec.dtype);
   return aligned_kernels<Element::kInt8, Rule::kFloat>(codec.dtype);
+}
+
+// Of the formats, only the default has aligned kernels that add several addends.
+bool can_align_addends(const Layout& layout) {
+  return layout.codec.element == Element::kCubic && layout.addends_are_aligned;
+}
+
+Kernels aligned_kernels_of(const Layout& layout) {
+  const Kernels plain = one_addend_kernels_of(layout.codec);
+  if (layout.addends.size() == 1 || !can_align_addends(layout)) return plain;
+  const KernelFunction pack = pack_addends_kernel<Element::kCubic, Rule::kBf16>;
+  return {pack, pack, plain.unpack, reduce_addends_kernel<Element::kCubic, Rule::kBf16>};
 }
 
 int patch_bytes(DType dtype) { return kPatchElements * item_size(dtype); }
@@ -133,8 +148,10 @@ bool takes_aligned_kernels(Kernel kernel, const Layout& layout, const Operands& 
     bits |= reinterpret_cast<uintptr_t>(operands.tensor);
     for (const int64_t shift : operands.tensor_shifts) bits |= shift;
   }
+  if (reinterpret_cast<uintptr_t>(operands.scales) % scale_bytes(layout.codec.rule) != 0)
+    return false;
   return !layout.aligned.empty() && bits % kVector == 0 && kernel != Kernel::kAmax &&
-         (kernel == Kernel::kUnpack || layout.addends.size() == 1) &&
+         (kernel == Kernel::kUnpack || layout.addends.size() == 1 || can_align_addends(layout)) &&
          (kernel != Kernel::kReduce || layout.peers.size() <= kMaxAlignedTerms) &&
          operands.residual == nullptr;
 }
@@ -219,7 +236,7 @@ class Launcher {
 
   void run_aligned(Kernel kernel) {
     plan(layout_.aligned, plan_aligned_stages(kernel, layout_, launch_.operands), kLogMaxWarps);
-    launch(kernel, aligned_kernels_of(layout_.codec));
+    launch(kernel, aligned_kernels_of(layout_));
   }
 
   void run_general(Kernel kernel, const Patches& patches) {
@@ -345,7 +362,7 @@ void load(const Layout& layout, int device) {
     load_all(kernels.pack, kernels.pack_with_extras, kernels.unpack, kernels.reduce);
   };
   load_four(kernels_of(layout.codec));
-  if (!layout.aligned.empty()) load_four(aligned_kernels_of(layout.codec));
+  if (!layout.aligned.empty()) load_four(aligned_kernels_of(layout));
   load_all(amax_kernel, visit_slots_kernel<Visit::kClear>,
            visit_slots_kernel<Visit::kTurnIntoScale>, write_shifts_kernel);
 }

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "codec/rotated.h"
+#include "codec/scales.h"
 
 namespace fp8comm::cuda {
 namespace {
@@ -66,7 +67,7 @@ Tiling reshape(const Codec& codec, Segment segment) {
                            ? segment.cols * item_size(codec.wire_dtype)
                            : ceil_div(padded(codec, segment.cols) * code_bits(codec.element), 8);
   const int64_t blocks = codec.block_cols == kWhole ? 1 : ceil_div(segment.cols, codec.block_cols);
-  tiling.scale_stride = blocks * scale_size(codec);
+  tiling.scale_stride = blocks * scale_bytes(codec.rule);
   tiling.tensor_offset = segment.tensor_offset;
   tiling.data_offset = segment.data_offset;
   tiling.scale_offset = segment.scale_offset;
@@ -124,7 +125,8 @@ bool has_aligned_rows(const Table& table, size_t index, const Tiling& tiling, in
     bits |= table.homes[index].offset | table.homes[index].peer_stride;
   }
   if (tiling.rows > 1) bits |= tiling.row_stride;
-  return bits % kAlignment == 0 && tiling.run_gap == 0;
+  return bits % kAlignment == 0 && tiling.run_gap == 0 &&
+         tiling.scale_offset % scale_bytes(table.codec.rule) == 0;
 }
 
 // They count in 32 bits, and need slots and scales that lie evenly from step to step.
@@ -144,7 +146,7 @@ Tiling with_steps(const Codec& codec, const BlockShape& block, Tiling tiling) {
   tiling.data_step =
       rows * tiling.data_stride + chunks * kChunk / (codec.element == Element::kE2M1 ? 2 : 1);
   tiling.scale_step = (rows >> block.log_rows) * tiling.scale_stride +
-                      (chunks >> block.log_chunks) * scale_size(codec);
+                      (chunks >> block.log_chunks) * scale_bytes(codec.rule);
   return tiling;
 }
 
@@ -153,7 +155,8 @@ Tiling tail_of(const Codec& codec, Tiling row, int64_t cols) {
   row.cols -= cols;
   row.tensor_offset += cols * item_size(codec.dtype);
   row.data_offset += codec.element == Element::kE2M1 ? cols / 2 : cols;
-  if (codec.block_cols != kWhole) row.scale_offset += cols / codec.block_cols * scale_size(codec);
+  if (codec.block_cols != kWhole)
+    row.scale_offset += cols / codec.block_cols * scale_bytes(codec.rule);
   row.sum_skip = cols;
   return row;
 }
@@ -183,6 +186,8 @@ Layout::Layout(const Table& table)
     packed_bits |= is_own ? 0 : peer.packed_offset;
     peer_numbers.push_back(peer.tensor_offset / table.peer_stride);
   }
+  addends_are_aligned = std::all_of(addends.begin(), addends.end(),
+                                    [](int64_t addend) { return addend % kAlignment == 0; });
   // `exact` only moves bytes, which the general kernels do at no cost in instructions. The
   // rotated formats have kernels of their own.
   const bool may_align = codec.element != Element::kExact && codec.rule != Rule::kHadamard &&

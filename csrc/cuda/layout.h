@@ -33,10 +33,6 @@ constexpr int kMaxInline = 16;
 // So do up to this many base addresses. More are written to device memory first.
 constexpr int kMaxInlineShifts = 48;
 
-constexpr int scale_size(const Codec& codec) {
-  return codec.rule == Rule::kFloat ? 4 : codec.rule == Rule::kHadamard ? 2 : 1;
-}
-
 // Which slots of a patch share a scale: some adjacent steps of some lanes.
 struct BlockSlots {
   int32_t steps;
@@ -119,6 +115,7 @@ struct Layout {
   Patches aligned, edges;
   bool has_one_segment;
   bool sums_are_aligned = true;  // Those of the aligned segments.
+  bool addends_are_aligned;
   bool strides_are_whole_elements = true;
 
  private:

@@ -27,10 +27,11 @@ void run(const ColumnPack& job, int device, void* stream) {
     return enqueue(kernel, job, blocks_for(job.cols, kLanes), kWholeColumnThreads,
                    kWholeColumnThreads * sizeof(float), device, stream);
   }
-  const auto kernel = element == Element::kE4M3   ? pack_columns_kernel<Element::kE4M3>
-                      : element == Element::kE5M2 ? pack_columns_kernel<Element::kE5M2>
-                      : element == Element::kE2M1 ? pack_columns_kernel<Element::kE2M1>
-                                                  : pack_columns_kernel<Element::kInt8>;
+  const auto kernel = element == Element::kE4M3    ? pack_columns_kernel<Element::kE4M3>
+                      : element == Element::kE5M2  ? pack_columns_kernel<Element::kE5M2>
+                      : element == Element::kE2M1  ? pack_columns_kernel<Element::kE2M1>
+                      : element == Element::kCubic ? pack_columns_kernel<Element::kCubic>
+                                                   : pack_columns_kernel<Element::kInt8>;
   by_column(kernel, job, kColumnRun, 0, device, stream);
 }
 

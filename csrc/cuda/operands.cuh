@@ -99,7 +99,9 @@ struct Column {
   FP8COMM_DEVICE Scale choose_scale(Survey block) const {
     const Codec& codec = job.codec;
     Scale scale;
-    if (codec.rule == Rule::kMx) {
+    if (kElement == Element::kCubic) {
+      scale = bf16_scale(block.amax);
+    } else if (codec.rule == Rule::kMx) {
       scale = mx_scale(kElement, block.amax, codec.floor_scale);
     } else if (kElement == Element::kE2M1) {
       const NvTensorScale tensor = nv_tensor_scale(*reinterpret_cast<const float*>(job.amax));
@@ -120,10 +122,10 @@ struct Column {
       Values values;
       read(row, values);
       const uint32_t nonfinite = make_finite(values).nonfinite;
-      change_each(values, [&](float value) { return value * enc; });
-      if (job.key != nullptr) snap_chunk<kElement>(*job.key, col * job.rows + row, values);
       Codes<kElement> codes;
-      encode_chunk<kElement>(values, codes);
+      quantize_chunk<kElement>(values, enc, job.key != nullptr, codes, [&] {
+        return Seed{*job.key, static_cast<uint64_t>(col * job.rows + row)};
+      });
       if constexpr (is_fp8(kElement)) {
         if (nonfinite && !job.codec.zero_nonfinite) mark_fp8_nans(nonfinite, codes);
       }

@@ -10,11 +10,24 @@ namespace fp8comm::cuda {
 template <Element kElement>
 FP8COMM_DEVICE Scale block_scale(Rule rule, const Codec& codec, float amax, NvTensorScale tensor,
                                  bool stochastic) {
+  if (kElement == Element::kCubic) return bf16_scale(amax);
   if (kElement != Element::kInt8 && rule == Rule::kMx) {
     return mx_scale(kElement, amax, codec.floor_scale);
   }
   if (kElement == Element::kE2M1) return nv_scale<DeviceE4M3>(amax, tensor, stochastic);
   return float_scale(kElement, amax, codec.pow2);
+}
+
+// The scale of a block, given this lane's part of it. Every lane must call it.
+template <Element kElement>
+FP8COMM_DEVICE Scale shared_scale(Rule rule, const Codec& codec, const BlockSlots& block,
+                                  Survey own, NvTensorScale tensor, bool stochastic) {
+  const Scale scale = block_scale<kElement>(rule, codec, max_over_lanes(own.amax, block.lane_bits),
+                                            tensor, stochastic);
+  if (is_fp8(kElement) || codec.zero_nonfinite || !__any_sync(kAllLanes, own.nonfinite))
+    return scale;
+  if (max_over_lanes(own.nonfinite != 0, block.lane_bits) == 0.0f) return scale;
+  return {nan_scale(rule), scale.enc, from_bits(kNanBits)};
 }
 
 // The amax of a row or tile that a group of warps holds. Every warp of the block must call it.
@@ -27,9 +40,12 @@ FP8COMM_DEVICE float share_amax(const Launch& launch, int warp, int log_group, f
   return max_over_warp(amaxes[warp ^ (lane() & ((1 << log_group) - 1))]);
 }
 
+template <Element kElement>
 FP8COMM_DEVICE void stage_scale(const Work& work, int slot, uint32_t stored) {
   const int index = work.patch.scale_index(slot);
-  if (work.patch.launch.codec.rule == Rule::kFloat) {
+  if (kElement == Element::kCubic) {
+    work.packed.word<uint16_t>(index * sizeof(uint16_t)) = stored;
+  } else if (work.patch.launch.codec.rule == Rule::kFloat) {
     work.packed.word<uint32_t>(index * sizeof(float)) = stored;
   } else {
     work.packed.unswizzled<uint8_t>(index) = stored;  // The swizzle spares the first 128 bytes.
@@ -102,7 +118,7 @@ FP8COMM_DEVICE void pack_patch(const Work& work, const IndexedPeer& peer) {
   if (kElement == Element::kE2M1 && codec.rule == Rule::kNv) tensor = nv_tensor_scale(known);
   if (one_scale) {
     scale = operands.scale ? static_scale(known) : float_scale(kElement, known, codec.pow2);
-    if (lane() == 0) stage_scale(work, 0, scale.stored);
+    if (lane() == 0) stage_scale<kElement>(work, 0, scale.stored);
   }
 
   const BlockSlots& block = patch.tiling.block;
@@ -120,20 +136,13 @@ FP8COMM_DEVICE void pack_patch(const Work& work, const IndexedPeer& peer) {
     if (!one_scale && (step & (block.steps - 1)) == 0) {
       const Survey own =
           survey_steps(source, step + 1, min(step + block.steps, patch.steps), chunk);
-      scale = block_scale<kElement>(codec.rule, codec, max_over_lanes(own.amax, block.lane_bits),
-                                    tensor, stochastic);
-      if (!is_fp8(kElement) && !codec.zero_nonfinite && __any_sync(kAllLanes, own.nonfinite)) {
-        if (max_over_lanes(own.nonfinite != 0, block.lane_bits) > 0.0f) {
-          scale = {nan_scale(codec.rule), scale.enc, from_bits(kNanBits)};
-        }
-      }
-      if ((lane() & block.lane_bits) == 0) stage_scale(work, slot, scale.stored);
+      scale = shared_scale<kElement>(codec.rule, codec, block, own, tensor, stochastic);
+      if ((lane() & block.lane_bits) == 0) stage_scale<kElement>(work, slot, scale.stored);
     }
 
-    change_each(values, [&](float value) { return value * scale.enc; });
-    if (stochastic) snap_chunk<kElement>(key, element_index(launch, flat, slot), values);
     Codes<kElement> codes;
-    encode_chunk<kElement>(values, codes);
+    quantize_chunk<kElement>(values, scale.enc, stochastic, codes,
+                             [&] { return Seed{key, element_index(launch, flat, slot)}; });
     if constexpr (is_fp8(kElement)) {
       if (chunk.nonfinite != 0 && !codec.zero_nonfinite) mark_fp8_nans(chunk.nonfinite, codes);
     }

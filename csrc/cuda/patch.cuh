@@ -1,6 +1,7 @@
 // A kernel's arguments, and where in each buffer a warp's patch lies.
 #pragma once
 
+#include "codec/scales.h"
 #include "cuda/values.cuh"
 
 namespace fp8comm::cuda {
@@ -180,7 +181,7 @@ struct Patch {
 
   // The scales of all blocks that the patch touches.
   FP8COMM_DEVICE Rect scales(int64_t shift) const {
-    const int log_bytes = scale_size(launch.codec) / 2;
+    const int log_bytes = scale_bytes(launch.codec.rule) / 2;
     const int64_t offset = tiling.scale_offset + shift +
                            (row >> launch.block.log_rows) * tiling.scale_stride +
                            (col >> kLogChunk >> launch.block.log_chunks << log_bytes);

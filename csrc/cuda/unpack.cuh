@@ -57,6 +57,8 @@ class PackedStage {
 
   // The swizzle spares the first 128 bytes, which hold all one-byte scales.
   FP8COMM_DEVICE float dec(int index) const {
+    if (kElement == Element::kCubic)
+      return bf16_dec(stage_.word<uint16_t>(index * sizeof(uint16_t)));
     if (is_nv()) return nv_dec<DeviceE4M3>(stage_.unswizzled<uint8_t>(index), tensor_);
     if (kElement == Element::kE2M1 || patch_.launch.codec.rule == Rule::kMx) {
       return device_mx_dec(stage_.unswizzled<uint8_t>(index));

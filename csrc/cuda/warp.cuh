@@ -57,6 +57,35 @@ FP8COMM_DEVICE float clamp_or_nan(float value, float limit) {
   return min_or_nan(max_or_nan(value, -limit), limit);
 }
 
+// Off by at most 2^-22 or two units in the last place. Subnormal values count as 0.
+FP8COMM_DEVICE float approximate_log2(float value) {
+#ifdef __CUDA_ARCH__
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+#else
+  return __log2f(value);
+#endif
+}
+
+// Off by at most two units in the last place.
+FP8COMM_DEVICE float approximate_exp2(float value) {
+#ifdef __CUDA_ARCH__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+#else
+  return __exp2f(value);
+#endif
+}
+
+// The low two bytes of the result, each filled with one value's sign bit.
+FP8COMM_DEVICE uint32_t sign_bytes(float low, float high) {
+  uint32_t bytes = (to_bits(low) >> 31) * 0xFF | (to_bits(high) >> 31) * 0xFF00;
+#ifdef __CUDA_ARCH__
+  asm("prmt.b32 %0, %1, %2, 0xFB;" : "=r"(bytes) : "r"(to_bits(low)), "r"(to_bits(high)));
+#endif
+  return bytes;
+}
+
 // Keeps nvcc from taking an address in global memory apart, and adding it up again at each use.
 FP8COMM_DEVICE uint8_t* in_register(uint8_t* address) {
 #ifdef __CUDA_ARCH__
@@ -73,6 +102,16 @@ FP8COMM_DEVICE uint16_t half_of(uint32_t word, int half) {
   asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
 #endif
   return half == 0 ? low : high;
+}
+
+// A signed byte's value. As with `half_of`, picking the byte takes no instruction.
+FP8COMM_DEVICE float byte_as_float(uint32_t word, int byte) {
+#ifdef __CUDA_ARCH__
+  asm("bfe.s32 %0, %0, %1, 8;" : "+r"(word) : "r"(8 * byte));
+  return static_cast<int32_t>(word);
+#else
+  return static_cast<int8_t>(word >> 8 * byte);
+#endif
 }
 
 // One instruction, which nvcc would turn into three if `a` is masked and `b` is a power of two.

@@ -66,6 +66,18 @@ inline float __saturatef(float value) { return value > 0.0f ? min(value, 1.0f) :
 
 inline int __float2int_rd(float value) { return static_cast<int>(floorf(value)); }
 
+// The C library declares functions of both names.
+#define __log2f shim_log2f
+#define __exp2f shim_exp2f
+
+inline float __log2f(float value) {
+  return log2(std::isnormal(value) ? double{value} : 0.0) + shim_state.log2_error * 0x1p-20;
+}
+
+inline float __exp2f(float value) {
+  return exp2(double{value}) * (1 + shim_state.exp2_error * 0x1p-20);
+}
+
 inline int __ffsll(long long bits) { return __builtin_ffsll(bits); }
 
 inline float __fmaf_ru(float a, float b, float c) {

@@ -23,8 +23,8 @@ void shim::call_kernel(const void* kernel, const void* argument) {
   const bool is_without_table = call_one_of(
       write_shifts_kernel, swizzle_kernel, transpose_kernel, pack_columns_kernel<Element::kE4M3>,
       pack_columns_kernel<Element::kE5M2>, pack_columns_kernel<Element::kE2M1>,
-      pack_columns_kernel<Element::kInt8>, pack_whole_columns_kernel<Element::kE4M3>,
-      pack_whole_columns_kernel<Element::kE5M2>, pack_rotated_columns_kernel, find_changes_kernel,
-      join_records_kernel, apply_changes_kernel);
+      pack_columns_kernel<Element::kInt8>, pack_columns_kernel<Element::kCubic>,
+      pack_whole_columns_kernel<Element::kE4M3>, pack_whole_columns_kernel<Element::kE5M2>,
+      pack_rotated_columns_kernel, find_changes_kernel, join_records_kernel, apply_changes_kernel);
   if (!is_without_table) call_with(reinterpret_cast<KernelFunction>(kernel), argument);
 }

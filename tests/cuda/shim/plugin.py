@@ -24,6 +24,7 @@ class State(ctypes.Structure):
         (name, ctypes.c_int64)
         for name in (
             *("capability", "backwards", "last_blocks", "failing_call", "planted_bug"),
+            *("log2_error", "exp2_error"),
             *("watched", "watched_size", "reads", "runner", "calls", "launches", "copies"),
             *("most_blocks", "device", "green_context", "stream"),
         )

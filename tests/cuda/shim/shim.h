@@ -14,6 +14,9 @@ struct ShimState {
   int64_t last_blocks = 0;   // If not 0, only so many blocks at the end of the x axis run.
   int64_t failing_call = 0;  // Which of the runtime's `calls` fails.
   int64_t planted_bug = 0;
+  // How far the approximate functions are off, in units of 2^-20: absolutely, and relatively.
+  int64_t log2_error = 0;
+  int64_t exp2_error = 0;
   const uint8_t* watched = nullptr;
   int64_t watched_size = 0;
   uint8_t* reads = nullptr;  // A counter for each watched byte.
