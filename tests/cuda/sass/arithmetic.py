@@ -1,240 +1,378 @@
-"""The sm_90 instructions that touch only registers, as far as the kernels use them.
+"""Models of the sm_90 instructions that touch only registers, as far as the kernels use them.
 
-Each function takes the registers, the opcode's suffixes and the operands, of which results come
-first. If it returns a value, that is the first operand's.
+Each takes the registers, the opcode's modifiers and the operands, of which results come first.
 """
 
 import functools
+import itertools
 import operator
 
 import ml_dtypes
 import numpy as np
 
-from tests.cuda.sass.registers import LANES, WORD, half_type, is_predicate, signed, to_bits
+from tests.cuda.sass.registers import LANES, WORD, half_type, immediate, signed, to_bits
+from tests.cuda.sass.syntax import PREDICATE, UnmodelledError
 
 _FP8 = {"E4M3": ml_dtypes.float8_e4m3fn, "E5M2": ml_dtypes.float8_e5m2}
+_COMPARISONS = ("LT", "LE", "EQ", "NE", "GE", "GT")
+_ROUNDING_GOALS = {"RP": np.inf, "RM": -np.inf, "RZ": 0.0}
+
+# Integers.
 
 
-def _carries(operands):
-    """Splits off the predicates that follow the result."""
-    count = next(index for index, each in enumerate(operands) if not is_predicate(each))
-    return operands[:count], operands[count:]
+def _leading_predicates(operands):
+    predicates = list(itertools.takewhile(lambda operand: operand.looks_like(PREDICATE), operands))
+    return predicates, operands[len(predicates) :]
 
 
-def _add(r, carries, terms, carried):
-    total = sum(terms) + sum(r.flag(each).astype(int) for each in carried)
-    for index, carry in enumerate(carries):
-        r.set(carry, total >> 32 > index)
-    return total
+def _split_carries(operands, count):
+    """Splits off the last `count` operands, which are carries that come in."""
+    return operands[: len(operands) - count], operands[len(operands) - count :]
 
 
-def _integer(r, flags, operand):
-    return r.word(operand) & WORD if "U32" in flags else signed(r.word(operand))
+def _add(r, out, terms, carries_out, carries_in):
+    total = sum(terms) + sum(r.flag(carry).astype(int) for carry in carries_in)
+    for index, carry in enumerate(carries_out):
+        r.set_flag(carry, total >> 32 > index)
+    r.set(out, total)
 
 
-def iadd3(r, flags, out, *operands):
-    carries, sources = _carries(operands)
-    return _add(r, carries, map(r.word, sources[:3]), sources[3:])
+def _as_integer(word, is_unsigned):
+    return word & WORD if is_unsigned else signed(word)
 
 
-def imad(r, flags, out, *operands):
-    carries, (a, b, c, *carried) = _carries(operands)
-    product = _integer(r, flags, a) * _integer(r, flags, b)
-    if "WIDE" not in flags and "HI" not in flags:
-        return _add(r, (), (product, r.word(c)), carried)
-    total = product + r.wide(c)
-    for carry in carries:
-        r.set(carry, total.view(np.uint64) < product.view(np.uint64))
-    return total >> 32 if "HI" in flags else r.set_wide(out, total)
+def iadd3(r, modifiers, out, *operands):
+    carries_out, sources = _leading_predicates(operands)
+    (a, b, c), carries_in = _split_carries(sources, 2 if modifiers.take("X") else 0)
+    _add(r, out, map(r.word, (a, b, c)), carries_out, carries_in)
 
 
-def lea(r, flags, out, *operands):
-    carries, (a, b, *rest) = _carries(operands)
-    carried = [rest.pop()] if "X" in flags else []
-    high = r.word(rest[0]) << 32 if len(rest) == 2 else 0
-    shifted = (signed(r.word(a)) if "SX32" in flags else r.word(a) | high) << r.word(rest[-1])
-    return _add(r, carries, (shifted >> 32 * ("HI" in flags) & WORD, r.word(b)), carried)
+def imad(r, modifiers, out, *operands):
+    # MOV, SHL and IADD only name what the operands make of a multiplication.
+    kind, is_unsigned = modifiers.take("WIDE", "HI", "MOV", "SHL", "IADD"), modifiers.take("U32")
+    carries_out, sources = _leading_predicates(operands)
+    (a, b, c), carries_in = _split_carries(sources, 1 if modifiers.take("X") else 0)
+    product = _as_integer(r.word(a), is_unsigned) * _as_integer(r.word(b), is_unsigned)
+    if kind not in ("WIDE", "HI"):
+        return _add(r, out, (product, r.word(c)), (), carries_in)
+    total = product + r.wide(c) + sum(r.flag(carry) for carry in carries_in)
+    if carries_out and not carries_in:
+        r.set_flag(carries_out[0], total.view(np.uint64) < product.view(np.uint64))
+    return r.set(out, total >> 32) if kind == "HI" else r.set_wide(out, total)
 
 
-def shf(r, flags, out, low, count, high):
-    most = 63 if flags[1].endswith("64") else 32
-    count = r.word(count) % 32 if "W" in flags else np.minimum(r.word(count), most)
+def lea(r, modifiers, out, *operands):
+    is_high = modifiers.take("HI") is not None
+    carries_out, sources = _leading_predicates(operands)
+    sources, carries_in = _split_carries(sources, 1 if modifiers.take("X") else 0)
+    if is_high and not modifiers.take("SX32"):
+        low, b, high, count = sources
+        a = r.word(low) & WORD | r.word(high) << 32
+    else:
+        low, b, count = sources
+        a = signed(r.word(low))
+    shifted = a << immediate(count) >> 32 * is_high & WORD
+    _add(r, out, (shifted, r.word(b)), carries_out, carries_in)
+
+
+def shf(r, modifiers, out, low, count, high):
+    direction, wraps = modifiers.need("L", "R"), modifiers.take("W")
+    kind = modifiers.need("U32", "S32", "U64", "S64")
+    bits = int(kind[1:])
+    count = r.word(count) % bits if wraps else np.minimum(r.word(count), min(bits, 63))
     both = r.word(low) | r.word(high) << 32
-    if flags[0] == "R" and flags[1][0] != "S":
+    if direction == "R" and kind[0] == "U":
         both, count = both.view(np.uint64), count.view(np.uint64)
-    shifted = (both << count if flags[0] == "L" else both >> count).view(np.int64)
-    return shifted >> 32 * ("HI" in flags)
+    shifted = (both << count if direction == "L" else both >> count).view(np.int64)
+    r.set(out, shifted >> 32 if modifiers.take("HI") else shifted)
 
 
 def _look_up(table, a, b, c):
-    rows = (row for row in range(8) if int(table, 0) >> row & 1)
+    rows = (row for row in range(8) if table >> row & 1)
     terms = ((a if n & 4 else ~a) & (b if n & 2 else ~b) & (c if n & 1 else ~c) for n in rows)
     return functools.reduce(operator.or_, terms, a ^ a)
 
 
-def lop3(r, flags, *operands):
-    nonzero, (out, a, b, c, table, _) = _carries(operands)
-    result = _look_up(table, r.word(a), r.word(b), r.word(c)) & WORD
+def lop3(r, modifiers, *operands):
+    """A predicate result says whether the word is not zero, or else the last operand holds."""
+    modifiers.need("LUT")
+    predicates, (out, a, b, c, table, other) = _leading_predicates(operands)
+    result = _look_up(immediate(table), r.word(a), r.word(b), r.word(c)) & WORD
+    if predicates:
+        r.set_flag(predicates[0], (result != 0) | r.flag(other))
+    else:
+        other.read("!U?PT")
     r.set(out, result)
-    for each in nonzero:
-        r.set(each, result != 0)
 
 
-def prmt(r, flags, out, low, selectors, high):
+def plop3(r, modifiers, out, second_out, a, b, c, table, second_table):
+    modifiers.need("LUT")
+    second_out.read("U?PT")  # So the second table's result is thrown away.
+    immediate(second_table)
+    r.set_flag(out, _look_up(immediate(table), *map(r.flag, (a, b, c))))
+
+
+def prmt(r, modifiers, out, low, selectors, high):
     both, result = r.word(low) | r.word(high) << 32, 0
     for place in range(4):
         selector = r.word(selectors) >> 4 * place
         byte = both >> 8 * (selector & 7) & 0xFF
         result |= np.where(selector & 8, (byte >> 7) * 0xFF, byte) << 8 * place
-    return result
+    r.set(out, result)
 
 
-def _combine(r, flags, result, other):
-    return result | r.flag(other) if "OR" in flags else result & r.flag(other)
+def _combination(modifiers):
+    return {"AND": operator.and_, "OR": operator.or_}[modifiers.need("AND", "OR")]
 
 
-def isetp(r, flags, out, _, a, b, other, low_words=None):
-    a, b = _integer(r, flags, a), _integer(r, flags, b)
-    result = getattr(operator, flags[0].lower())(a, b)
-    if low_words:
-        result = np.where(a == b, r.flag(low_words), result)
-    return _combine(r, flags, result, other)
+def isetp(r, modifiers, out, second_out, a, b, other, *low_words):
+    compare, is_unsigned = modifiers.need(*_COMPARISONS), modifiers.take("U32")
+    combine = _combination(modifiers)
+    second_out.read("U?PT")
+    a, b = _as_integer(r.word(a), is_unsigned), _as_integer(r.word(b), is_unsigned)
+    result = getattr(operator, compare.lower())(a, b)
+    if modifiers.take("EX"):
+        result = np.where(a == b, r.flag(*low_words), result)
+    r.set_flag(out, combine(result, r.flag(other)))
 
 
-def fsetp(r, flags, out, _, a, b, other):
-    a, b = r.real(a), r.real(b)
-    ordered = getattr(operator, flags[0][:2].lower())(a, b)
-    return _combine(r, flags, np.where(np.isnan(a) | np.isnan(b), "U" in flags[0], ordered), other)
-
-
-def vimnmx(r, flags, out, *operands):
-    *terms, b, wants_least = operands
-    a, b = sum(map(r.word, terms)) & WORD, _integer(r, flags, b)
-    a = a if "U32" in flags else signed(a)
+def _integer_extreme(r, modifiers, out, first, b, wants_least):
+    is_unsigned = modifiers.take("U32")
+    a, b = _as_integer(first, is_unsigned), _as_integer(r.word(b), is_unsigned)
     result = np.where(r.flag(wants_least) == (a < b), a, b)
-    return np.maximum(result, 0) if "RELU" in flags else result
+    r.set(out, np.maximum(result, 0) if modifiers.take("RELU") else result)
 
 
-def _rounded(flags, a, b):
+def vimnmx(r, modifiers, out, a, b, wants_least):
+    _integer_extreme(r, modifiers, out, r.word(a), b, wants_least)
+
+
+def viaddmnmx(r, modifiers, out, a, addend, b, wants_least):
+    _integer_extreme(r, modifiers, out, r.word(a) + r.word(addend), b, wants_least)
+
+
+def flo(r, modifiers, out, a):
+    modifiers.need("U32")
+    r.set(out, np.frexp(r.word(a))[1] - 1)
+
+
+def cs2r(r, modifiers, out, source):
+    source.read("SRZ")
+    r.set(out, 0, 0)
+
+
+def p2r(r, modifiers, out, predicates, base, mask):
+    predicates.read("PR")
+    bits = sum(r.named_flag(f"P{number}").astype(int) << number for number in range(7))
+    shift, mask = 8 * int((modifiers.take("B1", "B2", "B3") or "B0")[1]), immediate(mask)
+    r.set(out, r.word(base) & ~(mask << shift) | (bits & mask) << shift)
+
+
+def r2p(r, modifiers, predicates, source, mask):
+    predicates.read("PR")
+    bits, mask = r.part(source, 8), immediate(mask)
+    for number in range(7):
+        if mask >> number & 1:
+            r.set_named_flag(f"P{number}", bits >> number & 1)
+
+
+# Floats.
+
+
+def _flushed(values, flushes=True):
+    return np.where(abs(values) < 2.0**-126, values * 0, values) if flushes else values
+
+
+def _rounded(a, b, rounding):
     """The float32 of a + b, rounded once."""
-    total = a + b
+    total = -(-a - b) if rounding == "RM" else a + b  # Downwards, x - x is -0.
     lost = np.nan_to_num((a - (total - (total - a))) + (b - (total - a)))
     # An odd last bit stands for what float64 lost, and is far below float32's.
     is_even = total.view(np.int64) & 1 == 0
     total = np.where((lost != 0) & is_even, np.nextafter(total, lost * np.inf), total)
     result = total.astype(np.float32)
-    goals = {"RP": np.inf, "RM": -np.inf, "RZ": 0.0}
-    for goal in (np.float32(goals[flag]) for flag in flags if flag in goals):
-        is_wrong_side = np.where(total < goal, result < total, result > total)
-        result = np.where(is_wrong_side, np.nextafter(result, goal), result)
-    return to_bits(np.where(result > 0, np.minimum(result, 1), 0) if "SAT" in flags else result)
+    if rounding is None:
+        return result
+    goal = np.float32(_ROUNDING_GOALS[rounding])
+    is_wrong_side = np.where(total < goal, result < total, result > total)
+    return np.where(is_wrong_side, np.nextafter(result, goal), result)
 
 
-def _extreme(r, flags, values, wants_least):
-    least, most = (np.minimum, np.maximum) if "NAN" in flags else (np.fmin, np.fmax)
-    return np.where(r.flag(wants_least), least.reduce(values), most.reduce(values))
+def _sum_of(terms):
+    """The model of an instruction that rounds the sum of the two values of `terms(*sources)`."""
+
+    def model(r, modifiers, out, *sources):
+        flushes, rounding = modifiers.take("FTZ"), modifiers.take(*_ROUNDING_GOALS)
+        values = (_flushed(r.real(source), flushes) for source in sources)
+        result = _flushed(_rounded(*terms(*values), rounding), flushes)
+        if modifiers.take("SAT"):
+            result = np.where(result > 0, np.minimum(result, 1), 0)
+        r.set(out, to_bits(result))
+
+    return model
 
 
-def _pairwise(flags, compute):
-    dtype = half_type(flags)
-    low, high = (to_bits(compute(dtype, half), dtype) for half in (0, 1))
-    return low | high << 16
+def fsetp(r, modifiers, out, second_out, a, b, other):
+    compare = modifiers.need(*_COMPARISONS, *(name + "U" for name in _COMPARISONS))
+    flushes, combine = modifiers.take("FTZ"), _combination(modifiers)
+    second_out.read("PT")
+    a, b = _flushed(r.real(a), flushes), _flushed(r.real(b), flushes)
+    ordered = getattr(operator, compare[:2].lower())(a, b)
+    result = np.where(np.isnan(a) | np.isnan(b), compare.endswith("U"), ordered)
+    r.set_flag(out, combine(result, r.flag(other)))
 
 
-def hmnmx2(r, flags, out, *operands):
-    *sources, wants_least = operands
-    return _pairwise(
-        flags, lambda *half: _extreme(r, flags, [r.real(x, *half) for x in sources], wants_least)
-    )
+def _extreme(values, wants_least, keeps_nan):
+    least, most = (np.minimum, np.maximum) if keeps_nan else (np.fmin, np.fmax)
+    return np.where(wants_least, least.reduce(values), most.reduce(values))
 
 
-def hfma2(r, flags, out, a, b, *c):
+def fmnmx(r, modifiers, out, a, b, wants_least):
+    values = [r.real(a), r.real(b)]
+    r.set(out, to_bits(_extreme(values, r.flag(wants_least), modifiers.take("NAN"))))
+
+
+def _pair(dtype, low, high):
+    return to_bits(low, dtype) | to_bits(high, dtype) << 16
+
+
+def _pairwise_extreme(r, modifiers, out, sources, wants_least):
+    dtype, keeps_nan = half_type(modifiers.take("BF16_V2")), modifiers.take("NAN")
+    halves = ([r.real(source, dtype, half) for source in sources] for half in (0, 1))
+    r.set(out, _pair(dtype, *(_extreme(half, r.flag(wants_least), keeps_nan) for half in halves)))
+
+
+def hmnmx2(r, modifiers, out, a, b, wants_least):
+    _pairwise_extreme(r, modifiers, out, (a, b), wants_least)
+
+
+def vhmnmx(r, modifiers, out, a, b, c, wants_least):
+    _pairwise_extreme(r, modifiers, out, (a, b, c), wants_least)
+
+
+def hfma2(r, modifiers, out, a, b, c, *low_c):
+    modifiers.take("MMA")  # It only names the unit that runs it.
+    dtype = half_type(modifiers.take("BF16_V2"))
     # An immediate is two operands, the high half first.
-    return _pairwise(
-        flags,
-        lambda t, half: r.real(a, t, half) * r.real(b, t, half) + r.real(c[half - 1], t, half),
+    addends = (low_c[0] if low_c and not c.looks_like(".*R.*") else c), c
+    halves = (
+        r.real(a, dtype, half) * r.real(b, dtype, half) + r.real(addends[half], dtype, half)
+        for half in (0, 1)
     )
+    r.set(out, _pair(dtype, *halves))
 
 
-def f2fp(r, flags, out, high, low=None, merged=None):
-    if "UNPACK_B" in flags:
-        codes = r.word(high.removesuffix(".H1")) >> 16 * high.endswith(".H1")
-        return _pairwise(
-            flags, lambda _, half: (codes >> 8 * half).astype("u1").view(_FP8[flags[1]]).astype("f")
-        )
-    if "SATFINITE" not in flags:
-        return _pairwise(flags, lambda _, half: r.real((low, high)[half]))
-    dtype = _FP8[flags[1]]
-    most = float(ml_dtypes.finfo(dtype).max)
-    first, second = (to_bits(r.real(each).clip(-most, most), dtype) for each in (low, high))
-    return first | second << 8 | r.word(merged) << 16
+def hadd2(r, modifiers, out, a, b):
+    if modifiers.take("F32"):
+        return r.set(out, to_bits(r.real(a, np.float16) + r.real(b, np.float16)))
+    halves = (r.real(a, np.float16, half) + r.real(b, np.float16, half) for half in (0, 1))
+    return r.set(out, _pair(np.float16, *halves))
 
 
-def i2f(r, flags, out, a):
-    if "U64" in flags:
-        return _rounded(flags, (r.wide(a) >> 32 & WORD) * 2.0**32, r.word(a) * 1.0)
-    return _rounded(flags, _integer(r, flags, a) * 1.0, 0.0)
+def f2fp(r, modifiers, out, *sources):
+    if modifiers.take("SATFINITE"):
+        dtype, (high, low, merged) = _FP8[modifiers.need(*_FP8)], sources
+        modifiers.need_all("F32.PACK_AB_MERGE_C")
+        most = float(ml_dtypes.finfo(dtype).max)
+        first, second = (to_bits(r.real(one).clip(-most, most), dtype) for one in (low, high))
+        return r.set(out, first | second << 8 | r.word(merged) << 16)
+    dtype = half_type(modifiers.need("F16", "BF16") == "BF16")
+    if fp8 := modifiers.take(*_FP8):
+        modifiers.need("UNPACK_B")
+        codes = r.part(*sources, 16)
+        halves = ((codes >> 8 * half).astype("u1").view(_FP8[fp8]).astype("f") for half in (0, 1))
+        return r.set(out, _pair(dtype, *halves))
+    modifiers.need_all("F32.PACK_AB")
+    high, low = sources
+    return r.set(out, _pair(dtype, r.real(low), r.real(high)))
 
 
-def f2i(r, flags, out, a):
-    if "FLOOR" in flags:
-        return np.floor(np.nan_to_num(r.real(a))).clip(-(2**31), 2**31 - 1).astype(np.int64)
-    whole = np.nan_to_num(r.real(a)).clip(0, 2.0**64 - 2048).astype(np.uint64)
-    return r.set_wide(out, whole.view(np.int64)) if "U64" in flags else np.minimum(whole, WORD)
+def i2f(r, modifiers, out, a):
+    kind = modifiers.take("S8", "U8", "S16", "U16", "S32", "U32", "U64") or "S32"
+    bits = int(kind[1:])
+    word = r.wide(a) if bits == 64 else r.word(a) & WORD if bits == 32 else r.part(a, bits)
+    low = signed(word, bits) if kind[0] == "S" else word & WORD
+    high = (word >> 32 & WORD) * 2.0**32
+    r.set(out, to_bits(_rounded(high, low * 1.0, modifiers.take("RP", "RZ"))))
 
 
-def fchk(r, flags, out, a, b):
+def i2fp(r, modifiers, out, a):
+    modifiers.need("F32")
+    i2f(r, modifiers, out, a)
+
+
+def f2i(r, modifiers, out, a):
+    values, kind = _flushed(r.real(a), modifiers.take("FTZ")), modifiers.take("U32", "U64")
+    whole = {"TRUNC": np.trunc, "FLOOR": np.floor}[modifiers.need("TRUNC", "FLOOR")]
+    if not modifiers.take("NTZ") and np.isnan(values[r.active]).any():  # NaN to zero.
+        raise UnmodelledError("what NaN becomes is not known")
+    least, most = {None: (-(2**31), 2**31 - 1), "U32": (0, WORD), "U64": (0, 2.0**64 - 2048)}[kind]
+    result = whole(np.nan_to_num(values)).clip(least, most)
+    if kind == "U64":
+        return r.set_wide(out, result.astype(np.uint64).view(np.int64))
+    return r.set(out, result)
+
+
+def fchk(r, modifiers, out, a, b):
     """Whether a division takes its slow path. The real bounds are not public."""
     sizes = abs(np.array([r.real(a), r.real(b)]))
-    return ~((sizes > 2.0**-50) & (sizes < 2.0**50)).all(0)
+    r.set_flag(out, ~((sizes > 2.0**-50) & (sizes < 2.0**50)).all(0))
 
 
-def shfl(r, flags, _, out, a, lane, __):
-    assert r.active.all(), "a shuffle that some lanes miss"
-    r.set(out, r.word(a)[(r.word(lane) ^ LANES * (flags[0] == "BFLY")) % 32])
+def mufu(r, modifiers, out, a):
+    functions = {
+        "RCP": lambda value: value**-1,
+        "RSQ": lambda value: value**-0.5,
+        "LG2": lambda value: np.log2(value) + r.log2_error,
+        "EX2": lambda value: np.exp2(value) * (1 + r.exp2_error),
+    }
+    r.set(out, to_bits(_flushed(functions[modifiers.need(*functions)](_flushed(r.real(a))))))
 
 
-def vote(r, flags, *operands):
+# Across lanes.
+
+
+def shfl(r, modifiers, is_in_range, out, a, lane, last_lane):
+    assert r.active.all() or not r.active.any(), "a shuffle that some lanes miss"
+    is_in_range.read("PT")
+    last_lane.read("0x1f")
+    is_relative = modifiers.need("IDX", "BFLY") == "BFLY"
+    r.set(out, r.word(a)[(r.word(lane) ^ LANES * is_relative) % 32])
+
+
+def vote(r, modifiers, *operands):
     *ballot, out, source = operands
     votes = r.flag(source)[r.active]
-    for register in ballot:
-        r.set(register, (1 << LANES[r.active][votes]).sum())
-    r.set(out, votes.all() if flags[0] == "ALL" else votes.any())
+    if ballot:
+        r.set(ballot[0], (1 << LANES[r.active][votes]).sum())
+    r.set_flag(out, votes.all() if modifiers.need("ALL", "ANY") == "ALL" else votes.any())
 
 
-def p2r(r, flags, out, _, base, mask):
-    bits = sum(r.flag(f"P{number}").astype(int) << number for number in range(7))
-    shift = 8 * int(flags[0][1]) if flags else 0
-    return r.word(base) & ~(r.word(mask) << shift) | (bits & r.word(mask)) << shift
+def redux(r, modifiers, out, a):
+    modifiers.need("MAX")
+    values = _as_integer(r.word(a), is_unsigned=not modifiers.take("S32"))
+    r.set(out, values.max(where=r.active, initial=-(2**31)))
 
 
-def r2p(r, flags, _, source, mask):
-    name, _, byte = source.partition(".B")
-    for number in range(7):
-        if int(mask, 0) >> number & 1:
-            r.set(f"P{number}", r.word(name) >> 8 * int(byte or 0) + number & 1)
-
-
-OPERATIONS = {
-    **{each.__name__.upper(): each for each in (iadd3, imad, lea, shf, lop3, prmt, isetp, fsetp)},
-    **{each.__name__.upper(): each for each in (hfma2, f2fp, f2i, fchk, shfl, p2r, r2p)},
-    **dict.fromkeys(("VIMNMX", "VIADDMNMX"), vimnmx),
-    **dict.fromkeys(("HMNMX2", "VHMNMX"), hmnmx2),
-    **dict.fromkeys(("I2F", "I2FP"), i2f),
-    **dict.fromkeys(("VOTE", "VOTEU"), vote),
-    **dict.fromkeys(("MOV", "R2UR"), lambda r, f, out, a: r.word(a)),
-    "CS2R": lambda r, f, out, a: r.set_wide(out, r.word(a)),
-    "VIADD": lambda r, f, out, a, b: r.word(a) + r.word(b),
-    "IABS": lambda r, f, out, a: abs(signed(r.word(a))),
-    "FLO": lambda r, f, out, a: np.frexp(r.word(a))[1] - 1,
-    "SEL": lambda r, f, out, a, b, p: np.where(r.flag(p), r.word(a), r.word(b)),
-    "FSEL": lambda r, f, out, a, b, p: to_bits(np.where(r.flag(p), r.real(a), r.real(b))),
-    "PLOP3": lambda r, f, out, _, a, b, c, table, __: _look_up(table, *map(r.flag, (a, b, c))),
-    "REDUX": lambda r, f, out, a: (signed if "S32" in f else abs)(r.word(a))[r.active].max(),
-    "FADD": lambda r, f, out, a, b: _rounded(f, r.real(a), r.real(b)),
-    "FMUL": lambda r, f, out, a, b: _rounded(f, r.real(a) * r.real(b), -0.0),
-    "FFMA": lambda r, f, out, a, b, c: _rounded(f, r.real(a) * r.real(b), r.real(c)),
-    "FMNMX": lambda r, f, out, a, b, p: to_bits(_extreme(r, f, [r.real(a), r.real(b)], p)),
-    "HADD2": lambda r, f, out, a, b: to_bits(r.real(a, np.float16) + r.real(b, np.float16)),
-    "MUFU": lambda r, f, out, a: to_bits(r.real(a) ** {"RCP": -1, "RSQ": -0.5}[f[0]]),
+_NAMED = (
+    *(iadd3, imad, lea, shf, lop3, plop3, prmt, isetp, vimnmx, viaddmnmx, flo, cs2r, p2r, r2p),
+    *(fsetp, fmnmx, hmnmx2, vhmnmx, hfma2, hadd2, f2fp, i2f, i2fp, f2i, fchk, mufu),
+    *(shfl, vote, redux),
+)
+MODELS = {
+    **{model.__name__.upper(): model for model in _NAMED},
+    **dict.fromkeys(("MOV", "R2UR"), lambda r, _, out, a: r.set(out, r.word(a))),
+    "VOTEU": vote,
+    "VIADD": lambda r, _, out, a, b: r.set(out, r.word(a) + r.word(b)),
+    "IABS": lambda r, _, out, a: r.set(out, abs(signed(r.word(a)))),
+    "SEL": lambda r, _, out, a, b, p: r.set(out, np.where(r.flag(p), r.word(a), r.word(b))),
+    "FSEL": lambda r, _, out, a, b, p: r.set(
+        out, to_bits(np.where(r.flag(p), r.real(a), r.real(b)))
+    ),
+    "FADD": _sum_of(lambda a, b: (a, b)),
+    "FMUL": _sum_of(lambda a, b: (a * b, np.copysign(0.0, a * b))),
+    "FFMA": _sum_of(lambda a, b, c: (a * b, c)),
 }
+# These have twins that work on the registers which a warp's lanes share.
+_UNIFORM = ("IADD3", "IMAD", "LEA", "SHF", "LOP3", "PLOP3", "PRMT", "ISETP", "FLO", "MOV", "SEL")
+MODELS |= {f"U{name}": MODELS[name] for name in _UNIFORM}

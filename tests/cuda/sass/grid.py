@@ -6,14 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tests.cuda.sass.arithmetic import OPERATIONS
-from tests.cuda.sass.registers import LANES, WORD, Registers, following
+from tests.cuda.sass import arithmetic
+from tests.cuda.sass.registers import INTEGER, LANES, REGISTER, WORD, Registers, immediate, signed
+from tests.cuda.sass.syntax import Operand, UnmodelledError, interpret
 
 _ARGUMENTS_AT = 0x210  # In the constant bank.
 _RESERVED_SHARED = 1024
 _SIZES = {"U8": 1, "U16": 2, "64": 8, "128": 16}
-# Copies land at once here. The shim is what finds a missing wait.
-_WITHOUT_EFFECT = ("NOP", "DEPBAR", "LDGDEPBAR")
+# What precedes an address in each kind of memory. A descriptor only holds hints for the cache.
+_GLOBAL, _SHARED, _CONSTANT = r"desc\[UR\d+\]", "", r"c\[0x0\]"
+_JOIN = r"(B\d+)"
 
 
 class Launch(NamedTuple):
@@ -22,6 +24,9 @@ class Launch(NamedTuple):
     arguments: int
     """Their address."""
     shared_bytes: int
+    log2_error: float = 0.0
+    exp2_error: float = 0.0
+    """How far those approximate functions are off: the first absolutely, the second relatively."""
 
 
 def run(code, launch):
@@ -29,7 +34,7 @@ def run(code, launch):
     issued = 0
     for y, x in itertools.product(range(launch.grid[1]), range(launch.grid[0])):
         shared = np.full(launch.shared_bytes, 0xCD, np.uint8)
-        warps = [_Warp(launch, (x, y), shared, first) for first in range(0, launch.threads, 32)]
+        warps = [Warp(launch, (x, y), shared, first) for first in range(0, launch.threads, 32)]
         with np.errstate(all="ignore"):
             for _ in itertools.zip_longest(*(warp.run(code) for warp in warps)):
                 pass
@@ -37,10 +42,11 @@ def run(code, launch):
     return issued
 
 
-class _Warp:
+class Warp:
     def __init__(self, launch, block, shared, first_thread):
         self.issued = 0
-        self._launch, self._shared, self._r = launch, shared, Registers()
+        self._launch, self._shared = launch, shared
+        self.registers = self._r = Registers(launch.log2_error, launch.exp2_error)
         self._sizes = np.zeros(_ARGUMENTS_AT // 4, np.uint32)
         self._sizes[:6] = launch.threads, 1, 1, *launch.grid, 1
         self._special = {"SR_CTAID.X": block[0], "SR_CTAID.Y": block[1], "SR_CgaCtaId": 0}
@@ -51,14 +57,28 @@ class _Warp:
         """Yields at each barrier of the thread block."""
         while self._alive.any():
             place, lanes = self._choose(code)
-            guard, opcode, operands = code[place]
+            instruction = code[place]
             self.issued += 1
             self._next[lanes] += 1
-            self._r.active = lanes & self._r.flag(guard)
-            if opcode.startswith("BAR"):
-                yield
-            elif self._r.active.any():
-                self._execute(*opcode.removeprefix("U").split("."), operands=operands)
+            self._r.active = lanes & self._r.flag(Operand(instruction.guard))
+            if self._r.active.any():
+                self.execute(instruction)
+                if instruction.opcode.startswith("BAR"):
+                    yield
+
+    def execute(self, instruction):
+        """Runs it on the active lanes, or refuses it. With none, it is only checked."""
+        name, *modifiers = instruction.opcode.split(".")
+        try:
+            if name in arithmetic.MODELS:
+                interpret(arithmetic.MODELS[name], self._r, modifiers, instruction.operands)
+            elif name in self._MODELS:
+                interpret(self._MODELS[name], self, modifiers, instruction.operands)
+            else:
+                raise UnmodelledError("it has no model")
+        except UnmodelledError as error:
+            text = f"{instruction.opcode} {', '.join(instruction.operands)}"
+            raise UnmodelledError(f"cannot interpret `{text}`: {error}") from error
 
     def _choose(self, code):
         """The earliest instruction whose lanes wait for no others, and those lanes."""
@@ -69,66 +89,144 @@ class _Warp:
                 return place, lanes
         raise AssertionError("the lanes wait for each other")
 
-    def _execute(self, name, *flags, operands):
-        r = self._r
-        size = next((_SIZES[flag] for flag in flags if flag in _SIZES), 4)
-        if name in OPERATIONS:
-            if (result := OPERATIONS[name](r, flags, *operands)) is not None:
-                r.set(operands[0], result)
-        elif name in ("BRA", "CALL"):
-            taken = r.active & r.flag(operands[0] if len(operands) == 2 else "PT")
-            self._next[taken] = int(operands[-1], 0) // 16
-        elif name == "RET":
-            self._next[r.active] = r.word(operands[0])[r.active] // 16
-        elif name == "EXIT":
-            self._alive &= ~r.active
-        elif name == "BSSY":
-            self._joins[operands[0]] = r.active.copy()
-        elif name == "BREAK":
-            self._joins[operands[0]] &= ~r.active
-        elif name in ("S2R", "S2UR"):
-            r.set(operands[0], self._special[operands[1]])
-        elif name in ("LDC", "LDS", "LDG", "LD"):
-            for index, words in enumerate(self._load(operands[1], size).T):
-                r.set(following(operands[0], index), words)
-        elif name in ("STS", "STG"):
-            words = [r.word(following(operands[1], index)) for index in range(-(-size // 4))]
-            self._store(operands[0], size, np.stack(words, 1))
-        elif name == "LDGSTS":
-            self._store(operands[0], size, self._load(operands[1], size))
-        elif name == "REDG" and "MAX" in flags:
-            most = np.maximum(self._load(operands[0], 4)[:, 0], r.word(operands[1]))[r.active].max()
-            self._store(operands[0], 4, np.full((32, 1), most))
-        elif name not in ("BSYNC", *_WITHOUT_EFFECT):
-            raise NotImplementedError(f"the interpreter lacks {name}")
+    # Control.
 
-    def _load(self, operand, size):
+    def _where(self, condition):
+        """The active lanes, less those that fail a predicate among the operands."""
+        return self._r.active & self._r.flag(*condition) if condition else self._r.active
+
+    def _branch(self, modifiers, *operands):
+        *condition, target = operands
+        self._next[self._where(condition)] = immediate(target) // 16
+
+    def _call(self, modifiers, target):
+        modifiers.need_all("REL.NOINC")
+        self._branch(modifiers, target)
+
+    def _return(self, modifiers, target, base):
+        modifiers.need_all("REL.NODEC")
+        active = self._r.active
+        self._next[active] = (self._r.word(target)[active] + immediate(base)) // 16
+
+    def _exit(self, modifiers):
+        self._alive &= ~self._r.active
+
+    def _open_join(self, modifiers, join, end):
+        immediate(end)  # The lanes meet at whichever BSYNC names the join.
+        self._joins[join.read(_JOIN)[0]] = self._r.active.copy()
+
+    def _leave_join(self, modifiers, *operands):
+        *condition, join = operands
+        (name,) = join.read(_JOIN)
+        self._joins[name] = self._joins.get(name, False) & ~self._where(condition)
+
+    def _barrier(self, modifiers, number):
+        modifiers.need_all("SYNC.DEFER_BLOCKING")
+        number.read("0x0")
+
+    def _read_special(self, modifiers, out, source):
+        (name,) = source.read(f"({'|'.join(self._special)})")
+        self._r.set(out, self._special[name])
+
+    # Memory.
+
+    def _await_copies(self, modifiers, counter, pending):
+        """Copies land at once here. The shim is what finds a missing wait."""
+        modifiers.need("LE")
+        counter.read("SB0")
+        immediate(pending)
+
+    def _load_constant(self, modifiers, out, place):
+        self._r.set(out, *self._load(_CONSTANT, place, _size(modifiers)).T)
+
+    def _load_shared(self, modifiers, out, place):
+        self._r.set(out, *self._load(_SHARED, place, _size(modifiers)).T)
+
+    def _load_global(self, modifiers, out, place):
+        modifiers.need("E")
+        self._r.set(out, *self._load(_GLOBAL, place, _size(modifiers)).T)
+
+    def _store_shared(self, modifiers, place, source):
+        self._store_registers(_SHARED, place, _size(modifiers), source)
+
+    def _store_global(self, modifiers, place, source):
+        modifiers.need("E")
+        self._store_registers(_GLOBAL, place, _size(modifiers), source)
+
+    def _copy(self, modifiers, to, source):
+        modifiers.need("E")
+        modifiers.take("BYPASS")  # Of a cache.
+        size = _size(modifiers)
+        self._store(_SHARED, to, size, self._load(_GLOBAL, source, size))
+
+    def _raise_global(self, modifiers, place, source):
+        modifiers.need_all("E.MAX.S32.STRONG.GPU")
+        offers = signed(self._r.word(source))
+        # Lanes may name the same word, so they take turns.
+        for lane, address in zip(LANES[self._r.active], self._find(_GLOBAL, place, 4), strict=True):
+            word = ctypes.c_int32.from_address(address)
+            word.value = max(word.value, offers[lane])
+
+    def _load(self, space, place, size):
         words = np.zeros((32, -(-size // 4)), np.uint32)
-        for row, address in self._places(operand, size, words):
+        for row, address in zip(self._rows(words), self._find(space, place, size), strict=True):
             ctypes.memmove(row, address, size)
         return words
 
-    def _store(self, operand, size, words):
+    def _store(self, space, place, size, words):
         words = np.ascontiguousarray(words, np.uint32)
-        for row, address in self._places(operand, size, words):
+        for row, address in zip(self._rows(words), self._find(space, place, size), strict=True):
             ctypes.memmove(address, row, size)
 
-    def _places(self, operand, size, words):
-        """For each active lane, the host addresses of its row of `words` and of the operand."""
-        r = self._r
-        terms = operand[operand.rindex("[") + 1 : -1].split("+")
-        at = sum(
-            r.wide(term.removesuffix(".64")) if ".64" in term or "x" in term else r.word(term)
-            for term in terms
-        )[r.active]
-        assert (at % size == 0).all(), f"a misaligned access to {operand}"
-        if operand[0] == "[":
+    def _store_registers(self, space, place, size, first):
+        self._store(space, place, size, np.stack(self._r.words(first, -(-size // 4)), 1))
+
+    def _rows(self, words):
+        """The host address of each active lane's row."""
+        return (words.ctypes.data + LANES[self._r.active] * words.strides[0]).tolist()
+
+    def _find(self, space, place, size):
+        """The host address that `place` names in each active lane."""
+        (terms,) = place.read(rf"{space}\[([^][]+)\]")
+        at = sum(map(self._address_term, map(Operand, terms.split("+"))))[self._r.active]
+        assert (at % size == 0).all(), f"a misaligned access to {place}"
+        if space == _SHARED:
             at = (at & WORD) - _RESERVED_SHARED
-            assert at.min() >= 0 and at.max() + size <= len(self._shared), "outside shared memory"
+            assert ((at >= 0) & (at + size <= len(self._shared))).all(), "outside shared memory"
             at += self._shared.ctypes.data
-        elif operand[0] == "c":
+        elif space == _CONSTANT:
             at &= WORD
             arguments = self._launch.arguments - _ARGUMENTS_AT
             at += np.where(at < _ARGUMENTS_AT, self._sizes.ctypes.data, arguments)
-        rows = words.ctypes.data + LANES[r.active] * words.strides[0]
-        return zip(rows.tolist(), at.tolist(), strict=True)
+        return at.tolist()
+
+    def _address_term(self, term):
+        if term.looks_like(INTEGER):
+            return self._r.wide(term)
+        register, is_wide = term.read(rf"({REGISTER})(\.64)?")
+        return self._r.named(register, 2 if is_wide else 1)
+
+    _MODELS = {  # noqa: RUF012
+        "BRA": _branch,
+        "CALL": _call,
+        "RET": _return,
+        "EXIT": _exit,
+        "BAR": _barrier,
+        "BSSY": _open_join,
+        "BREAK": _leave_join,
+        "DEPBAR": _await_copies,
+        "BSYNC": lambda self, modifiers, join: join.read(_JOIN),  # `_choose` does the waiting.
+        **dict.fromkeys(("NOP", "LDGDEPBAR"), lambda self, modifiers: None),
+        **dict.fromkeys(("S2R", "S2UR"), _read_special),
+        **dict.fromkeys(("LDC", "ULDC"), _load_constant),
+        **dict.fromkeys(("LDG", "LD"), _load_global),
+        "LDS": _load_shared,
+        "STS": _store_shared,
+        "STG": _store_global,
+        "LDGSTS": _copy,
+        "REDG": _raise_global,
+    }
+
+
+def _size(modifiers):
+    return _SIZES.get(modifiers.take(*_SIZES), 4)

@@ -10,10 +10,9 @@ import fp8comm
 from fp8comm import _C
 from tests.cuda.toolkit import find, lacking, output_of
 
-ELEMENTS = ("e4m3", "e5m2", "e2m1", "int8", "exact")
 _TEMPLATE_ARGUMENTS = {
-    "Element": ELEMENTS,
-    "Rule": ("float", "mx", "nv"),
+    "Element": ("e4m3", "e5m2", "e2m1", "int8", "exact", "int2", "int4", "int6", "cubic"),
+    "Rule": ("float", "mx", "nv", "none", "hadamard", "bf16"),
     "DType": ("float32", "float16", "bfloat16"),
     "Visit": ("clear", "scale"),
 }
@@ -51,6 +50,7 @@ def symbols():
     return {short_name(symbol): symbol for symbol in found}
 
 
+@functools.cache
 def disassemble(architecture, names=()):
     """The text of each of these kernels, or of all. Picking some takes a second for each."""
     chosen = ("--function", ",".join(symbols()[name] for name in names)) if names else ()
