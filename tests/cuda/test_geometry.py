@@ -1,13 +1,29 @@
 """Shapes at which the CUDA launcher changes its plan. They run on the shim, too."""
 
+import itertools
+
 import pytest
 import torch
 
+from fp8comm.formats import DTYPES
+from tests.cuda import cubes
 from tests.cuda.launches import case_of, dense_table
 from tests.unit.kernels.cases import check
 
 KERNELS = ("pack", "unpack", "reduce")
 PATCH = 2048
+
+
+# These two loop, since the GPU check's first stage takes only one case of a test.
+def test_int8_cubic_rounds_exactly_on_every_path(device):
+    for kernel, is_stochastic in itertools.product(cubes.KERNELS, (False, True)):
+        check(cubes.near_every_boundary(kernel, is_stochastic), device)
+
+
+def test_int8_cubic_adds_a_nodes_pieces_in_every_dtype(device):
+    for dtype, (kernel, own) in itertools.product(DTYPES, (("pack", None), ("reduce", 1))):
+        table = dense_table(cubes.NAME, [(3, 80), (1, PATCH + 64)], dtype, 2, addends=7, own=own)
+        check(case_of(kernel, table), device)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

@@ -6,12 +6,14 @@ import re
 import pytest
 
 from fp8comm import _C
-from tests.cuda.sass.listing import ELEMENTS, cuobjdump, disassemble, parse, short_name, symbols
+from tests.cuda.sass.listing import cuobjdump, disassemble, parse, short_name, symbols
 
 CODECS = ("e4m3 float", "e4m3 mx", "e5m2 float", "e5m2 mx", "e2m1 mx", "e2m1 nv", "int8 float")
+CODECS += ("cubic bf16",)
+ELEMENTS = ("e4m3", "e5m2", "e2m1", "int8", "cubic")
 GENERAL = {
-    *(f"{kernel} {element}" for kernel in ("unpack", "reduce") for element in ELEMENTS),
-    *(f"pack {element}{extras}" for element in ELEMENTS[:4] for extras in ("", " with extras")),
+    *(f"{kernel} {element}" for kernel in ("unpack", "reduce") for element in (*ELEMENTS, "exact")),
+    *(f"pack {element}{extras}" for element in ELEMENTS for extras in ("", " with extras")),
     "pack_exact",
     *(f"{kernel}_rotated" for kernel in ("unpack", "reduce")),
     *(f"pack_rotated {bits} bits" for bits in (2, 4, 6, 8)),
@@ -22,9 +24,9 @@ ALIGNED = {
     for kernel, extras in (("pack", ""), ("pack", " with extras"), ("unpack", ""), ("reduce", ""))
     for codec in CODECS
     for dtype in ("float32", "float16", "bfloat16")
-}
+} | {"pack_addends cubic bf16", "reduce_addends cubic bf16"}
 COLUMNS = {
-    *(f"pack_columns {element}" for element in ELEMENTS[:4]),
+    *(f"pack_columns {element}" for element in ELEMENTS),
     *(f"pack_whole_columns {element}" for element in ELEMENTS[:2]),
     "pack_rotated_columns",
     "transpose",
@@ -110,6 +112,13 @@ def test_nothing_spills_on_any_architecture():
     usage = re.findall(r"Function (\S+):\n.*STACK:(\d+).*LOCAL:(\d+)", cuobjdump("-res-usage"))
     assert len(usage) == len(GENERAL | ALIGNED | OTHERS) * len(_C.cuda.architectures())
     assert [short_name(symbol) for symbol, *sizes in usage if sizes != ["0", "0"]] == []
+
+
+def test_the_default_format_takes_at_most_128_registers_on_any_architecture():
+    usage = re.findall(r"Function (\S+):\n *REG:(\d+)", cuobjdump("-res-usage"))
+    counts = [(short_name(symbol), int(n)) for symbol, n in usage if "cubic" in short_name(symbol)]
+    assert len(counts) == 19 * len(_C.cuda.architectures())
+    assert [(name, count) for name, count in counts if count > 128] == []
 
 
 def test_a_build_for_all_has_machine_code_from_ampere_to_consumer_blackwell():

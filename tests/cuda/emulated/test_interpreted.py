@@ -13,6 +13,7 @@ import torch
 
 from fp8comm import _C
 from fp8comm.formats import FORMAT_NAMES
+from tests.cuda import cubes
 from tests.cuda.launches import CPU, case_of, dense_table
 from tests.cuda.sass import grid, listing
 from tests.cuda.toolkit import output_of
@@ -21,7 +22,7 @@ from tests.unit.kernels.cases import GUARD, check, random_case, variants
 pytestmark = pytest.mark.skipif(
     _C.cuda.runtime_version() != 13000, reason="the interpreter knows CUDA 13.0's instructions"
 )
-QUICK = ("fp8_row", "mxfp8", "nvfp4", "int6_hadamard")  # All formats together take minutes.
+QUICK = ("fp8_row", "mxfp8", "nvfp4", "int6_hadamard", "int8_cubic")  # All take minutes.
 Runner = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 6)
 
 
@@ -49,7 +50,8 @@ def issued(gpu):
     def runner(kernel, across, down, threads, arguments, shared_bytes):
         try:
             name = listing.short_name(shim_symbols()[kernel - ctypes.addressof(gpu)])
-            launch = grid.Launch((across, down), threads, arguments, shared_bytes)
+            off_by = gpu.log2_error * 2.0**-20, gpu.exp2_error * 2.0**-20
+            launch = grid.Launch((across, down), threads, arguments, shared_bytes, *off_by)
             counts.append(grid.run(listing.parse(texts[name]), launch))
         except Exception as error:  # It cannot pass through the launcher.
             errors.append(error)
@@ -70,21 +72,36 @@ def issued(gpu):
         ("reduce", "mxfp8", 48),
         ("reduce", "nvfp4", 52),
         ("stochastic pack", "mxfp8", 42),
+        ("pack", "int8_cubic", 22),
+        ("unpack", "int8_cubic", 11),
+        ("reduce", "int8_cubic", 62),
+        ("node's pack", "int8_cubic", 45),
+        ("node's reduce", "int8_cubic", 90),
+        ("stochastic pack", "int8_cubic", 50),
         *((kernel, f"int{bits}_hadamard", 26) for kernel in ("pack", "unpack") for bits in "2468"),
     ],
 )
 def test_instructions_for_each_element(issued, kernel, name, most):
     rows, cols = 4, 2048
-    peers = {"peers": 8, "own": 0} if kernel == "reduce" else {}
-    case = case_of(kernel.split()[-1], dense_table(name, [(rows, cols)], **peers))
+    peers = {"peers": 8, "own": 0} if kernel.endswith("reduce") else {}
+    addends = 8 if kernel.startswith("node's") else 1
+    case = case_of(kernel.split()[-1], dense_table(name, [(rows, cols)], addends=addends, **peers))
     case.divisor = 8.0
     if kernel == "stochastic pack":
         case.buffers["key"] = torch.arange(8 + 2 * GUARD, dtype=torch.uint8)
     check(case, CPU)
     # The last launch only: nvfp4's amax is a kernel of its own.
-    each = issued[-1] * 32 / (rows * cols)
-    print(f"\n{kernel} {name}: {each:.1f} instructions for each element")
-    assert each <= most
+    count = issued[-1] * 32 / (rows * cols)
+    print(f"\n{kernel} {name}: {count:.1f} instructions for each element")
+    assert count <= most
+
+
+@pytest.mark.parametrize("is_stochastic", [False, True], ids=["nearest", "stochastic"])
+@pytest.mark.parametrize("kernel", cubes.KERNELS)
+def test_no_allowed_error_of_a_cubic_root_changes_a_code(issued, gpu, kernel, is_stochastic):
+    case = cubes.near_every_boundary(kernel, is_stochastic)
+    for gpu.log2_error, gpu.exp2_error in (cubes.ERRORS[0], cubes.ERRORS[-1]):
+        check(case, CPU)
 
 
 @pytest.mark.parametrize(
