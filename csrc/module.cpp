@@ -31,9 +31,9 @@ Table make_table(const Codec& codec, const std::vector<std::array<int64_t, 9>>& 
                  const std::vector<std::array<int64_t, 2>>& peers,
                  const std::vector<int64_t>& addends,
                  const std::vector<std::array<int64_t, 3>>& homes, int64_t peer_stride,
-                 int first_peer, int max_sms) {
+                 int max_sms) {
   check_is_implemented(codec);
-  Table table{codec, {}, {}, addends, {}, peer_stride, first_peer, max_sms};
+  Table table{codec, {}, {}, addends, {}, peer_stride, max_sms};
   for (const auto& s : segments) {
     table.segments.push_back({s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7], s[8]});
   }
@@ -166,7 +166,7 @@ PYBIND11_MODULE(_C, module) {
            "dtype"_a, "wire_dtype"_a);
   py::class_<Table>(module, "Table")
       .def(py::init(&make_table), "codec"_a, "segments"_a, "peers"_a, "addends"_a,
-           "homes"_a = py::tuple(), "peer_stride"_a = 1, "first_peer"_a = 0, "max_sms"_a = 0);
+           "homes"_a = py::tuple(), "peer_stride"_a = 1, "max_sms"_a = 0);
 
   bind_cpu(module.def_submodule("cpu"));
   bind_signals(module);

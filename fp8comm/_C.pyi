@@ -56,7 +56,6 @@ class Table:
         addends: Sequence[int],
         homes: Sequence[Sequence[int]] = (),
         peer_stride: int = 1,
-        first_peer: int = 0,
         max_sms: int = 0,
         /,
     ) -> None: ...

@@ -60,7 +60,6 @@ struct Table {
   std::vector<int64_t> addends;
   std::vector<Home> homes;  // One for each segment, or none.
   int64_t peer_stride = 1;
-  int first_peer = 0;
   int max_sms = 0;
 };
 

@@ -28,8 +28,7 @@ std::vector<Job> plan_jobs(Kernel kernel, const Table& table, const std::vector<
                            int64_t job_size) {
   std::vector<Job> jobs;
   const size_t num_peers = kernel == Kernel::kReduce ? 1 : table.peers.size();
-  for (size_t turn = 0; turn < num_peers; ++turn) {
-    const size_t peer = (table.first_peer + turn) % num_peers;
+  for (size_t peer = 0; peer < num_peers; ++peer) {
     for (const Matrix& matrix : matrices) {
       const Tiling regions = kernel == Kernel::kAmax   ? matrix.strips()
                              : kernel == Kernel::kPack ? matrix.block_groups()

@@ -186,7 +186,6 @@ class Launcher {
     launch_.num_peers = static_cast<int>(layout.peers.size());
     launch_.num_addends = static_cast<int>(layout.addends.size());
     launch_.own_peer = layout.own_peer;
-    launch_.first_peer = layout.first_peer;
     launch_.sum_size = item_size(operands.sum_dtype);
     launch_.first_addend = layout.addends[0];
     if (layout.is_inline()) {

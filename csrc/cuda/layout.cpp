@@ -173,7 +173,6 @@ Layout::Layout(const Table& table)
       addends(table.addends),
       codec(table.codec),
       block(block_shape(codec)),
-      first_peer(table.first_peer),
       max_sms(table.max_sms),
       has_one_segment(table.segments.size() == 1) {
   int64_t plain_bits = 0, packed_bits = 0;

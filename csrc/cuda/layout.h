@@ -110,7 +110,6 @@ struct Layout {
   Codec codec;
   BlockShape block;
   int own_peer = -1;
-  int first_peer;
   int max_sms;
   Patches aligned, edges;
   bool has_one_segment;

@@ -35,7 +35,6 @@ struct Launch {
   int num_peers;
   int num_addends;
   int own_peer;
-  int first_peer;
   int sum_size;  // Of an element.
   int64_t first_addend;
 
@@ -249,13 +248,12 @@ struct Work {
         packed(values + launch.stages.packed) {}
 };
 
-// Calls `run(peer)` for this thread block's peers. The grid's y axis counts them from `first_peer`.
+// Calls `run(peer)` for this thread block's peers. The grid's y axis counts them.
 template <typename Run>
 FP8COMM_DEVICE void for_each_peer(const Launch& launch, Run run) {
 #pragma unroll 1
-  for (int turn = blockIdx.y; turn < launch.num_peers; turn += gridDim.y) {
-    const int index = launch.first_peer + turn;
-    run(launch.peer(index < launch.num_peers ? index : index - launch.num_peers));
+  for (int index = blockIdx.y; index < launch.num_peers; index += gridDim.y) {
+    run(launch.peer(index));
   }
 }
 

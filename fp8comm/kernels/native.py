@@ -96,8 +96,7 @@ def _compiled(table: Table) -> _C.Table:
     if "native" not in table.prepared:
         codec = _codec(table.format, table.dtype, table.wire_dtype)
         lists = table.segments, table.peers, table.addends, table.homes
-        numbers = table.peer_stride, table.first_peer, table.max_sms
-        table.prepared["native"] = _C.Table(codec, *lists, *numbers)
+        table.prepared["native"] = _C.Table(codec, *lists, table.peer_stride, table.max_sms)
     return table.prepared["native"]
 
 

@@ -87,8 +87,6 @@ class Table:
     homes: tuple[Home, ...] = ()
     """One for each segment, or none. With them, the plain tensor is a list."""
     peer_stride: int = 1
-    first_peer: int = 0
-    """The peer to start with, so that ranks do not all go to the same. Sums keep their order."""
     max_sms: int = 0
     """The most SMs that a CUDA launch may use; 0 is all."""
     prepared: dict[Any, Any] = dataclasses.field(default_factory=dict, repr=False)
@@ -105,8 +103,8 @@ class Table:
             raise ValueError(f"peers {self.peers} or addends {self.addends} have a negative offset")
         if sum(packed == OWN for _, packed in self.peers) > 1:
             raise ValueError(f"at most one peer is the receiver's OWN, but got {self.peers}")
-        if not (0 <= self.first_peer < len(self.peers) and 0 <= self.max_sms < 2**31):
-            raise ValueError(f"out of range: first_peer {self.first_peer}, max_sms {self.max_sms}")
+        if not 0 <= self.max_sms < 2**31:
+            raise ValueError(f"out of range: max_sms {self.max_sms}")
         if self.peer_stride < 1 or any(plain % self.peer_stride for plain, _ in self.peers):
             raise ValueError(f"peer_stride {self.peer_stride} does not divide {self.peers}")
         fits = len(self.homes) == len(self.segments) and self.addends == (0,)

@@ -9,7 +9,7 @@ import torch
 
 from fp8comm import kernels
 from fp8comm.formats import FORMAT_NAMES
-from fp8comm.kernels import OWN, Home, Packed, Peer
+from fp8comm.kernels import OWN, Home, Packed
 from tests.cuda.launches import case_of, dense_table
 from tests.unit.kernels.backends import native_builds
 from tests.unit.kernels.cases import Case, random_case, variants
@@ -61,7 +61,6 @@ def check_scattered(case, rng, device, gaps):
         flat,
         homes=homes,
         peer_stride=math.gcd(*(peer.tensor_offset for peer in flat.peers)) or 1,
-        first_peer=rng.randrange(len(flat.peers)),
         max_sms=rng.choice((0, 1, 2)),
         prepared={},
     )
@@ -89,22 +88,6 @@ def test_as_many_addresses_as_a_kernels_arguments_hold_and_one_more(kernel, segm
     own = 1 if kernel == "reduce" else None
     table = dense_table("mxfp8", [(1, 32 + i % 2) for i in range(segments)], peers=2, own=own)
     check_scattered(case_of(kernel, table), random.Random(0), device, (0,))
-
-
-@pytest.mark.parametrize("cols", [32, 33])
-@pytest.mark.parametrize("first_peer", [0, 1, 2])
-def test_peers_take_turns_from_the_first_one(first_peer, cols, device):
-    sent = dense_table("mxfp8", [(1, cols)], torch.float32, peers=3)
-    x = torch.arange(1.0, 4.0).repeat_interleave(sent.peers[1].tensor_offset // 4).to(device)
-    packed = Packed(*[torch.zeros(sent.extents.message, dtype=torch.uint8, device=device)] * 3)
-    kernels.pack(sent, x, packed)
-    onto_one_place = tuple(Peer(0, offset) for _, offset in sent.peers)
-    table = dataclasses.replace(
-        sent, peers=onto_one_place, first_peer=first_peer, max_sms=1, prepared={}
-    )
-    out = torch.zeros(cols, device=device)
-    kernels.unpack(table, packed, out)
-    assert out.tolist() == [1 + (first_peer - 1) % 3] * cols
 
 
 def two_homes(**fields):
@@ -147,7 +130,6 @@ def test_only_a_table_with_homes_takes_a_list_and_it_takes_nothing_else():
         ({"homes": (Home(0), Home(-1))}, "no negative field"),
         ({"addends": (0, 16)}, "no addends"),
         ({"peer_stride": 256}, "peer_stride 256 does not divide"),
-        ({"first_peer": 2}, "out of range: first_peer 2"),
         ({"max_sms": -1}, "max_sms -1"),
     ],
 )
