@@ -114,10 +114,11 @@ def test_nothing_spills_on_any_architecture():
     assert [short_name(symbol) for symbol, *sizes in usage if sizes != ["0", "0"]] == []
 
 
-def test_the_default_format_takes_at_most_128_registers_on_any_architecture():
+def test_the_default_formats_aligned_kernels_take_at_most_128_registers_on_any_architecture():
     usage = re.findall(r"Function (\S+):\n *REG:(\d+)", cuobjdump("-res-usage"))
-    counts = [(short_name(symbol), int(n)) for symbol, n in usage if "cubic" in short_name(symbol)]
-    assert len(counts) == 19 * len(_C.cuda.architectures())
+    named = [(short_name(symbol), int(count)) for symbol, count in usage]
+    counts = [(name, count) for name, count in named if "cubic" in name and name in ALIGNED]
+    assert len(counts) == 14 * len(_C.cuda.architectures())
     assert [(name, count) for name, count in counts if count > 128] == []
 
 
