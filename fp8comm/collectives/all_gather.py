@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 from fp8comm import exchange, runtime
 from fp8comm.collectives.arguments import Arguments, Formats, Outs, Value, Values, share_memory
 from fp8comm.collectives.gathered import Copies, GatheredStorage, Layout, carrying
-from fp8comm.collectives.options import Async, Blocking, Gathering
+from fp8comm.collectives.options import Async, Blocking, GatherOptions
 from fp8comm.collectives.plan import Collective, Inputs, Plan, Tensors
 from fp8comm.exchange import Network, shard_lengths, whole_tensors
 from fp8comm.formats import FormatLike
@@ -21,23 +21,23 @@ from fp8comm.storage import QuantizedTensorStorage, Recipe, Scale, StochasticRou
 
 @overload
 def all_gather(
-    x: Value, fmt: Formats = ..., *, async_op: Blocking = ..., **kw: Unpack[Gathering]
+    x: Value, fmt: Formats = ..., *, async_op: Blocking = ..., **kw: Unpack[GatherOptions]
 ) -> GatheredStorage: ...
 @overload
 def all_gather(
-    x: Values, fmt: Formats = ..., *, async_op: Blocking = ..., **kw: Unpack[Gathering]
+    x: Values, fmt: Formats = ..., *, async_op: Blocking = ..., **kw: Unpack[GatherOptions]
 ) -> list[GatheredStorage]: ...
 @overload
 def all_gather(
-    x: Value, fmt: Formats = ..., *, async_op: Async, **kw: Unpack[Gathering]
+    x: Value, fmt: Formats = ..., *, async_op: Async, **kw: Unpack[GatherOptions]
 ) -> Handle[GatheredStorage]: ...
 @overload
 def all_gather(
-    x: Values, fmt: Formats = ..., *, async_op: Async, **kw: Unpack[Gathering]
+    x: Values, fmt: Formats = ..., *, async_op: Async, **kw: Unpack[GatherOptions]
 ) -> Handle[list[GatheredStorage]]: ...
 @overload
 def all_gather(
-    x: Value | Values, fmt: Formats = ..., *, async_op: bool, **kw: Unpack[Gathering]
+    x: Value | Values, fmt: Formats = ..., *, async_op: bool, **kw: Unpack[GatherOptions]
 ) -> GatheredStorage | list[GatheredStorage] | Handle[Any]: ...
 def all_gather(
     x: Value | Values,
@@ -193,7 +193,15 @@ class Gather(Collective):
             result = [GatheredStorage(layout, buffer, index) for index in range(len(inputs))]
         in_place = bool(outs) and share_memory(inputs, outs)
         options = (buffer, self.recipe, None, in_place, self.guard)
-        job = Job(self.queue, chosen, inputs, outs, *options, via=self.via, purpose=self.purpose)
+        job = Job(
+            self.queue,
+            chosen,
+            inputs,
+            outs,
+            *options,
+            transport=self.transport,
+            purpose=self.purpose,
+        )
         return job.submit(self.name, result, async_op, self.counters)
 
 

@@ -11,10 +11,10 @@ from typing_extensions import Unpack
 from fp8comm import exchange
 from fp8comm.collectives.arguments import Arguments, Formats
 from fp8comm.collectives.gathered import promoted
-from fp8comm.collectives.options import Async, Blocking, Op, Summing
+from fp8comm.collectives.options import AllReduceOptions, Async, Blocking, Op
 from fp8comm.collectives.plan import Plan
 from fp8comm.collectives.reductions import Reduction, local_dtype
-from fp8comm.exchange import Exchange, Part, Sums
+from fp8comm.exchange import Exchange, Stretch, Sums
 from fp8comm.formats import ceil_div
 from fp8comm.runtime import Agreeing, Communicator, ErrorFeedback, Handle, communicator
 from fp8comm.storage import Recipe, StochasticRounding
@@ -23,11 +23,17 @@ X = TypeVar("X", bound=torch.Tensor | Sequence[torch.Tensor])
 
 
 @overload
-def all_reduce(x: X, fmt: Formats, *, async_op: Blocking = ..., **kw: Unpack[Summing]) -> X: ...
+def all_reduce(
+    x: X, fmt: Formats, *, async_op: Blocking = ..., **kw: Unpack[AllReduceOptions]
+) -> X: ...
 @overload
-def all_reduce(x: X, fmt: Formats, *, async_op: Async, **kw: Unpack[Summing]) -> Handle[X]: ...
+def all_reduce(
+    x: X, fmt: Formats, *, async_op: Async, **kw: Unpack[AllReduceOptions]
+) -> Handle[X]: ...
 @overload
-def all_reduce(x: X, fmt: Formats, *, async_op: bool, **kw: Unpack[Summing]) -> X | Handle[X]: ...
+def all_reduce(
+    x: X, fmt: Formats, *, async_op: bool, **kw: Unpack[AllReduceOptions]
+) -> X | Handle[X]: ...
 def all_reduce(
     x: X,
     fmt: Formats,
@@ -118,9 +124,9 @@ class _AllReduce(Reduction):
     def _build(self) -> Exchange:
         mine = self.agreed.calls[self.comm.rank].tensors
         sums = Sums(tuple(map(promoted, self.agreed.matched([None] * len(mine)))), self.scaling)
-        parts = [Part(each.format, i, 0, math.prod(each.shape)) for i, each in enumerate(mine)]
-        dtypes = [each.dtype for each in mine]
-        return exchange.all_reduce(self.network, parts, dtypes, sums, local_dtype(self.agreed))
+        wholes = [Stretch(x.format, i, 0, math.prod(x.shape)) for i, x in enumerate(mine)]
+        dtypes = [descriptor.dtype for descriptor in mine]
+        return exchange.all_reduce(self.network, wholes, dtypes, sums, local_dtype(self.agreed))
 
 
 def _arguments(comm: Communicator, x: object, fmt: Formats) -> Arguments:

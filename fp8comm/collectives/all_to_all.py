@@ -13,7 +13,7 @@ from fp8comm import exchange
 from fp8comm.collectives.all_gather import Gather
 from fp8comm.collectives.arguments import Arguments, Value
 from fp8comm.collectives.gathered import GatheredStorage, Layout
-from fp8comm.collectives.options import Async, Blocking, Fmt, Splitting
+from fp8comm.collectives.options import AllToAllOptions, Async, Blocking, Fmt
 from fp8comm.exchange import Network, by_peer, shard_lengths, slices
 from fp8comm.formats import FormatLike
 from fp8comm.runtime import PLAIN, Agreeing, Agreement, Handle, communicator
@@ -22,15 +22,15 @@ from fp8comm.storage import Recipe, StochasticRounding
 
 @overload
 def all_to_all(
-    x: Value, fmt: Fmt = ..., *, async_op: Blocking = ..., **kw: Unpack[Splitting]
+    x: Value, fmt: Fmt = ..., *, async_op: Blocking = ..., **kw: Unpack[AllToAllOptions]
 ) -> GatheredStorage: ...
 @overload
 def all_to_all(
-    x: Value, fmt: Fmt = ..., *, async_op: Async, **kw: Unpack[Splitting]
+    x: Value, fmt: Fmt = ..., *, async_op: Async, **kw: Unpack[AllToAllOptions]
 ) -> Handle[GatheredStorage]: ...
 @overload
 def all_to_all(
-    x: Value, fmt: Fmt = ..., *, async_op: bool, **kw: Unpack[Splitting]
+    x: Value, fmt: Fmt = ..., *, async_op: bool, **kw: Unpack[AllToAllOptions]
 ) -> GatheredStorage | Handle[GatheredStorage]: ...
 def all_to_all(
     x: Value,

@@ -29,14 +29,14 @@ class Receiving(TypedDict, total=False):
     group: dist.ProcessGroup | None
 
 
-class Splitting(Sending, total=False):
+class AllToAllOptions(Sending, total=False):
     splits: Sequence[int] | None
     dim: int
     out: torch.Tensor | None
     agree: bool
 
 
-class Gathering(Sending, total=False):
+class GatherOptions(Sending, total=False):
     dim: int | Sequence[int]
     out: Outs
     shared_scale: bool
@@ -46,14 +46,14 @@ class Gathering(Sending, total=False):
     agree: bool
 
 
-class Summing(Sending, total=False):
+class AllReduceOptions(Sending, total=False):
     op: Op
     error_feedback: ErrorFeedback | None
     ranks_per_node: int | None
     agree: bool
 
 
-class Scattering(Summing, total=False):
+class ReduceScatterOptions(AllReduceOptions, total=False):
     dim: int | Sequence[int]
     out: Outs
     scale: Scale | None

@@ -44,7 +44,7 @@ class Collective:
         self.counters: tuple[Counters, ...] = ()
         self.buffer: torch.Tensor | None = None
         self.guard: StreamGuard | None = None
-        self.via: Transport | None = None
+        self.transport: Transport | None = None
         self.purpose = UNNAMED
 
     def adjust(self, args: Arguments) -> None:
@@ -96,15 +96,19 @@ class Plan:
 
     def _take_memory(self) -> list[kernels.Table]:
         """Maps now, since a CUDA graph's capture cannot. Returns the tables that read peers."""
-        collective, queue, need = self._collective, self._collective.queue, self._exchange.mappable
+        collective, queue, need = (
+            self._collective,
+            self._collective.queue,
+            self._exchange.window_spec,
+        )
         memory, peers, is_own = queue.peer_memory, None, False
         if memory and need:
             is_own = collective.returns_buffer and need.nbytes >= _OWN_WINDOW_BYTES
             peers = queue.run(lambda: (memory.own_transport if is_own else memory.transport)(need))
-        collective.via = peers or queue.transport
+        collective.transport = peers or queue.transport
         if peers and not collective.returns_buffer:
             return [t for outputs in (False, True) for t in direct(self._exchange, outputs).tables]
-        take = collective.via.scratch if peers and is_own else collective.via.allocate
+        take = collective.transport.scratch if peers and is_own else collective.transport.allocate
         with torch.inference_mode(False):
             collective.buffer = take(self.nbytes).zero_()
         return []

@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 from fp8comm import exchange, kernels
 from fp8comm.collectives.arguments import Arguments, Formats, Outs, Value, Values
 from fp8comm.collectives.gathered import promoted
-from fp8comm.collectives.options import Async, Blocking, Op, Scattering
+from fp8comm.collectives.options import Async, Blocking, Op, ReduceScatterOptions
 from fp8comm.collectives.plan import Inputs, Plan, Tensors
 from fp8comm.collectives.reductions import Reduction, local_dtype
 from fp8comm.exchange import Exchange, Input, Sums, by_peer, shard_lengths, slices
@@ -21,23 +21,23 @@ from fp8comm.storage import Recipe, Scale, StochasticRounding
 
 @overload
 def reduce_scatter(
-    x: Value, fmt: Formats = ..., *, async_op: Blocking = ..., **kw: Unpack[Scattering]
+    x: Value, fmt: Formats = ..., *, async_op: Blocking = ..., **kw: Unpack[ReduceScatterOptions]
 ) -> torch.Tensor: ...
 @overload
 def reduce_scatter(
-    x: Values, fmt: Formats = ..., *, async_op: Blocking = ..., **kw: Unpack[Scattering]
+    x: Values, fmt: Formats = ..., *, async_op: Blocking = ..., **kw: Unpack[ReduceScatterOptions]
 ) -> list[torch.Tensor]: ...
 @overload
 def reduce_scatter(
-    x: Value, fmt: Formats = ..., *, async_op: Async, **kw: Unpack[Scattering]
+    x: Value, fmt: Formats = ..., *, async_op: Async, **kw: Unpack[ReduceScatterOptions]
 ) -> Handle[torch.Tensor]: ...
 @overload
 def reduce_scatter(
-    x: Values, fmt: Formats = ..., *, async_op: Async, **kw: Unpack[Scattering]
+    x: Values, fmt: Formats = ..., *, async_op: Async, **kw: Unpack[ReduceScatterOptions]
 ) -> Handle[list[torch.Tensor]]: ...
 @overload
 def reduce_scatter(
-    x: Value | Values, fmt: Formats = ..., *, async_op: bool, **kw: Unpack[Scattering]
+    x: Value | Values, fmt: Formats = ..., *, async_op: bool, **kw: Unpack[ReduceScatterOptions]
 ) -> torch.Tensor | list[torch.Tensor] | Handle[Any]: ...
 def reduce_scatter(
     x: Value | Values,

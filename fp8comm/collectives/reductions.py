@@ -55,7 +55,13 @@ class Reduction(Collective):
         in_place = self.is_in_place or share_memory(inputs, outs)
         options = (self.buffer, self.recipe, step, in_place, self.guard)
         job = Job(
-            self.queue, self.exchange, inputs, outs, *options, via=self.via, purpose=self.purpose
+            self.queue,
+            self.exchange,
+            inputs,
+            outs,
+            *options,
+            transport=self.transport,
+            purpose=self.purpose,
         )
         return job.submit(self.name, result, async_op, self.counters)
 

@@ -5,9 +5,9 @@ steps, from which `gather`, `reduce`, `all_reduce` and `ring` build exchanges. `
 `windows` point an exchange's kernels at other tensors and at peers' memory.
 """
 
-from fp8comm.exchange.all_reduce import Part, all_reduce
+from fp8comm.exchange.all_reduce import Stretch, all_reduce
 from fp8comm.exchange.columns import Columns
-from fp8comm.exchange.exchange import Exchange, Mappable, Traffic, profiled, take
+from fp8comm.exchange.exchange import Exchange, Traffic, WindowSpec, profiled, run_steps
 from fp8comm.exchange.gather import all_gather, all_to_all, broadcast, carried, send_recv
 from fp8comm.exchange.message import (
     Message,
@@ -26,5 +26,5 @@ from fp8comm.exchange.ring import ring_gather, ring_scatter
 from fp8comm.exchange.steps import Input, Move, Pause, Post, Run, Scaling, Send, Step, Wait
 from fp8comm.exchange.tables import Sums
 from fp8comm.exchange.topology import Network, Topology, consecutive
-from fp8comm.exchange.transfers import equal_slots, on_one_node
+from fp8comm.exchange.transfers import equal_slots, node_window
 from fp8comm.exchange.windows import direct

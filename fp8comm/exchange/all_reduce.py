@@ -17,8 +17,8 @@ from fp8comm.formats import Format
 from fp8comm.wire import ALIGNMENT, Descriptor, align
 
 
-class Part(NamedTuple):
-    """Adjacent elements of one tensor, to be split over the ranks. No block spans two parts."""
+class Stretch(NamedTuple):
+    """Adjacent elements of one tensor, to be split over the ranks. No block spans two stretches."""
 
     format: Format
     tensor: int
@@ -30,14 +30,14 @@ class Part(NamedTuple):
 
 def all_reduce(
     network: Network,
-    parts: Sequence[Part],
+    stretches: Sequence[Stretch],
     dtypes: Sequence[torch.dtype],
     sums: Sums,
     local_dtype: torch.dtype,
 ) -> Exchange:
     """`dtypes` are those of this rank's inputs and outputs, which may be the same tensors."""
     pieces = []
-    for fmt, tensor, start, length, row in parts:
+    for fmt, tensor, start, length, row in stretches:
         lengths = shard_lengths(length, network.size)
         shards = [Descriptor(fmt, (each, *row), sums.dtypes[tensor]) for each in lengths]
         pieces.append(slices(shards, 0, tensor, dtypes[tensor], start * dtypes[tensor].itemsize))
@@ -57,9 +57,9 @@ def all_reduce(
         nbytes += align(size)
     traffic = scatter.traffic.plus(gather.traffic)
     stages = [*scatter.stages, *gather.stages]
-    steps, mappable = [*scatter.steps, *gather.steps], scatter.mappable
-    if mappable:  # Rank 0 has the longest sums.
+    steps, window_spec = [*scatter.steps, *gather.steps], scatter.window_spec
+    if window_spec:  # Rank 0 has the longest sums.
         longest = messages[0].message.plain_bytes + ALIGNMENT * count
-        shared = max(mappable.nbytes, gather.mappable.nbytes if gather.mappable else 0)
-        mappable = mappable._replace(nbytes=shared + longest)
-    return Exchange(nbytes, steps, traffic, stages, views, mappable=mappable)
+        shared = max(window_spec.nbytes, gather.window_spec.nbytes if gather.window_spec else 0)
+        window_spec = window_spec._replace(nbytes=shared + longest)
+    return Exchange(nbytes, steps, traffic, stages, views, window_spec=window_spec)

@@ -44,7 +44,7 @@ class Stage(NamedTuple):
     """A caller's scale fits one rank's values, and must grow by this to fit a node's sum."""
 
 
-class Mappable(NamedTuple):
+class WindowSpec(NamedTuple):
     """What an exchange needs of peer memory. It is equal on all ranks, so they decide alike."""
 
     nbytes: int
@@ -56,8 +56,8 @@ class Mappable(NamedTuple):
 class Exchange:
     """One rank's steps of a collective. It owns no memory and no group, so it can be cached.
 
-    To `take` its steps is to `start` and `finish` at once, and decode one chunk while the next is
-    under way.
+    Running `steps` in order decodes one chunk while the next is under way. `start` and `finish`
+    are the same steps in two phases.
     """
 
     nbytes: int
@@ -69,19 +69,19 @@ class Exchange:
     """Parts of the buffer that steps use as tensors. Their indices follow those of the inputs."""
     offsets: Sequence[int] = ()
     """Where in the buffer each source's message ends up, if it arrives as it was packed."""
-    mappable: Mappable | None = None
+    window_spec: WindowSpec | None = None
     """If it has transfers that peer memory could carry."""
     variants: dict[Any, "Exchange"] = dataclasses.field(init=False, default_factory=dict)
     """What has been derived from it."""
 
     def start(self, run: Run) -> None:
         """Take the steps that involve peers. `finish` may come later, on any stream, or never."""
-        take(self._starting, run)
+        run_steps(self._starting, run)
 
     def finish(self, run: Run, only: int | None = None) -> None:
         """Write the run's outputs, or `only` one of them."""
         for index in self._finishing if only is None else [only]:
-            take(self._finishing.get(index, ()), run)
+            run_steps(self._finishing.get(index, ()), run)
 
     def check(self, inputs: Sequence[Input], outputs: Outputs, device: torch.device) -> None:
         """Native code sees only pointers, so this checks once for all of a run's launches."""
@@ -134,7 +134,7 @@ class Exchange:
         transfers = [step.transfer for step in self.steps if isinstance(step, Post)]
         spans = sum(len(chunk) for each in transfers for chunk in (*each.sends, *each.receives))
         # Peer memory derives about as much again.
-        return (tables + 160 * spans + 200 * len(self.steps)) * (2 if self.mappable else 1)
+        return (tables + 160 * spans + 200 * len(self.steps)) * (2 if self.window_spec else 1)
 
     @functools.cached_property
     def _places(self) -> list[list[tuple[int, int]]]:
@@ -182,7 +182,7 @@ class Exchange:
         return reached
 
 
-def take(steps: Iterable[Step], run: Run) -> None:
+def run_steps(steps: Iterable[Step], run: Run) -> None:
     for step in steps:
         if _torch_private.profiler_is_on():
             with profiled(step.label):

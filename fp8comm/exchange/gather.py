@@ -49,8 +49,8 @@ def all_gather(
         sharing, nbytes = _share_amax(network, mine[0], nbytes)
         steps += sharing
     steps += transfers.pipeline(first, packs, tables.unpacking(slots, network.chunk_bytes), relay)
-    mappable = transfers.on_one_node(network, nbytes)
-    return Exchange(nbytes, steps, traffic, tables.stages(mine), (), _offsets(slots), mappable)
+    window_spec = transfers.node_window(network, nbytes)
+    return Exchange(nbytes, steps, traffic, tables.stages(mine), (), _offsets(slots), window_spec)
 
 
 def broadcast(
@@ -79,8 +79,8 @@ def broadcast(
     steps, packs = tables.packing(mine, network.chunk_bytes, stored)
     decodes = tables.unpacking([Slot(arriving)], network.chunk_bytes)
     steps += transfers.pipeline(first, packs, decodes, relay)
-    mappable = transfers.on_one_node(network, sent.nbytes)
-    return Exchange(sent.nbytes, steps, traffic, tables.stages(mine), (), [0], mappable)
+    window_spec = transfers.node_window(network, sent.nbytes)
+    return Exchange(sent.nbytes, steps, traffic, tables.stages(mine), (), [0], window_spec)
 
 
 def all_to_all(
@@ -101,7 +101,7 @@ def all_to_all(
     (own,), end = lay_out([outgoing[rank]], end)
     sent, nbytes = lay_out((outgoing[peer] for peer in peers), end, room)
     sends, receives = (list(zip(peers, slots, strict=True)) for slots in (sent, received))
-    shifts = mappable = None
+    shifts = window_spec = None
     if sizes and network.is_one_node:
         # Each rank's buffer holds all that it gets, its own message too, and then the others.
         starts = [sum(column) + room * len(peers) for column in zip(*sizes, strict=True)]
@@ -109,7 +109,7 @@ def all_to_all(
             [(room + n) * (to != by) for to, n in enumerate(row)] for by, row in enumerate(sizes)
         ]
         shifts = {p: starts[p] + sum(others[p][:rank]) + room - slot.offset for p, slot in receives}
-        mappable = transfers.on_one_node(network, max(map(add, starts, map(sum, others))))
+        window_spec = transfers.node_window(network, max(map(add, starts, map(sum, others))))
     transfer = dataclasses.replace(
         transfers.transfer(network, Pattern.ALL_TO_ALL, sends, receives, shifts=shifts),
         stamp=stamp_of("all_to_all", calls),
@@ -123,7 +123,9 @@ def all_to_all(
     steps, packs = tables.packing(sent, network.chunk_bytes, stored)
     steps += transfers.pipeline(transfer, packs, tables.unpacking(received, network.chunk_bytes))
     traffic = transfers.sent(network, transfer).plus(transfers.unquantized(network, sends))
-    return Exchange(nbytes, steps, traffic, tables.stages(sent), (), _offsets(received), mappable)
+    return Exchange(
+        nbytes, steps, traffic, tables.stages(sent), (), _offsets(received), window_spec
+    )
 
 
 def send_recv(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from fp8comm.exchange import tables, transfers
-from fp8comm.exchange.exchange import Exchange, Mappable, Stage, Traffic
+from fp8comm.exchange.exchange import Exchange, Stage, Traffic, WindowSpec
 from fp8comm.exchange.message import Message, Piece, Slot, lay_out
 from fp8comm.exchange.steps import PackForNode, Step
 from fp8comm.exchange.tables import Chunks, Sums
@@ -66,8 +66,10 @@ def reduce_scatter(
     steps = [*level.steps, *first, *transfers.pipeline(transfer, packs, reduces)]
     traffic = level.traffic.plus(transfers.sent(network, transfer))
     traffic = traffic.plus(ring_traffic(network, messages))
-    mappable = level.mappable or transfers.on_one_node(network, largest_buffer(messages, room))
-    return Exchange(end, steps, traffic, level.stages, mappable=mappable)
+    window_spec = level.window_spec or transfers.node_window(
+        network, largest_buffer(messages, room)
+    )
+    return Exchange(end, steps, traffic, level.stages, window_spec=window_spec)
 
 
 def largest_buffer(messages: Sequence[Slot], room: int = 0) -> int:
@@ -91,7 +93,7 @@ class _Level(NamedTuple):
     traffic: Traffic = Traffic()
     nbytes: int = 0
     addends: tuple[int, ...] | None = None
-    mappable: Mappable | None = None
+    window_spec: WindowSpec | None = None
 
 
 def _shifts(index: int, sizes: Sequence[int], arriving: Mapping[int, int]) -> dict[int, int]:
@@ -152,9 +154,9 @@ def _collect_in_node(network: Network, messages: Sequence[Slot], dtype: torch.dt
     stage = Stage(fmt, elements, list(outgoing.values()), 1 << (len(home) - 1).bit_length())
     addends = tuple(blocks[peer] for peer in home)
     # A rank sends its neighbours less than the whole, and gets about as much from them.
-    mappable = Mappable(2 * sum(sizes), network.topology)
+    window_spec = WindowSpec(2 * sum(sizes), network.topology)
     traffic = transfers.sent(network, transfer)
-    return _Level(outgoing, [stage], steps, traffic, end, addends, mappable)
+    return _Level(outgoing, [stage], steps, traffic, end, addends, window_spec)
 
 
 def _copies(slots: Sequence[Slot], chunk_bytes: int) -> Chunks:

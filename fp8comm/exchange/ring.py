@@ -45,8 +45,8 @@ def ring_gather(
             steps += interleaved(arrive, leave, decodes)
     traffic = transfers.sent(network, *hops).plus(transfers.unquantized(network, sends))
     offsets = [slot.offset for slot in slots]
-    mappable = transfers.on_one_node(network, nbytes)
-    return Exchange(nbytes, steps, traffic, tables.stages(mine), (), offsets, mappable)
+    window_spec = transfers.node_window(network, nbytes)
+    return Exchange(nbytes, steps, traffic, tables.stages(mine), (), offsets, window_spec)
 
 
 def ring_scatter(network: Network, shards: Sequence[Descriptor]) -> Exchange:
@@ -79,8 +79,8 @@ def ring_scatter(network: Network, shards: Sequence[Descriptor]) -> Exchange:
     steps += [Pause(rank, 0), *interleaved(*(each_chunk(Wait, hop) for hop in hops), reduces)]
 
     traffic = transfers.sent(network, *hops).plus(ring_traffic(network, pieces))
-    mappable = transfers.on_one_node(network, largest_buffer(pieces))
-    return Exchange(nbytes, steps, traffic, tables.stages([own, *sent]), mappable=mappable)
+    window_spec = transfers.node_window(network, largest_buffer(pieces))
+    return Exchange(nbytes, steps, traffic, tables.stages([own, *sent]), window_spec=window_spec)
 
 
 def _hops(

@@ -39,11 +39,11 @@ class Run:
     """The memory and the transfers of one run of an exchange."""
 
     memories: dict[int | None, torch.Tensor]
-    """What a launch's `sources` name. The first `Look` sets it."""
+    """What a launch's `sources` name. The first `AcquirePeers` sets it."""
 
     def __init__(
         self,
-        via: Any,
+        transport: Any,
         buffer: torch.Tensor,
         kernels: Any = None,
         inputs: Sequence[Input] = (),
@@ -56,7 +56,12 @@ class Run:
         self.purpose = purpose
         self.measured = measured
         """Is given the stage, the offset and the `kernels.squares` of all that is quantized."""
-        self.kernels, self.via, self.buffer, self.options = kernels, via, buffer, options
+        self.kernels, self.transport, self.buffer, self.options = (
+            kernels,
+            transport,
+            buffer,
+            options,
+        )
         self.packed = tuple.__new__(Packed, (buffer, buffer, buffer))  # Spares a Python call.
         self.tensors: list[Any] = [*inputs]
         for offset, nbytes, dtype in views:
@@ -208,32 +213,32 @@ class Move(Step):
 
 class Post(Move):
     def run(self, run: Run) -> None:
-        run.posted[self.transfer] = run.via.post(self.transfer, run.buffer, run.purpose)
+        run.posted[self.transfer] = run.transport.post(self.transfer, run.buffer, run.purpose)
 
 
 class Send(Move):
     def run(self, run: Run) -> None:
-        run.via.send(run.posted[self.transfer], self.chunk)
+        run.transport.send(run.posted[self.transfer], self.chunk)
 
 
 class Wait(Move):
     def run(self, run: Run) -> None:
-        run.via.wait(run.posted[self.transfer], self.chunk)
+        run.transport.wait(run.posted[self.transfer], self.chunk)
 
 
-class Look(Move):
+class AcquirePeers(Move):
     """Waits until a chunk can be read in the peers' memory."""
 
     def run(self, run: Run) -> None:
-        run.memories = {None: run.buffer, **run.via.window.peers}
-        run.via.look(run.posted[self.transfer], self.chunk)
+        run.memories = {None: run.buffer, **run.transport.window.peers}
+        run.transport.acquire_peers(run.posted[self.transfer], self.chunk)
 
 
-class Leave(Move):
+class ReleasePeers(Move):
     """Follows the last read of the peers' memory."""
 
     def run(self, run: Run) -> None:
-        run.via.leave(run.posted[self.transfer])
+        run.transport.release_peers(run.posted[self.transfer])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
-from fp8comm.exchange.exchange import Mappable, Traffic
+from fp8comm.exchange.exchange import Traffic, WindowSpec
 from fp8comm.exchange.message import Slot
 from fp8comm.exchange.steps import Post, Send, Step, Wait
 from fp8comm.exchange.tables import Chunks
@@ -55,10 +55,10 @@ def unshifted(network: Network) -> Mapping[int, int] | None:
     return {} if network.is_one_node else None
 
 
-def on_one_node(network: Network, nbytes: int) -> Mappable | None:
+def node_window(network: Network, nbytes: int) -> WindowSpec | None:
     """What an exchange among all ranks needs of peer memory, if none's buffer exceeds `nbytes`."""
     is_local = network.is_one_node and network.size > 1
-    return Mappable(nbytes, network.topology) if is_local and nbytes else None
+    return WindowSpec(nbytes, network.topology) if is_local and nbytes else None
 
 
 def pipeline(

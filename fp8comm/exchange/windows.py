@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from fp8comm.exchange.exchange import Exchange
-from fp8comm.exchange.steps import Launch, Leave, Look, Reduce, Step, Unpack, Wait
+from fp8comm.exchange.steps import AcquirePeers, Launch, Reduce, ReleasePeers, Step, Unpack, Wait
 from fp8comm.exchange.tables import shifted
 from fp8comm.kernels import OWN, Peer
 from fp8comm.transport import Transfer
@@ -43,12 +43,12 @@ def _rewritten(run: Sequence[Step], with_outputs: bool, max_sms: int) -> Sequenc
     origins, steps = _Origins(first.transfer), list[Step]()
     for step in run:
         if isinstance(step, Wait):
-            steps.append(Look(step.transfer, step.chunk))
+            steps.append(AcquirePeers(step.transfer, step.chunk))
         elif isinstance(step, Reduce):
             steps.append(_reduce(step, origins, max_sms))
         elif isinstance(step, Unpack):
             steps += _unpacks(step, origins, max_sms)
-    return [*steps, Leave(first.transfer)]
+    return [*steps, ReleasePeers(first.transfer)]
 
 
 class _Origins:

@@ -17,8 +17,8 @@ from fp8comm.exchange import (
     Step,
     Wait,
     by_peer,
+    run_steps,
     slices,
-    take,
     whole_tensors,
 )
 from fp8comm.overlap import stock
@@ -85,10 +85,17 @@ def all_gather(
     source: Input = storage.dense(x) if isinstance(x, torch.Tensor) else [x]
     build = _BUILDERS[is_ring, not isinstance(x, torch.Tensor)]
     gather = jobs.exchange(build, shards, split.dim)
-    buffer, via = jobs.memory(build, shards[0], [gather], route, out)
+    buffer, transport = jobs.memory(build, shards[0], [gather], route, out)
     recipe = Recipe(None, route.rounding)
     job = Job(
-        jobs.queue, gather, [source], [out] * decodes, buffer, recipe, meter=route.meter, via=via
+        jobs.queue,
+        gather,
+        [source],
+        [out] * decodes,
+        buffer,
+        recipe,
+        meter=route.meter,
+        transport=transport,
     )
     runtime.record(gather.traffic, route.counters)
     if is_ring and not job.is_shape_only:
@@ -171,7 +178,7 @@ class _Ring(Gathering):
 
     def _take(self, step: Step) -> None:
         if not isinstance(step, Move):
-            take([step], self._run)
+            run_steps([step], self._run)
             return
         handle = self._moving.pop(step, None) or self._jobs.move(step, self._run, self.tuning)
         if handle and isinstance(step, Wait):

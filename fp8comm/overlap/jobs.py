@@ -9,7 +9,7 @@ import torch
 
 from fp8comm import _torch_private, runtime
 from fp8comm._streams import has_streams
-from fp8comm.exchange import Exchange, Move, Network, Post, Run, Send, Topology, Wait, take
+from fp8comm.exchange import Exchange, Move, Network, Post, Run, Send, Topology, Wait, run_steps
 from fp8comm.overlap.buffers import Userbuffers, spare_buffers
 from fp8comm.overlap.config import Route
 from fp8comm.overlap.entries import RING
@@ -79,7 +79,7 @@ class Jobs:
             if not isinstance(step, Send):
                 return self._sent.get(step.transfer)
             steps = [Post(step.transfer), step, Wait(step.transfer)]
-        self._sent[step.transfer] = self.submit(functools.partial(take, steps, run), tuning)
+        self._sent[step.transfer] = self.submit(functools.partial(run_steps, steps, run), tuning)
         return self._sent[step.transfer]
 
     def beside(self, work: Callable[[], object] | None) -> None:
@@ -109,11 +109,11 @@ class Jobs:
             size = self.comm.size
             most = shard._replace(shape=(self._buffers._largest_shard(size), shard.shape[-1]))
             largest = self.exchange(build, (most,) * size, 0)
-        via: Transport = self.queue.transport
+        transport: Transport = self.queue.transport
         if not _torch_private.is_shape_only(out) and (peers := self._lane(exchanges, largest)):
-            via = peers.copying_by(route.tuning.copying)
+            transport = peers.copying_by(route.tuning.copying)
             if not self.keeps_buffers:
-                return via.scratch(nbytes), via
+                return transport.scratch(nbytes), transport
         elif nbytes and route.tuning.copying != Copying() and self._is_on_nccl:
             self.comm.warn_once(
                 "no peer memory",
@@ -121,12 +121,14 @@ class Jobs:
                 f"and {runtime.PEER_MEMORY}=1",
             )
         if not nbytes:
-            return via.allocate(0), via
+            return transport.allocate(0), transport
         if self._buffers is not None and largest is not None:
-            return self._buffers._lend(self._device, self._borrowed, nbytes, largest.nbytes), via
+            return self._buffers._lend(
+                self._device, self._borrowed, nbytes, largest.nbytes
+            ), transport
         if route.method == RING and self._spare is not None and not self.keeps_buffers:
-            return self._spare._lend(self._device, self._borrowed, nbytes, nbytes), via
-        return via.allocate(nbytes), via
+            return self._spare._lend(self._device, self._borrowed, nbytes, nbytes), transport
+        return transport.allocate(nbytes), transport
 
     @property
     def _is_on_nccl(self) -> bool:
@@ -136,11 +138,15 @@ class Jobs:
         self, exchanges: Sequence[Exchange], largest: Exchange | None
     ) -> PeerTransport | None:
         """A mapped buffer that is this call's until it ends, so that the caller can pack in it."""
-        memory, needs = self.queue.peer_memory, [e.mappable for e in exchanges if e.mappable]
+        memory, needs = self.queue.peer_memory, [e.window_spec for e in exchanges if e.window_spec]
         if memory is None or not needs:
             return None
-        if largest and largest.mappable and largest.mappable.nbytes <= runtime.MAX_WINDOW_BYTES:
-            needs.append(largest.mappable)
+        if (
+            largest
+            and largest.window_spec
+            and largest.window_spec.nbytes <= runtime.MAX_WINDOW_BYTES
+        ):
+            needs.append(largest.window_spec)
         need, lane = max(needs, key=lambda each: each.nbytes), memory.lent
         if memory.must_map(need, lane):
             self.queue.run(lambda: memory.transport(need, lane))

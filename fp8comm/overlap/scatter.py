@@ -18,9 +18,9 @@ from fp8comm.exchange import (
     Sums,
     Traffic,
     by_peer,
+    run_steps,
     shard_lengths,
     slices,
-    take,
 )
 from fp8comm.overlap import stock
 from fp8comm.overlap.config import Route
@@ -79,7 +79,7 @@ def _pipeline(
     ]
     scatters = [jobs.exchange(_bulk, shards, dim) for shards in rounds]
     # Jobs run one at a time, so all rounds can use the same bytes.
-    buffer, via = jobs.memory(_bulk, rounds[0][0], scatters, route, out)
+    buffer, transport = jobs.memory(_bulk, rounds[0][0], scatters, route, out)
     # A bulk sum's matmul comes before it, and runs beside an earlier collective.
     tuning = jobs.tuning if route.method == BULK else route.tuning
     for index, scatter in enumerate(scatters):
@@ -88,7 +88,14 @@ def _pipeline(
         partial = (product if count == 1 else product.select(tokens)).compute(None, tuning)
         sums = parts[jobs.comm.rank].region(index).of(out)
         job = Job(
-            jobs.queue, scatter, [partial], [sums], buffer, recipe, meter=route.meter, via=via
+            jobs.queue,
+            scatter,
+            [partial],
+            [sums],
+            buffer,
+            recipe,
+            meter=route.meter,
+            transport=transport,
         )
         jobs.submit(job, route.tuning, route.method is not None and not job.is_shape_only)
     return functools.reduce(Traffic.plus, (each.traffic for each in scatters))
@@ -99,13 +106,15 @@ def _ring(jobs: Jobs, product: Product, split: Split, route: Route, out: torch.T
     assert route.format is not None
     rank, shards = jobs.comm.rank, split.shards(route.format, product.shape, product.dtype)
     ring = jobs.exchange(_ring_exchange, shards, split.dim)
-    buffer, via = jobs.memory(_ring_exchange, shards[0], [ring], route, out)
+    buffer, transport = jobs.memory(_ring_exchange, shards[0], [ring], route, out)
     # Each piece is packed before the next is computed, so all can use the same memory.
     sizes = [math.prod(shard.shape) for shard in shards]
     memory = product.new_empty([max(sizes)])
     pieces = [memory[:size].view(shard.shape) for size, shard in zip(sizes, shards, strict=True)]
     inputs, recipe = pieces[rank:] + pieces[:rank], Recipe(None, route.rounding)
-    job = Job(jobs.queue, ring, inputs, [out], buffer, recipe, meter=route.meter, via=via)
+    job = Job(
+        jobs.queue, ring, inputs, [out], buffer, recipe, meter=route.meter, transport=transport
+    )
     if job.is_shape_only:
         return ring.traffic
     run, steps = job.begin(buffer), iter(ring.steps)
@@ -113,7 +122,7 @@ def _ring(jobs: Jobs, product: Product, split: Split, route: Route, out: torch.T
         if isinstance(step, Move):
             jobs.move(step, run, route.tuning)
         elif not isinstance(step, Pause):
-            take([step], run)
+            run_steps([step], run)
         else:
             chunk_bytes = 0 if step.rank == rank else jobs.network.chunk_bytes
             for region in _needed(shards[step.rank], chunk_bytes)[step.chunk : step.chunk + 1]:
@@ -123,7 +132,7 @@ def _ring(jobs: Jobs, product: Product, split: Split, route: Route, out: torch.T
                 break
     # On a GPU, each transfer has been waited for in the job that sent it.
     rest = [step for step in steps if not (jobs.network.has_collectives and isinstance(step, Move))]
-    jobs.submit(functools.partial(take, rest, run), route.tuning)
+    jobs.submit(functools.partial(run_steps, rest, run), route.tuning)
     return ring.traffic
 
 

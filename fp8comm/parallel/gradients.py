@@ -90,13 +90,13 @@ class Gradients:
         x: Input,
         out: torch.Tensor,
         buffer: torch.Tensor | None = None,
-        via: Transport | None = None,
+        transport: Transport | None = None,
     ) -> Job:
         """The reduction of `x`, which holds the gradients that `meter` names."""
         names = tuple(meter.names)
         feedback = self.residuals.step(names, exchange, out.device) if self.residuals else None
         options = (buffer, self._recipe, feedback, out is x)
-        return Job(queue, exchange, [x], [out], *options, meter=meter, via=via)
+        return Job(queue, exchange, [x], [out], *options, meter=meter, transport=transport)
 
     def residual_bytes(self, alone: Exchange) -> int:
         itemsize = self.residuals.dtype.itemsize if self.residuals else 0

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import nn
 
-from fp8comm.exchange import Part
+from fp8comm.exchange import Stretch
 from fp8comm.formats import DTYPES, Format, FormatLike, ceil_div, get_format
 from fp8comm.wire import Descriptor
 
@@ -122,13 +122,13 @@ def describe(fmt: Format, shape: Sequence[int], dtype: torch.dtype) -> Descripto
 
 def replicated(
     fmt: Format, shape: Sequence[int], dtype: torch.dtype, start: int, ranks: int
-) -> Part:
+) -> Stretch:
     """How a gradient that begins at element `start` of a flat buffer is all-reduced."""
     rows, *rest = shape or (1,)
     shard = describe(fmt, (ceil_div(rows, ranks), *rest), dtype)
     if len(shard.shape) == 1:
-        return Part(shard.format, 0, start, rows * math.prod(rest))
-    return Part(shard.format, 0, start, rows, shard.shape[1:])
+        return Stretch(shard.format, 0, start, rows * math.prod(rest))
+    return Stretch(shard.format, 0, start, rows, shard.shape[1:])
 
 
 def all_reduce_bytes(nbytes: int, ranks: int) -> int:

@@ -4,7 +4,7 @@ from fp8comm.runtime import frames
 from fp8comm.runtime.agreement import Agreeing, assume, compare, detect_topology
 from fp8comm.runtime.communicator import Communicator, communicator, process_group
 from fp8comm.runtime.counting import Counters, compared, count, counters, record, record_stock
-from fp8comm.runtime.errors import Errors, Meter
+from fp8comm.runtime.error_meter import Errors, Meter
 from fp8comm.runtime.feedback import ErrorFeedback, FeedbackStep
 from fp8comm.runtime.frames import Call
 from fp8comm.runtime.handle import Handle, resolved

@@ -89,8 +89,8 @@ class Communicator:
         return self._queues[key]
 
     def network(self, queue: Queue, topology: Topology) -> Network:
-        via = queue.transport
-        return Network(self.rank, topology, via.chunk_bytes, via.has_collectives)
+        transport = queue.transport
+        return Network(self.rank, topology, transport.chunk_bytes, transport.has_collectives)
 
     def assumed_topology(self) -> Topology:
         """The topology for calls that exchange no descriptors."""
@@ -114,14 +114,16 @@ class Communicator:
     def _new_queue(self, device: torch.device, is_for_peers: bool, has_streams: bool) -> Queue:
         group = self.group
         if not has_streams and self.backends.get(device.type) == "gloo":
-            via = GlooTransport(group, device, times_out=not is_for_peers)
+            transport = GlooTransport(group, device, times_out=not is_for_peers)
             if is_for_peers:
-                return PeerQueue(via, self.health, _torch_private.timeout(group, device))
+                return PeerQueue(transport, self.health, _torch_private.timeout(group, device))
             if not self.prefers_collectives:
-                return WorkerQueue(via, self.health)
+                return WorkerQueue(transport, self.health)
         kind = StreamQueue if has_streams else Queue
-        via = CollectiveTransport(group, device, self.has_pairs(device), self.delivers(device))
-        return kind(via, self.health)
+        transport = CollectiveTransport(
+            group, device, self.has_pairs(device), self.delivers(device)
+        )
+        return kind(transport, self.health)
 
     def _may_map(self, device: torch.device, has_streams: bool) -> bool:
         """On the CPU even a rank that has it off takes part once, to tell the others."""

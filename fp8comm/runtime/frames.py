@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fp8comm import _streams, _version
-from fp8comm.exchange import Mappable, Network, consecutive, equal_slots, on_one_node
+from fp8comm.exchange import Network, WindowSpec, consecutive, equal_slots, node_window
 from fp8comm.transport import MARK, Purpose, Transfer, Transport, diverged
 from fp8comm.wire import Descriptor
 
@@ -72,10 +72,10 @@ def share(mine: bytes, gather_equal: Callable[[bytes], tuple[bytes, ...]]) -> tu
     return gather_equal(mine.ljust(longest)) if longest > FRAME_BYTES else starts
 
 
-def slots(rank: int, size: int, nbytes: int) -> tuple[Transfer, Mappable | None]:
+def slots(rank: int, size: int, nbytes: int) -> tuple[Transfer, WindowSpec | None]:
     """The transfer that gathers `nbytes` from each rank, and what it needs of peer memory."""
     network = Network(rank, consecutive(size, size))
-    return equal_slots(network, nbytes), on_one_node(network, nbytes * size)
+    return equal_slots(network, nbytes), node_window(network, nbytes * size)
 
 
 def gather(via: Transport, transfer: Transfer, data: bytes, size: int) -> tuple[bytes, ...]:

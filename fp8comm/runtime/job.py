@@ -7,11 +7,11 @@ import torch
 
 from fp8comm import _torch_private, kernels
 from fp8comm._streams import StreamGuard
-from fp8comm.exchange import Exchange, Input, Run, direct, profiled, take
+from fp8comm.exchange import Exchange, Input, Run, direct, profiled, run_steps
 from fp8comm.kernels import NO_OPTIONS, PackOptions
-from fp8comm.runtime import counting, errors
+from fp8comm.runtime import counting, error_meter
 from fp8comm.runtime.counting import Counters
-from fp8comm.runtime.errors import Meter
+from fp8comm.runtime.error_meter import Meter
 from fp8comm.runtime.feedback import FeedbackStep
 from fp8comm.runtime.queues import Queue
 from fp8comm.storage import QuantizedTensorStorage, Recipe
@@ -29,7 +29,7 @@ class Job:
         in_place: Whether `outs` may share memory with the inputs, which must outlast a failure.
         guard: Orders the streams that use `buffer` and `outs`, where the caller cannot.
         meter: Takes the error of what is quantized, while that is being measured.
-        via: The transport. By default, peer memory where that can be.
+        transport: The transport. By default, peer memory where that can be.
         purpose: The job fails if a peer's has another. A `meter`'s names take its place.
     """
 
@@ -45,11 +45,16 @@ class Job:
         in_place: bool = False,
         guard: StreamGuard | None = None,
         meter: Meter | None = None,
-        via: Transport | None = None,
+        transport: Transport | None = None,
         purpose: Purpose = UNNAMED,
     ) -> None:
-        self._via, self._purpose = via, meter.purpose(queue.transport.group) if meter else purpose
-        self._measured = errors.listener(exchange, meter) if meter or counting.measuring else None
+        self._transport, self._purpose = (
+            transport,
+            meter.purpose(queue.transport.group) if meter else purpose,
+        )
+        self._measured = (
+            error_meter.listener(exchange, meter) if meter or counting.measuring else None
+        )
         self.queue, self._exchange, self._inputs, self._buffer = queue, exchange, inputs, buffer
         self._scale, self._feedback, self._guard = recipe.scale, feedback, guard
         self._in_place, self._outs, self._written = in_place, outs, [*outs]
@@ -88,27 +93,37 @@ class Job:
         return handle
 
     def __call__(self) -> Any:
-        exchange, via, buffer, queue = self._exchange, self._via, self._buffer, self.queue
-        if via is None and exchange.mappable and queue.peer_memory and not self.is_shape_only:
-            via = queue.peer_memory.transport(exchange.mappable)
-        self._via = via = via or queue.transport
+        exchange, transport, buffer, queue = (
+            self._exchange,
+            self._transport,
+            self._buffer,
+            self.queue,
+        )
+        if (
+            transport is None
+            and exchange.window_spec
+            and queue.peer_memory
+            and not self.is_shape_only
+        ):
+            transport = queue.peer_memory.transport(exchange.window_spec)
+        self._transport = transport = transport or queue.transport
         options = self._feedback.advance(self._options) if self._feedback else self._options
         if self.is_shape_only:
             if buffer is None:
-                via.allocate(exchange.nbytes)  # So that a memory estimate counts the buffer.
+                transport.allocate(exchange.nbytes)  # So that a memory estimate counts the buffer.
             return self._result
         if self._guard:
-            self._guard.acquire(via.device, _tensors((buffer, self._outs)))
+            self._guard.acquire(transport.device, _tensors((buffer, self._outs)))
         if buffer is None:
-            buffer = via.scratch(exchange.nbytes)
+            buffer = transport.scratch(exchange.nbytes)
         order = None
-        if isinstance(via, PeerTransport):
-            if order := via.window.order:
+        if isinstance(transport, PeerTransport):
+            if order := transport.window.order:
                 order.acquire()
-            is_kept = self._buffer is not None and buffer is not via.window.memory
-            if self._outs and not (is_kept or via.copying.use_ce):
+            is_kept = self._buffer is not None and buffer is not transport.window.memory
+            if self._outs and not (is_kept or transport.copying.use_ce):
                 # A call in place writes only once its peers can no longer make it fail.
-                self._exchange = direct(exchange, not self._in_place, via.copying.num_sm)
+                self._exchange = direct(exchange, not self._in_place, transport.copying.num_sm)
         if self._scale is None:
             self._run(self.begin(buffer, options))
         else:
@@ -129,13 +144,15 @@ class Job:
         for each in options:
             for name, tensor in () if each is NO_OPTIONS else each._asdict().items():
                 kernels.check_buffer(name, tensor, tensor is not None, buffer.device)
-        via, views = self._via or self.queue.transport, self._exchange.views
+        transport, views = self._transport or self.queue.transport, self._exchange.views
         tensors = self._inputs, self._written
-        return Run(via, buffer, backend, *tensors, options, views, self._measured, self._purpose)
+        return Run(
+            transport, buffer, backend, *tensors, options, views, self._measured, self._purpose
+        )
 
     def _run(self, run: Run) -> None:
         if self._outs and not self._in_place:
-            take(self._exchange.steps, run)
+            run_steps(self._exchange.steps, run)
             return
         self._exchange.start(run)
         if self._outs:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from fp8comm import _streams, _text, _torch_private
-from fp8comm.exchange import Mappable, Topology
+from fp8comm.exchange import Topology, WindowSpec
 from fp8comm.formats import ceil_div
 from fp8comm.runtime import frames, nodes
 from fp8comm.runtime.frames import Call
@@ -64,14 +64,14 @@ class PeerMemory:
         """This rank's share of the memory."""
         return sum(each.memory.numel() for each in self._windows)
 
-    def transport(self, need: Mappable | None, lane: Hashable = JOBS) -> PeerTransport | None:
+    def transport(self, need: WindowSpec | None, lane: Hashable = JOBS) -> PeerTransport | None:
         """None for sockets. It may map, so all ranks call it, in the order of the group's queue."""
         if need is not None and self.must_map(need, lane):
             with _torch_private.real_tensors(), torch.inference_mode(False):
                 self._map(need, lane)
         return self.mapped(need, lane)
 
-    def own_transport(self, need: Mappable) -> PeerTransport | None:
+    def own_transport(self, need: WindowSpec) -> PeerTransport | None:
         """Like `transport`, with a window that is the caller's to keep, and gets all bytes."""
         found = self.transport(need, lane := object())
         if found:
@@ -79,13 +79,13 @@ class PeerMemory:
             self._given.add(self._lanes.pop(lane))
         return found
 
-    def mapped(self, need: Mappable | None, lane: Hashable) -> PeerTransport | None:
+    def mapped(self, need: WindowSpec | None, lane: Hashable) -> PeerTransport | None:
         found = self._lanes.get(lane)
         if found and need and need.nbytes <= found.window.memory.numel() and self._suits(need):
             return found
         return None
 
-    def must_map(self, need: Mappable, lane: Hashable) -> bool:
+    def must_map(self, need: WindowSpec, lane: Hashable) -> bool:
         if self.obstacle or self.mapped(need, lane) or (self.nodes and not self._suits(need)):
             return False
         if need.nbytes > MAX_WINDOW_BYTES and self._setting == "1" and not self._warned:
@@ -112,13 +112,13 @@ class PeerMemory:
     def _windows(self) -> list[Window]:
         return [each.window for each in (*self._lanes.values(), *self._given)] + self._captured
 
-    def _suits(self, need: Mappable) -> bool:
+    def _suits(self, need: WindowSpec) -> bool:
         if need.topology not in self._fits:
             assert self.nodes is not None
             self._fits[need.topology] = need.topology.refines(self.nodes)
         return self._fits[need.topology]
 
-    def _map(self, need: Mappable, lane: Hashable) -> None:
+    def _map(self, need: WindowSpec, lane: Hashable) -> None:
         group, device = self._sockets.group, self._sockets.device
         if _streams.is_capturing(device):
             raise RuntimeError(

@@ -18,7 +18,7 @@ from fp8comm.transport.base import Pattern, Span, Transfer, Transport
 from fp8comm.transport.stamps import MARK, ROOM_BYTES, STAMP_BYTES, Purpose
 
 
-class _Side(NamedTuple):
+class _Direction(NamedTuple):
     """What a rank sends in an all-to-all, or what it receives."""
 
     part: slice
@@ -89,20 +89,22 @@ class CollectiveTransport(Transport):
         self._is_connected = True
 
     def _all_to_all(self, transfer: Transfer, buffer: torch.Tensor, purpose: Purpose) -> None:
-        if "sides" not in transfer.prepared:
+        if "directions" not in transfer.prepared:
             sent_room, received_room = transfer.rooms or (None, None)
-            transfer.prepared["sides"] = (
-                self._side(transfer.sends[0], sent_room, transfer.sent_stamps),
-                self._side(transfer.receives[0], received_room, transfer.received_stamps),
+            transfer.prepared["directions"] = (
+                self._direction(transfer.sends[0], sent_room, transfer.sent_stamps),
+                self._direction(transfer.receives[0], received_room, transfer.received_stamps),
             )
-        (sent, received), stamp = transfer.prepared["sides"], _stamp(transfer, purpose)
+        (sent, received), stamp = transfer.prepared["directions"], _stamp(transfer, purpose)
         outgoing, incoming = buffer[sent.part], buffer[received.part]
         stamps.write(*_stamps_in(outgoing, sent, stamp))
         dist.all_to_all_single(incoming, outgoing, received.splits, sent.splits, group=self.group)
         if self._delivers:
             stamps.require(*_stamps_in(incoming, received, stamp), purpose)
 
-    def _side(self, spans: Sequence[Span], room: int | None, pairs: Mapping[int, int]) -> _Side:
+    def _direction(
+        self, spans: Sequence[Span], room: int | None, pairs: Mapping[int, int]
+    ) -> _Direction:
         """`room` is the offset of the first room, if there are any."""
         peers = [peer for peer in range(self._size) if peer != self._rank and room is not None]
         splits = [ROOM_BYTES * (bool(peers) and rank != self._rank) for rank in range(self._size)]
@@ -114,7 +116,7 @@ class CollectiveTransport(Transport):
         if len({(splits[peer], pairs.get(peer)) for peer in peers}) == 1:
             places, peers = [slice(None, None, splits[peers[0]] // STAMP_BYTES)], peers[:1]
         part = slice(start, start + sum(splits))
-        return _Side(part, splits, places, [pairs.get(peer, 0) for peer in peers])
+        return _Direction(part, splits, places, [pairs.get(peer, 0) for peer in peers])
 
     def _sparse(self, transfer: Transfer, buffer: torch.Tensor, purpose: Purpose) -> None:
         if "stamps" not in transfer.prepared:
@@ -154,11 +156,13 @@ def _stamp(transfer: Transfer, purpose: Purpose) -> int:
     return (transfer.stamp or 0) ^ purpose.stamp | MARK
 
 
-def _stamps_in(part: torch.Tensor, side: _Side, stamp: int) -> tuple[list[torch.Tensor], list[int]]:
-    """The places of a side's stamps, and the value for each."""
-    words = part.view(torch.int64) if side.places else part
-    values = [stamp ^ pair_stamp | MARK for pair_stamp in side.pair_stamps]
-    return [words[place] for place in side.places], values
+def _stamps_in(
+    part: torch.Tensor, direction: _Direction, stamp: int
+) -> tuple[list[torch.Tensor], list[int]]:
+    """The places of a direction's stamps, and the value for each."""
+    words = part.view(torch.int64) if direction.places else part
+    values = [stamp ^ pair_stamp | MARK for pair_stamp in direction.pair_stamps]
+    return [words[place] for place in direction.places], values
 
 
 def _transfer_of_stamps(transfer: Transfer) -> Transfer:

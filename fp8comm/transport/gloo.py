@@ -34,7 +34,7 @@ class _Envelope(NamedTuple):
     nbytes: int
 
 
-class _Side(NamedTuple):
+class _Messages(NamedTuple):
     """What a rank sends, or what it receives."""
 
     envelopes: list[_Envelope]
@@ -63,8 +63,8 @@ class GlooTransport(Transport):
     def post(self, transfer: Transfer, buffer: torch.Tensor, purpose: Purpose = UNNAMED) -> Any:
         if "gloo" not in transfer.prepared:
             transfer.prepared["gloo"] = (
-                _side(transfer, transfer.sends, transfer.sent_stamps),
-                _side(transfer, transfer.receives, transfer.received_stamps),
+                _messages(transfer, transfer.sends, transfer.sent_stamps),
+                _messages(transfer, transfer.receives, transfer.received_stamps),
             )
         if self.journal and transfer.tag is not Tag.RELAY:  # Not every rank has a relay.
             self.journal.ring.note((transfer.stamp or 0) ^ purpose.stamp)
@@ -119,7 +119,9 @@ class GlooTransport(Transport):
                     never.wait(datetime.timedelta(milliseconds=1))
 
 
-def _side(transfer: Transfer, chunks: Sequence[Sequence[Span]], pairs: Mapping[int, int]) -> _Side:
+def _messages(
+    transfer: Transfer, chunks: Sequence[Sequence[Span]], pairs: Mapping[int, int]
+) -> _Messages:
     counts = collections.Counter(span.peer for spans in chunks for span in spans)
     enclosed = {
         span.peer: span
@@ -128,7 +130,7 @@ def _side(transfer: Transfer, chunks: Sequence[Sequence[Span]], pairs: Mapping[i
     }
     peers = enclosed if transfer.stamp is None else {**counts, **pairs}
     stamps = {peer: (transfer.stamp or 0) ^ pairs.get(peer, 0) for peer in {**counts, **pairs}}
-    return _Side(
+    return _Messages(
         [_Envelope(peer, stamps[peer], *enclosed.get(peer, (peer, 0, 0))[1:]) for peer in peers],
         [[(s, stamps[s.peer]) for s in spans if s.peer not in enclosed] for spans in chunks],
     )

@@ -93,8 +93,8 @@ class PeerTransport(Transport):
         for peer in script.readers[0] if chunk == len(script.sources) - 1 else ():
             window.signals.take(peer, DONE)
 
-    def look(self, posted: Any, chunk: int) -> None:
-        """In place of `wait`: the chunk stays in the peers' windows, to be read until `leave`."""
+    def acquire_peers(self, posted: Any, chunk: int) -> None:
+        """Like `wait`, but the chunk is left in the peers' windows, until `release_peers`."""
         script, _, stamp, purpose = posted
         for peer, *_ in script.sources[chunk]:
             self.window.signals.take(peer, FIRST_CHUNK + chunk)
@@ -102,7 +102,7 @@ class PeerTransport(Transport):
         if stranger is not None:
             raise RuntimeError(diverged(purpose, stranger))
 
-    def leave(self, posted: Any) -> None:
+    def release_peers(self, posted: Any) -> None:
         for peer in posted[0].last_chunks:
             self.window.signals.put(peer, DONE)
         for peer in posted[0].readers[0]:

@@ -50,10 +50,10 @@ class SymmetricWindow(Window):
             rank: whole[end : end + stamps.STAMP_BYTES].view(torch.int64)
             for rank, whole in {self._rank: self._whole, **wholes}.items()
         }
-        self.signals = _Signals(handle, places, timeout, signed.pop(self._rank), signed)
+        self.signals = _SignalPads(handle, places, timeout, signed.pop(self._rank), signed)
 
 
-class _Signals(NamedTuple):
+class _SignalPads(NamedTuple):
     handle: Any
     places: Mapping[int, int]
     timeout: Timeout

@@ -33,4 +33,8 @@ def set_up(group, device, peer_memory, prefers_collectives=False):
 def mapped(device, group=None):
     """The memory that `group` has mapped on this rank, by lane."""
     memory = communicator(group).queue(device).peer_memory
-    return {lane: via.window.memory for lane, via in memory._lanes.items()} if memory else {}
+    return (
+        {lane: transport.window.memory for lane, transport in memory._lanes.items()}
+        if memory
+        else {}
+    )

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fp8comm import _torch_private, exchange
 from fp8comm.collectives import parse_op
-from fp8comm.exchange import Exchange, Part, Sums, Topology
+from fp8comm.exchange import Exchange, Stretch, Sums, Topology
 from fp8comm.formats import Format
 from fp8comm.parallel import old_defaults
 from fp8comm.parallel.gradients import Gradients, Lossy
@@ -126,9 +126,9 @@ class DDPHooks(Hooks):
         queue = self._comm.queue(flat.device)
         # The first step's bucket holds the whole model: too much to keep as scratch or peer memory.
         buffer = queue.transport.allocate(average.nbytes) if is_new else None
-        via = queue.transport if is_first else None
+        transport = queue.transport if is_first else None
         meter = Meter(self._errors, "grads", names)
-        job = self._gradients.job(queue, average, meter, flat, flat, buffer, via)
+        job = self._gradients.job(queue, average, meter, flat, flat, buffer, transport)
         done = job.submit("ddp_all_reduce", None, True, [self.counters]).work().get_future()
         return done.then(lambda future: future.value()[0])
 
@@ -145,7 +145,7 @@ class DDPHooks(Hooks):
             lambda: exchange.all_reduce(network, parts, [dtype], sums, dtype),
         )
 
-    def _part(self, each: Named, start: int) -> Part:
+    def _part(self, each: Named, start: int) -> Stretch:
         fmt, held = self._formats[each], each.parameter
         assert fmt is not None
         return replicated(fmt, held.shape, held.dtype, start, self._comm.size)

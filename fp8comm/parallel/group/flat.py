@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from fp8comm import exchange
-from fp8comm.exchange import Exchange, Network, Part, Piece, Scaling, Sums, by_peer, slices
+from fp8comm.exchange import Exchange, Network, Piece, Scaling, Stretch, Sums, by_peer, slices
 from fp8comm.formats import Format
 from fp8comm.parallel.selection import describe, exact_like
 
@@ -36,7 +36,7 @@ class Flat(NamedTuple):
 
 def all_reduce(network: Network, fmt: Format, wholes: Sequence[Flat], scaling: Scaling) -> Exchange:
     dtypes = tuple(whole.dtype for whole in wholes)
-    parts = [Part(fmt, index, 0, sum(whole.lengths)) for index, whole in enumerate(wholes)]
+    parts = [Stretch(fmt, index, 0, sum(whole.lengths)) for index, whole in enumerate(wholes)]
     return exchange.all_reduce(network, parts, dtypes, Sums(dtypes, scaling), _holding(dtypes))
 
 

@@ -263,19 +263,19 @@ BUGS = {
     "a sum does not wait for its peers' bytes": Bug(
         "race",
         in_peer_memory(two_sums),
-        PeerTransport.look,
+        PeerTransport.acquire_peers,
         "self.window.signals.take(peer, FIRST_CHUNK + chunk)",
     ),
     "a sum does not wait for its readers": Bug(
         "hang",
         in_peer_memory(two_sums),
-        PeerTransport.leave,
+        PeerTransport.release_peers,
         "self.window.signals.take(peer, DONE)",
     ),
     "a signal is never taken": Bug(
         "stale signal",
         in_peer_memory(lambda group: fp8comm.reduce_scatter(values(), "mxfp8", group=group)),
-        PeerTransport.leave,
+        PeerTransport.release_peers,
         "self.window.signals.take(peer, DONE)",
     ),
     "a gather pulls before it waits": Bug(

@@ -47,8 +47,8 @@ def run(exchanges, inputs, outputs):
         exchange.check(ins, outs, torch.device("cpu"))
         buffer = torch.full((exchange.nbytes,), 0xFF, dtype=torch.uint8)
         options = [kernels.NO_OPTIONS] * len(exchange.stages)
-        transports.append(via := Mailboxes(rank, boxes))
-        state = Run(via, buffer, kernels, ins, outs, options, exchange.views)
+        transports.append(transport := Mailboxes(rank, boxes))
+        state = Run(transport, buffer, kernels, ins, outs, options, exchange.views)
         pending.append((collections.deque(exchange.steps), state))
     while left := sum(len(steps) for steps, _ in pending):
         for steps, state in pending:
@@ -60,4 +60,4 @@ def run(exchanges, inputs, outputs):
                 pass
         assert sum(len(steps) for steps, _ in pending) < left, "the ranks wait for each other"
     assert not any(boxes.values()), "a message was never received"
-    return [via.sent for via in transports]
+    return [transport.sent for transport in transports]

@@ -6,7 +6,16 @@ import pytest
 import torch
 
 from fp8comm import exchange, get_format
-from fp8comm.exchange import Network, Part, Scaling, Sums, Topology, by_peer, slices, whole_tensors
+from fp8comm.exchange import (
+    Network,
+    Scaling,
+    Stretch,
+    Sums,
+    Topology,
+    by_peer,
+    slices,
+    whole_tensors,
+)
 from fp8comm.wire import Descriptor
 from tests.distributed import oracle
 from tests.unit.exchange import simulation
@@ -77,7 +86,7 @@ def test_reduce_scatter_with_short_and_empty_pieces(fmt, networks, topology):
 def test_all_reduce(networks, topology):
     inputs = oracle.everyone(SIZE, (SIZE * 260 + 5,))
     parts, sums = (
-        [Part(get_format("mxfp4"), 0, 0, len(inputs[0]))],
+        [Stretch(get_format("mxfp4"), 0, 0, len(inputs[0]))],
         Sums((DTYPE,), Scaling(1 / SIZE)),
     )
     reduces = [exchange.all_reduce(each, parts, [DTYPE], sums, DTYPE) for each in networks]
