@@ -25,8 +25,6 @@ from fp8comm.overlap import OverlapConfig, Userbuffers, all_gather_matmul, matmu
 from fp8comm.parallel import (
     Hooks,
     QuantizedGroup,
-    WeightReceiver,
-    WeightSender,
     compare_formats,
     register,
     register_ddp,
@@ -64,6 +62,7 @@ from fp8comm.storage import (
     to_torchao,
     to_transformer_engine,
 )
+from fp8comm.weight_sync import WeightReceiver, WeightSender
 
 if TYPE_CHECKING:
     from fp8comm.parallel.pipeline import PipelineStage

@@ -22,7 +22,7 @@ In signatures, `FormatLike` is a format's name or a `Format`. `Value` is a tenso
 its result. The adapters in `fp8comm.integrations` are in [Recipes](recipes.md#training-frameworks).
 """
 SECTIONS = {
-    "Hooks and styles": ("parallel",),
+    "Hooks and styles": ("parallel", "weight_sync"),
     "Collectives": ("collectives", "functional"),
     "Handles, error feedback and counters": ("runtime",),
     "Overlap": ("overlap",),

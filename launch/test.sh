@@ -109,7 +109,7 @@ for ranks in 2 3; do
     run "$ranks ranks under the stream checker" \
         env CUDA_VISIBLE_DEVICES= mpiexec -n "$ranks" "${pytest[@]}" \
         --ranks "$ranks" --stream-checker "${left_out[@]/#/--ignore=tests/distributed/parallel/}" \
-        tests/distributed/{checked,collectives,overlap,parallel,peer_memory}
+        tests/distributed/{checked,collectives,overlap,parallel,peer_memory,weight_sync}
 done
 
 ((!is_slow)) || run "the frameworks' adapters under the stream checker" \

@@ -1,9 +1,9 @@
 """Adapters that put the quantized collectives under torch's ways of parallel training."""
 
+from fp8comm.parallel import routers, selection
 from fp8comm.parallel.automatic import is_data_parallel, register
 from fp8comm.parallel.ddp import register_ddp
 from fp8comm.parallel.format_trials import compare_formats
 from fp8comm.parallel.fsdp import register_fsdp
 from fp8comm.parallel.group import QuantizedGroup
 from fp8comm.parallel.handle import Hooks, Row
-from fp8comm.parallel.weights import WeightReceiver, WeightSender

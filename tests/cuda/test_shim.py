@@ -14,7 +14,7 @@ def shim(tmp_path_factory):
 def test_the_kernels_pass_on_the_shim(shim):
     others = "tests/cuda/test_geometry.py", "tests/unit/kernels/test_lists.py"
     others += ("tests/unit/kernels/test_operands.py", "tests/unit/kernels/test_changes.py")
-    others += ("tests/unit/kernels/test_cubic.py", "tests/unit/parallel/weights/test_damage.py")
+    others += ("tests/unit/kernels/test_cubic.py", "tests/unit/weight_sync/test_damage.py")
     assert shim.pytest("-q", "tests/cuda/emulated", *others) == 0
 
 

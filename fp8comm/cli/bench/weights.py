@@ -14,7 +14,7 @@ import torch
 from fp8comm.cli import job, options
 from fp8comm.cli.bench import report, timing
 from fp8comm.cli.bench.report import Result, WrongResult
-from fp8comm.parallel import WeightReceiver, WeightSender
+from fp8comm.weight_sync import WeightReceiver, WeightSender
 
 COLUMNS: report.Columns = (
     ("trainer", "dtype", str),

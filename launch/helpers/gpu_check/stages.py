@@ -74,9 +74,9 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
     small_model = "--width 64 --depth 1 --rounds 1" if is_small else "--rounds 3"
     few_tokens = "--tokens 512 --width 256 --rounds 1" if is_small else "--rounds 3"
     layers = "--width 64 --layers 1 --seconds 0" if is_small else "--width 2048 --seconds 0.1"
-    apart = ("overlap", "parallel", "peer_memory")
+    apart = ("overlap", "parallel", "peer_memory", "weight_sync")
     others = " ".join(f"--ignore={distributed(name)}" for name in apart)
-    fsdp = f"{distributed('parallel')} --ignore={distributed('parallel/tp')}"
+    fsdp = f"{distributed('parallel', 'weight_sync')} --ignore={distributed('parallel/tp')}"
     eager = distributed("collectives/test_delayed_streams.py", "collectives/test_groups.py")
     rings = distributed(
         "collectives/test_one_sender.py",
@@ -84,7 +84,7 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         "overlap/test_matmul.py",
         "parallel/test_group.py",
         "parallel/test_pipeline.py",
-        "parallel/weights/test_push.py",
+        "weight_sync/test_push.py",
         "parallel/fsdp/test_buffers.py",
         "parallel/fsdp/test_values.py",
         "parallel/fsdp/test_against_stock.py",

@@ -4,7 +4,7 @@ import pytest
 
 from fp8comm import _C
 from tests.unit.kernels.test_changes import *  # noqa: F403
-from tests.unit.parallel.weights.test_damage import *  # noqa: F403
+from tests.unit.weight_sync.test_damage import *  # noqa: F403
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.cuda import checker
-from tests.unit.parallel.weights.helpers import assert_same, normal, nudge, pair
+from tests.unit.weight_sync.helpers import assert_same, normal, nudge, pair
 
 
 @pytest.mark.parametrize("tensors", [1, 40])

@@ -75,5 +75,5 @@ def test_weights_are_timed_and_checked(tmp_path, monkeypatch, device):
     assert main([*command, "--shares", "0.02", "1", "--json", str(tmp_path / "out.json")]) == 0
     few, _, whole, _ = json.loads((tmp_path / "out.json").read_text())["results"]
     assert 2 < few["bytes_per_change"] < 2.6 and 1 < whole["times_dense"] < 1.01
-    monkeypatch.setattr("fp8comm.parallel.WeightReceiver.apply", lambda self, message: None)
+    monkeypatch.setattr("fp8comm.WeightReceiver.apply", lambda self, message: None)
     assert main(command) == 1

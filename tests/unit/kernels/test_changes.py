@@ -9,7 +9,7 @@ import torch
 from fp8comm.kernels import changes
 from fp8comm.kernels.changes import SPAN_WORDS, WHOLE_SPAN, Deliveries, Source, Spans, Target
 from tests.unit.kernels.backends import on_every_backend
-from tests.unit.parallel.weights.helpers import normal, nudge, raw
+from tests.unit.weight_sync.helpers import normal, nudge, raw
 
 WIDTHS = [torch.int8, torch.int16, torch.int32]
 

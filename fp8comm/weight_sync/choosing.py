@@ -8,11 +8,11 @@ import torch
 
 from fp8comm.formats import DTYPES, Format, FormatLike, get_format
 from fp8comm.parallel import selection
-from fp8comm.parallel.weights.description import check_weight
-from fp8comm.parallel.weights.model import Local
-from fp8comm.parallel.weights.planes import Weight
-from fp8comm.parallel.weights.roles import Roles
 from fp8comm.storage import QuantizedTensorStorage
+from fp8comm.weight_sync.description import check_weight
+from fp8comm.weight_sync.model import Local
+from fp8comm.weight_sync.planes import Weight
+from fp8comm.weight_sync.roles import Roles
 
 DType = torch.dtype | Literal["auto"] | None
 DTypes = DType | Callable[[str], DType]

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from fp8comm.parallel import selection
-from fp8comm.parallel.weights import model as models
-from fp8comm.parallel.weights.model import Local, Model
-from fp8comm.parallel.weights.planes import planes_of
+from fp8comm.weight_sync import model as models
+from fp8comm.weight_sync.model import Local, Model
+from fp8comm.weight_sync.planes import planes_of
 
 # Past this, numpy gives up on two views, and they count as overlapping. Its stubs lack the int.
 _MAX_WORK: Any = 100_000

@@ -8,7 +8,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import fp8comm
 from tests.distributed import groups
-from tests.unit.parallel.weights.helpers import assert_same, normal, nudge, zeros_like
+from tests.unit.weight_sync.helpers import assert_same, normal, nudge, zeros_like
 
 pytestmark = pytest.mark.ranks(2, 3)
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fp8comm
-from tests.unit.parallel.weights.helpers import (
+from tests.unit.weight_sync.helpers import (
     assert_same,
     copied,
     normal,

@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import fp8comm
-from tests.unit.parallel.weights.helpers import assert_same, copied, normal, nudge, zeros_like
+from tests.unit.weight_sync.helpers import assert_same, copied, normal, nudge, zeros_like
 
 
 def net(device, seed=0):
@@ -268,7 +268,7 @@ def test_all_ranks_raise_if_one_has_no_memory_for_its_copy(mesh, device, rank, m
 
     state = {"x": spread(normal(60, 60, device=device), mesh, Shard(0))}
     if rank == 1:
-        monkeypatch.setattr("fp8comm.parallel.weights.pieces.Piece", run_out)
+        monkeypatch.setattr("fp8comm.weight_sync.pieces.Piece", run_out)
     with pytest.raises(fp8comm.MismatchError, match="rank 1: OutOfMemoryError: no room"):
         fp8comm.WeightSender(state)
 

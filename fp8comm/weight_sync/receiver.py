@@ -9,18 +9,18 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from fp8comm.parallel.weights import message as messages
-from fp8comm.parallel.weights import model as models
-from fp8comm.parallel.weights.delivery import Checksums, Delivery
-from fp8comm.parallel.weights.link import Link
-from fp8comm.parallel.weights.mirrors import Mirrors
-from fp8comm.parallel.weights.model import Model
-from fp8comm.parallel.weights.progress import Progress
-from fp8comm.parallel.weights.ranks import Ranks
-from fp8comm.parallel.weights.reading import Reading
-from fp8comm.parallel.weights.routing import Home, Router
 from fp8comm.runtime import MismatchError
 from fp8comm.storage import QuantizedTensor, QuantizedTensorStorage
+from fp8comm.weight_sync import message as messages
+from fp8comm.weight_sync import model as models
+from fp8comm.weight_sync.delivery import Checksums, Delivery
+from fp8comm.weight_sync.link import Link
+from fp8comm.weight_sync.mirrors import Mirrors
+from fp8comm.weight_sync.model import Model
+from fp8comm.weight_sync.progress import Progress
+from fp8comm.weight_sync.ranks import Ranks
+from fp8comm.weight_sync.reading import Reading
+from fp8comm.weight_sync.routing import Home, Router
 
 
 @dataclasses.dataclass

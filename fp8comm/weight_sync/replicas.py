@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fp8comm.kernels import changes
-from fp8comm.parallel.weights.boxes import Box
-from fp8comm.parallel.weights.model import Held
-from fp8comm.parallel.weights.planes import Weight, planes_of
 from fp8comm.runtime import MismatchError
+from fp8comm.weight_sync.boxes import Box
+from fp8comm.weight_sync.model import Held
+from fp8comm.weight_sync.planes import Weight, planes_of
 
 Fingerprint = tuple[str, str, int]
 """A shard's digest, its tensor's name, and a checksum of its values."""

@@ -12,8 +12,8 @@ import torch
 from fp8comm import _text
 from fp8comm.formats import DTYPES, get_format
 from fp8comm.kernels import changes
-from fp8comm.parallel.weights.boxes import Box
-from fp8comm.parallel.weights.planes import Weight
+from fp8comm.weight_sync.boxes import Box
+from fp8comm.weight_sync.planes import Weight
 
 MAX_DESCRIPTION_BYTES = 4 << 20
 MAX_TENSOR_BYTES = 256 << 30

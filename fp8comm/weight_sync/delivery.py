@@ -9,10 +9,10 @@ import torch
 from fp8comm import _torch_private, serialization
 from fp8comm.kernels import changes
 from fp8comm.kernels.changes import Array
-from fp8comm.parallel.weights import ledger
-from fp8comm.parallel.weights.boxes import Box
-from fp8comm.parallel.weights.message import Message, records_checksum
-from fp8comm.parallel.weights.routing import Route
+from fp8comm.weight_sync import ledger
+from fp8comm.weight_sync.boxes import Box
+from fp8comm.weight_sync.message import Message, records_checksum
+from fp8comm.weight_sync.routing import Route
 
 Replaced = tuple[int, str, Box, int]
 """A part, a tensor's name, a box of it, and the checksum of what the part replaces in that box."""

@@ -8,8 +8,8 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import fp8comm
-from fp8comm.parallel.weights.reading import Reading
-from tests.unit.parallel.weights.helpers import assert_same, normal, nudge, sync
+from fp8comm.weight_sync.reading import Reading
+from tests.unit.weight_sync.helpers import assert_same, normal, nudge, sync
 
 VIEWS = {
     "transposed": lambda x: {"a": x, "b": x.t()},

@@ -10,13 +10,13 @@ import torch
 
 from fp8comm.kernels import changes
 from fp8comm.kernels.changes import Array
-from fp8comm.parallel.weights import ledger
-from fp8comm.parallel.weights.boxes import Box
-from fp8comm.parallel.weights.model import Local
-from fp8comm.parallel.weights.planes import planes_of
-from fp8comm.parallel.weights.reading import Reading
-from fp8comm.parallel.weights.routing import Home
 from fp8comm.storage import QuantizedTensorStorage
+from fp8comm.weight_sync import ledger
+from fp8comm.weight_sync.boxes import Box
+from fp8comm.weight_sync.model import Local
+from fp8comm.weight_sync.planes import planes_of
+from fp8comm.weight_sync.reading import Reading
+from fp8comm.weight_sync.routing import Home
 
 Planes = dict[tuple[str, Box, int], torch.Tensor]
 """By a tensor's name, a shard of it, and the plane's number."""

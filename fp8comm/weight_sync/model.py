@@ -10,8 +10,8 @@ from torch import nn
 
 from fp8comm import runtime, storage
 from fp8comm.parallel import selection
-from fp8comm.parallel.weights.boxes import Box, Shape, local_boxes
 from fp8comm.storage import QuantizedTensor, QuantizedTensorStorage
+from fp8comm.weight_sync.boxes import Box, Shape, local_boxes
 
 Model = nn.Module | Mapping[str, Any]
 Held = torch.Tensor | QuantizedTensorStorage

@@ -8,8 +8,8 @@ import torch
 
 from fp8comm import storage
 from fp8comm.formats import Format, as_matrix, ceil_div
-from fp8comm.parallel.weights.boxes import Box, Shape
 from fp8comm.storage import QuantizedTensorStorage, SeamError
+from fp8comm.weight_sync.boxes import Box, Shape
 
 
 class Plane(NamedTuple):

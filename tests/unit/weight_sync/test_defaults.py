@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fp8comm
-from tests.unit.parallel.weights.helpers import assert_same, normal, sync
+from tests.unit.weight_sync.helpers import assert_same, normal, sync
 
 BIAS = torch.linspace(6.8, 7.05, 256)
 

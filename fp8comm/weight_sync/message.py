@@ -12,8 +12,8 @@ from fp8comm import _streams, _text, serialization
 from fp8comm.formats import ceil_div
 from fp8comm.kernels import changes
 from fp8comm.kernels.changes import Array, Spans
-from fp8comm.parallel.weights import description
-from fp8comm.parallel.weights.description import Part
+from fp8comm.weight_sync import description
+from fp8comm.weight_sync.description import Part
 
 MAX_MESSAGE_BYTES = 1 << 30
 

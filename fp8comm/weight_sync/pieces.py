@@ -7,8 +7,8 @@ import torch
 from fp8comm import _streams, _text, kernels
 from fp8comm.formats import ceil_div
 from fp8comm.kernels import changes
-from fp8comm.parallel.weights import description, message
-from fp8comm.parallel.weights.description import Part
+from fp8comm.weight_sync import description, message
+from fp8comm.weight_sync.description import Part
 
 _CUT_WORDS = 64  # Keeps the rest of a tensor aligned for vector loads.
 _SPARE_BYTES = 32  # For the digits of a part's start and length, its checksum, and padding.

@@ -7,7 +7,7 @@ from torch import nn
 import fp8comm
 from fp8comm.kernels import changes
 from fp8comm.kernels.changes import SPAN_WORDS
-from tests.unit.parallel.weights.helpers import (
+from tests.unit.weight_sync.helpers import (
     assert_same,
     copied,
     normal,

@@ -9,7 +9,7 @@ from torch import nn
 
 import fp8comm
 from fp8comm.formats import FORMAT_NAMES
-from tests.unit.parallel.weights.helpers import (
+from tests.unit.weight_sync.helpers import (
     assert_same,
     copied,
     normal,

@@ -10,8 +10,8 @@ from torch import nn
 from fp8comm import _torch_private
 from fp8comm.parallel.routers import routers
 from fp8comm.parallel.selection import Names
-from fp8comm.parallel.weights import model as models
-from fp8comm.parallel.weights.model import Local, Model
+from fp8comm.weight_sync import model as models
+from fp8comm.weight_sync.model import Local, Model
 
 _EMBEDDING = re.compile("embed|^(emb|tok_emb|pos_emb|wte|wpe)$", re.IGNORECASE)
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from fp8comm.parallel.weights.message import Position
+from fp8comm.weight_sync.message import Position
 
 _WAY_OUT = "update(full=True) starts afresh"
 

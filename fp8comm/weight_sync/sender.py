@@ -12,15 +12,15 @@ from fp8comm import _streams, _torch_private, storage
 from fp8comm.formats import FormatLike
 from fp8comm.kernels import changes
 from fp8comm.parallel.selection import Overrides
-from fp8comm.parallel.weights import choosing, pieces, replicas, roles
-from fp8comm.parallel.weights import model as models
-from fp8comm.parallel.weights.boxes import Box
-from fp8comm.parallel.weights.description import Part
-from fp8comm.parallel.weights.link import Link
-from fp8comm.parallel.weights.message import MAX_MESSAGE_BYTES, Position
-from fp8comm.parallel.weights.model import Held, Local, Model
-from fp8comm.parallel.weights.planes import Weight, planes_of
-from fp8comm.parallel.weights.ranks import Ranks
+from fp8comm.weight_sync import choosing, pieces, replicas, roles
+from fp8comm.weight_sync import model as models
+from fp8comm.weight_sync.boxes import Box
+from fp8comm.weight_sync.description import Part
+from fp8comm.weight_sync.link import Link
+from fp8comm.weight_sync.message import MAX_MESSAGE_BYTES, Position
+from fp8comm.weight_sync.model import Held, Local, Model
+from fp8comm.weight_sync.planes import Weight, planes_of
+from fp8comm.weight_sync.ranks import Ranks
 
 _MIN_MESSAGE_BYTES = 4096
 _CPU = torch.device("cpu")

@@ -9,12 +9,12 @@ import torch
 from fp8comm import kernels, storage
 from fp8comm.kernels import changes
 from fp8comm.kernels.changes import Target
-from fp8comm.parallel.weights.boxes import Box
-from fp8comm.parallel.weights.description import Part
-from fp8comm.parallel.weights.model import Held, Local
-from fp8comm.parallel.weights.planes import Weight, planes_of
-from fp8comm.parallel.weights.reading import Reading
 from fp8comm.storage import QuantizedTensorStorage
+from fp8comm.weight_sync.boxes import Box
+from fp8comm.weight_sync.description import Part
+from fp8comm.weight_sync.model import Held, Local
+from fp8comm.weight_sync.planes import Weight, planes_of
+from fp8comm.weight_sync.reading import Reading
 
 
 class Home(NamedTuple):
