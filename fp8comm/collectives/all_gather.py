@@ -15,7 +15,7 @@ from fp8comm.collectives.options import Async, Blocking, GatherOptions
 from fp8comm.collectives.plan import Collective, Inputs, Plan, Tensors
 from fp8comm.exchange import Network, shard_lengths, whole_tensors
 from fp8comm.formats import FormatLike
-from fp8comm.runtime import Agreeing, Agreement, Handle, Job, communicator
+from fp8comm.runtime import Agreeing, Agreement, Handle, Job, agreeing, communicator
 from fp8comm.storage import QuantizedTensorStorage, Recipe, Scale, StochasticRounding
 
 
@@ -78,7 +78,7 @@ def all_gather(
     Raises:
         MismatchError: On every rank, if the calls do not fit together or one has a bad argument.
     """
-    with Agreeing(comm := communicator(group), Gather.name, agree) as ranks:
+    with agreeing(comm := communicator(group), Gather.name, agree) as ranks:
         args = Arguments(comm, x, fmt, out, needs_rows=False)
         options = (shared_scale, Recipe(scale, rounding), ranks_per_node, columnwise)
         gather = _agree(ranks, args, dim, *options)
@@ -107,7 +107,7 @@ class AllGatherPlan(Plan):
         group: dist.ProcessGroup | None = None,
         columnwise: bool | None = None,
     ) -> None:
-        with Agreeing(comm := communicator(group), Gather.name) as ranks:
+        with agreeing(comm := communicator(group), Gather.name) as ranks:
             args, recipe = Arguments(comm, x, fmt, needs_rows=False), Recipe(scale, rounding)
             options = (shared_scale, recipe, ranks_per_node, columnwise)
             super().__init__(_agree(ranks, args, dim, *options), args)

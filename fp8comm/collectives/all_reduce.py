@@ -16,7 +16,7 @@ from fp8comm.collectives.plan import Plan
 from fp8comm.collectives.reductions import Reduction, local_dtype
 from fp8comm.exchange import Exchange, Stretch, Sums
 from fp8comm.formats import ceil_div
-from fp8comm.runtime import Agreeing, Communicator, ErrorFeedback, Handle, communicator
+from fp8comm.runtime import Communicator, ErrorFeedback, Handle, agreeing, communicator
 from fp8comm.storage import Recipe, StochasticRounding
 
 X = TypeVar("X", bound=torch.Tensor | Sequence[torch.Tensor])
@@ -62,7 +62,7 @@ def all_reduce(
     Raises:
         MismatchError: On every rank, if the calls do not fit together or one has a bad argument.
     """
-    with Agreeing(comm := communicator(group), _AllReduce.name, agree) as ranks:
+    with agreeing(comm := communicator(group), _AllReduce.name, agree) as ranks:
         args, recipe = _arguments(comm, x, fmt), Recipe(None, rounding)
         reduce = _AllReduce(ranks, args, op, recipe, error_feedback, ranks_per_node)
         result = reduce.run(x, args.inputs(), args.outs, async_op)
@@ -87,7 +87,7 @@ class AllReducePlan(Plan):
         ranks_per_node: int | None = None,
         group: dist.ProcessGroup | None = None,
     ) -> None:
-        with Agreeing(comm := communicator(group), _AllReduce.name) as ranks:
+        with agreeing(comm := communicator(group), _AllReduce.name) as ranks:
             args, recipe = _arguments(comm, x, fmt), Recipe(None, rounding)
             reduce = _AllReduce(ranks, args, op, recipe, error_feedback, ranks_per_node)
             super().__init__(reduce, args)

@@ -16,7 +16,7 @@ from fp8comm.collectives.gathered import GatheredStorage, Layout
 from fp8comm.collectives.options import AllToAllOptions, Async, Blocking, Fmt
 from fp8comm.exchange import Network, by_peer, shard_lengths, slices
 from fp8comm.formats import FormatLike
-from fp8comm.runtime import PLAIN, Agreeing, Agreement, Handle, communicator
+from fp8comm.runtime import PLAIN, Agreement, Handle, agreeing, communicator
 from fp8comm.storage import Recipe, StochasticRounding
 
 
@@ -60,7 +60,7 @@ def all_to_all(
     Raises:
         MismatchError: On every rank, if the calls do not fit together or one has a bad argument.
     """
-    with Agreeing(comm := communicator(group), _AllToAll.name, agree) as ranks:
+    with agreeing(comm := communicator(group), _AllToAll.name, agree) as ranks:
         args = Arguments(comm, x, fmt, out)
         if args.is_list:
             raise TypeError("all_to_all takes one tensor; join the list and pass splits=")

@@ -11,7 +11,7 @@ from fp8comm.collectives.arguments import Value, one_tensor, warn_if_no_smaller
 from fp8comm.collectives.options import Async, Blocking, Fmt, Sending, Storage
 from fp8comm.exchange import Message, Piece, whole_tensors
 from fp8comm.formats import get_format
-from fp8comm.runtime import PLAIN, Agreeing, Call, Communicator, Handle, Job, communicator
+from fp8comm.runtime import PLAIN, Call, Communicator, Handle, Job, agreeing, communicator
 from fp8comm.storage import Recipe, StochasticRounding
 
 
@@ -51,7 +51,7 @@ def broadcast(
     Raises:
         MismatchError: On every rank, if the calls do not fit together or one has a bad argument.
     """
-    with Agreeing(comm := communicator(group), "broadcast") as ranks:
+    with agreeing(comm := communicator(group), "broadcast") as ranks:
         root = comm.group_rank(src, "src")
         args = one_tensor(comm, x, fmt, "broadcast") if comm.rank == root else None
         recipe = args.checked(Recipe(None, rounding)) if args else PLAIN

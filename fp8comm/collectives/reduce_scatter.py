@@ -15,7 +15,7 @@ from fp8comm.collectives.options import Async, Blocking, Op, ReduceScatterOption
 from fp8comm.collectives.plan import Inputs, Plan, Tensors
 from fp8comm.collectives.reductions import Reduction, local_dtype
 from fp8comm.exchange import Exchange, Input, Sums, by_peer, shard_lengths, slices
-from fp8comm.runtime import Agreeing, ErrorFeedback, Handle, communicator
+from fp8comm.runtime import ErrorFeedback, Handle, agreeing, communicator
 from fp8comm.storage import Recipe, Scale, StochasticRounding
 
 
@@ -72,7 +72,7 @@ def reduce_scatter(
     Raises:
         MismatchError: On every rank, if the calls do not fit together or one has a bad argument.
     """
-    with Agreeing(comm := communicator(group), _Scatter.name, agree) as ranks:
+    with agreeing(comm := communicator(group), _Scatter.name, agree) as ranks:
         args, recipe = Arguments(comm, x, fmt, out), Recipe(scale, rounding)
         scatter = _Scatter(ranks, args, op, recipe, error_feedback, ranks_per_node, args.dims(dim))
         result = scatter.run(x, scatter.first_inputs, args.outs, async_op)
@@ -100,7 +100,7 @@ class ReduceScatterPlan(Plan):
         ranks_per_node: int | None = None,
         group: dist.ProcessGroup | None = None,
     ) -> None:
-        with Agreeing(comm := communicator(group), _Scatter.name) as ranks:
+        with agreeing(comm := communicator(group), _Scatter.name) as ranks:
             args, recipe = Arguments(comm, x, fmt), Recipe(scale, rounding)
             dims = args.dims(dim)
             scatter = _Scatter(ranks, args, op, recipe, error_feedback, ranks_per_node, dims)

@@ -13,7 +13,7 @@ from fp8comm.collectives.arguments import Arguments, share_memory, spelled
 from fp8comm.collectives.options import Op
 from fp8comm.collectives.plan import Collective, Inputs, Tensors
 from fp8comm.exchange import Scaling
-from fp8comm.runtime import Agreeing, Agreement, Call, ErrorFeedback, Job, MismatchError
+from fp8comm.runtime import Agreeing, Agreement, Call, ErrorFeedback, Job, MismatchError, agreeing
 from fp8comm.storage import Recipe
 
 _UNCHECKED = " unchecked"
@@ -103,7 +103,7 @@ class Reduction(Collective):
                     f"division into nodes than {topology}; reset() it"
                 )
         again = with_peers and any(nodes and nodes.endswith(_UNCHECKED) for nodes in found)
-        with Agreeing(self.comm, self.name, again) as ranks:
+        with agreeing(self.comm, self.name, again) as ranks:
             if self.feedback:
                 self._bound(self.feedback)
             if again:

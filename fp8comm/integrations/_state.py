@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from fp8comm import _text
 from fp8comm.parallel import Hooks
+from fp8comm.runtime import agreeing, communicator
 
 FOLDER = "fp8comm"
 _DIGESTS = "digests of weights"
@@ -78,11 +79,10 @@ def load(hooks: Hooks, folder: Folder, without_digests: Folder | None) -> None:
 
     `without_digests` is where the state would be if a release that wrote no digests had saved it.
     """
-    causes = [_try_loading(hooks, folder, without_digests)]
-    if dist.is_initialized():
-        causes *= dist.get_world_size()
-        dist.all_gather_object(causes, causes[0])
-    if failed := [rank for rank, cause in enumerate(causes) if cause]:
+    comms = [communicator(None)] if dist.is_initialized() else []
+    with agreeing(comms, "loading fp8comm's state") as ranks:
+        causes = ranks.share(_try_loading(hooks, folder, without_digests))
+    if failed := [rank for rank, cause in causes.items() if cause]:
         _text.warn(
             f"fp8comm: on {_text.ranks(failed)}, {causes[failed[0]]}. Training goes on without "
             "that state, and so not bit for bit"

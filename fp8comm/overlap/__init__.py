@@ -17,7 +17,7 @@ from fp8comm.overlap.entries import (
     check_spelling,
 )
 from fp8comm.overlap.gather import Gathering, all_gather
-from fp8comm.overlap.jobs import Channel, Jobs, overlapping, settle
+from fp8comm.overlap.jobs import Channel, Jobs, overlapping
 from fp8comm.overlap.matmul import (
     all_gather_matmul,
     check_tokens,

@@ -15,7 +15,7 @@ from fp8comm.overlap.config import Route
 from fp8comm.overlap.entries import RING
 from fp8comm.overlap.pieces import Shards
 from fp8comm.overlap.tuning import UNTUNED, Tuning
-from fp8comm.runtime import Call, Communicator, Handle
+from fp8comm.runtime import Communicator, Handle
 from fp8comm.transport import Copying, PeerTransport, Transport, Window
 from fp8comm.wire import Descriptor
 
@@ -28,16 +28,6 @@ class Channel(NamedTuple):
     comm: Communicator
     topology: Topology
     buffers: Userbuffers | None
-
-
-def settle(
-    comm: Communicator, call: Call, dim: int | None, agree: bool
-) -> tuple[Topology, tuple[int, ...]]:
-    """Compare the ranks' calls. Their one tensor may differ along `dim`; returns its lengths."""
-    agreed = (runtime.compare if agree else runtime.assume)(comm, call)
-    (shards,) = agreed.matched([dim])
-    agreed.require_equal("dtype", (shard.dtype for shard in shards))
-    return agreed.topology, () if dim is None else tuple(shard.shape[dim] for shard in shards)
 
 
 class Jobs:

@@ -17,10 +17,10 @@ from fp8comm.overlap.buffers import Userbuffers
 from fp8comm.overlap.config import Route
 from fp8comm.overlap.entries import BULK, PIPELINE, RING
 from fp8comm.overlap.gather import Gathering, all_gather
-from fp8comm.overlap.jobs import Channel, overlapping, settle
+from fp8comm.overlap.jobs import Channel, overlapping
 from fp8comm.overlap.pieces import Product, Split
 from fp8comm.overlap.scaled import QuantizedWeight
-from fp8comm.runtime import Agreeing, Call, communicator
+from fp8comm.runtime import Call, agreeing, communicator
 from fp8comm.wire import Descriptor
 
 Products = TypeVar("Products", torch.Tensor, list[torch.Tensor])
@@ -75,7 +75,7 @@ def all_gather_matmul(  # type: ignore[misc]
         MismatchError: On every rank, if the calls do not fit together or one has a bad argument.
     """
     comm = communicator(group)
-    with Agreeing(comm, "all_gather_matmul", agree):
+    with agreeing(comm, "all_gather_matmul", agree) as ranks:
         if isinstance(x, list | tuple):
             raise TypeError("all_gather_matmul takes one x; it is the weights that may be a list")
         source, shard = describe(x, fmt, "x")
@@ -91,12 +91,12 @@ def all_gather_matmul(  # type: ignore[misc]
         settings |= _sizing(buffers, beside)
         stored = () if isinstance(source, torch.Tensor) else (0,)
         call = Call("all_gather_matmul", tuple(settings.items()), (shard,), stored)
-    topology, lengths = settle(comm, call, dim, agree)
-    split = Split(dim, lengths)
+        agreed = ranks.agree(call)
+    split = Split(dim, agreed.lengths(dim))
     tokens = split.whole_shape(shard.shape)[:-1]
     check_tokens(buffers, tokens)
 
-    channel = Channel(comm, topology, buffers)
+    channel = Channel(comm, agreed.topology, buffers)
     with profiled(call.operation), overlapping(channel, source.device) as jobs:
         jobs.keeps_buffers = return_shards
         route, decodes = Route(shard.format, method), not any(quantized)
@@ -141,7 +141,7 @@ def matmul_reduce_scatter(
         MismatchError: On every rank, if the calls do not fit together or one has a bad argument.
     """
     comm = communicator(group)
-    with Agreeing(comm, "matmul_reduce_scatter", agree):
+    with agreeing(comm, "matmul_reduce_scatter", agree) as ranks:
         storage.check_input(x, "x")
         comm.check_device(x.device)
         _check_operands(x, [weight], [None], x)
@@ -157,10 +157,12 @@ def matmul_reduce_scatter(
         settings |= {"num_splits": num_splits, **_sizing(buffers, beside)}
         partial = Descriptor(get_format(fmt), product.shape, x.dtype)
         call = Call("matmul_reduce_scatter", tuple(settings.items()), (partial,))
-    topology, _ = settle(comm, call, None, agree)
+        agreed = ranks.agree(call)
+    agreed.lengths(None)  # Shapes, formats and dtypes must be equal.
     check_tokens(buffers, x.shape[:-1])
 
-    with profiled(call.operation), overlapping(Channel(comm, topology, buffers), x.device) as jobs:
+    channel = Channel(comm, agreed.topology, buffers)
+    with profiled(call.operation), overlapping(channel, x.device) as jobs:
         split = Split.like_shard(product.shape, dim, comm.size)
         out = scatter.reduce_scatter(jobs, product, split, route)
         jobs.beside(beside)

@@ -9,7 +9,7 @@ from fp8comm._torch_private.pipeline import Output
 from fp8comm.exchange import Topology
 from fp8comm.formats import Format, get_format
 from fp8comm.parallel.selection import spelled
-from fp8comm.runtime import Agreeing, Call, Communicator, MismatchError
+from fp8comm.runtime import Call, Communicator, MismatchError, agreeing
 
 _OPERATION = "PipelineStage"
 _MASKED = -1e8
@@ -99,9 +99,9 @@ def agree(
     comm: Communicator, stages: Sequence[StageFormats], num_stages: int
 ) -> tuple[dict[int, Boundary], Topology]:
     """All ranks call it, each with its own stages. Returns the boundary behind every stage."""
-    with Agreeing(comm, _OPERATION) as agreeing:
-        agreed = agreeing.agree(Call(_OPERATION, offer=[stage.offer() for stage in stages]))
-    offers = {index: rest for call in agreed.calls for index, *rest in call.offer}
+    with agreeing(comm, _OPERATION) as ranks:
+        agreed = ranks.agree(Call(_OPERATION, note=[stage.offer() for stage in stages]))
+    offers = {index: rest for call in agreed.calls for index, *rest in call.note}
     # torch's fake backend shows a rank only its own call.
     if "fake" not in comm.backends.values() and (missing := {*range(num_stages)} - {*offers}):
         raise MismatchError(f"stage {min(missing)} is no fp8comm.PipelineStage, but all must be")

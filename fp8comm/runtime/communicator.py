@@ -11,6 +11,7 @@ from fp8comm import _streams, _text, _torch_private
 from fp8comm.exchange import Network, Topology
 from fp8comm.runtime import nodes
 from fp8comm.runtime.cache import Cache
+from fp8comm.runtime.control import Call, agreeing
 from fp8comm.runtime.health import Health
 from fp8comm.runtime.peer_memory import PeerMemory, setting
 from fp8comm.runtime.queues import PeerQueue, Queue, StreamQueue, WorkerQueue
@@ -145,6 +146,20 @@ def communicator(group: dist.ProcessGroup | None) -> Communicator:
         inner = getattr(group, "_fp8comm_inner", None)  # A `QuantizedGroup` has one.
         found = _communicators[group] = communicator(inner) if inner else Communicator(group)
     return found
+
+
+def detect_topology(group: dist.ProcessGroup | None = None) -> Topology:
+    """Find out which ranks share a node, for later calls with `agree=False`. All ranks call it.
+
+    Args:
+        group: The process group; by default the world.
+
+    Returns:
+        The group's ranks by node, as `.nodes`.
+    """
+    with agreeing(comm := communicator(group), "detect_topology") as ranks:
+        comm.detected = ranks.agree(Call(ranks.operation)).topology
+    return comm.detected
 
 
 def agreement_counts() -> Mapping[dist.ProcessGroup, int]:

@@ -15,10 +15,8 @@ import torch
 from fp8comm import _streams, _text, _torch_private
 from fp8comm.exchange import Topology, WindowSpec
 from fp8comm.formats import ceil_div
-from fp8comm.runtime import frames, nodes
-from fp8comm.runtime.frames import Call
+from fp8comm.runtime.control import Agreement, Call, compare_on, refusal
 from fp8comm.runtime.health import MismatchError
-from fp8comm.runtime.verdict import Agreement, judge
 from fp8comm.transport import (
     ClosedWindow,
     Copying,
@@ -36,7 +34,6 @@ _GRAIN_BYTES = 1 << 16
 
 # A lane is a window for one purpose. Each of an overlapped call's exchanges has a numbered one.
 JOBS = "jobs"
-AGREEMENT = "agreement"  # On CUDA it must not wait for the jobs, nor race with a graph's replay.
 
 
 def setting() -> str:
@@ -135,17 +132,17 @@ class PeerMemory:
         except (OSError, RuntimeError) as error:
             failure = str(error)
 
-        agreed = self._compare(nbytes, failure, window and window.offer)
+        agreed = self._report(nbytes, failure, window and window.offer)
         self.nodes = self.nodes or agreed.topology
         if self._is_stopped(agreed) or not self._suits(need):
             return
         node = self.nodes.neighbours(group.rank())
         timeout = functools.partial(_timeout, self._sockets)
         try:
-            window.connect({rank: agreed.calls[rank].offer[2] for rank in node}, timeout)
+            window.connect({rank: agreed.calls[rank].note[2] for rank in node}, timeout)
         except (OSError, RuntimeError) as error:
             failure = str(error)
-        if not self._is_stopped(self._compare(nbytes, failure)):
+        if not self._is_stopped(self._report(nbytes, failure)):
             window.withdraw_offer()
             self._sockets.journal = self._journal  # All ranks begin to note at the same transfer.
             # Plans hold the transport, so it stays, and only its window is replaced.
@@ -159,27 +156,19 @@ class PeerMemory:
         self._journal = self._journal or Journal()
         return HostWindow(group, nbytes, self._journal)
 
-    def _compare(self, nbytes: int, failure: str | None, offer: Any = None) -> Agreement:
-        group, ranks = self._sockets.group, self._global_ranks
+    def _report(self, nbytes: int, failure: str | None, offer: Any = None) -> Agreement:
+        """Tell all ranks this rank's setting, why it cannot map, and how to reach its window."""
         settings = ((f"{PEER_MEMORY}=1", self._setting == "1"), ("size", nbytes))
-        call = Call("mapping peer memory", settings, offer=(self._setting, failure, offer))
-        try:
-            if self._setting not in ("", "0", "1"):
-                raise ValueError(f"{PEER_MEMORY} must be 0, 1 or unset, but is {self._setting!r}")
-            mine = frames.encode(call, nodes.node_id(ranks[group.rank()]))
-        except ValueError as error:
-            mine = frames.encode(frames.refusal(call.operation, error))
-
-        def gather(data: bytes) -> tuple[bytes, ...]:
-            slots, _ = frames.slots(group.rank(), len(ranks), len(data))
-            return frames.gather(self._sockets, slots, data, len(ranks))
-
-        return judge(frames.share(mine, gather), ranks)
+        call = Call("mapping peer memory", settings, note=(self._setting, failure, offer))
+        if self._setting not in ("", "0", "1"):
+            error = ValueError(f"{PEER_MEMORY} must be 0, 1 or unset, but is {self._setting!r}")
+            call = refusal(call.operation, error)
+        return compare_on(self._sockets, self._global_ranks, call)
 
     def _is_stopped(self, agreed: Agreement) -> bool:
         causes: dict[str, list[int]] = {}
         for rank, call in zip(self._global_ranks, agreed.calls, strict=True):
-            chosen, failure, _ = call.offer
+            chosen, failure, _ = call.note
             if cause := f"{PEER_MEMORY} is 0" if chosen == "0" else failure:
                 causes.setdefault(cause, []).append(rank)
         for cause, ranks in causes.items():

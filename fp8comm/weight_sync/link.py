@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from fp8comm import _streams, collectives, runtime, storage
 from fp8comm.formats import get_format
-from fp8comm.runtime import Handle, MismatchError, frames
+from fp8comm.runtime import Handle, MismatchError
 
 
 class Link:
@@ -29,7 +29,7 @@ class Link:
         self.peers, self.health = sorted(given), self._comm.health
 
     def tell(self, peers: Sequence[int], note: Any, error: Exception | None = None) -> None:
-        text = json.dumps([note, error and frames.refusal("", error).refusal]).encode()
+        text = json.dumps([note, error and runtime.refusal("", error).refusal]).encode()
         text += b" " * (-len(text) % 4)
         self.send(peers, [_streams.upload(text, self._comm.control_device)])
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 
 from fp8comm import _text, runtime
-from fp8comm.runtime import Call, MismatchError, frames
+from fp8comm.runtime import MismatchError
 
 
 class Ranks:
@@ -25,10 +25,9 @@ class Ranks:
         try:
             known = [(self.own, None, make_offer())]
         except Exception as failure:
-            error, known = failure, [(self.own, frames.refusal(operation, failure).refusal, None)]
-        for comm in self._comms:
-            calls = runtime.compare(comm, Call(operation, offer=known)).calls
-            known = sorted({each[0]: each for call in calls for each in call.offer}.values())
+            error, known = failure, [(self.own, runtime.refusal(operation, failure).refusal, None)]
+        with runtime.agreeing(self._comms, operation) as ranks:
+            known = list(ranks.share(known[0]).values())
         if cause := next((cause for _, cause, _ in known if cause), None):
             failed = _text.ranks([rank for rank, each, _ in known if each == cause])
             raise MismatchError(f"{operation} failed on {failed}: {cause}") from error

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from fp8comm.cli.job import claim_gpu
-from fp8comm.runtime import PEER_MEMORY, Call, communicator, compare
+from fp8comm.runtime import PEER_MEMORY, Call, agreeing, communicator
 from tests.distributed import groups
 
 DEFAULT_WORLD_SIZES = (1, 2, 3)
@@ -107,7 +107,8 @@ def _world(pytestconfig):
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
         dist.init_process_group(backend, **options)
         # A group finds its nodes for peer memory once, and some tests pretend to have others.
-        compare(communicator(None), Call("start"))
+        with agreeing(communicator(None), "start") as ranks:
+            ranks.agree(Call("start"))
         yield
         dist.destroy_process_group()
 

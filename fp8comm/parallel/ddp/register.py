@@ -13,7 +13,7 @@ from fp8comm.parallel.gradients import Gradients
 from fp8comm.parallel.handle import Hooks
 from fp8comm.parallel.routers import routers
 from fp8comm.parallel.selection import Named, Names, Overrides, select, spelled
-from fp8comm.runtime import ErrorFeedback, check_ranks_per_node, communicator
+from fp8comm.runtime import ErrorFeedback, agreeing, check_ranks_per_node, communicator
 from fp8comm.storage import StochasticRounding
 
 _OPERATION = "register_ddp"
@@ -46,7 +46,7 @@ def register_ddp(
     ddp, module = _unwrap(model)
     comm = communicator(ddp.process_group)
     comm.adopt(ddp.device)
-    try:
+    with agreeing(comm, _OPERATION) as ranks:
         check_ranks_per_node(ranks_per_node)
         spared = routers(module)
         gradients = Gradients(grads, error_feedback, rounding, spared)
@@ -55,19 +55,17 @@ def register_ddp(
         parameters, unquantizable = _parameters(module, bucketed | delayed)
         formats = select(parameters, "grads", grads, grad_overrides, spared)
         gradients.check(formats.values())
-    except Exception as error:
-        raise registration.refuse(_OPERATION, [comm], error) from error
 
-    delayed -= bucketed
-    stock = {each for each in parameters if each in unquantizable or each.parameter in delayed}
-    reduced = {each: None if each in stock else formats.get(each) for each in parameters}
-    trainable = [each for each in parameters if each.parameter.requires_grad]
-    settings = {**gradients.settings, "ranks_per_node": ranks_per_node}
-    details = {
-        f"grads of {each.name}": f"{spelled(reduced[each])} from {each.parameter.dtype}"
-        for each in trainable
-    }
-    (nodes,) = registration.agree(_OPERATION, [comm], settings, [details])
+        delayed -= bucketed
+        stock = {each for each in parameters if each in unquantizable or each.parameter in delayed}
+        reduced = {each: None if each in stock else formats.get(each) for each in parameters}
+        trainable = [each for each in parameters if each.parameter.requires_grad]
+        settings = {**gradients.settings, "ranks_per_node": ranks_per_node}
+        details = {
+            f"grads of {each.name}": f"{spelled(reduced[each])} from {each.parameter.dtype}"
+            for each in trainable
+        }
+        (nodes,) = registration.agree(ranks, settings, [details])
     if comm.size == 1:
         _text.warn("register_ddp: the group has one rank, so nothing is sent")
         reduced = dict.fromkeys(reduced)

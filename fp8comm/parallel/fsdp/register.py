@@ -16,7 +16,7 @@ from fp8comm.parallel.gradients import Gradients
 from fp8comm.parallel.handle import Hooks
 from fp8comm.parallel.routers import routers
 from fp8comm.parallel.selection import Named, Names, Overrides, select, spelled
-from fp8comm.runtime import ErrorFeedback, check_ranks_per_node, communicator
+from fp8comm.runtime import ErrorFeedback, agreeing, check_ranks_per_node, communicator
 from fp8comm.storage import StochasticRounding
 
 _OPERATION = "register_fsdp"
@@ -65,7 +65,7 @@ def register_fsdp(
     comms = [communicator(group) for group in groups]
     for comm in comms:
         comm.adopt(units[0].device)
-    try:
+    with agreeing(comms, _OPERATION) as ranks:
         check_ranks_per_node(ranks_per_node)
         _check_differences(weight_differences, weights)
         lossy = replicas if grads is None else grads
@@ -84,15 +84,17 @@ def register_fsdp(
         for side, options in gradients.items():
             options.check(selected.get(side, {}).values())
         choices = [_choose(*each, selected) for each in zip(units, members, strict=True)]
-    except Exception as error:
-        raise registration.refuse(_OPERATION, comms, error) from error
 
-    formats = {"weights": spelled(weights), "grads": spelled(grads), "replicas": spelled(replicas)}
-    settings = {**gradients["grads"].settings, **formats, "ranks_per_node": ranks_per_node}
-    if weight_differences:
-        settings["weights"] = f"differences in {formats['weights']}"
-    details = [_details(choices, group) for group in groups]
-    found = registration.agree(_OPERATION, comms, settings, details)
+        formats = {
+            "weights": spelled(weights),
+            "grads": spelled(grads),
+            "replicas": spelled(replicas),
+        }
+        settings = {**gradients["grads"].settings, **formats, "ranks_per_node": ranks_per_node}
+        if weight_differences:
+            settings["weights"] = f"differences in {formats['weights']}"
+        details = [_details(choices, group) for group in groups]
+        found = registration.agree(ranks, settings, details)
     topologies = dict(zip(groups, found, strict=True))
     for unit in units:
         if (group := unit.replica_group) and ranks_per_node:

@@ -21,7 +21,7 @@ from fp8comm.parallel.group.module_passes import ModulePasses
 from fp8comm.parallel.group.passing import PassingGroup, nbytes
 from fp8comm.parallel.group.works import RegisteredWork, Works
 from fp8comm.parallel.selection import all_reduce_bytes, spelled
-from fp8comm.runtime import Handle, Job, communicator, resolved
+from fp8comm.runtime import Handle, Job, agreeing, communicator, resolved
 
 _OPERATION = "QuantizedGroup"
 _OLD_NAMES = {
@@ -75,18 +75,14 @@ class QuantizedGroup(PassingGroup):
         comm = communicator(group)
         given = {"all_reduce": all_reduce, "reduce_scatter": reduce_scatter}
         given |= {"all_gather": all_gather, "all_to_all": all_to_all}
-        try:
+        with agreeing(comm, _OPERATION) as ranks:
             if isinstance(group, QuantizedGroup):
                 raise TypeError("group is a QuantizedGroup already; pass its .inner")
             if type(min_bytes) is not int or min_bytes < 0:
                 raise ValueError(f"min_bytes must be an integer of 0 or more, but is {min_bytes!r}")
             settings = {name: spelled(fmt) for name, fmt in given.items()}
             settings["during"] = _spell_during(during, all_gather)
-        except Exception as error:
-            raise registration.refuse(_OPERATION, [comm], error) from error
-        (nodes,) = registration.agree(
-            _OPERATION, [comm], {**settings, "min_bytes": min_bytes}, [{}]
-        )
+            (nodes,) = registration.agree(ranks, {**settings, "min_bytes": min_bytes}, [{}])
         super().__init__(comm.group)
         self._comm, self._nodes, self._min_bytes = comm, nodes, min_bytes
         self._formats = {name: get_format(f) for name, f in given.items() if f and comm.size > 1}

@@ -22,7 +22,7 @@ from fp8comm.formats import Format, FormatLike, check_dtype, get_format
 from fp8comm.overlap import BULK, Channel, Jobs, OverlapConfig, Route, Routes, Split, Userbuffers
 from fp8comm.parallel.gradients import Gradients
 from fp8comm.parallel.handle import Hooks
-from fp8comm.runtime import Agreeing, Call, Counters, Meter, MismatchError, communicator
+from fp8comm.runtime import Call, Counters, Meter, MismatchError, agreeing, communicator
 from fp8comm.storage import StochasticRounding
 from fp8comm.wire import Descriptor
 
@@ -169,18 +169,20 @@ def agree(
     compares = dim not in module.agreed or (is_shard and options.agree)
     if compares:
         comm.adopt(weights[0].device if weights else x.device)
-    with Agreeing(comm, module.style, compares):
+    with agreeing(comm, module.style, compares) as ranks:
         comm.check_device(x.device)
         _check_operands(x, [] if is_shard and splits_features else weights)
         overlap.check_tokens(call.buffers, ())
+        if compares:
+            settings: dict[str, Any] = {"suspension": not call.is_active, "dim": dim}
+            if dim not in module.agreed:
+                settings |= {"routes": module.spelled, **options.compared}
+            if kind == "compiled shard":
+                settings["whole shape (compiled code takes shards to be even)"] = str(shape)
+            sent = Descriptor(get_format("exact"), tuple(x.shape if is_shard else shape), x.dtype)
+            agreed = ranks.agree(Call(module.style, tuple(settings.items()), (sent,)))
     if compares:
-        settings: dict[str, Any] = {"suspension": not call.is_active, "dim": dim}
-        settings |= {} if dim in module.agreed else {"routes": module.spelled, **options.compared}
-        if kind == "compiled shard":
-            settings["whole shape (compiled code takes shards to be even)"] = str(shape)
-        sent = Descriptor(get_format("exact"), tuple(x.shape if is_shard else shape), x.dtype)
-        mine = Call(module.style, tuple(settings.items()), (sent,))
-        topology, lengths = overlap.settle(comm, mine, dim if is_shard else None, True)
+        lengths = agreed.lengths(dim if is_shard else None)
         if split and is_shard and lengths != split.lengths:
             if kind != "shard" or not options.agree:
                 raise MismatchError(
@@ -189,7 +191,7 @@ def agree(
                 )
             split = Split(split.dim, lengths)
         per_node = options.ranks_per_node
-        module.agreed[dim] = consecutive(comm.size, per_node) if per_node else topology
+        module.agreed[dim] = consecutive(comm.size, per_node) if per_node else agreed.topology
     if not splits_features:
         overlap.check_tokens(call.buffers, (split.whole_shape(shape) if split else shape)[:-1])
     return module.key(call.is_active, len(shape), split)

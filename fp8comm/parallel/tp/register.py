@@ -19,7 +19,7 @@ from fp8comm.parallel.routers import routers
 from fp8comm.parallel.selection import Names, exact_like
 from fp8comm.parallel.tp import hugging_face, styles
 from fp8comm.parallel.tp.communication import SIDES, Communication, Options, Overlap
-from fp8comm.runtime import communicator
+from fp8comm.runtime import agreeing, communicator
 from fp8comm.storage import StochasticRounding
 
 Style = parallel.ParallelStyle
@@ -132,11 +132,11 @@ def register_tp(
             model is then unchanged.
     """
     styles.check_mesh(mesh)
-    comms = [communicator(mesh.get_group())]
-    try:
+    comm = communicator(mesh.get_group())
+    with agreeing(comm, "register_tp") as ranks:
         registration.check_model(model, "register_tp")
         for parameter in model.parameters():
-            comms[0].adopt(parameter.device)
+            comm.adopt(parameter.device)
         buffers = None if max_tokens is None else Userbuffers(max_tokens)
         given = (activations, grads, overlap, buffers, agree, rounding, ranks_per_node)
         options = Options(*given, scaled_matmul=scaled_matmul)
@@ -144,12 +144,10 @@ def register_tp(
         entries = plan if isinstance(plan, Mapping) else {"": plan}
         matches = _match(model, mesh, entries, options, layers or {})
         earlier = _installed_earlier(model, matches)
-    except (TypeError, ValueError, AttributeError, OSError) as error:
-        raise registration.refuse("register_tp", comms, error) from error
-    names = [f"{each.name} ({type(each.style).__name__})" for each in matches]
-    routes = [each.communication.spelled if each.communication else "stock" for each in matches]
-    compared = {**options.compared, "src_data_rank": src_data_rank}
-    registration.agree("register_tp", comms, compared, [dict(zip(names, routes, strict=True))])
+        names = [f"{each.name} ({type(each.style).__name__})" for each in matches]
+        routes = [each.communication.spelled if each.communication else "stock" for each in matches]
+        compared = {**options.compared, "src_data_rank": src_data_rank}
+        registration.agree(ranks, compared, [dict(zip(names, routes, strict=True))])
 
     positions = {module: position for position, module in enumerate(model.modules())}
     hooks._matches = sorted(matches, key=lambda each: positions[each.module])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fp8comm
-from fp8comm.runtime import agreement
+from fp8comm.runtime.control import agreement
 from tests.distributed import oracle
 from tests.distributed.oracle import FORMATS, assert_same
 
@@ -30,7 +30,7 @@ def test_a_plan_runs_again_and_again_without_agreeing(
     kind, fmt, rank, size, device, group, monkeypatch
 ):
     plan = kind(torch.zeros(9, 70, dtype=torch.bfloat16, device=device), fmt, group=group)
-    monkeypatch.delattr(agreement, "_share")
+    monkeypatch.delattr(agreement, "_gather_frames")
     for step in range(3):
         inputs = [x / 10**step for x in oracle.everyone(size, (9, 70), seed=step)]
         result = plan(inputs[rank].to(device, copy=True), async_op=step == 1)

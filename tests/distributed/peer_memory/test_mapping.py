@@ -75,7 +75,7 @@ FAULTS = {
 
 def test_it_is_the_default_on_the_cpu(new_group):
     check_sum(group := new_group(""))
-    assert set(groups.mapped(CPU, group)) == {peer_memory.AGREEMENT, peer_memory.JOBS}
+    assert set(groups.mapped(CPU, group)) == {"agreement", peer_memory.JOBS}
 
 
 def test_one_rank_turns_it_off_for_all(new_group, rank):

@@ -16,7 +16,7 @@ from torch.distributed.tensor import (
 from torch.distributed.tensor.parallel import parallelize_module
 
 import fp8comm
-from fp8comm.runtime import agreement
+from fp8comm.runtime.control import agreement
 from tests.distributed import oracle
 from tests.distributed.parallel.tp import models
 from tests.distributed.parallel.tp.models import assert_close, results
@@ -114,8 +114,8 @@ def test_local_shards_may_have_any_lengths(overlap, mesh, device, rank, size):
 
 
 def test_declared_even_shards_are_compared_only_once(world, device, monkeypatch, size):
-    exchanges, exchange = [], agreement._share
-    monkeypatch.setattr(agreement, "_share", lambda *args: exchanges.append(1) or exchange(*args))
+    exchanges, exchange = [], agreement._gather_frames
+    monkeypatch.setattr(agreement, "_gather_frames", lambda *a: exchanges.append(1) or exchange(*a))
     model = models.build(device)
     fp8comm.register_tp(model, world, models.sequence_plan(), **EXACT, agree=False)
     models.step(model, world, 13, Shard(1))

@@ -1,4 +1,4 @@
-"""One rank's side of a call, and the bytes in which it travels before the payload."""
+"""One rank's side of a call, and its frame: the bytes in which it travels before the payload."""
 
 import functools
 import json
@@ -20,12 +20,15 @@ _HEADER = struct.Struct("<32s8sQ")  # Version, node, length of the JSON body tha
 _MAX_CAUSE = 2000
 _AGREEING = Purpose("the comparison of a call", 0)
 
+Setting = str | int | float | None
+Carrier = tuple[Transport, Transfer]
+
 
 class Call(NamedTuple):
     """`operation` and `settings` must be equal on all ranks."""
 
     operation: str
-    settings: tuple[tuple[str, str | int | float | None], ...] = ()
+    settings: tuple[tuple[str, Setting], ...] = ()
     tensors: tuple[Descriptor, ...] = ()
     stored: tuple[int, ...] = ()
     """Which of the tensors are storages."""
@@ -37,11 +40,12 @@ class Call(NamedTuple):
     format: str | None = None
     """These two are for operations in which not every rank has a tensor."""
     refusal: str | None = None
-    offer: Any = None
-    """What this rank says while the group maps its memory."""
+    note: Any = None
+    """This rank's own, and never compared: anything that JSON holds. Lists arrive as tuples."""
 
 
 def refusal(operation: str, error: Exception) -> Call:
+    """What a rank sends in place of its call when `error` has stopped it."""
     return Call(operation, refusal=f"{type(error).__name__}: {error}"[:_MAX_CAUSE])
 
 
@@ -57,33 +61,35 @@ def decode(frame: bytes) -> Call:
     return call._replace(tensors=tuple(map(Descriptor.from_json, call.tensors)))
 
 
-def move(via: Transport, transfer: Transfer, data: bytes) -> torch.Tensor:
+def move(transport: Transport, transfer: Transfer, data: bytes) -> torch.Tensor:
     """Make a transfer of one chunk, on a buffer that starts as `data`."""
-    buffer = _streams.upload(data, via.device)
-    via.send(posted := via.post(transfer, buffer, _AGREEING), 0)
-    via.wait(posted, 0)
+    buffer = _streams.upload(data, transport.device)
+    transport.send(posted := transport.post(transfer, buffer, _AGREEING), 0)
+    transport.wait(posted, 0)
     return buffer
 
 
-def share(mine: bytes, gather_equal: Callable[[bytes], tuple[bytes, ...]]) -> tuple[bytes, ...]:
-    """Every rank's frame, given a function that gathers equally many bytes from each."""
-    starts = gather_equal(mine[:FRAME_BYTES])
+def all_gather(mine: bytes, size: int, route: Callable[[int], Carrier]) -> tuple[bytes, ...]:
+    """Every rank's frame. `route(nbytes)` says how to gather that many bytes from each rank."""
+
+    def gather(data: bytes) -> tuple[bytes, ...]:
+        nbytes = len(data)
+        # Every slot starts with our frame, so torch's fake backend, which moves nothing, agrees.
+        whole = _streams.download(move(*route(nbytes), data * size))
+        # Payload starts with MARK. A frame never does, so that any release can read its header.
+        if MARK in (first_bytes := whole[::nbytes]):
+            raise RuntimeError(diverged(_AGREEING, first_bytes.index(MARK)))
+        return tuple(whole[start : start + nbytes] for start in range(0, len(whole), nbytes))
+
+    starts = gather(mine[:FRAME_BYTES])
     longest = max(map(length, starts))
-    return gather_equal(mine.ljust(longest)) if longest > FRAME_BYTES else starts
+    return gather(mine.ljust(longest)) if longest > FRAME_BYTES else starts
 
 
 def slots(rank: int, size: int, nbytes: int) -> tuple[Transfer, WindowSpec | None]:
     """The transfer that gathers `nbytes` from each rank, and what it needs of peer memory."""
     network = Network(rank, consecutive(size, size))
     return equal_slots(network, nbytes), node_window(network, nbytes * size)
-
-
-def gather(via: Transport, transfer: Transfer, data: bytes, size: int) -> tuple[bytes, ...]:
-    # Every slot starts with our frame, so torch's fake backend, which moves nothing, agrees.
-    whole = _streams.download(move(via, transfer, data * size))
-    if MARK in (firsts := whole[:: len(data)]):  # Frames have no stamp, which any release can read.
-        raise RuntimeError(diverged(_AGREEING, firsts.index(MARK)))
-    return tuple(whole[start : start + len(data)] for start in range(0, len(whole), len(data)))
 
 
 def version(start: bytes) -> str:

@@ -7,8 +7,8 @@ from typing import Any
 
 from fp8comm import _text
 from fp8comm.exchange import Topology
-from fp8comm.runtime import frames
-from fp8comm.runtime.frames import Call
+from fp8comm.runtime.control import frames
+from fp8comm.runtime.control.frames import Call
 from fp8comm.runtime.health import MismatchError
 from fp8comm.wire import Descriptor
 
@@ -36,13 +36,19 @@ class Agreement:
         matched: list[Any] = list(zip(*(call.tensors for call in self.calls), strict=True))
         for index, (descriptors, dim) in enumerate(zip(matched, dims, strict=True)):
             which = f" for tensor {index}" if len(matched) > 1 else ""
-            self.require_equal(f"format{which}", (each.format for each in descriptors))
-            shapes = [each.shape for each in descriptors]
+            self.require_equal(f"format{which}", (tensor.format for tensor in descriptors))
+            shapes = [tensor.shape for tensor in descriptors]
             if dim is None:
                 self.require_equal(f"shape{which}", shapes)
             elif len({shape[:dim] + shape[dim + 1 :] for shape in shapes}) > 1:
                 self.require_equal(f"shape{which}, apart from dim {dim},", shapes)
         return matched
+
+    def lengths(self, dim: int | None) -> tuple[int, ...]:
+        """Each rank's length along `dim` of the call's one tensor, which must match otherwise."""
+        (shards,) = self.matched([dim])
+        self.require_equal("dtype", (shard.dtype for shard in shards))
+        return () if dim is None else tuple(shard.shape[dim] for shard in shards)
 
     def check_out_shapes(self, shapes_on: Callable[[int], Sequence[tuple[int, ...]]]) -> None:
         for rank in self.speaks_for:
@@ -59,6 +65,20 @@ class Agreement:
 def judge(all_frames: Sequence[bytes], global_ranks: Sequence[int]) -> Agreement:
     _require_equal("fp8comm", "version", global_ranks, map(frames.version, all_frames))
     calls = list(map(decode := functools.cache(frames.decode), all_frames))
+    raise_refusals(calls, global_ranks)
+    _require_equal("fp8comm", "operation", global_ranks, (call.operation for call in calls))
+    topology = Topology(list(map(frames.node, all_frames)))
+    footprint = sum(map(len, all_frames)) + footprint_of(map(decode, set(all_frames)))
+    agreement = Agreement(calls, topology, global_ranks, range(len(calls)), footprint)
+    if any(call.settings != calls[0].settings for call in calls):
+        settings = [dict(call.settings) for call in calls]
+        for name in dict.fromkeys(name for chosen in settings for name in chosen):
+            agreement.require_equal(name, (chosen.get(name) for chosen in settings))
+    return agreement
+
+
+def raise_refusals(calls: Iterable[Call], global_ranks: Sequence[int]) -> None:
+    """Raise `MismatchError` if any of these ranks' calls is a refusal."""
     causes = _by_value(
         global_ranks, (call.refusal and (call.operation, call.refusal) for call in calls)
     )
@@ -70,18 +90,10 @@ def judge(all_frames: Sequence[bytes], global_ranks: Sequence[int]) -> Agreement
                 for (operation, cause), ranks in list(causes.items())[:_MAX_LISTED]
             )
         )
-    _require_equal("fp8comm", "operation", global_ranks, (call.operation for call in calls))
-    topology = Topology(list(map(frames.node, all_frames)))
-    footprint = sum(map(len, all_frames)) + footprint_of(map(decode, set(all_frames)))
-    agreement = Agreement(calls, topology, global_ranks, range(len(calls)), footprint)
-    if any(call.settings != calls[0].settings for call in calls):
-        settings = [dict(call.settings) for call in calls]
-        for name in dict.fromkeys(name for each in settings for name in each):
-            agreement.require_equal(name, (each.get(name) for each in settings))
-    return agreement
 
 
 def footprint_of(calls: Iterable[Call]) -> int:
+    """Roughly the bytes of memory that these calls take in a communicator's cache."""
     return sum(300 * (len(call.tensors) + len(call.settings)) for call in calls)
 
 
