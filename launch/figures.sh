@@ -16,7 +16,7 @@ export OMP_NUM_THREADS=1 PYTHON=python
 
 kernels() { python -m fp8comm bench kernels --device cpu "$@"; }
 loopback() { python -m torch.distributed.run --standalone --nproc-per-node 2 "$@"; }
-sweep=(-m fp8comm bench collectives --device cpu --formats mxfp8 nvfp4 int4_hadamard)
+sweep=(-m fp8comm bench collectives --device cpu --formats int8_cubic mxfp8 nvfp4 int4_hadamard)
 
 part_kernels() { kernels --baselines --columnwise --seconds 2 "$@"; }
 part_avx2() { FP8COMM_ISA=avx2 kernels --baselines --kernels quantize dequantize "$@"; }
@@ -38,14 +38,14 @@ part_2x2_10gbit() {
 }
 part_2x2_sockets() { FP8COMM_PEER_MEMORY=0 part_2x2_10gbit "$@"; }
 part_memory() { loopback -m fp8comm bench memory --device cpu --formats mxfp8 --seconds 0 "$@"; }
-part_fsdp() { launch/nodes.sh --rate 1gbit launch/fsdp_step.py --device cpu "$@"; }
+part_fsdp() { launch/nodes.sh --rate 1gbit -m fp8comm bench fsdp --device cpu "$@"; }
 part_fsdp_16() { part_fsdp --tokens 16 --rounds 5 "$@"; }
-part_fsdp_loopback() { loopback launch/fsdp_step.py --device cpu "$@"; }
+part_fsdp_loopback() { loopback -m fp8comm bench fsdp --device cpu "$@"; }
 part_fsdp_memory() { part_fsdp_loopback --reduce-dtype float32 --memory --rounds 1 "$@"; }
 part_hsdp() {
-    launch/nodes.sh --rate 1gbit --ranks-per-node 2 launch/fsdp_step.py --device cpu --replicas 2 "$@"
+    launch/nodes.sh --rate 1gbit --ranks-per-node 2 -m fp8comm bench fsdp --device cpu --replicas 2 "$@"
 }
-part_activations() { launch/nodes.sh --rate 1gbit launch/activations.py --device cpu "$@"; }
+part_activations() { launch/nodes.sh --rate 1gbit -m fp8comm bench activations --device cpu "$@"; }
 part_overlap() {
     launch/nodes.sh --rate 200mbit -m fp8comm bench overlap --device cpu --seconds 0 "$@"
 }
@@ -53,7 +53,7 @@ part_weights() { python -m fp8comm bench weights --device cpu "$@"; }
 part_push() {
     local folder # The nodes have no route out of the machine.
     folder=$(hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include '*.safetensors')
-    launch/nodes.sh --rate 1gbit --ranks-per-node 2,1 launch/weight_sync.py --device cpu --model "$folder" "$@"
+    launch/nodes.sh --rate 1gbit --ranks-per-node 2,1 -m fp8comm bench push --device cpu --model "$folder" "$@"
 }
 part_plans() { python -m fp8comm bench plans "$@"; }
 

@@ -14,10 +14,7 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from helpers import checkpoint, options
-from helpers.corpus import Corpus
-from helpers.model import Transformer
 from helpers.tensor_plan import plan_for
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -26,6 +23,7 @@ from torch.distributed.tensor import DTensor
 from tqdm import trange
 
 import fp8comm
+from fp8comm.cli.bench.model import build, next_token_loss
 from fp8comm.cli.job import claim_gpu
 
 HELD_OUT_BATCHES = 16
@@ -123,27 +121,10 @@ def train(args: Namespace, device: torch.device) -> Result:
     return Result(losses, seconds, mean_over_ranks(total / len(batches)), hooks)
 
 
-def build(args: Namespace) -> tuple[nn.Module, Corpus]:
-    torch.manual_seed(args.seed)
-    if not args.model:
-        return Transformer(args.width, args.depth, args.context), Corpus(args.text, args.context)
-    import transformers
-
-    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    corpus = Corpus(args.text, args.context, lambda text: tokenizer.encode(text, verbose=False))
-    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    if args.context > (limit := getattr(model.config, "max_position_embeddings", math.inf)):
-        raise ValueError(f"--context is {args.context}, but {args.model} takes at most {limit}")
-    model.config.use_cache = False
-    return model.train(), corpus
-
-
 def loss_of(model: nn.Module, batch: torch.Tensor, args: Namespace) -> torch.Tensor:
     casts = args.parallel == "ddp" and args.dtype == "bfloat16"  # FSDP's policy does it for FSDP.
     with torch.autocast(batch.device.type, torch.bfloat16, enabled=casts):
-        output = model(batch[:, :-1])
-    logits = output.logits if args.model else output
-    return F.cross_entropy(logits.flatten(0, 1).float(), batch[:, 1:].flatten())
+        return next_token_loss(model, batch)
 
 
 def clip_gradients(model: nn.Module, limit: float) -> None:

@@ -101,6 +101,14 @@ def init_fake_process_group(rank: int, world_size: int) -> None:
     dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
 
 
+def all_to_all_with_autograd(x: torch.Tensor, *splits: list[int], group: Any) -> torch.Tensor:
+    """torch's differentiable `all_to_all_single`, which expert-parallel layers call."""
+    from torch.distributed._functional_collectives import all_to_all_single_autograd
+
+    received, sent = splits
+    return all_to_all_single_autograd(x, received, sent, group)
+
+
 def declare_effect(op: Any) -> None:
     """Tell the compiler never to drop a call of this custom op."""
     op.register_effect(torch._library.effects.EffectType.ORDERED)

@@ -7,8 +7,21 @@ from types import ModuleType
 
 from fp8comm import __version__
 from fp8comm.cli import doctor
-from fp8comm.cli.bench import collectives, kernels, memory, overlap, plans, traffic, weights
+from fp8comm.cli.bench import (
+    activations,
+    collectives,
+    fsdp,
+    kernels,
+    memory,
+    overlap,
+    plans,
+    push,
+    traffic,
+    weights,
+)
 from fp8comm.cli.bench.report import WrongResult
+
+BENCHMARKS = kernels, collectives, traffic, memory, plans, overlap, fsdp, activations, weights, push
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     _add(commands, doctor)
     bench = commands.add_parser("bench", help="Measure speed, bytes and memory.")
     benchmarks = bench.add_subparsers(required=True, metavar="BENCHMARK")
-    for module in (kernels, collectives, traffic, memory, plans, overlap, weights):
+    for module in BENCHMARKS:
         _add(benchmarks, module)
     return parser
 

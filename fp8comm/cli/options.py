@@ -40,6 +40,12 @@ def between(low: float, high: float) -> Callable[[str], float]:
     return number
 
 
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, but got {text!r}")
+    return int(text)
+
+
 def size(text: str) -> int:
     match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]{1,6})?) ?(?:([kmg])i?)?b?", text.lower())
     if not match:

@@ -27,7 +27,7 @@ FSDP_STEPS = (
     ("fsdp_16", "1 Gbit/s", 16),
     ("fsdp_loopback", "one host", 1),
 )
-FORMATS = ("mxfp8", "nvfp4", "int4_hadamard")
+FORMATS = ("int8_cubic", "mxfp8", "nvfp4", "int4_hadamard")
 
 Row = dict[str, object]
 
@@ -70,7 +70,8 @@ def collectives(results: Results) -> Iterator[Row]:
             for fmt in FORMATS:
                 last = sweeps[fmt][-1]
                 row[f"`{fmt}`"] = f"{duration(last['seconds'])} (**{times(last['speedup'])}**)"
-            yield row | {"`mxfp8` vs stock": times(sweeps["mxfp8"][-1]["speedup_over_stock"])}
+            over_stock = times(sweeps["int8_cubic"][-1]["speedup_over_stock"])
+            yield row | {"`int8_cubic` vs stock": over_stock}
 
 
 def peer_memory(results: Results) -> Iterator[Row]:
@@ -80,47 +81,47 @@ def peer_memory(results: Results) -> Iterator[Row]:
     ):
         after = {(row["collective"], row["size"], row["format"]): row for row in results[mapped]}
         for before in grouped(results[sockets], "format")["mxfp8"]:
-            each = after[before["collective"], before["size"], "mxfp8"]
-            over_mpi = each.get("speedup_over_mpi")
+            result = after[before["collective"], before["size"], "mxfp8"]
+            over_mpi = result.get("speedup_over_mpi")
             yield {
                 "ranks": where,
-                "collective": f"`{each['collective']}`",
-                "size": size(each["size"]),
+                "collective": f"`{result['collective']}`",
+                "size": size(result["size"]),
                 "sockets": duration(before["seconds"]),
                 "of stock's": times(1 / before["speedup_over_stock"]),
-                "peer memory": duration(each["seconds"]),
-                "of stock's ": times(1 / each["speedup_over_stock"]),
+                "peer memory": duration(result["seconds"]),
+                "of stock's ": times(1 / result["speedup_over_stock"]),
                 "of MPICH's": times(over_mpi and 1 / over_mpi),
             }
 
 
 def fsdp(results: Results) -> Iterator[Row]:
     for part, link, tokens in FSDP_STEPS:
-        for each in results[part]:
+        for result in results[part]:
             yield {
                 "link": link,
                 "tokens": tokens,
-                **formats(each, "weights", "grads"),
-                **step(each),
+                **formats(result, "weights", "grads"),
+                **step(result),
             }
 
 
 def fsdp_memory(results: Results) -> Iterator[Row]:
     stock, *_ = measured = results["fsdp_memory"]
-    for each in measured:
-        peak = each["peak_bytes"]
+    for result in measured:
+        peak = result["peak_bytes"]
         ratio = times(peak / stock["peak_bytes"])
-        yield formats(each, "weights", "grads") | {
-            "gathers": each["gathers"],
+        yield formats(result, "weights", "grads") | {
+            "gathers": result["gathers"],
             "peak": size(peak),
             "of stock's": ratio,
         }
 
 
 def hsdp(results: Results) -> Iterator[Row]:
-    for each in results["hsdp"]:
-        between = {"bytes between nodes": f"{each['times_exact']:.3f}×"}
-        yield formats(each, "weights", "grads", "replicas") | step(each) | between
+    for result in results["hsdp"]:
+        between = {"bytes between nodes": f"{result['times_exact']:.3f}×"}
+        yield formats(result, "weights", "grads", "replicas") | step(result) | between
 
 
 def formats(result: dict[str, Any], *sides: str) -> Row:
@@ -140,10 +141,10 @@ def activations(results: Results) -> Iterator[Row]:
     for work, rows in grouped(results["activations"][:-1], "work").items():
         stock, exact, *others = rows
         row: Row = {"through": f"`{work}`"}
-        row |= {each["format"]: duration(each["seconds"]) for each in (stock, exact)}
-        for each in others:
-            row[f"`{each['format']}`"] = (
-                f"{duration(each['seconds'])} (**{times(each['speed_up'])}**)"
+        row |= {result["format"]: duration(result["seconds"]) for result in (stock, exact)}
+        for result in others:
+            row[f"`{result['format']}`"] = (
+                f"{duration(result['seconds'])} (**{times(result['speed_up'])}**)"
             )
         yield row
 
@@ -163,30 +164,31 @@ def push(results: Results) -> Iterator[Row]:
             ("broadcast", "broadcast_seconds", duration),
             ("speed-up", "speed_up", times),
         ):
-            values = [each[key] for each in rows]
+            values = [result[key] for result in rows]
             spread = f" ({show(min(values))} to {show(max(values))})" if len(rows) > 1 else ""
             row[title] = show(statistics.median(values)) + spread
         yield row
 
 
 def weights(results: Results) -> Iterator[Row]:
-    for each in results["weights"]:
+    for result in results["weights"]:
         yield {
-            "trainer": each["dtype"],
-            "changed": f"{each['share']:.1%}",
-            "bytes for each": f"{each['bytes_per_change']:.2f}",
-            "of the dense bytes": f"{each['times_dense']:.4f}×",
-            "find": times(each["find_times_copy"]),
-            "apply": times(each["apply_times_copy"]),
+            "trainer": result["dtype"],
+            "changed": f"{result['share']:.1%}",
+            "bytes for each": f"{result['bytes_per_change']:.2f}",
+            "of the dense bytes": f"{result['times_dense']:.4f}×",
+            "find": times(result["find_times_copy"]),
+            "apply": times(result["apply_times_copy"]),
+            "audit, of a step": f"{result['audit_share']:.0%}",
         }
 
 
 def overlap(results: Results) -> Iterator[Row]:
-    for each in results["overlap"]:
-        row: Row = {key: f"`{each[key]}`" for key in ("operation", "method")}
+    for result in results["overlap"]:
+        row: Row = {key: f"`{result[key]}`" for key in ("operation", "method")}
         for phase in ("matmul", "transfer", "in_turn", "overlapped"):
-            row[phase.replace("_", " ")] = duration(each[f"{phase}_seconds"])
-        yield row | {"ratio": times(each["ratio"])}
+            row[phase.replace("_", " ")] = duration(result[f"{phase}_seconds"])
+        yield row | {"ratio": times(result["ratio"])}
 
 
 def kernels(results: Results) -> Iterator[Row]:
@@ -196,51 +198,51 @@ def kernels(results: Results) -> Iterator[Row]:
     for fmt, (quantize, *_) in grouped(results["kernels"], "format").items():
         row: Row = {"format": f"`{fmt}`"}
         for part, suffix in parts.items():
-            for each in grouped(results[part], "format")[fmt]:
-                row[each["kernel"] + suffix] = times(each["times_copy"])
+            for result in grouped(results[part], "format")[fmt]:
+                row[result["kernel"] + suffix] = times(result["times_copy"])
         yield row | {"both copies": times(quantize.get("both_times_one"))}
 
 
 def narrow(results: Results) -> Iterator[Row]:
     for fmt, rows in grouped(results["narrow"], "format").items():
-        ratios = {each["kernel"]: times(each["narrow_times_wide"]) for each in rows}
+        ratios = {result["kernel"]: times(result["narrow_times_wide"]) for result in rows}
         yield {"format": f"`{fmt}`", **ratios}
 
 
 def torchao(results: Results) -> Iterator[Row]:
     for fmt, rows in grouped(results["torchao"], "format").items():
-        ratios = {each["kernel"]: times(each.get("torchao_times_native")) for each in rows}
+        ratios = {result["kernel"]: times(result.get("torchao_times_native")) for result in rows}
         yield {"format": f"`{fmt}`", **ratios}
 
 
 def memory(results: Results) -> Iterator[Row]:
-    for each in results["memory"]:
-        if each["size"] > results["memory"][0]["size"]:
+    for result in results["memory"]:
+        if result["size"] > results["memory"][0]["size"]:
             yield {
-                "collective": f"`{each['collective']}`",
-                "call": each["call"],
-                "extra memory": size(each["extra_bytes"]),
-                "of bytes sent and received": times(each["times_packed"]),
-                "memory per byte": times(each["memory_growth"]),
-                "time per byte": times(each["time_growth"]),
+                "collective": f"`{result['collective']}`",
+                "call": result["call"],
+                "extra memory": size(result["extra_bytes"]),
+                "of bytes sent and received": times(result["times_packed"]),
+                "memory per byte": times(result["memory_growth"]),
+                "time per byte": times(result["time_growth"]),
             }
 
 
 def plans(results: Results) -> Iterator[Row]:
     for ranks, rows in grouped(results["plans"], "ranks").items():
         yield {"ranks": ranks} | {
-            f"`{each['collective']}`": f"{duration(each['seconds'])}, {each['launches']} launches"
-            for each in rows
+            f"`{row['collective']}`": f"{duration(row['seconds'])}, {row['launches']} launches"
+            for row in rows
         }
 
 
 def latency(results: Results) -> Iterator[Row]:
-    for each in results["plans"]:
-        if "times_stock" in each:
-            row: Row = {"collective": f"`{each['collective']}`"}
+    for result in results["plans"]:
+        if "times_stock" in result:
+            row: Row = {"collective": f"`{result['collective']}`"}
             yield row | {
-                "time": duration(each["call_seconds"]),
-                "of stock's": times(each["times_stock"]),
+                "time": duration(result["call_seconds"]),
+                "of stock's": times(result["times_stock"]),
             }
 
 

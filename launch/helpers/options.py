@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 import fp8comm
+from fp8comm.cli.options import positive
 from helpers import checkpoint
 
 FORMAT = "int8_cubic"
@@ -90,12 +91,6 @@ def find_problem(args: argparse.Namespace) -> str | None:
     if args.checkpoint and checkpoint.latest(args.checkpoint) and not args.resume:
         return f"{args.checkpoint} already holds checkpoints; add --resume, or name another folder"
     return None
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a positive integer, but got {text!r}")
-    return int(text)
 
 
 def format_or_none(name: str) -> fp8comm.Format | None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard, parallel
 
-from helpers.model import HEAD_WIDTH, Transformer
+from fp8comm.cli.bench.model import HEAD_WIDTH, Transformer
 
 
 def plan_for(model: nn.Module, ranks: int) -> Mapping[str, parallel.ParallelStyle | str]:

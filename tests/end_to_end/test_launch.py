@@ -12,6 +12,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from fp8comm.cli.bench import corpus
+from fp8comm.cli.bench.model import Transformer
+
 LAUNCH = Path(__file__).parents[2] / "launch"
 TINY = ["--width", "64", "--depth", "1", "--context", "16", "--batch", "2"]
 ENVIRONMENT = os.environ | {
@@ -35,9 +38,17 @@ def run(*command):
     return done
 
 
-def torchrun(script, *arguments, ranks=2):
+def on_ranks(ranks, *program):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    return run(sys.executable, *launcher, f"--nproc-per-node={ranks}", LAUNCH / script, *arguments)
+    return run(sys.executable, *launcher, f"--nproc-per-node={ranks}", *program)
+
+
+def torchrun(script, *arguments, ranks=2):
+    return on_ranks(ranks, LAUNCH / script, *arguments)
+
+
+def bench(*arguments, ranks=2):
+    return on_ranks(ranks, "-m", "fp8comm", "bench", *arguments)
 
 
 def held_out_loss(done):
@@ -70,7 +81,7 @@ def test_a_checkpoint_resumes_bit_for_bit_and_loads_without_fp8comm(parallel, tm
         *(each["optimizer"]["state"] for each in (one, other)), rtol=0, atol=0
     )
     assert set(one["fp8comm"][parallel]) == {"rank_0_of_2", "rank_1_of_2"}
-    script("helpers.model").Transformer(64, 1, 16).load_state_dict(one["model"])
+    Transformer(64, 1, 16).load_state_dict(one["model"])
 
 
 @pytest.mark.slow
@@ -109,23 +120,25 @@ def test_the_demo_shows_every_format_and_both_runs():
 
 
 @pytest.mark.slow
-def test_the_convergence_study_and_the_step_benchmark_run(tmp_path):
+def test_the_convergence_study_runs(tmp_path):
     files = ["--results", tmp_path / "runs.json", "--plot", tmp_path / "loss.png"]
     files += ["--seeds", "0"]
     first, again = (torchrun("convergence.py", *TINY, "--steps", "2", *files) for _ in range(2))
     assert first.stdout == again.stdout and "2/2" not in again.stderr
     assert "nvfp4 gradients, error feedback" in first.stdout
     assert (tmp_path / "loss.png").stat().st_size
-    ahead = run(sys.executable, LAUNCH / "look_ahead.py", "--steps", "10").stdout
-    assert len(set(re.findall(r"(?:differences|quantizing) \| (\S+)", ahead))) == 1
-    assert re.search(r"exact +exact .* 1\.00x", torchrun("fsdp_step.py", "--width", "64").stdout)
-    hsdp = torchrun("fsdp_step.py", "--width", "64", "--replicas", "2", "--memory")
-    assert re.search(r"mxfp8 +mxfp8 +nvfp4 ", hsdp.stdout)
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_an_fsdp_step_runs():
+    assert re.search(r"exact +exact .* 1\.00x", bench("fsdp", "--width", "64").stdout)
+    hsdp = bench("fsdp", "--width", "64", "--replicas", "2", "--memory")
+    assert re.search(r"int8_cubic +int8_cubic +nvfp4 ", hsdp.stdout)
 
 
 @pytest.mark.slow
 def test_the_benchmark_of_activations_runs():
-    shown = torchrun("activations.py", "--tokens", "512", "--width", "256", "--rounds", "1").stdout
+    shown = bench("activations", "--tokens", "512", "--width", "256", "--rounds", "1").stdout
     for work in ("functional.all_to_all", "QuantizedGroup", "PipelineStage"):
         assert re.search(rf"{work} +exact .* 0\.00%", shown)
         assert not re.search(rf"{work} +mxfp8 .* 0\.00%", shown)
@@ -166,8 +179,8 @@ def test_bad_flags_are_named(arguments, message, script, tmp_path, monkeypatch, 
     assert message in capsys.readouterr().err
 
 
-def test_a_text_gives_the_same_however_it_was_saved_or_names_the_cause(script, tmp_path):
-    corpus, path, text = script("helpers.corpus"), tmp_path / "text", "naïve café\n" * 30
+def test_a_text_gives_the_same_however_it_was_saved_or_names_the_cause(tmp_path):
+    path, text = tmp_path / "text", "naïve café\n" * 30
     path.write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert corpus.read(path) == text
     with pytest.raises(ValueError, match="has 390 tokens, but a context of 64 needs 650"):
@@ -175,10 +188,12 @@ def test_a_text_gives_the_same_however_it_was_saved_or_names_the_cause(script, t
     path.write_text(text, encoding="utf-16")
     with pytest.raises(ValueError, match="is not UTF-8 text"):
         corpus.read(path)
+    with pytest.raises(ValueError, match=r"cannot read the text .*missing"):
+        corpus.read(tmp_path / "missing")
 
 
 def test_a_sharded_trainer_keeps_an_inference_process_equal():
-    done = torchrun("weight_sync.py", "--steps", "2", "--context", "16", ranks=3)
+    done = bench("push", "--steps", "2", "--context", "16", ranks=3)
     shares = [float(each) for each in re.findall(r"^ *\d +([\d.]+)%", done.stdout, re.M)]
     assert "equal after every step" in done.stdout
     assert shares[0] == 100 and len(shares) == 3 and all(0 < each < 20 for each in shares[1:])

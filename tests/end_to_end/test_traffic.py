@@ -83,9 +83,9 @@ def test_the_doctor_sees_the_nodes(two_by_two):
     assert re.search(r"peer memory +in use within nodes", report)
 
 
-def test_hsdp_sends_between_nodes_what_its_table_says(nodes, pytestconfig, tmp_path):
+def test_hsdp_sends_between_nodes_what_its_table_says(nodes, tmp_path):
     result = nodes(
-        *("--rate", "none", "--ranks-per-node", 2, pytestconfig.rootpath / "launch/fsdp_step.py"),
+        *("--rate", "none", "--ranks-per-node", 2, "-m", "fp8comm", "bench", "fsdp"),
         *("--device", "cpu", "--replicas", 2, "--width", 384, "--depth", 1, "--rounds", 1),
         *("--json", tmp_path / "step.json"),
     )
@@ -94,4 +94,4 @@ def test_hsdp_sends_between_nodes_what_its_table_says(nodes, pytestconfig, tmp_p
     rows = {row["replicas"]: row for row in hooked}
     for row in hooked:
         assert row["table_bytes"] <= row["interface_bytes"] <= 1.03 * row["table_bytes"]
-    assert rows["mxfp8"]["interface_bytes"] <= 0.53 * rows["stock"]["interface_bytes"]
+    assert rows["int8_cubic"]["interface_bytes"] <= 0.53 * rows["stock"]["interface_bytes"]

@@ -35,9 +35,21 @@ class Timing:
 
 
 class SelfTimed(NamedTuple):
-    """Work in other processes. Given a number of repeats, it says how long they took."""
+    """Work that times itself: given a number of repeats, `seconds` says how long they took."""
 
     seconds: Callable[[int], float]
+
+
+def sample(call: Callable[[], object] | SelfTimed, device: torch.device, repeats: int = 1) -> float:
+    """The seconds that `repeats` calls take on the slowest rank. All ranks start together."""
+    job.barrier(device)
+    if isinstance(call, SelfTimed):
+        return job.largest(call.seconds(repeats))
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    torch.get_device_module(device).synchronize(device)
+    return job.largest(time.perf_counter() - start)
 
 
 def interleave(
@@ -46,27 +58,13 @@ def interleave(
     seconds: float,
     min_rounds: int = MIN_ROUNDS,
 ) -> dict[Name, Timing]:
-    """Warm each call up, then run rounds of one sample of each until `seconds` have been measured.
-
-    In a process group, all ranks start each sample together and get the slowest one's time.
-    """
-
-    def sample(call: Callable[[], object] | SelfTimed, repeats: int) -> float:
-        job.barrier(device)
-        if isinstance(call, SelfTimed):
-            return job.largest(call.seconds(repeats))
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        torch.get_device_module(device).synchronize(device)
-        return job.largest(time.perf_counter() - start)
-
+    """Warm each call up, then run rounds of one sample of each until `seconds` have passed."""
     repeats = {}
     for name, call in calls.items():
         # A first call pays for compiling, connecting and fresh pages; only a quick one is retried.
-        once = sample(call, 1)
+        once = sample(call, device)
         if once < 100 * SAMPLE_SECONDS:
-            once = min(once, sample(call, 1))
+            once = min(once, sample(call, device))
         repeats[name] = math.ceil(SAMPLE_SECONDS / max(once, 1e-6))
 
     names = list(calls)
@@ -77,7 +75,7 @@ def interleave(
             break
         # No call always follows the same one, whose data it might find in the caches.
         for name in reversed(names) if done % 2 else names:
-            elapsed = sample(calls[name], repeats[name])
+            elapsed = sample(calls[name], device, repeats[name])
             samples[name].append(elapsed / repeats[name])
             spent += elapsed
-    return {name: Timing(tuple(each)) for name, each in samples.items()}
+    return {name: Timing(tuple(taken)) for name, taken in samples.items()}

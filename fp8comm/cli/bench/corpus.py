@@ -39,5 +39,7 @@ def read(path: Path | None) -> str:
         return "\n\n".join(dict.fromkeys(paragraphs))  # Topics repeat each other.
     try:
         return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ValueError(f"cannot read the text {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error}); save it as UTF-8") from None

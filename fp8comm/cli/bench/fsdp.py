@@ -1,10 +1,7 @@
 """Time a bfloat16 FSDP training step that is mostly communication: stock, `exact` and quantized.
 
-    launch/nodes.sh --rate 1gbit launch/fsdp_step.py
-    launch/nodes.sh --rate 1gbit --ranks-per-node 2 launch/fsdp_step.py --replicas 2
-
-Where each node has one rank, or one replica, it also compares the hooks' table with the
-interface's own count.
+Needs torchrun. Where each node has one rank, or one replica, it also compares the bytes in the
+hooks' table with those that the network interface counts.
 """
 
 import argparse
@@ -14,20 +11,17 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
-from helpers import options
-from helpers.model import VOCABULARY, Transformer
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import fp8comm
 from fp8comm import _text
 from fp8comm.cli import job as jobs
+from fp8comm.cli import options
 from fp8comm.cli.bench import memory, report, timing, traffic
-from fp8comm.cli.options import add_device, add_files
+from fp8comm.cli.bench.model import VOCABULARY, Transformer, next_token_loss
 
 SIDES = ("weights", "grads", "replicas")
-COLUMNS = (
+COLUMNS: report.Columns = (
     *((side, side, str) for side in SIDES),
     ("gathers", "gathers", str),
     ("step", "seconds", report.duration),
@@ -58,17 +52,23 @@ class Setting(NamedTuple):
 
 STOCK, EXACT = Setting(), Setting("exact", "exact", "exact")
 SHARDED = (
-    Setting("mxfp8", "mxfp8"),
-    Setting("mxfp8", "nvfp4"),
+    Setting("int8_cubic", "int8_cubic"),
+    Setting("int8_cubic", "nvfp4"),
     Setting("exact", "exact", gathers="once"),
-    Setting("mxfp8", "mxfp8", gathers="once"),
+    Setting("int8_cubic", "int8_cubic", gathers="once"),
     Setting("int4_hadamard", "int4_hadamard", gathers="differences"),
 )
-REPLICATED = tuple(Setting("mxfp8", "mxfp8", replicas) for replicas in (None, "mxfp8", "nvfp4"))
+REPLICATED = tuple(
+    Setting("int8_cubic", "int8_cubic", replicas) for replicas in (None, "int8_cubic", "nvfp4")
+)
 
 
-class Trainer:
+class ShardedModel:
+    """The built-in model under FSDP and one setting's hooks, with its optimizer and batch."""
+
     def __init__(self, args: argparse.Namespace, job: jobs.Job, setting: Setting) -> None:
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # A slow import.
+
         torch.manual_seed(0)
         self.job, self.replicas, self.gathers = job, args.replicas, setting.gathers
         self.model = model = Transformer(args.width, args.depth, args.tokens)
@@ -91,7 +91,7 @@ class Trainer:
         self.tokens = torch.randint(VOCABULARY, (1, args.tokens + 1)).to(mesh.device_type)
 
     def backward(self) -> torch.Tensor:
-        loss = F.cross_entropy(self.model(self.tokens[:, :-1])[0].float(), self.tokens[0, 1:])
+        loss = next_token_loss(self.model, self.tokens)
         loss.backward()
         return loss
 
@@ -102,7 +102,7 @@ class Trainer:
         return loss.item()
 
     def bytes_between_nodes(self) -> tuple[int | None, int | None]:
-        """For each rank, by the table and by the interface."""
+        """What a rank sends to other nodes in a step, by the hooks' table and as measured."""
         job, interface = self.job, os.environ.get("GLOO_SOCKET_IFNAME")
         nodes = len(job.topology.nodes)
         if (
@@ -119,7 +119,7 @@ class Trainer:
 
 
 def new_mesh(job: jobs.Job, replicas: int) -> DeviceMesh:
-    """On the CPU a group keeps a buffer, which each model's peak should include."""
+    """A mesh on new CPU groups, so that each model's peak memory includes its group's buffer."""
     if replicas > 1:
         shape = (replicas, job.size // replicas)
         return init_device_mesh(job.device.type, shape, mesh_dim_names=("replica", "shard"))
@@ -128,41 +128,45 @@ def new_mesh(job: jobs.Job, replicas: int) -> DeviceMesh:
     return DeviceMesh.from_group(group, job.device.type)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--width", type=options.positive, default=768)
-    parser.add_argument("--depth", type=options.positive, default=4)
-    parser.add_argument("--tokens", type=options.positive, default=1, help="for each rank")
-    parser.add_argument("--replicas", type=options.positive, default=1, help="for HSDP")
-    parser.add_argument("--reduce-dtype", choices=("bfloat16", "float32"), default="bfloat16")
-    parser.add_argument("--rounds", type=options.positive, default=7)
-    parser.add_argument("--memory", action="store_true", help="also measure the peak")
-    add_device(parser)
-    add_files(parser, plots=False)
-    args = parser.parse_args()
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--width", type=options.positive, default=768, help="of the model")
+    add("--depth", type=options.positive, default=4, help="of the model")
+    add("--tokens", type=options.positive, default=1, help="for each rank")
+    add("--replicas", type=options.positive, default=1, help="for HSDP")
+    add("--reduce-dtype", choices=("bfloat16", "float32"), default="bfloat16", help="of gradients")
+    add("--rounds", type=options.positive, default=7, help="timed steps")
+    add("--memory", action="store_true", help="also measure the peak")
+    options.add_device(parser)
+    options.add_files(parser, plots=False)
+
+
+def run(args: argparse.Namespace) -> int:
     with jobs.join(args.device) as job:
         if job.size % args.replicas:
-            parser.error(f"--replicas {args.replicas} does not divide the {job.size} ranks")
+            raise ValueError(f"--replicas {args.replicas} does not divide the {job.size} ranks")
         compared = (STOCK, EXACT, *(REPLICATED if args.replicas > 1 else SHARDED))
-        trainers = {setting: Trainer(args, job, setting) for setting in compared}
-        first_losses = {setting: trainer.step() for setting, trainer in trainers.items()}
-        steps = {setting: trainer.step for setting, trainer in trainers.items()}
+        models = {setting: ShardedModel(args, job, setting) for setting in compared}
+        first_losses = {setting: model.step() for setting, model in models.items()}
+        steps = {setting: model.step for setting, model in models.items()}
         timings = timing.interleave(steps, job.device, seconds=0, min_rounds=args.rounds)
-        sent = {setting: trainer.bytes_between_nodes() for setting, trainer in trainers.items()}
+        sent = {setting: model.bytes_between_nodes() for setting, model in models.items()}
         results = []
-        for setting, trainer in trainers.items():
-            first, last = first_losses[setting], trainer.step()
+        for setting, model in models.items():
+            first, last = first_losses[setting], model.step()
             is_close = math.isclose(first, first_losses[STOCK], rel_tol=LOSS_TOLERANCE)
             if not (is_close and last < first):
-                raise SystemExit(f"{setting} does not train: its loss went from {first} to {last}")
+                raise report.WrongResult(
+                    f"{setting} does not train: its loss went from {first} to {last}"
+                )
             (table, interface), (_, exact), peak = sent[setting], sent[EXACT], None
             if args.memory:
-                fresh = Trainer(args, job, setting)
+                fresh = ShardedModel(args, job, setting)
                 peak = int(jobs.largest(memory.peak_bytes(job.device, fresh.backward)))
             results.append(
                 {
                     **dict.fromkeys(SIDES),
-                    **{side: fmt or "stock" for side, fmt in trainer.formats.items()},
+                    **{side: fmt or "stock" for side, fmt in model.formats.items()},
                     "gathers": setting.gathers,
                     "seconds": timings[setting].median,
                     "speed_up": timings[EXACT].times(timings[setting]),
@@ -175,10 +179,7 @@ def main() -> None:
                     "peak_bytes": peak,
                 }
             )
-        parameters = sum(each.numel() for each in trainers[EXACT].model.parameters())
+        parameters = sum(weight.numel() for weight in models[EXACT].model.parameters())
         settings = {**job.settings, "parameters": parameters, "tokens": args.tokens}
         report.publish(args, job.device, settings, COLUMNS, results, [LEGEND])
-
-
-if __name__ == "__main__":
-    main()
+    return 0

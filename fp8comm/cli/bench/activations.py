@@ -1,8 +1,6 @@
 """Time expert dispatch and a pipeline step that are mostly communication, beside stock torch.
 
-    launch/nodes.sh --rate 1gbit launch/activations.py
-
-It also measures what a `QuantizedGroup` adds to a call that it passes through.
+Needs torchrun. It also measures what a `QuantizedGroup` adds to a call that it passes through.
 """
 
 import argparse
@@ -15,17 +13,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from helpers import options
 from torch import Tensor, nn
-from torch.distributed import pipelining
-from torch.distributed._functional_collectives import all_to_all_single_autograd
 
 import fp8comm
+from fp8comm import _torch_private
 from fp8comm.cli import job as jobs
+from fp8comm.cli import options
 from fp8comm.cli.bench import report, timing
-from fp8comm.cli.options import add_device, add_files
 
-COLUMNS = (
+COLUMNS: report.Columns = (
     ("work", "work", str),
     ("format", "format", str),
     ("time", "seconds", report.duration),
@@ -38,7 +34,6 @@ speed-up: over the faster of stock and `exact`.
 error: of a gradient that has made every trip, against stock's."""
 ERROR_LIMITS = {"stock": 0, "exact": 0, "int8_cubic": 0.02, "mxfp8": 0.08, "int4_hadamard": 0.25}
 MICROBATCHES = 4
-PASSED_CALLS = 2000
 
 Step = Callable[[], Tensor]
 
@@ -57,7 +52,7 @@ def dispatch(args: argparse.Namespace, job: jobs.Job, fmt: str, by_group: bool =
     swap: Callable[..., Tensor]
     if fmt == "stock" or by_group:
         group: Any = dist.group.WORLD if fmt == "stock" else fp8comm.QuantizedGroup(all_to_all=fmt)
-        swap = functools.partial(all_to_all_single_autograd, group=group)
+        swap = functools.partial(_torch_private.all_to_all_with_autograd, group=group)
     else:
         swap = lambda x, *splits: fp8comm.functional.all_to_all(x, fmt, *splits)  # noqa: E731
 
@@ -79,6 +74,8 @@ class Gain(nn.Module):
 
 def pipeline(args: argparse.Namespace, job: jobs.Job, fmt: str) -> Step:
     """1F1B, with one stage on each rank that computes next to nothing."""
+    from torch.distributed import pipelining  # A slow import.
+
     x, layer = tokens(args, job), Gain(args.width).to(job.device)
     kind: Any = functools.partial(fp8comm.PipelineStage, activations=fmt, grads=fmt)
     kind = pipelining.PipelineStage if fmt == "stock" else kind
@@ -99,44 +96,50 @@ def compare(work: str, steps: dict[str, Step], job: jobs.Job, rounds: int) -> li
     for fmt, step in steps.items():
         errors[fmt] = jobs.largest(((step().float() - true).norm() / true.norm()).item())
         if not errors[fmt] <= ERROR_LIMITS[fmt]:
-            raise SystemExit(f"{work} in {fmt} is off by {errors[fmt]:.1%}")
+            raise report.WrongResult(f"{work} in {fmt} is off by {errors[fmt]:.1%}")
     timings = timing.interleave(steps, job.device, seconds=0, min_rounds=rounds)
-    baseline = min(timings["stock"], timings["exact"], key=lambda each: each.median)
+    baseline = min(timings["stock"], timings["exact"], key=lambda taken: taken.median)
     return [
         {
             "work": work,
             "format": fmt,
-            "seconds": each.median,
-            "speed_up": baseline.times(each),
-            "speed_up_over_stock": timings["stock"].times(each),
+            "seconds": taken.median,
+            "speed_up": baseline.times(taken),
+            "speed_up_over_stock": timings["stock"].times(taken),
             "error": errors[fmt],
         }
-        for fmt, each in timings.items()
+        for fmt, taken in timings.items()
     ]
 
 
-def added_to_a_passed_call(job: jobs.Job) -> float:
-    """The time to start a loss's all-reduce. Waiting for it would bury the difference in noise."""
+def added_to_a_passed_call(job: jobs.Job, rounds: int) -> float:
+    """How much longer it takes to start a scalar's all-reduce on a `QuantizedGroup`, in seconds."""
     loss = torch.zeros((), device=job.device)
-    groups = fp8comm.QuantizedGroup(all_reduce="mxfp8"), dist.group.WORLD
-    samples: tuple[list[float], ...] = [], []
-    for _ in range(PASSED_CALLS):
-        for group, seconds in zip(groups, samples, strict=True):
+
+    def time_to_start(group: Any, repeats: int) -> float:
+        seconds = []
+        for _ in range(repeats):
             start = time.perf_counter()
             work = dist.all_reduce(loss, group=group, async_op=True)
             seconds.append(time.perf_counter() - start)
-            work.wait()
-    return jobs.largest(statistics.median(samples[0]) - statistics.median(samples[1]))
+            work.wait()  # Not timed: the network's noise would bury the difference.
+        return repeats * statistics.median(seconds)
+
+    groups = fp8comm.QuantizedGroup(all_reduce="mxfp8"), dist.group.WORLD
+    calls = {group: timing.SelfTimed(functools.partial(time_to_start, group)) for group in groups}
+    quantized, stock = timing.interleave(calls, job.device, seconds=0, min_rounds=rounds).values()
+    return quantized.median - stock.median
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=options.positive, default=8192, help="for each rank")
-    parser.add_argument("--width", type=options.positive, default=2048)
-    parser.add_argument("--rounds", type=options.positive, default=7)
-    add_device(parser)
-    add_files(parser, plots=False)
-    args = parser.parse_args()
+    parser.add_argument("--width", type=options.positive, default=2048, help="of a token")
+    parser.add_argument("--rounds", type=options.positive, default=7, help="timed steps")
+    options.add_device(parser)
+    options.add_files(parser, plots=False)
+
+
+def run(args: argparse.Namespace) -> int:
     works: dict[str, Callable[..., Step]] = {
         "functional.all_to_all": dispatch,
         "QuantizedGroup": functools.partial(dispatch, by_group=True),
@@ -144,16 +147,13 @@ def main() -> None:
     }
     with jobs.join(args.device) as job:
         if job.size < 2:
-            parser.error("this needs two ranks or more")
+            raise ValueError("this needs two ranks or more")
         results = []
         for work in report.progress(works, "works"):
             steps = {fmt: works[work](args, job, fmt) for fmt in ERROR_LIMITS}
             results += compare(work, steps, job, args.rounds)
-        added = added_to_a_passed_call(job)
+        added = added_to_a_passed_call(job, args.rounds)
         results.append({"work": "added to a call that passes through", "seconds": added})
         settings = {**job.settings, "tokens": args.tokens, "width": args.width}
         report.publish(args, job.device, settings, COLUMNS, results, [LEGEND])
-
-
-if __name__ == "__main__":
-    main()
+    return 0

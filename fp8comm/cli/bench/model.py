@@ -1,8 +1,14 @@
-"""A small byte-level transformer, for examples that need no download."""
+"""The language model that benchmarks train: a small byte-level transformer, or Hugging Face's."""
+
+import importlib.util
+import math
+from argparse import Namespace
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+
+from fp8comm.cli.bench.corpus import Corpus
 
 VOCABULARY = 256
 HEAD_WIDTH = 32
@@ -61,3 +67,27 @@ class Transformer(nn.Module):
         for block in self.blocks:
             x = block(x)
         return self.head(self.norm(x))
+
+
+def build(args: Namespace) -> tuple[nn.Module, Corpus]:
+    """The model that `args.model` names, or else the built-in one; and the text to train it on."""
+    torch.manual_seed(args.seed)
+    if not args.model:
+        return Transformer(args.width, args.depth, args.context), Corpus(args.text, args.context)
+    if not importlib.util.find_spec("transformers"):
+        raise ValueError("--model needs transformers: pip install transformers")
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    corpus = Corpus(args.text, args.context, lambda text: tokenizer.encode(text, verbose=False))
+    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    if args.context > (limit := getattr(model.config, "max_position_embeddings", math.inf)):
+        raise ValueError(f"--context is {args.context}, but {args.model} takes at most {limit}")
+    model.config.use_cache = False
+    return model.train(), corpus
+
+
+def next_token_loss(model: nn.Module, batch: torch.Tensor) -> torch.Tensor:
+    output = model(batch[:, :-1])
+    logits = output if isinstance(output, torch.Tensor) else output.logits
+    return F.cross_entropy(logits.flatten(0, 1).float(), batch[:, 1:].flatten())

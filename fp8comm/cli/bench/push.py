@@ -1,33 +1,27 @@
 """Train with FSDP, and push the weights to an inference process after every step.
 
-    launch/nodes.sh --rate 1gbit --ranks-per-node 2,1 launch/weight_sync.py --model FOLDER
-
-The last rank is the inference process. Each push is timed beside a broadcast of the same weights in
-bfloat16, and must leave the same bits as that.
+Needs torchrun. The last rank is the inference process. Each push is timed beside a broadcast of the
+same weights in bfloat16, and must leave the same bits as that.
 """
 
 import argparse
 import statistics
-import time
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from helpers import options
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
 from torch.nn.utils import parameters_to_vector
-from train import build, loss_of
 
 import fp8comm
 from fp8comm import _text
 from fp8comm.cli import job as jobs
-from fp8comm.cli.bench import report
-from fp8comm.cli.options import add_device, add_files
+from fp8comm.cli import options
+from fp8comm.cli.bench import report, timing
+from fp8comm.cli.bench.model import build, next_token_loss
 
-COLUMNS = (
+COLUMNS: report.Columns = (
     ("step", "step", str),
     ("changed", "share", "{:.2%}".format),
     ("sent", "bytes", _text.size),
@@ -40,6 +34,8 @@ COLUMNS = (
 
 class Trainer:
     def __init__(self, args: argparse.Namespace, job: jobs.Job, mesh: DeviceMesh) -> None:
+        from torch.distributed.fsdp import fully_shard  # A slow import.
+
         self._args, self._job = args, job
         self._model, self._corpus = build(args)
         for layers in self._model.to(job.device).modules():
@@ -52,16 +48,16 @@ class Trainer:
 
     def step(self) -> None:
         batch = self._corpus.sample(self._args.batch).to(self._job.device)
-        loss_of(self._model, batch, self._args).backward()
+        next_token_loss(self._model, batch).backward()
         self._optimizer.step()
         self._optimizer.zero_grad()
 
     def sync(self) -> None:
         self._sender.push(dst=self._job.size - 1)
 
-    def flat(self) -> torch.Tensor:
-        shards = (each.detach().bfloat16() for each in self._model.parameters())
-        return parameters_to_vector([each.full_tensor() for each in shards])  # type: ignore[attr-defined]
+    def flat_weights(self) -> torch.Tensor:
+        shards = (weight.detach().bfloat16() for weight in self._model.parameters())
+        return parameters_to_vector([shard.full_tensor() for shard in shards])  # type: ignore[attr-defined]
 
 
 class Inference:
@@ -77,23 +73,15 @@ class Inference:
     def sync(self) -> None:
         self._receiver.pull(src=self._trainers)
 
-    def flat(self) -> torch.Tensor:
+    def flat_weights(self) -> torch.Tensor:
         return parameters_to_vector(self._model.parameters())
 
 
-def timed(call: Callable[[], object], job: jobs.Job) -> float:
-    jobs.barrier(job.device)
-    start = time.perf_counter()
-    call()
-    torch.get_device_module(job.device).synchronize(job.device)
-    return jobs.largest(time.perf_counter() - start)
-
-
-def run(args: argparse.Namespace, job: jobs.Job) -> list[report.Result]:
+def measure(args: argparse.Namespace, job: jobs.Job) -> list[report.Result]:
     last, results = job.size - 1, list[report.Result]()
     mesh, ends = DeviceMesh(job.device.type, list(range(last))), dist.new_group([0, last])
     side = Inference(args, job) if job.rank == last else Trainer(args, job, mesh)
-    before = side.flat()
+    before = side.flat_weights()
 
     def broadcast() -> None:
         if job.rank in (0, last):
@@ -103,12 +91,12 @@ def run(args: argparse.Namespace, job: jobs.Job) -> list[report.Result]:
         if step:
             side.step()
         with fp8comm.count() as counted:
-            seconds = timed(side.sync, job)
-        own = side.flat()
+            seconds = timing.sample(side.sync, job.device)
+        own = side.flat_weights()
         truth = torch.zeros_like(own) if job.rank == last else own
-        broadcast_seconds = timed(broadcast, job)
+        broadcast_seconds = timing.sample(broadcast, job.device)
         if jobs.largest(not torch.equal(own.view(torch.int16), truth.view(torch.int16))):
-            raise SystemExit(f"after step {step} the two sides' weights differ")
+            raise report.WrongResult(f"after step {step} the two sides' weights differ")
         changed = int((own != before).sum()) if step else len(own)
         sent, before = sum(job.gather(counted.bytes_sent)), own
         results.append(
@@ -125,27 +113,25 @@ def run(args: argparse.Namespace, job: jobs.Job) -> list[report.Result]:
     return results
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", help="a Hugging Face causal model's name or folder, in place of the built-in")
     add("--text", type=Path, help="a UTF-8 file, in place of the Python reference")
-    add("--steps", type=options.positive, default=20)
+    add("--steps", type=options.positive, default=20, help="after the first push")
     add("--lr", type=float, default=1e-6, help="of AdamW, on float32 weights")
     add("--batch", type=options.positive, default=1, help="sequences for each training rank")
     add("--context", type=options.positive, default=64, help="tokens in a sequence")
-    parser.set_defaults(width=256, depth=2, seed=0, parallel="fsdp")
-    add_device(parser)
-    add_files(parser, plots=False)
-    args = parser.parse_args()
+    parser.set_defaults(width=256, depth=2, seed=0)
+    options.add_device(parser)
+    options.add_files(parser, plots=False)
+
+
+def run(args: argparse.Namespace) -> int:
     with jobs.join(args.device) as job:
         if job.size < 2:
-            parser.error("this needs two ranks or more")
-        results = run(args, job)
-        speed_up = report.ratio(statistics.median(each["speed_up"] for each in results[1:]))
+            raise ValueError("this needs two ranks or more")
+        results = measure(args, job)
+        speed_up = report.ratio(statistics.median(row["speed_up"] for row in results[1:]))
         note = f"The weights were equal after every step. The median speed-up is {speed_up}."
         report.publish(args, job.device, job.settings, COLUMNS, results, [note])
-
-
-if __name__ == "__main__":
-    main()
+    return 0
