@@ -34,13 +34,13 @@ def public_names() -> dict[str, Any]:
     names = {name: getattr(fp8comm, name) for name in fp8comm.__all__}
     for name in fp8comm.functional.__all__:
         names[f"functional.{name}"] = getattr(fp8comm.functional, name)
-    return {name: each for name, each in names.items() if callable(each)}
+    return {name: member for name, member in names.items() if callable(member)}
 
 
 def members(cls: type) -> dict[str, Any]:
     """Its methods and properties, less those of torch's classes and of other public ones."""
     public, found = public_names().values(), {}
-    extends_torch = any(each.__module__.partition(".")[0] == "torch" for each in cls.__mro__)
+    extends_torch = any(base.__module__.partition(".")[0] == "torch" for base in cls.__mro__)
     for owner in cls.__mro__:
         if owner.__module__.startswith("fp8comm") and (owner is cls or owner not in public):
             for name, member in vars(owner).items():
@@ -73,15 +73,15 @@ def constructor(cls: type) -> Any:
 
 def signature(name: str, function: Any) -> str:
     node = definition(function)
-    node.args.args = [each for each in node.args.args if each.arg not in ("self", "cls")]
+    node.args.args = [arg for arg in node.args.args if arg.arg not in ("self", "cls")]
     arguments = re.sub(r"(?<=[\w\]])=", " = ", ast.unparse(node.args)).replace("'", '"')
     result = "" if node.name in ("__init__", "__new__") else ast.unparse(node.returns).strip("'")
-    if any("contextmanager" in ast.unparse(each) for each in node.decorator_list):
+    if any("contextmanager" in ast.unparse(decorator) for decorator in node.decorator_list):
         result = result.replace("Iterator", "ContextManager")
     arrow = result and f" -> {result}"
     if len(line := f"{name}({arguments}){arrow}") > 96:
-        each_argument = re.split(r", (?=\*|\w+: )", arguments)
-        line = "\n".join([f"{name}(", *(f"    {each}," for each in each_argument), f"){arrow}"])
+        listed = re.split(r", (?=\*|\w+: )", arguments)
+        line = "\n".join([f"{name}(", *(f"    {argument}," for argument in listed), f"){arrow}"])
     return f"```py\n{line}\n```"
 
 
@@ -92,7 +92,9 @@ def markdown(docstring: str) -> Iterator[str]:
         if title == "Returns":
             yield f"**Returns:** {' '.join(body.split())}"
         elif title in ("Args", "Attributes", "Raises"):
-            entries = (each.partition(":") for each in re.split(r"\n(?=\S)", textwrap.dedent(body)))
+            entries = (
+                entry.partition(":") for entry in re.split(r"\n(?=\S)", textwrap.dedent(body))
+            )
             items = (
                 f"- `{names.replace(', ', '`, `')}`: {' '.join(text.split())}"
                 for names, _, text in entries
@@ -124,8 +126,8 @@ def describe(name: str, thing: Any) -> Iterator[str]:
 def package_of(thing: Any) -> str:
     """Where it is defined, which `__module__` may hide."""
     if inspect.isclass(thing) and thing.__module__ == "fp8comm":
-        packages = (each for names in SECTIONS.values() for each in names)
-        homes = (each for each in packages if vars(getattr(fp8comm, each)).get(thing.__name__))
+        packages = (name for names in SECTIONS.values() for name in names)
+        homes = (name for name in packages if vars(getattr(fp8comm, name)).get(thing.__name__))
         return next(homes, "parallel")
     return thing.__module__.split(".")[1]
 
@@ -135,7 +137,7 @@ def page() -> str:
     sections: dict[str, list[str]] = {title: [f"## {title}"] for title in SECTIONS}
     for name, thing in sorted(public_names().items(), key=lambda item: inspect.isclass(item[1])):
         sections[titles[package_of(thing)]] += describe(name, thing)
-    return "\n".join([INTRODUCTION, *("\n\n".join(each) + "\n" for each in sections.values())])
+    return "\n".join([INTRODUCTION, *("\n\n".join(parts) + "\n" for parts in sections.values())])
 
 
 if __name__ == "__main__":

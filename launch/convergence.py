@@ -110,8 +110,8 @@ def verdict(runs: Runs) -> None:
 def table(runs: Runs, seeds: list[int]) -> str:
     rows = []
     for name in runs:
-        losses, each = [f"{run['held_out']:.4f}" for run in runs[name]], changes(runs, name)
-        rows.append([name, *losses, f"{statistics.mean(each):+.2%}", f"{max(each):+.2%}"])
+        losses, gaps = [f"{run['held_out']:.4f}" for run in runs[name]], changes(runs, name)
+        rows.append([name, *losses, f"{statistics.mean(gaps):+.2%}", f"{max(gaps):+.2%}"])
     return _text.table(["", *(f"seed {seed}" for seed in seeds), "mean", "worst"], rows)
 
 

@@ -18,8 +18,8 @@ from tqdm import trange
 
 import fp8comm
 from fp8comm import _text, kernels
-from fp8comm.cli import job as jobs
 from fp8comm.cli.bench import report, timing
+from fp8comm.cli.world import World, join, say
 from fp8comm.formats import FORMAT_NAMES
 
 WARM_UP_STEPS = 20
@@ -30,17 +30,17 @@ def main() -> None:
     args = options.parse(["--steps", str(TRAINING_STEPS), *sys.argv[1:]])
     if args.checkpoint:
         raise SystemExit("the demo keeps no checkpoints; use train.py for that")
-    with jobs.join(None) as job:
-        ranks = f"{job.size} {job.device.type.upper()} ranks ({job.settings['backend']})"
-        kind = kernels.backend(torch.empty(0, device=job.device)).__name__.rpartition(".")[2]
-        jobs.say(f"fp8comm on {ranks}, with the {kind} kernels")
-        compare_formats(args, job)
-        compare_training(args, job)
+    with join(None) as world:
+        ranks = f"{world.size} {world.device.type.upper()} ranks ({world.settings['backend']})"
+        kind = kernels.backend(torch.empty(0, device=world.device)).__name__.rpartition(".")[2]
+        say(f"fp8comm on {ranks}, with the {kind} kernels")
+        compare_formats(args, world)
+        compare_training(args, world)
 
 
-def compare_formats(args: Namespace, job: jobs.Job) -> None:
-    weights, gradients = real_tensors(args, job.device)
-    shards = [weight.tensor_split(job.size)[job.rank] for weight in weights]
+def compare_formats(args: Namespace, world: World) -> None:
+    weights, gradients = real_tensors(args, world.device)
+    shards = [weight.tensor_split(world.size)[world.rank] for weight in weights]
     sums = fp8comm.reduce_scatter([gradient.float() for gradient in gradients], "exact")
 
     def gather(fmt: str) -> Callable[[], list[torch.Tensor]]:
@@ -54,7 +54,7 @@ def compare_formats(args: Namespace, job: jobs.Job) -> None:
     rows = [[name] for name in names]
     for make, truth in ((gather, weights), (scatter, sums)):
         calls = {name: make(name) for name in names}
-        timings = timing.interleave(calls, job.device, seconds=1)
+        timings = timing.interleave(calls, world.device, seconds=1)
         for row, (name, call) in zip(rows, calls.items(), strict=True):
             with fp8comm.count() as counted:
                 results = call()
@@ -63,16 +63,16 @@ def compare_formats(args: Namespace, job: jobs.Job) -> None:
             sent = f"{_text.size(counted.bytes_sent)} ({share:.2f}×)"
             row += [sent, f"{error(results, truth):.2%}", report.duration(timings[name].median)]
 
-    jobs.say(
+    say(
         f"\nGathering the model's {len(weights)} weight matrices, and reduce-scattering their "
         "gradients.\nBoth go in and come out as bfloat16, whose rounding is all the error of "
         "`exact`.\n"
     )
     header = ["format", "weights sent", "error", "time", "gradients sent", "error", "time"]
-    jobs.say(_text.table(header, rows))
+    say(_text.table(header, rows))
 
 
-def compare_training(args: Namespace, job: jobs.Job) -> None:
+def compare_training(args: Namespace, world: World) -> None:
     # `exact` changes no value, and lets the same counters see the plain run's bytes.
     exact, plain = fp8comm.get_format("exact"), copy.copy(args)
     for side in ("weights", "grads", "activations"):
@@ -80,19 +80,19 @@ def compare_training(args: Namespace, job: jobs.Job) -> None:
         setattr(plain, side, exact)
     plain.replica_format = args.replica_format and exact
     plain.error_feedback = plain.stochastic_rounding = False
-    jobs.say(f"\nTraining twice with one seed: {args.parallel.upper()}, {args.dtype}")
-    results = [train.train(each, job.device) for each in (plain, args)]
+    say(f"\nTraining twice with one seed: {args.parallel.upper()}, {args.dtype}")
+    results = [train.train(flags, world.device) for flags in (plain, args)]
 
-    def row(title: str, measure: Callable[[train.Result], float], show: Callable) -> list[str]:
+    def row(title: str, measure: Callable[[train.TrainingRun], float], show: Callable) -> list[str]:
         before, after = map(measure, results)
         return [title, show(before), show(after), f"{after / before - 1:+.1%}"]
 
     def loss_at(step: int) -> list[str]:
         return row(f"loss at step {step}", lambda run: run.losses[step - 1], "{:.4f}".format)
 
-    def bytes_sent(run: train.Result) -> float:
+    def bytes_sent(run: train.TrainingRun) -> float:
         counters = [hooks.counters for hooks in run.hooks.values()]
-        return sum(each.bytes_sent + each.stock_bytes for each in counters) / args.steps
+        return sum(counted.bytes_sent + counted.stock_bytes for counted in counters) / args.steps
 
     rows = [
         *map(loss_at, sorted({max(1, args.steps * quarter // 4) for quarter in range(5)})),
@@ -102,8 +102,8 @@ def compare_training(args: Namespace, job: jobs.Job) -> None:
     ]
     sides = ("weights", "grads") if args.parallel == "fsdp" else ("grads",)
     formats = ", ".join(f"{getattr(args, side)} {side}" for side in sides)
-    jobs.say("\n" + _text.table(["", "plain (exact)", formats, "change"], rows))
-    jobs.say(
+    say("\n" + _text.table(["", "plain (exact)", formats, "change"], rows))
+    say(
         "\nBytes are one rank's. They turn into time where the link is the limit, which between "
         "the ranks\nof one machine it rarely is: `fp8comm bench collectives` measures yours."
     )
@@ -121,16 +121,18 @@ def real_tensors(
         optimizer.zero_grad()
         train.loss_of(model, corpus.sample(args.batch).to(device), args).backward()
         if step < WARM_UP_STEPS - 1:
-            fp8comm.all_reduce([each.grad for each in model.parameters()], "exact", op="avg")
+            fp8comm.all_reduce([weight.grad for weight in model.parameters()], "exact", op="avg")
     matrices = [parameter for parameter in model.parameters() if parameter.dim() == 2]
-    return [each.detach().bfloat16() for each in matrices], [
-        each.grad.bfloat16() for each in matrices
+    return [weight.detach().bfloat16() for weight in matrices], [
+        weight.grad.bfloat16() for weight in matrices
     ]
 
 
 def error(results: list[torch.Tensor], truth: list[torch.Tensor]) -> float:
     """‖result − truth‖ / ‖truth‖ over all tensors and ranks."""
-    found, exact = (torch.cat([x.flatten().float() for x in each]) for each in (results, truth))
+    found, exact = (
+        torch.cat([x.flatten().float() for x in tensors]) for tensors in (results, truth)
+    )
     squares = torch.stack([(found - exact).square().sum(), exact.square().sum()])
     dist.all_reduce(squares)
     return (squares[0] / squares[1]).sqrt().item()

@@ -58,7 +58,7 @@ def all_gather_row(size: int) -> dict[str, object]:
         for fmt in ("mxfp8", "nvfp4")
     }
     ring = traffic["`mxfp8`, NCCL"].plain_between_nodes
-    cells = {title: leaving(each.between_nodes, ring) for title, each in traffic.items()}
+    cells = {title: leaving(sent.between_nodes, ring) for title, sent in traffic.items()}
     return {"ranks": size, "bfloat16 ring": mib(PER_NODE * ring), **cells}
 
 

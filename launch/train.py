@@ -24,12 +24,12 @@ from tqdm import trange
 
 import fp8comm
 from fp8comm.cli.bench.model import build, next_token_loss
-from fp8comm.cli.job import claim_gpu
+from fp8comm.cli.world import claim_gpu
 
 HELD_OUT_BATCHES = 16
 
 
-class Result(NamedTuple):
+class TrainingRun(NamedTuple):
     losses: list[float]
     seconds: list[float]
     held_out_loss: float
@@ -62,7 +62,9 @@ def parallelize(
         )
     data_mesh = mesh["replica", "shard"] if args.replicas > 1 else mesh["shard"]
     policy = MixedPrecisionPolicy(param_dtype=getattr(torch, args.dtype))
-    blocks = max((each for each in model.modules() if isinstance(each, nn.ModuleList)), key=size)
+    blocks = max(
+        (module for module in model.modules() if isinstance(module, nn.ModuleList)), key=size
+    )
     for unit in (*blocks, model):
         fully_shard(unit, mesh=data_mesh, mp_policy=policy)
     if not hooks or mesh["shard"].size() > 1 or args.replica_format:
@@ -72,7 +74,7 @@ def parallelize(
     return model, hooks
 
 
-def train(args: Namespace, device: torch.device) -> Result:
+def train(args: Namespace, device: torch.device) -> TrainingRun:
     # The ranks of one tensor-parallel group read the same text, and count as one here.
     rank, ranks = dist.get_rank() // args.tp, dist.get_world_size() // args.tp
     shape = (args.replicas, ranks // args.replicas, args.tp)
@@ -110,15 +112,15 @@ def train(args: Namespace, device: torch.device) -> Result:
             checkpoint.save(args.checkpoint, step + 1, model, optimizer, hooks)
 
     batches = corpus.held_out(ranks * HELD_OUT_BATCHES * args.batch)[rank::ranks].split(args.batch)
-    trained = {each: each.counters.stock_bytes for each in hooks.values()}
+    trained = {hook: hook.counters.stock_bytes for hook in hooks.values()}
     with torch.no_grad(), contextlib.ExitStack() as stack:
-        for each in hooks.values():
-            stack.enter_context(each.suspended())  # So the loss is that of the true weights.
+        for hook in hooks.values():
+            stack.enter_context(hook.suspended())  # So the loss is that of the true weights.
         total = sum(loss_of(model.eval(), batch.to(device), args) for batch in batches)
-    for each, stock_bytes in trained.items():
-        each.remove()
-        each.counters.stock_bytes = stock_bytes  # The counters are of the training steps.
-    return Result(losses, seconds, mean_over_ranks(total / len(batches)), hooks)
+    for hook, stock_bytes in trained.items():
+        hook.remove()
+        hook.counters.stock_bytes = stock_bytes  # The counters are of the training steps.
+    return TrainingRun(losses, seconds, mean_over_ranks(total / len(batches)), hooks)
 
 
 def loss_of(model: nn.Module, batch: torch.Tensor, args: Namespace) -> torch.Tensor:
@@ -130,10 +132,13 @@ def loss_of(model: nn.Module, batch: torch.Tensor, args: Namespace) -> torch.Ten
 def clip_gradients(model: nn.Module, limit: float) -> None:
     """`clip_grad_norm_` takes one mesh, and parameters outside a plan lie on a smaller one."""
     by_mesh = defaultdict(list)
-    for each in model.parameters():
-        if each.grad is not None:
-            by_mesh[getattr(each, "device_mesh", None)].append(each)
-    norms = [nn.utils.get_total_norm([each.grad for each in group]) for group in by_mesh.values()]
+    for parameter in model.parameters():
+        if parameter.grad is not None:
+            by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
+    norms = [
+        nn.utils.get_total_norm([parameter.grad for parameter in group])
+        for group in by_mesh.values()
+    ]
     total = torch.stack([n.full_tensor() if isinstance(n, DTensor) else n for n in norms]).norm()
     for group in by_mesh.values():
         nn.utils.clip_grads_with_norm_(group, limit, total)
@@ -170,7 +175,7 @@ if __name__ == "__main__":
     if dist.get_rank() == 0:
         if args.overlap_config:
             print(f"\n{args.overlap_config.table(activations=args.activations, grads=args.grads)}")
-        for each in result.hooks.values():
-            print(f"\n{each}\n\nThis rank's {each.counters}")
+        for hook in result.hooks.values():
+            print(f"\n{hook}\n\nThis rank's {hook.counters}")
         print(f"Held-out loss: {result.held_out_loss:.6f}")
     dist.destroy_process_group()

@@ -24,7 +24,7 @@ def save(
     hooks: Mapping[str, fp8comm.Hooks],
 ) -> None:
     weights, moments = get_state_dict(model, optimizer)
-    states = {name: each.state_dict() for name, each in hooks.items()}
+    states = {name: hook.state_dict() for name, hook in hooks.items()}
     state = {"model": weights, "optimizer": moments, "fp8comm": states}
     dcp.save(state, checkpoint_id=folder / f"step-{step}")
 
@@ -42,8 +42,8 @@ def load(
     set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
 
     # Residuals belong to a rank. At another world size there are none, and they start from zero.
-    states = {name: each.state_dict() for name, each in hooks.items()}
+    states = {name: hook.state_dict() for name, hook in hooks.items()}
     planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
     dcp.load({"fp8comm": states}, checkpoint_id=path, planner=planner)
-    for name, each in hooks.items():
-        each.load_state_dict(states[name])
+    for name, hook in hooks.items():
+        hook.load_state_dict(states[name])

@@ -32,7 +32,7 @@ FORMATS = ("int8_cubic", "mxfp8", "nvfp4", "int4_hadamard")
 Row = dict[str, object]
 
 
-class Results:
+class Measurements:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -51,7 +51,7 @@ def size(nbytes: int) -> str:
     return _text.size(nbytes).replace(".00", "")
 
 
-def hardware(results: Results) -> Iterator[Row]:
+def hardware(results: Measurements) -> Iterator[Row]:
     settings = results.read("kernels")["settings"]
     yield {
         "processor": settings["device"],
@@ -61,7 +61,7 @@ def hardware(results: Results) -> Iterator[Row]:
     }
 
 
-def collectives(results: Results) -> Iterator[Row]:
+def collectives(results: Measurements) -> Iterator[Row]:
     for part, link in LINKS.items():
         for name, rows in grouped(results[part], "collective").items():
             sweeps = grouped(rows, "format")
@@ -74,7 +74,7 @@ def collectives(results: Results) -> Iterator[Row]:
             yield row | {"`int8_cubic` vs stock": over_stock}
 
 
-def peer_memory(results: Results) -> Iterator[Row]:
+def peer_memory(results: Measurements) -> Iterator[Row]:
     for mapped, sockets, where in (
         ("loopback", "sockets", "one host"),
         ("2x2_10gbit", "2x2_sockets", "10 Gbit/s, 2 nodes of 2 ranks"),
@@ -95,7 +95,7 @@ def peer_memory(results: Results) -> Iterator[Row]:
             }
 
 
-def fsdp(results: Results) -> Iterator[Row]:
+def fsdp(results: Measurements) -> Iterator[Row]:
     for part, link, tokens in FSDP_STEPS:
         for result in results[part]:
             yield {
@@ -106,7 +106,7 @@ def fsdp(results: Results) -> Iterator[Row]:
             }
 
 
-def fsdp_memory(results: Results) -> Iterator[Row]:
+def fsdp_memory(results: Measurements) -> Iterator[Row]:
     stock, *_ = measured = results["fsdp_memory"]
     for result in measured:
         peak = result["peak_bytes"]
@@ -118,7 +118,7 @@ def fsdp_memory(results: Results) -> Iterator[Row]:
         }
 
 
-def hsdp(results: Results) -> Iterator[Row]:
+def hsdp(results: Measurements) -> Iterator[Row]:
     for result in results["hsdp"]:
         between = {"bytes between nodes": f"{result['times_exact']:.3f}×"}
         yield formats(result, "weights", "grads", "replicas") | step(result) | between
@@ -137,7 +137,7 @@ def step(result: dict[str, Any]) -> Row:
     }
 
 
-def activations(results: Results) -> Iterator[Row]:
+def activations(results: Measurements) -> Iterator[Row]:
     for work, rows in grouped(results["activations"][:-1], "work").items():
         stock, exact, *others = rows
         row: Row = {"through": f"`{work}`"}
@@ -149,11 +149,11 @@ def activations(results: Results) -> Iterator[Row]:
         yield row
 
 
-def passing(results: Results) -> Iterator[Row]:
+def passing(results: Measurements) -> Iterator[Row]:
     yield {"added to a call that passes through": duration(results["activations"][-1]["seconds"])}
 
 
-def push(results: Results) -> Iterator[Row]:
+def push(results: Measurements) -> Iterator[Row]:
     first, *later = results["push"]
     for steps, rows in (("the first, which is full", [first]), (f"{len(later)} more", later)):
         row: Row = {"pushes": steps}
@@ -170,7 +170,7 @@ def push(results: Results) -> Iterator[Row]:
         yield row
 
 
-def weights(results: Results) -> Iterator[Row]:
+def weights(results: Measurements) -> Iterator[Row]:
     for result in results["weights"]:
         yield {
             "trainer": result["dtype"],
@@ -183,7 +183,7 @@ def weights(results: Results) -> Iterator[Row]:
         }
 
 
-def overlap(results: Results) -> Iterator[Row]:
+def overlap(results: Measurements) -> Iterator[Row]:
     for result in results["overlap"]:
         row: Row = {key: f"`{result[key]}`" for key in ("operation", "method")}
         for phase in ("matmul", "transfer", "in_turn", "overlapped"):
@@ -191,7 +191,7 @@ def overlap(results: Results) -> Iterator[Row]:
         yield row | {"ratio": times(result["ratio"])}
 
 
-def kernels(results: Results) -> Iterator[Row]:
+def kernels(results: Measurements) -> Iterator[Row]:
     parts = {"kernels": ""}
     if results.read("kernels")["settings"]["instructions"] == "avx512":
         parts["avx2"] = ", AVX2"
@@ -203,19 +203,19 @@ def kernels(results: Results) -> Iterator[Row]:
         yield row | {"both copies": times(quantize.get("both_times_one"))}
 
 
-def narrow(results: Results) -> Iterator[Row]:
+def narrow(results: Measurements) -> Iterator[Row]:
     for fmt, rows in grouped(results["narrow"], "format").items():
         ratios = {result["kernel"]: times(result["narrow_times_wide"]) for result in rows}
         yield {"format": f"`{fmt}`", **ratios}
 
 
-def torchao(results: Results) -> Iterator[Row]:
+def torchao(results: Measurements) -> Iterator[Row]:
     for fmt, rows in grouped(results["torchao"], "format").items():
         ratios = {result["kernel"]: times(result.get("torchao_times_native")) for result in rows}
         yield {"format": f"`{fmt}`", **ratios}
 
 
-def memory(results: Results) -> Iterator[Row]:
+def memory(results: Measurements) -> Iterator[Row]:
     for result in results["memory"]:
         if result["size"] > results["memory"][0]["size"]:
             yield {
@@ -228,7 +228,7 @@ def memory(results: Results) -> Iterator[Row]:
             }
 
 
-def plans(results: Results) -> Iterator[Row]:
+def plans(results: Measurements) -> Iterator[Row]:
     for ranks, rows in grouped(results["plans"], "ranks").items():
         yield {"ranks": ranks} | {
             f"`{row['collective']}`": f"{duration(row['seconds'])}, {row['launches']} launches"
@@ -236,7 +236,7 @@ def plans(results: Results) -> Iterator[Row]:
         }
 
 
-def latency(results: Results) -> Iterator[Row]:
+def latency(results: Measurements) -> Iterator[Row]:
     for result in results["plans"]:
         if "times_stock" in result:
             row: Row = {"collective": f"`{result['collective']}`"}
@@ -246,7 +246,7 @@ def latency(results: Results) -> Iterator[Row]:
             }
 
 
-def fill(page: str, results: Results) -> str:
+def fill(page: str, results: Measurements) -> str:
     for rows in (
         hardware,
         collectives,
@@ -280,4 +280,4 @@ def fill(page: str, results: Results) -> str:
 
 if __name__ == "__main__":
     folder, path = map(Path, sys.argv[1:])
-    path.write_text(fill(path.read_text(encoding="utf-8"), Results(folder)), encoding="utf-8")
+    path.write_text(fill(path.read_text(encoding="utf-8"), Measurements(folder)), encoding="utf-8")

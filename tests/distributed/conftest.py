@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fp8comm.cli.job import claim_gpu
+from fp8comm.cli.world import claim_gpu
 from fp8comm.runtime import PEER_MEMORY, Call, agreeing, communicator
 from tests.distributed import groups
 

@@ -29,8 +29,8 @@ def test_new_figures_replace_their_own_table_and_nothing_else(script, page, tmp_
     row |= {"call_seconds": 0.5, "times_stock": 0.75}
     (tmp_path / "plans.json").write_text(json.dumps({"results": [row]}))
 
-    after = tables.fill(before, tables.Results(tmp_path))
+    after = tables.fill(before, tables.Measurements(tmp_path))
     assert "| 77 | 250.00 ms, 9 launches |" in after
     assert "| 500.00 ms | 0.75× |" in after
     assert after.partition("<!-- plans -->")[0] == before.partition("<!-- plans -->")[0]
-    assert tables.fill(after, tables.Results(tmp_path)) == after
+    assert tables.fill(after, tables.Measurements(tmp_path)) == after

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 import fp8comm
 from fp8comm import _torch_private
-from fp8comm.cli import job as jobs
 from fp8comm.cli import options
 from fp8comm.cli.bench import report, timing
+from fp8comm.cli.world import World, join, largest
 
 COLUMNS: report.Columns = (
     ("work", "work", str),
@@ -38,17 +38,17 @@ MICROBATCHES = 4
 Step = Callable[[], Tensor]
 
 
-def tokens(args: argparse.Namespace, job: jobs.Job) -> Tensor:
-    torch.manual_seed(job.rank)
-    return torch.randn(args.tokens, args.width).to(job.device, torch.bfloat16)
+def tokens(args: argparse.Namespace, world: World) -> Tensor:
+    torch.manual_seed(world.rank)
+    return torch.randn(args.tokens, args.width).to(world.device, torch.bfloat16)
 
 
-def dispatch(args: argparse.Namespace, job: jobs.Job, fmt: str, by_group: bool = False) -> Step:
+def dispatch(args: argparse.Namespace, world: World, fmt: str, by_group: bool = False) -> Step:
     """Tokens go to randomly chosen ranks and come back."""
-    x, seeded = tokens(args, job).requires_grad_(), torch.Generator().manual_seed(0)
-    chosen = torch.randint(job.size, (job.size, args.tokens), generator=seeded)
-    counts = F.one_hot(chosen, job.size).sum(1)
-    received, sent = counts[:, job.rank].tolist(), counts[job.rank].tolist()
+    x, seeded = tokens(args, world).requires_grad_(), torch.Generator().manual_seed(0)
+    chosen = torch.randint(world.size, (world.size, args.tokens), generator=seeded)
+    counts = F.one_hot(chosen, world.size).sum(1)
+    received, sent = counts[:, world.rank].tolist(), counts[world.rank].tolist()
     swap: Callable[..., Tensor]
     if fmt == "stock" or by_group:
         group: Any = dist.group.WORLD if fmt == "stock" else fp8comm.QuantizedGroup(all_to_all=fmt)
@@ -72,32 +72,32 @@ class Gain(nn.Module):
         return x * self.weight
 
 
-def pipeline(args: argparse.Namespace, job: jobs.Job, fmt: str) -> Step:
+def pipeline(args: argparse.Namespace, world: World, fmt: str) -> Step:
     """1F1B, with one stage on each rank that computes next to nothing."""
     from torch.distributed import pipelining  # A slow import.
 
-    x, layer = tokens(args, job), Gain(args.width).to(job.device)
+    x, layer = tokens(args, world), Gain(args.width).to(world.device)
     kind: Any = functools.partial(fp8comm.PipelineStage, activations=fmt, grads=fmt)
     kind = pipelining.PipelineStage if fmt == "stock" else kind
-    stage = kind(layer, job.rank, job.size, job.device)
-    schedule = pipelining.Schedule1F1B(stage, max(MICROBATCHES, job.size), F.mse_loss)
+    stage = kind(layer, world.rank, world.size, world.device)
+    schedule = pipelining.Schedule1F1B(stage, max(MICROBATCHES, world.size), F.mse_loss)
 
     def step() -> Tensor:
         layer.zero_grad()
-        schedule.step(*[x] * (job.rank == 0), target=x, return_outputs=False)
+        schedule.step(*[x] * (world.rank == 0), target=x, return_outputs=False)
         assert layer.weight.grad is not None
         return layer.weight.grad
 
     return step
 
 
-def compare(work: str, steps: dict[str, Step], job: jobs.Job, rounds: int) -> list[report.Result]:
+def compare(work: str, steps: dict[str, Step], world: World, rounds: int) -> list[report.Result]:
     true, errors = steps["stock"]().float(), {}
     for fmt, step in steps.items():
-        errors[fmt] = jobs.largest(((step().float() - true).norm() / true.norm()).item())
+        errors[fmt] = largest(((step().float() - true).norm() / true.norm()).item())
         if not errors[fmt] <= ERROR_LIMITS[fmt]:
             raise report.WrongResult(f"{work} in {fmt} is off by {errors[fmt]:.1%}")
-    timings = timing.interleave(steps, job.device, seconds=0, min_rounds=rounds)
+    timings = timing.interleave(steps, world.device, seconds=0, min_rounds=rounds)
     baseline = min(timings["stock"], timings["exact"], key=lambda taken: taken.median)
     return [
         {
@@ -112,9 +112,9 @@ def compare(work: str, steps: dict[str, Step], job: jobs.Job, rounds: int) -> li
     ]
 
 
-def added_to_a_passed_call(job: jobs.Job, rounds: int) -> float:
+def added_to_a_passed_call(world: World, rounds: int) -> float:
     """How much longer it takes to start a scalar's all-reduce on a `QuantizedGroup`, in seconds."""
-    loss = torch.zeros((), device=job.device)
+    loss = torch.zeros((), device=world.device)
 
     def time_to_start(group: Any, repeats: int) -> float:
         seconds = []
@@ -127,7 +127,7 @@ def added_to_a_passed_call(job: jobs.Job, rounds: int) -> float:
 
     groups = fp8comm.QuantizedGroup(all_reduce="mxfp8"), dist.group.WORLD
     calls = {group: timing.SelfTimed(functools.partial(time_to_start, group)) for group in groups}
-    quantized, stock = timing.interleave(calls, job.device, seconds=0, min_rounds=rounds).values()
+    quantized, stock = timing.interleave(calls, world.device, seconds=0, min_rounds=rounds).values()
     return quantized.median - stock.median
 
 
@@ -145,15 +145,15 @@ def run(args: argparse.Namespace) -> int:
         "QuantizedGroup": functools.partial(dispatch, by_group=True),
         "PipelineStage": pipeline,
     }
-    with jobs.join(args.device) as job:
-        if job.size < 2:
+    with join(args.device) as world:
+        if world.size < 2:
             raise ValueError("this needs two ranks or more")
         results = []
         for work in report.progress(works, "works"):
-            steps = {fmt: works[work](args, job, fmt) for fmt in ERROR_LIMITS}
-            results += compare(work, steps, job, args.rounds)
-        added = added_to_a_passed_call(job, args.rounds)
+            steps = {fmt: works[work](args, world, fmt) for fmt in ERROR_LIMITS}
+            results += compare(work, steps, world, args.rounds)
+        added = added_to_a_passed_call(world, args.rounds)
         results.append({"work": "added to a call that passes through", "seconds": added})
-        settings = {**job.settings, "tokens": args.tokens, "width": args.width}
-        report.publish(args, job.device, settings, COLUMNS, results, [LEGEND])
+        settings = {**world.settings, "tokens": args.tokens, "width": args.width}
+        report.publish(args, world.device, settings, COLUMNS, results, [LEGEND])
     return 0

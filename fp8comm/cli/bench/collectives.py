@@ -13,10 +13,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from fp8comm import _text
-from fp8comm.cli import job, options
+from fp8comm.cli import options
 from fp8comm.cli.bench import mpi, report, timing, workload
 from fp8comm.cli.bench.report import Result
 from fp8comm.cli.bench.workload import STOCK, Workload
+from fp8comm.cli.world import join
 from fp8comm.formats import FORMAT_NAMES
 
 BASELINES = (STOCK, "exact")
@@ -48,14 +49,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with job.join(args.device) as ranks, contextlib.ExitStack() as stack:
-        other = None if args.no_mpi else stack.enter_context(mpi.started(ranks))
+    with join(args.device) as world, contextlib.ExitStack() as stack:
+        mpi_ranks = None if args.no_mpi else stack.enter_context(mpi.started(world))
         results: list[Result] = []
-        for work in workload.selected(ranks, args):
-            results += compare(work, args.formats, args.seconds, not args.unplanned, other)
-        settings = {**ranks.settings, "calls": "plain" if args.unplanned else "planned"}
+        for work in workload.selected(world, args):
+            results += compare(work, args.formats, args.seconds, not args.unplanned, mpi_ranks)
+        settings = {**world.settings, "calls": "plain" if args.unplanned else "planned"}
         notes = LEGEND, "", *verdicts(results)
-        report.publish(args, ranks.device, settings, COLUMNS, results, notes, _draw, "collective")
+        report.publish(args, world.device, settings, COLUMNS, results, notes, _draw, "collective")
     return 0
 
 
@@ -76,17 +77,21 @@ def verdicts(results: Sequence[Result]) -> Iterator[str]:
 
 
 def compare(
-    work: Workload, formats: list[str], seconds: float, planned: bool, other: mpi.Baseline | None
+    work: Workload,
+    formats: list[str],
+    seconds: float,
+    planned: bool,
+    mpi_ranks: mpi.Baseline | None,
 ) -> Iterator[Result]:
     calls = {fmt: work.call(fmt, planned=planned) for fmt in (*BASELINES, *formats)}
     timed: dict[str, Callable[[], object] | timing.SelfTimed] = {**calls}
     bases = {base: base for base in BASELINES}
-    if other:
-        bases["mpi"] = other.name
-        timed[other.name] = timing.SelfTimed(
-            functools.partial(other.seconds, work.collective, work.size)
+    if mpi_ranks:
+        bases["mpi"] = mpi_ranks.name
+        timed[mpi_ranks.name] = timing.SelfTimed(
+            functools.partial(mpi_ranks.seconds, work.collective, work.size)
         )
-    timings = timing.interleave(timed, work.job.device, seconds)
+    timings = timing.interleave(timed, work.world.device, seconds)
     for fmt, taken in timings.items():
         speedups = {
             f"speedup_over_{key}": timings[base].times(taken) for key, base in bases.items()

@@ -15,10 +15,10 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import fp8comm
 from fp8comm import _text
-from fp8comm.cli import job as jobs
 from fp8comm.cli import options
 from fp8comm.cli.bench import memory, report, timing, traffic
 from fp8comm.cli.bench.model import VOCABULARY, Transformer, next_token_loss
+from fp8comm.cli.world import World, join, largest
 
 SIDES = ("weights", "grads", "replicas")
 COLUMNS: report.Columns = (
@@ -66,14 +66,14 @@ REPLICATED = tuple(
 class ShardedModel:
     """The built-in model under FSDP and one setting's hooks, with its optimizer and batch."""
 
-    def __init__(self, args: argparse.Namespace, job: jobs.Job, setting: Setting) -> None:
+    def __init__(self, args: argparse.Namespace, world: World, setting: Setting) -> None:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # A slow import.
 
         torch.manual_seed(0)
-        self.job, self.replicas, self.gathers = job, args.replicas, setting.gathers
+        self.world, self.replicas, self.gathers = world, args.replicas, setting.gathers
         self.model = model = Transformer(args.width, args.depth, args.tokens)
         policy = MixedPrecisionPolicy(torch.bfloat16, getattr(torch, args.reduce_dtype))
-        mesh = new_mesh(job, args.replicas)
+        mesh = new_mesh(world, args.replicas)
         reshards = self.gathers != "once"
         for unit in (*model.blocks, model):
             fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=reshards)
@@ -103,29 +103,29 @@ class ShardedModel:
 
     def bytes_between_nodes(self) -> tuple[int | None, int | None]:
         """What a rank sends to other nodes in a step, by the hooks' table and as measured."""
-        job, interface = self.job, os.environ.get("GLOO_SOCKET_IFNAME")
-        nodes = len(job.topology.nodes)
+        world, interface = self.world, os.environ.get("GLOO_SOCKET_IFNAME")
+        nodes = len(world.topology.nodes)
         if (
             not interface
-            or job.device.type != "cpu"
-            or nodes not in {job.size, self.replicas} - {1}
+            or world.device.type != "cpu"
+            or nodes not in {world.size, self.replicas} - {1}
         ):
             return None, None
         calls = {"replicas": 1}
-        if nodes == job.size:
+        if nodes == world.size:
             calls |= {"weights": 2 if self.gathers == "twice" else 1, "grads": 1}
         table = sum(row.bytes_sent * calls.get(row.side, 0) for row in self.rows)
-        return table or None, traffic.interface_bytes(job, interface, self.step) // job.size
+        return table or None, traffic.interface_bytes(world, interface, self.step) // world.size
 
 
-def new_mesh(job: jobs.Job, replicas: int) -> DeviceMesh:
+def new_mesh(world: World, replicas: int) -> DeviceMesh:
     """A mesh on new CPU groups, so that each model's peak memory includes its group's buffer."""
     if replicas > 1:
-        shape = (replicas, job.size // replicas)
-        return init_device_mesh(job.device.type, shape, mesh_dim_names=("replica", "shard"))
-    group = dist.new_group() if job.device.type == "cpu" else dist.group.WORLD
+        shape = (replicas, world.size // replicas)
+        return init_device_mesh(world.device.type, shape, mesh_dim_names=("replica", "shard"))
+    group = dist.new_group() if world.device.type == "cpu" else dist.group.WORLD
     assert isinstance(group, dist.ProcessGroup)
-    return DeviceMesh.from_group(group, job.device.type)
+    return DeviceMesh.from_group(group, world.device.type)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -142,14 +142,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with jobs.join(args.device) as job:
-        if job.size % args.replicas:
-            raise ValueError(f"--replicas {args.replicas} does not divide the {job.size} ranks")
+    with join(args.device) as world:
+        if world.size % args.replicas:
+            raise ValueError(f"--replicas {args.replicas} does not divide the {world.size} ranks")
         compared = (STOCK, EXACT, *(REPLICATED if args.replicas > 1 else SHARDED))
-        models = {setting: ShardedModel(args, job, setting) for setting in compared}
+        models = {setting: ShardedModel(args, world, setting) for setting in compared}
         first_losses = {setting: model.step() for setting, model in models.items()}
         steps = {setting: model.step for setting, model in models.items()}
-        timings = timing.interleave(steps, job.device, seconds=0, min_rounds=args.rounds)
+        timings = timing.interleave(steps, world.device, seconds=0, min_rounds=args.rounds)
         sent = {setting: model.bytes_between_nodes() for setting, model in models.items()}
         results = []
         for setting, model in models.items():
@@ -161,8 +161,8 @@ def run(args: argparse.Namespace) -> int:
                 )
             (table, interface), (_, exact), peak = sent[setting], sent[EXACT], None
             if args.memory:
-                fresh = ShardedModel(args, job, setting)
-                peak = int(jobs.largest(memory.peak_bytes(job.device, fresh.backward)))
+                fresh = ShardedModel(args, world, setting)
+                peak = int(largest(memory.peak_bytes(world.device, fresh.backward)))
             results.append(
                 {
                     **dict.fromkeys(SIDES),
@@ -180,6 +180,6 @@ def run(args: argparse.Namespace) -> int:
                 }
             )
         parameters = sum(weight.numel() for weight in models[EXACT].model.parameters())
-        settings = {**job.settings, "parameters": parameters, "tokens": args.tokens}
-        report.publish(args, job.device, settings, COLUMNS, results, [LEGEND])
+        settings = {**world.settings, "parameters": parameters, "tokens": args.tokens}
+        report.publish(args, world.device, settings, COLUMNS, results, [LEGEND])
     return 0

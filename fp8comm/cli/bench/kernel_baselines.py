@@ -13,7 +13,7 @@ from fp8comm.kernels import arithmetic
 from fp8comm.storage import QuantizedTensorStorage, quantize
 
 
-class Codec(NamedTuple):
+class Implementation(NamedTuple):
     """One implementation of a format. Only it needs to understand what `quantize` returns."""
 
     quantize: Callable[[torch.Tensor], Any]
@@ -22,14 +22,14 @@ class Codec(NamedTuple):
     """The mean of a plain tensor and quantized ones."""
 
 
-def reference(fmt: Format, x: torch.Tensor) -> Codec:
+def reference(fmt: Format, x: torch.Tensor) -> Implementation:
     """The backend that `use_backend("reference")` selects."""
     on_reference = kernels.use_backend("reference")
     decode = on_reference(QuantizedTensorStorage.dequantize)
-    return _codec(on_reference(functools.partial(quantize, fmt=fmt)), decode, x.dtype)
+    return _implementation(on_reference(functools.partial(quantize, fmt=fmt)), decode, x.dtype)
 
 
-def compiled(fmt: Format, x: torch.Tensor) -> Codec | None:
+def compiled(fmt: Format, x: torch.Tensor) -> Implementation | None:
     """The reference's arithmetic under torch.compile."""
     if fmt.is_exact:
         return None
@@ -46,11 +46,11 @@ def compiled(fmt: Format, x: torch.Tensor) -> Codec | None:
 
     # Each format would count as a recompilation, and after a few of those torch stays eager.
     torch.compiler.reset()
-    steps = _codec(encode, decode, x.dtype)
-    return Codec(*(torch.compile(step, fullgraph=True, dynamic=False) for step in steps))
+    steps = _implementation(encode, decode, x.dtype)
+    return Implementation(*(torch.compile(step, fullgraph=True, dynamic=False) for step in steps))
 
 
-def torchao(fmt: Format, x: torch.Tensor) -> Codec | None:
+def torchao(fmt: Format, x: torch.Tensor) -> Implementation | None:
     """torchao's tensor with the same elements and blocks, if it has one. It runs eagerly."""
     from torchao import quantization as ao
     from torchao.prototype.mx_formats.config import ScaleCalculationMode
@@ -75,10 +75,12 @@ def torchao(fmt: Format, x: torch.Tensor) -> Codec | None:
     }
     if fmt.name not in encoders:
         return None
-    return _codec(encoders[fmt.name], lambda tensor, dtype: tensor.dequantize(dtype), x.dtype)
+    return _implementation(
+        encoders[fmt.name], lambda tensor, dtype: tensor.dequantize(dtype), x.dtype
+    )
 
 
-BASELINES: dict[str, Callable[[Format, torch.Tensor], Codec | None]] = {
+BASELINES: dict[str, Callable[[Format, torch.Tensor], Implementation | None]] = {
     "reference": reference,
     "compiled": compiled,
     "torchao": torchao,
@@ -91,15 +93,15 @@ def relative_error(actual: torch.Tensor, wanted: torch.Tensor) -> float:
     return math.sqrt(lost / size)
 
 
-def _codec(
+def _implementation(
     encode: Callable[[torch.Tensor], Any],
     decode: Callable[[Any, torch.dtype], torch.Tensor],
     dtype: torch.dtype,
-) -> Codec:
+) -> Implementation:
     def average(own: torch.Tensor, others: Sequence[Any]) -> torch.Tensor:
         total = own.float()
         for other in others:
             total = total + decode(other, torch.float32)
         return arithmetic.divide(total, float(len(others) + 1)).to(dtype)
 
-    return Codec(encode, lambda quantized: decode(quantized, dtype), average)
+    return Implementation(encode, lambda quantized: decode(quantized, dtype), average)

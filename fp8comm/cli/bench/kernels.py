@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import torch
 
 from fp8comm import _C, _text, kernels, wire
-from fp8comm.cli import job, options
+from fp8comm.cli import options
 from fp8comm.cli.bench import report, timing
-from fp8comm.cli.bench.kernel_baselines import BASELINES, Codec, reference, relative_error
+from fp8comm.cli.bench.kernel_baselines import BASELINES, Implementation, reference, relative_error
 from fp8comm.cli.bench.report import Result, WrongResult
+from fp8comm.cli.world import choose_device
 from fp8comm.formats import FORMAT_NAMES, Format, get_format
 from fp8comm.storage import QuantizedTensorStorage, StochasticRounding, quantize
 
@@ -42,7 +43,9 @@ both copies: the time with columnwise=True, as a multiple of `time`.
 Baselines allocate their output, so each is a multiple of our time when `allocating`."""
 
 
-class Kernel(NamedTuple):
+class KernelCalls(NamedTuple):
+    """Two ways to call one kernel, and the bytes that it must read and write."""
+
     in_place: Callable[[], object]
     allocating: Callable[[], object]
     nbytes: int
@@ -68,7 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    device = job.choose_device(args.device)
+    device = choose_device(args.device)
     shape = tuple(args.shape or SHAPES[device.type])
     if device.type == "cuda" and _C.cuda is None:
         raise ValueError("fp8comm was built without CUDA; reinstall it with FP8COMM_CUDA=1")
@@ -114,8 +117,8 @@ def _measure(
     baselines = {}
     for name in args.baselines:
         try:
-            if codec := BASELINES[name](fmt, x):
-                baselines[name] = _checked_calls(codec, x, args, error)
+            if baseline := BASELINES[name](fmt, x):
+                baselines[name] = _checked_calls(baseline, x, args, error)
         except Exception as failure:  # Other people's code: it may refuse this shape or machine.
             cause = str(failure).strip().partition("\n")[0]
             notes.append(f"No {name} baseline for {fmt}: {type(failure).__name__}: {cause}")
@@ -147,14 +150,14 @@ def _measure(
             timings = timing.interleave(calls, x.device, seconds=args.seconds, min_rounds=3)
             ours = timings.pop("native")
             result["allocating_seconds"] = ours.median
-            result.update({f"{b}_times_native": each.times(ours) for b, each in timings.items()})
+            result.update({f"{b}_times_native": taken.times(ours) for b, taken in timings.items()})
         yield result
 
 
 def _checked_kernels(
     fmt: Format, x: torch.Tensor, out: torch.Tensor, args: argparse.Namespace
-) -> tuple[dict[str, Kernel], float]:
-    """The native kernels, once they have given the reference's bytes; and the format's error."""
+) -> tuple[dict[str, KernelCalls], float]:
+    """Check the native kernels against the reference. Returns them, and the format's error."""
     ours, twin = (StochasticRounding() if args.stochastic else None for _ in range(2))
     encode = functools.partial(quantize, x, fmt, rounding=ours)
     q, slow, ranks = encode(out=quantize(torch.zeros_like(x), fmt)), reference(fmt, x), args.ranks
@@ -169,9 +172,9 @@ def _checked_kernels(
 
     reads = 2 if fmt.needs_amax else 1
     return {
-        "quantize": Kernel(lambda: encode(out=q), encode, reads * x.nbytes + q.nbytes),
-        "dequantize": Kernel(lambda: q.dequantize(out=out), q.dequantize, q.nbytes + x.nbytes),
-        "reduce": Kernel(
+        "quantize": KernelCalls(lambda: encode(out=q), encode, reads * x.nbytes + q.nbytes),
+        "dequantize": KernelCalls(lambda: q.dequantize(out=out), q.dequantize, q.nbytes + x.nbytes),
+        "reduce": KernelCalls(
             lambda: average(out),
             lambda: average(kernels.empty(x.shape, x.dtype, x.device)),
             (ranks - 1) * q.nbytes + 2 * x.nbytes,
@@ -211,14 +214,14 @@ def _fused_average(
 
 
 def _checked_calls(
-    codec: Codec, x: torch.Tensor, args: argparse.Namespace, error: float
+    baseline: Implementation, x: torch.Tensor, args: argparse.Namespace, error: float
 ) -> dict[str, Callable[[], object]]:
-    """Others choose scales and round in their own ways, so they need only come as close to `x`."""
-    others = [codec.quantize(x) for _ in range(args.ranks - 1)]
+    """A baseline's calls. It rounds in its own way, so only its error is compared with ours."""
+    others = [baseline.quantize(x) for _ in range(args.ranks - 1)]
     calls: dict[str, Callable[[], Any]] = {
-        "quantize": lambda: codec.quantize(x),
-        "dequantize": lambda: codec.dequantize(others[0]),
-        "reduce": lambda: codec.average(x, others),
+        "quantize": lambda: baseline.quantize(x),
+        "dequantize": lambda: baseline.dequantize(others[0]),
+        "reduce": lambda: baseline.average(x, others),
     }
     for name in ("dequantize", "reduce") if "reduce" in args.kernels else ("dequantize",):
         theirs = relative_error(calls[name](), x)

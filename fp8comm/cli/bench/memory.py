@@ -20,7 +20,7 @@ from fp8comm.cli import options
 from fp8comm.cli.bench import report, timing, workload
 from fp8comm.cli.bench.report import Result
 from fp8comm.cli.bench.workload import Workload
-from fp8comm.cli.job import barrier, join, largest
+from fp8comm.cli.world import barrier, join, largest
 
 COLUMNS: report.Columns = (
     ("collective", "collective", str),
@@ -50,9 +50,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with join(args.device) as job:
+    with join(args.device) as world:
         results: list[Result] = []
-        for _, group in itertools.groupby(workload.selected(job, args), lambda w: w.collective):
+        for _, group in itertools.groupby(workload.selected(world, args), lambda w: w.collective):
             works = list(group)
             # Memory first: checking results leaves holes in malloc's heap, which would inflate it.
             extras = {
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
             }
             for (fmt, planned), measured in extras.items():
                 results += _compare(measured, fmt, planned, args.seconds)
-        report.publish(args, job.device, job.settings, COLUMNS, results, [LEGEND])
+        report.publish(args, world.device, world.settings, COLUMNS, results, [LEGEND])
     return 0
 
 
@@ -93,14 +93,14 @@ def _compare(
     extras: dict[Workload, int], fmt: str, planned: bool, seconds: float
 ) -> Iterator[Result]:
     smallest = next(iter(extras))
-    job = smallest.job
+    world = smallest.world
     calls = {work: work.call(fmt, planned=planned) for work in extras}
-    timings = timing.interleave(calls, job.device, seconds)
+    timings = timing.interleave(calls, world.device, seconds)
     for work, extra in extras.items():
         with count() as counted:
             work.check(fmt, calls[work])
         # Whatever one rank sends, another receives.
-        packed = 2 * sum(job.gather(counted.bytes_sent)) // job.size
+        packed = 2 * sum(world.gather(counted.bytes_sent)) // world.size
         factor, base = work.size / smallest.size, extras[smallest]
         yield {
             "collective": work.collective,
@@ -117,17 +117,17 @@ def _compare(
 
 
 def _extra_bytes(work: Workload, fmt: str, planned: bool) -> int:
-    job = work.job
+    world = work.world
     # A group keeps a scratch buffer for plain calls, so each measurement gets a new one.
     group = dist.new_group()
-    Workload(job, work.collective, 1 << 16).call(fmt, planned=planned, group=group)()
+    Workload(world, work.collective, 1 << 16).call(fmt, planned=planned, group=group)()
 
     def action() -> None:
         call = work.call(fmt, planned=planned, group=group)
         for _ in range(_CALLS):
             call()
 
-    extra = peak_bytes(job.device, action)
-    barrier(job.device)
+    extra = peak_bytes(world.device, action)
+    barrier(world.device)
     dist.destroy_process_group(group)
     return int(largest(extra))

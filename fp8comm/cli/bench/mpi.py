@@ -12,35 +12,35 @@ from pathlib import Path
 from typing import IO
 
 from fp8comm import _text
-from fp8comm.cli.job import Job
+from fp8comm.cli.world import World
 
 
 class Baseline:
-    """Only rank 0 talks to MPI's ranks."""
+    """Asks the MPI job to time a collective. Only rank 0 has pipes to it; the others get 0."""
 
     def __init__(self, requests: Sequence[IO[str]] = (), replies: IO[str] | None = None) -> None:
         self._requests, self._replies = requests, replies
         self.name = replies.readline().strip() if replies else ""
 
     def seconds(self, collective: str, nbytes: int, repeats: int) -> float:
-        for each in self._requests:
-            print(collective, nbytes, repeats, file=each, flush=True)
+        for pipe in self._requests:
+            print(collective, nbytes, repeats, file=pipe, flush=True)
         return float(self._replies.readline()) if self._replies else 0.0
 
 
 @contextlib.contextmanager
-def started(job: Job) -> Iterator[Baseline | None]:
-    """None without mpi4py or mpiexec, on GPUs, and across nodes."""
+def started(world: World) -> Iterator[Baseline | None]:
+    """Start an MPI job of the world's size. Gives None without MPI, on GPUs and across nodes."""
     folders = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     mpiexec = importlib.util.find_spec("mpi4py") and shutil.which("mpiexec", path=folders)
     is_in_mpi_job = "mpi4py.MPI" in sys.modules  # One cannot be started within another.
-    can_start = mpiexec and not is_in_mpi_job and job.device.type == "cpu"
-    if not job.gather(can_start)[0] or len(job.topology.nodes) > 1:
+    can_start = mpiexec and not is_in_mpi_job and world.device.type == "cpu"
+    if not world.gather(can_start)[0] or len(world.topology.nodes) > 1:
         yield None
         return
     with contextlib.ExitStack() as stack:
-        baseline = _launch(stack, str(mpiexec), job.size) if job.rank == 0 else Baseline()
-        baseline.name = job.gather(baseline.name)[0]
+        baseline = _launch(stack, str(mpiexec), world.size) if world.rank == 0 else Baseline()
+        baseline.name = world.gather(baseline.name)[0]
         if not baseline.name:
             _text.warn(f"MPI is left out, since {mpiexec} could not start its ranks")
         yield baseline if baseline.name else None
@@ -49,11 +49,11 @@ def started(job: Job) -> Iterator[Baseline | None]:
 def _launch(stack: contextlib.ExitStack, mpiexec: str, size: int) -> Baseline:
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     pipes = [folder / str(rank) for rank in range(size)]
-    for each in pipes:
-        os.mkfifo(each)
+    for pipe in pipes:
+        os.mkfifo(pipe)
     program = Path(__file__).with_name("mpi_ranks.py")
     command = [mpiexec, "-n", str(size), sys.executable, str(program), str(folder)]
     process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
     # Opened for reading too, so that this does not wait for a rank. Closing them ends the job.
-    requests = [stack.enter_context(open(os.open(each, os.O_RDWR), "w")) for each in pipes]  # noqa: SIM115
+    requests = [stack.enter_context(open(os.open(pipe, os.O_RDWR), "w")) for pipe in pipes]  # noqa: SIM115
     return Baseline(requests, process.stdout)

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 import fp8comm
-from fp8comm.cli import job, options
+from fp8comm.cli import options
 from fp8comm.cli.bench import report, timing
 from fp8comm.cli.bench.report import Result
+from fp8comm.cli.world import join
 from fp8comm.overlap import BULK, MAX_SPLITS, PIPELINE, RING
 
 Calls = dict[str, Callable[[], object]]
@@ -46,12 +47,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.tokens * args.hidden > MAX_ELEMENTS:
         raise ValueError(f"--tokens times --hidden may be at most {MAX_ELEMENTS}")
-    with job.join(args.device) as ranks, fp8comm.Userbuffers(args.tokens) as buffers:
-        if ranks.size < 2 or args.tokens % ranks.size:
+    with join(args.device) as world, fp8comm.Userbuffers(args.tokens) as buffers:
+        if world.size < 2 or args.tokens % world.size:
             raise ValueError(
-                f"this needs two or more ranks that divide --tokens {args.tokens}, not {ranks.size}"
+                f"this needs two or more ranks that divide --tokens {args.tokens}, not {world.size}"
             )
-        device = ranks.device
+        device = world.device
         args.dtype = args.dtype or ("bfloat16" if device.type == "cuda" else "float32")
         random = functools.partial(torch.randn, dtype=getattr(torch, args.dtype), device=device)
         shared = {"fmt": args.format, "buffers": buffers, "agree": False}
@@ -59,13 +60,13 @@ def run(args: argparse.Namespace) -> int:
         for name, calls in ("all_gather_matmul", _gathers), ("matmul_reduce_scatter", _scatters):
             results += _measure(name, functools.partial(calls, args, random, shared), args, device)
         sizes = {key: getattr(args, key) for key in ("tokens", "hidden", "format", "dtype")}
-        settings = ranks.settings | sizes
+        settings = world.settings | sizes
         report.publish(args, device, settings, COLUMNS, results, (), _draw, "operation")
     return 0
 
 
-# Both give the matmul alone, the transfer alone, and each method. `bulk` hides the transfer behind
-# a matmul of the same size that does not depend on it.
+# `_gathers` and `_scatters` return the calls to time: the matmul alone, the transfer alone, and
+# each method. `bulk` hides the transfer behind an independent matmul of the same size.
 
 
 def _gathers(args: argparse.Namespace, random: Callable, shared: dict, inner: int) -> Calls:

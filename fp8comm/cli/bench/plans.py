@@ -20,7 +20,7 @@ from fp8comm.cli import options
 from fp8comm.cli.bench import collectives, report, timing
 from fp8comm.cli.bench.report import Result
 from fp8comm.cli.bench.workload import PLANS, Workload
-from fp8comm.cli.job import Job
+from fp8comm.cli.world import World
 
 SMALL_BYTES = 4096
 MAX_RANKS = 16384
@@ -74,8 +74,8 @@ def _built(name: str, size: int, args: argparse.Namespace) -> Result:
             seconds.append(time.perf_counter() - start)
         finally:
             dist.destroy_process_group()
-    job = {"collective": name, "ranks": size, "nodes": -(-size // args.ranks_per_node)}
-    return job | {"seconds": statistics.median(seconds), "launches": len(plan._exchange.tables)}
+    row = {"collective": name, "ranks": size, "nodes": -(-size // args.ranks_per_node)}
+    return row | {"seconds": statistics.median(seconds), "launches": len(plan._exchange.tables)}
 
 
 def _call_small_plans(rank: int, store: str, fmt: str, seconds: float, calls: SimpleQueue) -> None:
@@ -84,7 +84,7 @@ def _call_small_plans(rank: int, store: str, fmt: str, seconds: float, calls: Si
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store, rank=rank, world_size=2)
     for name in PLANS:
-        work = Workload(Job(torch.device("cpu")), name, SMALL_BYTES)
+        work = Workload(World(torch.device("cpu")), name, SMALL_BYTES)
         *_, row = collectives.compare(work, [fmt], seconds, True, None)
         if rank == 0:
             calls.put(

@@ -16,10 +16,10 @@ from torch.nn.utils import parameters_to_vector
 
 import fp8comm
 from fp8comm import _text
-from fp8comm.cli import job as jobs
 from fp8comm.cli import options
 from fp8comm.cli.bench import report, timing
 from fp8comm.cli.bench.model import build, next_token_loss
+from fp8comm.cli.world import World, join, largest
 
 COLUMNS: report.Columns = (
     ("step", "step", str),
@@ -33,27 +33,27 @@ COLUMNS: report.Columns = (
 
 
 class Trainer:
-    def __init__(self, args: argparse.Namespace, job: jobs.Job, mesh: DeviceMesh) -> None:
+    def __init__(self, args: argparse.Namespace, world: World, mesh: DeviceMesh) -> None:
         from torch.distributed.fsdp import fully_shard  # A slow import.
 
-        self._args, self._job = args, job
+        self._args, self._world = args, world
         self._model, self._corpus = build(args)
-        for layers in self._model.to(job.device).modules():
+        for layers in self._model.to(world.device).modules():
             for layer in layers if isinstance(layers, nn.ModuleList) else ():
                 fully_shard(layer, mesh=mesh)
         fully_shard(self._model, mesh=mesh)
         self._optimizer = torch.optim.AdamW(self._model.parameters(), args.lr)
         self._sender = fp8comm.WeightSender(self._model)
-        torch.manual_seed(job.rank)
+        torch.manual_seed(world.rank)
 
     def step(self) -> None:
-        batch = self._corpus.sample(self._args.batch).to(self._job.device)
+        batch = self._corpus.sample(self._args.batch).to(self._world.device)
         next_token_loss(self._model, batch).backward()
         self._optimizer.step()
         self._optimizer.zero_grad()
 
     def sync(self) -> None:
-        self._sender.push(dst=self._job.size - 1)
+        self._sender.push(dst=self._world.size - 1)
 
     def flat_weights(self) -> torch.Tensor:
         shards = (weight.detach().bfloat16() for weight in self._model.parameters())
@@ -61,11 +61,11 @@ class Trainer:
 
 
 class Inference:
-    def __init__(self, args: argparse.Namespace, job: jobs.Job) -> None:
-        self._model = build(args)[0].to(job.device, torch.bfloat16).requires_grad_(False)
+    def __init__(self, args: argparse.Namespace, world: World) -> None:
+        self._model = build(args)[0].to(world.device, torch.bfloat16).requires_grad_(False)
         for parameter in self._model.parameters():
             parameter.zero_()
-        self._receiver, self._trainers = fp8comm.WeightReceiver(self._model), range(job.size - 1)
+        self._receiver, self._trainers = fp8comm.WeightReceiver(self._model), range(world.size - 1)
 
     def step(self) -> None:
         """Here it would generate text."""
@@ -77,28 +77,28 @@ class Inference:
         return parameters_to_vector(self._model.parameters())
 
 
-def measure(args: argparse.Namespace, job: jobs.Job) -> list[report.Result]:
-    last, results = job.size - 1, list[report.Result]()
-    mesh, ends = DeviceMesh(job.device.type, list(range(last))), dist.new_group([0, last])
-    side = Inference(args, job) if job.rank == last else Trainer(args, job, mesh)
+def measure(args: argparse.Namespace, world: World) -> list[report.Result]:
+    last, results = world.size - 1, list[report.Result]()
+    mesh, ends = DeviceMesh(world.device.type, list(range(last))), dist.new_group([0, last])
+    side = Inference(args, world) if world.rank == last else Trainer(args, world, mesh)
     before = side.flat_weights()
 
     def broadcast() -> None:
-        if job.rank in (0, last):
+        if world.rank in (0, last):
             dist.broadcast(truth, 0, ends)
 
     for step in report.progress(range(args.steps + 1), "steps"):
         if step:
             side.step()
         with fp8comm.count() as counted:
-            seconds = timing.sample(side.sync, job.device)
+            seconds = timing.sample(side.sync, world.device)
         own = side.flat_weights()
-        truth = torch.zeros_like(own) if job.rank == last else own
-        broadcast_seconds = timing.sample(broadcast, job.device)
-        if jobs.largest(not torch.equal(own.view(torch.int16), truth.view(torch.int16))):
+        truth = torch.zeros_like(own) if world.rank == last else own
+        broadcast_seconds = timing.sample(broadcast, world.device)
+        if largest(not torch.equal(own.view(torch.int16), truth.view(torch.int16))):
             raise report.WrongResult(f"after step {step} the two sides' weights differ")
         changed = int((own != before).sum()) if step else len(own)
-        sent, before = sum(job.gather(counted.bytes_sent)), own
+        sent, before = sum(world.gather(counted.bytes_sent)), own
         results.append(
             {
                 "step": step,
@@ -127,11 +127,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    with jobs.join(args.device) as job:
-        if job.size < 2:
+    with join(args.device) as world:
+        if world.size < 2:
             raise ValueError("this needs two ranks or more")
-        results = measure(args, job)
+        results = measure(args, world)
         speed_up = report.ratio(statistics.median(row["speed_up"] for row in results[1:]))
         note = f"The weights were equal after every step. The median speed-up is {speed_up}."
-        report.publish(args, job.device, job.settings, COLUMNS, results, [note])
+        report.publish(args, world.device, world.settings, COLUMNS, results, [note])
     return 0

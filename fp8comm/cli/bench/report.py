@@ -17,7 +17,7 @@ import torch
 import tqdm
 
 from fp8comm import _C, __version__, _text
-from fp8comm.cli.job import is_first_rank
+from fp8comm.cli.world import is_first_rank
 
 Item = TypeVar("Item")
 Result = Mapping[str, Any]
@@ -70,7 +70,7 @@ def publish(
     title = ", ".join(f"{name}: {value}" for name, value in settings.items())
     print(title, "", _table(columns, results), "", *notes, sep="\n", flush=True)
     if args.json:
-        rows = [{key: _json_value(value) for key, value in each.items()} for each in results]
+        rows = [{key: _json_value(value) for key, value in result.items()} for result in results]
         args.json.write_text(json.dumps({"settings": settings, "results": rows}, indent=2) + "\n")
     if draw and args.plot and results:
         _plot(args.plot, vars(args).get("title") or title, grouped(results, panel_key), draw)
@@ -79,9 +79,9 @@ def publish(
 def _table(columns: Columns, results: Sequence[Result]) -> str:
     """Leaves out the columns that no result has a figure for."""
     cells = {
-        title: ["-" if each.get(key) is None else show(each[key]) for each in results]
+        title: ["-" if result.get(key) is None else show(result[key]) for result in results]
         for title, key, show in columns
-        if any(each.get(key) is not None for each in results)
+        if any(result.get(key) is not None for result in results)
     }
     return _text.table(list(cells), zip(*cells.values(), strict=True))
 

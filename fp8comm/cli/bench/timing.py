@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from fp8comm.cli import job
+from fp8comm.cli.world import barrier, largest
 
 Name = TypeVar("Name")
 
@@ -42,14 +42,14 @@ class SelfTimed(NamedTuple):
 
 def sample(call: Callable[[], object] | SelfTimed, device: torch.device, repeats: int = 1) -> float:
     """The seconds that `repeats` calls take on the slowest rank. All ranks start together."""
-    job.barrier(device)
+    barrier(device)
     if isinstance(call, SelfTimed):
-        return job.largest(call.seconds(repeats))
+        return largest(call.seconds(repeats))
     start = time.perf_counter()
     for _ in range(repeats):
         call()
     torch.get_device_module(device).synchronize(device)
-    return job.largest(time.perf_counter() - start)
+    return largest(time.perf_counter() - start)
 
 
 def interleave(

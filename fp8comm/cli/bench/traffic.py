@@ -16,7 +16,7 @@ from fp8comm.cli import options
 from fp8comm.cli.bench import report, workload
 from fp8comm.cli.bench.report import Result
 from fp8comm.cli.bench.workload import STOCK, Workload
-from fp8comm.cli.job import Job, barrier, join
+from fp8comm.cli.world import World, barrier, join
 from fp8comm.runtime import PEER_MEMORY
 
 COLUMNS: report.Columns = (
@@ -46,27 +46,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not dist.is_initialized() and os.environ.get("GROUP_WORLD_SIZE") == "1":
         os.environ.setdefault(PEER_MEMORY, "0")  # On one node, no interface would see a byte.
-    with join(args.device) as job:
-        default = os.environ.get("GLOO_SOCKET_IFNAME") if len(job.topology.nodes) > 1 else "lo"
+    with join(args.device) as world:
+        default = os.environ.get("GLOO_SOCKET_IFNAME") if len(world.topology.nodes) > 1 else "lo"
         if not (interface := args.interface or default):
             raise ValueError("name the interface that joins the nodes, as in --interface eth0")
         _sent_bytes(interface)
-        works, formats = workload.selected(job, args), dict.fromkeys((STOCK, *args.formats))
+        works, formats = workload.selected(world, args), dict.fromkeys((STOCK, *args.formats))
         results = [_measure(work, fmt, interface) for work in works for fmt in formats]
-        settings = {**job.settings, "interface": interface}
-        report.publish(args, job.device, settings, COLUMNS, results, [LEGEND])
+        settings = {**world.settings, "interface": interface}
+        report.publish(args, world.device, settings, COLUMNS, results, [LEGEND])
     return 0
 
 
-def interface_bytes(job: Job, interface: str, call: Callable[[], object]) -> int:
+def interface_bytes(world: World, interface: str, call: Callable[[], object]) -> int:
     """What all nodes together send through this interface during `call`."""
-    barrier(job.device)
+    barrier(world.device)
     before = _sent_bytes(interface)
-    barrier(job.device)
+    barrier(world.device)
     call()
-    barrier(job.device)
-    sent = job.gather(_sent_bytes(interface) - before)
-    return sum(sent[ranks[0]] for ranks in job.topology.nodes)
+    barrier(world.device)
+    sent = world.gather(_sent_bytes(interface) - before)
+    return sum(sent[ranks[0]] for ranks in world.topology.nodes)
 
 
 def _sent_bytes(interface: str) -> int:
@@ -81,16 +81,16 @@ def _sent_bytes(interface: str) -> int:
 
 
 def _measure(work: Workload, fmt: str, interface: str) -> Result:
-    job, nodes = work.job, len(work.job.topology.nodes)
+    world, nodes = work.world, len(work.world.topology.nodes)
     call = work.call(fmt, planned=False)
     work.check(fmt, call)
     with count() as counters:
         # Retransmissions and other programs only ever add.
-        seen = min(interface_bytes(job, interface, call) for _ in range(_CALLS))
+        seen = min(interface_bytes(world, interface, call) for _ in range(_CALLS))
     mine = counters.bytes_between_nodes if nodes > 1 else counters.bytes_sent
-    counted = sum(job.gather(mine)) // _CALLS
+    counted = sum(world.gather(mine)) // _CALLS
     # A ring leaves each node once; on a single node, all its links are on loopback.
-    ring = work.ring_bytes * (nodes if nodes > 1 else job.size)
+    ring = work.ring_bytes * (nodes if nodes > 1 else world.size)
     return {
         "collective": work.collective,
         "size": work.size,

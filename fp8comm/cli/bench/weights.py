@@ -11,9 +11,10 @@ from collections.abc import Callable
 
 import torch
 
-from fp8comm.cli import job, options
+from fp8comm.cli import options
 from fp8comm.cli.bench import report, timing
 from fp8comm.cli.bench.report import Result, WrongResult
+from fp8comm.cli.world import barrier, choose_device
 from fp8comm.weight_sync import WeightReceiver, WeightSender
 
 COLUMNS: report.Columns = (
@@ -47,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    device, width = job.choose_device(args.device), args.width
+    device, width = choose_device(args.device), args.width
     shapes = [(width, width)] * 2 + [(3 * width, width)] * 3 + [(width,)] * 2
     torch.manual_seed(0)
     first = {
@@ -77,10 +78,10 @@ def _nudged(x: torch.Tensor, share: float) -> torch.Tensor:
 def _measure(
     steps: list[State], dtype: torch.dtype, device: torch.device, seconds: float
 ) -> Result:
-    """The trainer goes back and forth between two states."""
-    trainer = [{name: x.to(dtype) for name, x in each.items()} for each in steps]
+    """Time a sender and a receiver, while the weights alternate between the two `steps`."""
+    trainer = [{name: x.to(dtype) for name, x in weights.items()} for weights in steps]
     state, turns = dict(trainer[0]), itertools.cycle([1, 0])
-    engine, spare = ({name: x * 0 for name, x in each.items()} for each in (steps[0], state))
+    engine, spare = ({name: x * 0 for name, x in weights.items()} for weights in (steps[0], state))
     sender, receiver = WeightSender(state), WeightReceiver(engine)
     waiting = list(sender.update())
 
@@ -96,11 +97,11 @@ def _measure(
             receiver.apply(waiting.pop(0))
         for _ in range(repeats):
             make_step()
-        job.barrier(device)
+        barrier(device)
         start = time.perf_counter()
         while waiting:
             receiver.apply(waiting.pop(0))
-        job.barrier(device)
+        barrier(device)
         return time.perf_counter() - start
 
     def copy(source: State, out: State) -> None:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from fp8comm import _text, collectives, kernels
 from fp8comm.cli import options
 from fp8comm.cli.bench import report
-from fp8comm.cli.job import Job, largest
+from fp8comm.cli.world import World, largest
 from fp8comm.formats import ceil_div
 from fp8comm.storage import quantize
 
@@ -32,24 +32,24 @@ _WIDE, _NARROW = 1024, 128
 
 
 class Workload:
-    """`size` is the bytes of each rank's input, rounded up to rows that the ranks can share."""
+    """A collective's input and output. `size` is each rank's input bytes, rounded up to rows."""
 
-    def __init__(self, job: Job, collective: str, size: int) -> None:
-        if job.size < 2:
+    def __init__(self, world: World, collective: str, size: int) -> None:
+        if world.size < 2:
             raise ValueError("one rank sends nothing; start torchrun with 2 ranks or more")
-        self.job, self.collective = job, collective
-        width = _WIDE if size % (2 * _WIDE * job.size) == 0 or size > 1 << 20 else _NARROW
-        rows = job.size * ceil_div(size, 2 * width * job.size)
-        self._patterns = _patterns(job, width)
-        self.x = self._patterns[job.rank][torch.arange(rows, device=job.device) % _PERIOD]
+        self.world, self.collective = world, collective
+        width = _WIDE if size % (2 * _WIDE * world.size) == 0 or size > 1 << 20 else _NARROW
+        rows = world.size * ceil_div(size, 2 * width * world.size)
+        self._patterns = _patterns(world, width)
+        self.x = self._patterns[world.rank][torch.arange(rows, device=world.device) % _PERIOD]
         self.size = self.x.nbytes
-        out_rows = {"all_gather": rows * job.size, "reduce_scatter": rows // job.size}
+        out_rows = {"all_gather": rows * world.size, "reduce_scatter": rows // world.size}
         self.out = self.x.new_zeros(out_rows.get(collective, rows), width)
         # As in nccl-tests: algorithm bandwidth counts the whole tensor, and bus bandwidth what
         # each link of a ring carries.
         self.total_bytes = max(self.x.nbytes, self.out.nbytes)
         trips = 2 if collective == "all_reduce" else 1
-        self.ring_bytes = trips * self.total_bytes * (job.size - 1) / job.size
+        self.ring_bytes = trips * self.total_bytes * (world.size - 1) / world.size
 
     def call(
         self, fmt: str, *, planned: bool = True, group: dist.ProcessGroup | None = None
@@ -91,9 +91,9 @@ class Workload:
         else:
             total = self._patterns.sum(0, dtype=torch.float32)
             if self.collective == "all_reduce":
-                parts = [(self.out, total / self.job.size)]
+                parts = [(self.out, total / self.world.size)]
             else:
-                parts = [(self.out, total.roll(-self.job.rank * len(self.out), 0))]
+                parts = [(self.out, total.roll(-self.world.rank * len(self.out), 0))]
         errors, norms = [], []
         for found, pattern in parts:
             truth = pattern.float()
@@ -104,10 +104,10 @@ class Workload:
 
     def _tolerance(self, fmt: str) -> float:
         # A stock ring rounds to bfloat16 at every step.
-        rounding = 0.0 if self.collective == "all_gather" else 2**-8 * math.sqrt(self.job.size)
+        rounding = 0.0 if self.collective == "all_gather" else 2**-8 * math.sqrt(self.world.size)
         if fmt == STOCK:
             return rounding
-        sample = self._patterns[self.job.rank].float()
+        sample = self._patterns[self.world.rank].float()
         with kernels.use_backend("reference"):
             error = quantize(sample, fmt).dequantize() - sample
         return rounding + 2 * (error.norm(dim=1) / sample.norm(dim=1)).max().item()
@@ -123,10 +123,10 @@ def add_arguments(parser: argparse.ArgumentParser, sizes: Sequence[str]) -> None
     options.add_device(parser)
 
 
-def selected(job: Job, args: argparse.Namespace) -> Iterator[Workload]:
+def selected(world: World, args: argparse.Namespace) -> Iterator[Workload]:
     """Each chosen collective at each chosen size, the smallest first."""
     cases = itertools.product(dict.fromkeys(args.collectives), sorted(set(args.sizes)))
-    return (Workload(job, name, size) for name, size in report.progress(cases, "collectives"))
+    return (Workload(world, name, size) for name, size in report.progress(cases, "collectives"))
 
 
 def _stock(collective: str) -> Callable[..., object]:
@@ -138,8 +138,10 @@ def _stock(collective: str) -> Callable[..., object]:
 
 
 @functools.lru_cache(maxsize=2)
-def _patterns(job: Job, width: int) -> torch.Tensor:
-    """One period of every rank's input."""
+def _patterns(world: World, width: int) -> torch.Tensor:
+    """For each rank, the rows that its input repeats."""
     generator = torch.Generator().manual_seed(0)
-    periods = [torch.randn(_PERIOD, width, generator=generator).bfloat16() for _ in range(job.size)]
-    return torch.stack(periods).to(job.device)
+    periods = [
+        torch.randn(_PERIOD, width, generator=generator).bfloat16() for _ in range(world.size)
+    ]
+    return torch.stack(periods).to(world.device)

@@ -10,9 +10,10 @@ from collections.abc import Sequence
 import torch
 
 from fp8comm import _text
-from fp8comm.cli import job, options
+from fp8comm.cli import options
 from fp8comm.cli.doctor import installation, selftest
 from fp8comm.cli.doctor.finding import FAULT, Finding, attempt
+from fp8comm.cli.world import choose_device, is_launched, join, say
 from fp8comm.runtime import MismatchError
 
 
@@ -23,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if not job.is_launched():
-        gpus = range(torch.cuda.device_count() * (job.choose_device(args.device).type == "cuda"))
+    if not is_launched():
+        gpus = range(torch.cuda.device_count() * (choose_device(args.device).type == "cuda"))
         findings = _local([torch.device("cuda", index) for index in gpus])
         findings.append(Finding("collectives", "not tested: run torchrun ... -m fp8comm doctor"))
         print(_report([findings]))
@@ -32,13 +33,13 @@ def run(args: argparse.Namespace) -> int:
 
     findings = []
     try:
-        with job.join(args.device, args.timeout) as ranks:
-            findings += _local([ranks.device] if ranks.device.type == "cuda" else [])
-            findings.append(installation.topology(ranks))
-            findings.append(attempt("collectives", selftest.collectives, ranks))
-            findings.append(installation.peer_memory(ranks))
-            everyones = ranks.gather(findings)
-            job.say(_report(everyones))
+        with join(args.device, args.timeout) as world:
+            findings += _local([world.device] if world.device.type == "cuda" else [])
+            findings.append(installation.topology(world))
+            findings.append(attempt("collectives", selftest.collectives, world))
+            findings.append(installation.peer_memory(world))
+            everyones = world.gather(findings)
+            say(_report(everyones))
     except (RuntimeError, MismatchError) as error:
         # The ranks cannot reach each other, so each speaks for itself.
         everyones = [[*(findings or _local([])), Finding("process group", str(error), FAULT)]]
@@ -51,7 +52,7 @@ def _local(gpus: Sequence[torch.device]) -> list[Finding]:
 
 
 def _has_fault(by_rank: Sequence[Sequence[Finding]]) -> int:
-    return int(any(each.level == FAULT for findings in by_rank for each in findings))
+    return int(any(finding.level == FAULT for findings in by_rank for finding in findings))
 
 
 def _report(by_rank: Sequence[Sequence[Finding]]) -> str:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from fp8comm import _C, __version__, _text
 from fp8comm.cli.doctor.finding import FAULT, WARNING, Finding
-from fp8comm.cli.job import Job
+from fp8comm.cli.world import World
 from fp8comm.runtime import NODE, PEER_MEMORY, RANKS_PER_NODE, communicator
 
 
@@ -29,21 +29,21 @@ def describe(gpus: Sequence[torch.device]) -> Iterator[Finding]:
         yield Finding("GPU", "none in use" if torch.cuda.is_available() else "torch sees none")
 
 
-def topology(job: Job) -> Finding:
-    nodes = job.topology
+def topology(world: World) -> Finding:
+    nodes = world.topology
     source = next((name for name in (RANKS_PER_NODE, NODE) if os.environ.get(name)), "host")
     lines = [
-        f"{job.settings['backend']}, ranks: {job.size}, nodes: {len(nodes.nodes)} (by {source}); "
-        f"sums take {'two levels' if nodes.has_two_levels else 'one level'}",
+        f"{world.settings['backend']}, ranks: {world.size}, nodes: {len(nodes.nodes)} "
+        f"(by {source}); sums take {'two levels' if nodes.has_two_levels else 'one level'}",
         *(f"node {index}: {_text.ranks(ranks)}" for index, ranks in enumerate(nodes.nodes)),
     ]
     return Finding("topology", "\n".join(lines))
 
 
-def peer_memory(job: Job) -> Finding:
-    """After some collectives have run, and with them an attempt to map."""
-    memory = communicator(None).queue(job.device).peer_memory
-    if job.size == 1 or len(job.topology.nodes) == job.size:
+def peer_memory(world: World) -> Finding:
+    """Whether ranks map each other's memory. Call it after a collective, which tries that."""
+    memory = communicator(None).queue(world.device).peer_memory
+    if world.size == 1 or len(world.topology.nodes) == world.size:
         return Finding("peer memory", "not used: no node has several ranks")
     if memory is None:
         return Finding("peer memory", f"off: on CUDA it needs {PEER_MEMORY}=1")
@@ -68,7 +68,7 @@ def _cuda(has_gpus: bool) -> Finding:
         return Finding("CUDA build", text, WARNING)
     runtime, driver = _C.cuda.runtime_version(), _C.cuda.driver_version()
     text = (
-        f"{', '.join(f'sm_{each}' for each in _C.cuda.architectures())}; runtime "
+        f"{', '.join(f'sm_{target}' for target in _C.cuda.architectures())}; runtime "
         f"{_dotted(runtime)}, {f'driver {_dotted(driver)}' if driver else 'no driver'}"
     )
     # The runtime is linked statically, so torch working with this driver proves nothing.
@@ -87,7 +87,7 @@ def _gpu(device: torch.device) -> Finding:
         return Finding("GPU", text)
     built = _C.cuda.architectures()
     # Machine code runs on later GPUs of its own major version. Only the newest target has PTX.
-    if any(each // 10 == gpu.major and each <= capability for each in built):
+    if any(target // 10 == gpu.major and target <= capability for target in built):
         return Finding("GPU", text)
     cure = f"rebuild with FP8COMM_CUDA_ARCHS={capability}"
     if capability < min(built):

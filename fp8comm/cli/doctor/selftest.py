@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from fp8comm import _C, all_gather, all_reduce, kernels, reduce_scatter
 from fp8comm.cli.doctor.finding import Finding, attempt
-from fp8comm.cli.job import Job
+from fp8comm.cli.world import World
 from fp8comm.formats import DTYPES, FORMAT_NAMES, get_format
 from fp8comm.storage import quantize
 
@@ -39,20 +39,22 @@ def backends(gpus: Sequence[torch.device]) -> Iterator[Finding]:
         yield finding._replace(text=f"{gpu}: {finding.text}")
 
 
-def collectives(job: Job) -> dict[str, bool]:
+def collectives(world: World) -> dict[str, bool]:
     """Each rank works out its own part alone, and stock torch.distributed joins the parts."""
-    outgoing = [_values(PIECE, seed=job.rank * job.size + peer) for peer in range(job.size)]
-    incoming = [_values(PIECE, seed=peer * job.size + job.rank) for peer in range(job.size)]
-    x, outcomes = torch.cat(outgoing).to(job.device), {}
+    outgoing = [_values(PIECE, seed=world.rank * world.size + peer) for peer in range(world.size)]
+    incoming = [_values(PIECE, seed=peer * world.size + world.rank) for peer in range(world.size)]
+    x, outcomes = torch.cat(outgoing).to(world.device), {}
     for fmt in FORMAT_NAMES:
         with kernels.use_backend("reference"):
             shard = quantize(outgoing[0], fmt).dequantize()
-            piece = _sum(job, incoming, fmt)
-            flat = quantize(_sum(job, [each.flatten() for each in incoming], fmt), fmt).dequantize()
+            piece = _sum(world, incoming, fmt)
+            flat = quantize(
+                _sum(world, [part.flatten() for part in incoming], fmt), fmt
+            ).dequantize()
         for name, result, expected in (
-            ("all_gather", all_gather(x[: PIECE[0]], fmt).dequantize(), _joined(job, shard)),
+            ("all_gather", all_gather(x[: PIECE[0]], fmt).dequantize(), _joined(world, shard)),
             ("reduce_scatter", reduce_scatter(x, fmt, async_op=True).wait(), piece),
-            ("all_reduce", all_reduce(x.clone(), fmt), _joined(job, flat).view_as(x)),
+            ("all_reduce", all_reduce(x.clone(), fmt), _joined(world, flat).view_as(x)),
         ):
             outcomes[f"{name} in {fmt}"] = _same(expected, result)
     return outcomes
@@ -86,19 +88,19 @@ def _values(shape: tuple[int, int], seed: int, dtype: torch.dtype = torch.bfloat
     return (torch.randn(shape, generator=generator) * 2.0**exponents).to(dtype)
 
 
-def _sum(job: Job, pieces: Sequence[torch.Tensor], fmt: str) -> torch.Tensor:
-    """In float32; what comes from other ranks, or other nodes, is quantized once."""
-    nodes = job.topology
+def _sum(world: World, pieces: Sequence[torch.Tensor], fmt: str) -> torch.Tensor:
+    """The expected sum: in float32, with each other rank's or node's term quantized once."""
+    nodes = world.topology
     terms = []
-    for ranks in nodes.nodes if nodes.has_two_levels else [(rank,) for rank in range(job.size)]:
+    for ranks in nodes.nodes if nodes.has_two_levels else [(rank,) for rank in range(world.size)]:
         term = functools.reduce(torch.add, (pieces[rank].float() for rank in ranks))
-        terms.append(term if job.rank in ranks else quantize(term, fmt).dequantize())
+        terms.append(term if world.rank in ranks else quantize(term, fmt).dequantize())
     return functools.reduce(torch.add, terms).to(pieces[0].dtype)
 
 
-def _joined(job: Job, part: torch.Tensor) -> torch.Tensor:
-    parts = [torch.empty_like(part, device=job.device) for _ in range(job.size)]
-    dist.all_gather(parts, part.to(job.device))
+def _joined(world: World, part: torch.Tensor) -> torch.Tensor:
+    parts = [torch.empty_like(part, device=world.device) for _ in range(world.size)]
+    dist.all_gather(parts, part.to(world.device))
     return torch.cat(parts).cpu()
 
 

@@ -17,7 +17,7 @@ def main(least: float, paths: list[Path]) -> int:
         for row in json.loads(path.read_text(encoding="utf-8"))["results"]:
             name = f"{row['kernel']} {row['format']} in {path.stem}"
             shares.append((row["share_of_copy_bandwidth"], name))
-    short = sorted(each for each in shares if not each[0] >= least)
+    short = sorted(row for row in shares if not row[0] >= least)
     for share, name in short:
         print(f"{share:.1%} {name}")
     share, name = min(shares)

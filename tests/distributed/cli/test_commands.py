@@ -50,7 +50,7 @@ def test_the_doctor_passes_on_unequal_nodes(command, monkeypatch, rank):
 
 def test_the_doctor_says_why_peer_memory_is_not_used(command, device, monkeypatch, rank):
     monkeypatch.setattr(selftest, "backends", lambda gpus: [])
-    monkeypatch.setattr(selftest, "collectives", lambda job: {})
+    monkeypatch.setattr(selftest, "collectives", lambda world: {})
     if memory := communicator(None).queue(device).peer_memory:
         monkeypatch.setattr(memory, "obstacle", "on rank 1, no /proc")
     status, output = command("doctor")

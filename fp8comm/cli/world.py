@@ -1,4 +1,4 @@
-"""The job that a command runs in: torchrun's ranks, or this process alone."""
+"""The ranks that a command runs on: torchrun's ranks, or this process alone."""
 
 import contextlib
 import datetime
@@ -23,7 +23,7 @@ _SHARED_GPU = {
 }
 
 
-class Job:
+class World:
     """All ranks of the default process group. Its methods are collective."""
 
     def __init__(self, device: torch.device) -> None:
@@ -91,7 +91,7 @@ def claim_gpu(environment: Mapping[str, str] = os.environ) -> torch.device:
 
 
 @contextlib.contextmanager
-def join(device_type: str | None, timeout: float = 600) -> Iterator[Job]:
+def join(device_type: str | None, timeout: float = 600) -> Iterator[World]:
     """Join torchrun's job, or use the process group that exists."""
     if not is_launched():
         raise ValueError("this needs several ranks: torchrun --nproc-per-node 2 -m fp8comm ...")
@@ -105,6 +105,6 @@ def join(device_type: str | None, timeout: float = 600) -> Iterator[Job]:
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, timeout=datetime.timedelta(seconds=timeout))
             stack.callback(dist.destroy_process_group)
-        yield Job(device)
+        yield World(device)
         # torchrun ends the job at the first failing rank, perhaps before rank 0 has said why.
         barrier(device)

@@ -9,19 +9,19 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fp8comm.cli import job
+from fp8comm.cli import world
 
 
 class Started(Exception):
     """In place of starting NCCL."""
 
 
-@pytest.fixture(params=["job.join", "train.py"])
+@pytest.fixture(params=["world.join", "train.py"])
 def start(request, monkeypatch, pytestconfig):
     """Starts a rank up to `init_process_group`; returns its GPU and NCCL's variables by then."""
     monkeypatch.syspath_prepend(pytestconfig.rootpath / "launch")
     train = importlib.import_module("train")
-    connect = train.connect if request.param == "train.py" else lambda: job.join(None).__enter__()
+    connect = train.connect if request.param == "train.py" else lambda: world.join(None).__enter__()
 
     def start(gpus, rank, ranks, hosts=1):
         chosen = []
