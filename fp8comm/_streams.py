@@ -166,7 +166,7 @@ Turns = StreamGuard  # The name in pickles of version 1.
 
 
 def _may_wait_on(stream: torch.cuda.Stream) -> bool:
-    """No stream may wait across the edge of a graph's capture."""
+    """Whether `stream` and the current one are both in a graph's capture, or both outside."""
     capturing = torch.cuda.is_current_stream_capturing()
     with torch.cuda.stream(stream):
         return capturing == torch.cuda.is_current_stream_capturing()

@@ -135,7 +135,7 @@ def as_message(given: Any, max_bytes: float = math.inf) -> torch.Tensor:
 
 
 def aligned(message: torch.Tensor) -> torch.Tensor:
-    """It, or a copy that is contiguous and starts on a 4-byte boundary."""
+    """The message, or a copy that is contiguous and starts on a 4-byte boundary."""
     if not message.is_contiguous() or message.data_ptr() % 4 or message.storage_offset() % 4:
         return message.clone(memory_format=torch.contiguous_format)
     return message

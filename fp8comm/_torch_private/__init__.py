@@ -1,14 +1,9 @@
-"""The private torch names that the collectives and adapters use. Its modules have the rest."""
+"""All uses of torch's private names, so that a new torch can break only this package."""
 
 import contextlib
 import copy
-import functools
-import importlib
-import inspect
-import itertools
 import traceback
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +17,7 @@ def group_by_name(name: str) -> dist.ProcessGroup:
 
 
 def group_members(group: dist.ProcessGroup) -> tuple[list[int], dict[str, str]]:
-    """Its global ranks, and its backend for each type of device.
+    """A group's global ranks, and its backend for each type of device.
 
     A group that was built by hand has no global ranks, so its own are used. NCCL is always "nccl":
     later versions of torch also call it "nccl2", "nccl-lazy", "nccl-legacy" or "nccl4py".
@@ -32,14 +27,14 @@ def group_members(group: dist.ProcessGroup) -> tuple[list[int], dict[str, str]]:
         ranks, backends = dist.get_process_group_ranks(group), dict(pairs)
     else:
         ranks = list(range(group.size()))
-        backends = {each.type: _backend(group, each.type).name() for each in group._device_types}
+        backends = {kind.type: _backend(group, kind.type).name() for kind in group._device_types}
     return ranks, {
         kind: "nccl" if name.startswith("nccl") else name for kind, name in backends.items()
     }
 
 
 def group_name(group: dist.ProcessGroup) -> str:
-    """The name by which a custom op finds it. One that was built by hand is given a name."""
+    """The name by which a custom op finds the group. One that was built by hand is given a name."""
     if not torch.compiler.is_compiling() and group not in dist.distributed_c10d._world.pg_map:
         name = group.group_name or f"fp8comm-{id(group)}"
         try:
@@ -51,7 +46,7 @@ def group_name(group: dist.ProcessGroup) -> str:
 
 
 def compares_calls(group: dist.ProcessGroup) -> bool:
-    """Whether TORCH_DISTRIBUTED_DEBUG=DETAIL has wrapped its CPU backend."""
+    """Whether TORCH_DISTRIBUTED_DEBUG=DETAIL has wrapped the group's CPU backend."""
     return hasattr(group._get_backend(torch.device("cpu")), "wrapped_pg")
 
 
@@ -88,7 +83,7 @@ def _backend(group: dist.ProcessGroup, device_type: str) -> Any:
 def p2p_op(
     op: Callable[..., Any], tensor: torch.Tensor, group: dist.ProcessGroup, peer: int, tag: int
 ) -> dist.P2POp:
-    """`peer` is a group rank. The constructor needs a global one, which not all groups have."""
+    """A `P2POp` for a group rank. torch's constructor needs a global rank, which may not exist."""
     made = object.__new__(dist.P2POp)
     vars(made).update(op=op, tensor=tensor, group=group, peer=peer, group_peer=peer, tag=tag)
     return made
@@ -131,14 +126,14 @@ class ScaledOperand(NamedTuple):
 def scaled_mm(
     a: ScaledOperand, b: ScaledOperand, dtype: torch.dtype, out: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """As torch's public function, which has no `out`."""
+    """`torch.nn.functional.scaled_mm`, with the `out` that it lacks."""
     into: dict[str, Any] = {} if out is None else {"out": out}
     if a.recipes == b.recipes and a.recipes[0].name in ("TensorWise", "RowWise"):
         # In torch 2.11 only the older operator runs on the CPU.
         return torch._scaled_mm(a.codes, b.codes, a.scales[0], b.scales[0], out_dtype=dtype, **into)
     sides: list[Any] = []
     for _, scales, recipes, swizzles in (a, b):
-        sides += scales, [each.value for each in recipes], [each.value for each in swizzles]
+        sides += scales, [recipe.value for recipe in recipes], [way.value for way in swizzles]
     return torch._scaled_mm_v2(a.codes, b.codes, *sides, None, dtype, **into)  # type: ignore[call-arg]
 
 
@@ -151,7 +146,7 @@ tree_map_only: Any = torch.utils._pytree.tree_map_only
 
 
 def is_real(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's pointer is an address. A view of a stand-in gives its offset instead."""
+    """Whether `data_ptr()` is an address, which it is not for fake, meta and wrapper tensors."""
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_meta:
         return False
     try:
@@ -213,7 +208,7 @@ def version(tensor: torch.Tensor) -> int:
 
 def hooks_of_style(style: Any, mesh: Any) -> list[Any]:
     """The forward pre-hook, and any forward hook, of the torch style that `style` is or extends."""
-    kind: Any = next(each for each in type(style).__mro__ if each.__module__.startswith("torch."))
+    kind: Any = next(base for base in type(style).__mro__ if base.__module__.startswith("torch."))
     style = copy.copy(style)
     style.src_data_rank, style.with_kwargs = None, True
     # On the real module, torch would replace the parameters that an optimizer holds.
@@ -227,7 +222,7 @@ def replace_pre_hook(module: torch.nn.Module, handle_id: int, hook: Any) -> None
 
 
 def split_factor(placement: Any) -> int:
-    """A `_StridedShard` takes its share of each of so many parts; a `Shard` has one."""
+    """How many parts a `_StridedShard` cuts a dimension into before sharding; 1 for a `Shard`."""
     return int(getattr(placement, "split_factor", 1))
 
 
@@ -255,7 +250,7 @@ def ddp_averages_over_fewer(ddp: Any) -> bool:
 
 
 def ddp_parameters(ddp: Any) -> tuple[set[torch.Tensor], set[torch.Tensor]]:
-    """The parameters in its buckets, and those whose gradients it reduces later, by itself."""
+    """The parameters in DDP's buckets, and those whose all-reduce DDP delays."""
     build = getattr(ddp, "_build_params_for_reducer", None) or ddp._build_parameters_for_reducer
     return set(build()[0]), set(ddp._delay_all_reduce_params)
 

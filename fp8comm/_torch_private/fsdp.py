@@ -91,12 +91,12 @@ class FSDPUnit:
         self.shard_group: dist.ProcessGroup | None = getattr(mesh, "shard_process_group", None)
         self.replica_group: Any = getattr(mesh, "replicate_process_group", None)
         self.groups = [mesh.mesh.get_group(dim) for dim in reversed(range(mesh.mesh.ndim))]
-        """One for each dimension of its mesh."""
+        """A process group for each dimension of the unit's mesh, the last dimension first."""
         self.reducing: tuple[int, ...] | None = None
-        """While it listens and FSDP reduces: the positions of the parameters with gradients."""
+        """During a reduction, after `listen`: the positions of the parameters with gradients."""
 
     def read(self) -> None:
-        """Look at all the rest, so that a torch that has changed fails now and not in a step."""
+        """Read every private name, so that an incompatible torch fails now and not in a step."""
         raws = self._group.fsdp_params
         self.parameters = [FSDPParameter(raw) for raw in raws]
         self._positions = {id(raw): position for position, raw in enumerate(raws)}
@@ -211,7 +211,7 @@ def _noting_gradients(stock: Any) -> Any:
         if unit is None:
             return stock(raws, *args, **kwargs)
         if unit.replica_group and not unit._takes_all_reduce:
-            diverted = _Diverted(unit.replica_group, unit.comm("replicas"))
+            diverted = _AllReduceDiverter(unit.replica_group, unit.comm("replicas"))
             args = tuple(diverted if arg is unit.replica_group else arg for arg in args)
         unit.reducing = tuple(unit._positions[id(raw)] for raw in raws)
         try:
@@ -234,7 +234,7 @@ def _noting_passes(stock: Any) -> Any:
     return root_pre_forward
 
 
-class _Diverted:
+class _AllReduceDiverter:
     """Stands in for a process group, and hands its all-reduce to a comm as torch 2.16 does."""
 
     def __init__(self, group: dist.ProcessGroup, comm: Any) -> None:

@@ -18,11 +18,11 @@ _wrapper_numbers = weakref.WeakKeyDictionary[dist.ProcessGroup, Iterator[int]]()
 
 
 class _WatchedRanks(dict[int, int]):
-    """A group's entry in torch's table of ranks. Its end tells that the group was destroyed."""
+    """A group's entry in torch's table of ranks. torch drops it when it destroys the group."""
 
 
 def register_wrapper(wrapper: Any, inner: Any) -> None:
-    """Enter a Python group in torch's tables, with `inner`'s ranks and backends, and its life."""
+    """Register a Python group with `inner`'s ranks and backends, until `inner` is destroyed."""
     world, kinds, stem = _c10d._world, _c10d.Backend.backend_type_map, group_name(inner)
     # Compiled code is cached by this name, so it should be the same in every run.
     name = f"{stem}-fp8comm-{next(_wrapper_numbers.setdefault(inner, itertools.count()))}"
@@ -95,12 +95,12 @@ def register_work(tensor: torch.Tensor, work: dist.Work) -> None:
 
 
 def wait_tensor(tensor: torch.Tensor) -> None:
-    """Wait for the works that are registered for it, and forget them."""
+    """Wait for the works that are registered for the tensor, and forget them."""
     torch.ops._c10d_functional.wait_tensor(tensor)
 
 
 def modules_being_called() -> Iterator[torch.nn.Module]:
-    """Those that this thread is in, hooks included, from the innermost out."""
+    """The modules whose forward pass or hooks this thread is in, from the innermost out."""
     frame: types.FrameType | None = sys._getframe()
     while frame is not None:
         if frame.f_code is torch.nn.Module._wrapped_call_impl.__code__:
@@ -108,12 +108,8 @@ def modules_being_called() -> Iterator[torch.nn.Module]:
         frame = frame.f_back
 
 
-def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 def call_after_backward(callback: Callable[[], None]) -> None:
-    """From within a backward pass. If that fails, the callback is dropped uncalled."""
+    """Call `callback` when the running backward pass ends, unless that pass fails."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
@@ -126,7 +122,7 @@ def prepend_hook(tensor: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> 
 
 
 def tensors_in(output: object) -> Iterator[torch.Tensor]:
-    """Those in nested lists, tuples, dicts and dataclasses."""
+    """The tensors in nested lists, tuples, dicts and dataclasses."""
     return iter(torch.nn.parallel.distributed._find_tensors(output))
 
 

@@ -15,14 +15,14 @@ class Output(NamedTuple):
 
 
 def outputs(stage: Any) -> list[Output]:
-    """Known once the schedule has prepared the stage's forward pass."""
+    """The stage's outputs, which are known once the schedule has prepared its forward pass."""
     if not hasattr(stage, "_stage_meta"):
         return [Output(meta.dtype, None) for meta in stage.get_outputs_meta()]
     return [Output(meta.dtype, meta.requires_grad) for meta in stage._stage_meta.outputs]
 
 
 def with_gradients(stage: Any, side: Literal["input", "output"], items: Sequence[T]) -> list[T]:
-    """Of one item for each input or output, those of the tensors whose gradients travel."""
+    """Given an item for each input or output, keep those whose tensor's gradient is sent."""
     if not hasattr(stage, "_stage_meta"):
         return list(items)
     metas = getattr(stage._stage_meta, f"{side}_grads") or ()

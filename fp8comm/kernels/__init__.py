@@ -11,6 +11,7 @@ from fp8comm.kernels import arithmetic, changes, checks, native, reference
 from fp8comm.kernels.backends import backend, use_backend
 from fp8comm.kernels.checks import check_buffer
 from fp8comm.kernels.memory import empty
+from fp8comm.kernels.native import prepare
 from fp8comm.kernels.operands import pack_columns, swizzled, transpose, unswizzled
 from fp8comm.kernels.reference import measure, squares
 from fp8comm.kernels.table import (
@@ -70,11 +71,6 @@ def reduce(
     checks.check_buffer("output", out, table.sum_extent(out.itemsize), device)
     checks.check_packed(table, packed, device, reads_amax=table.format.stores_amax)
     backend(out).reduce(table, packed, own, out, factor, divisor)
-
-
-def prepare(table: Table, device: torch.device) -> None:
-    """Do now what the table's first launch would, so that a CUDA graph can capture that launch."""
-    native.prepare(table, device)
 
 
 def _first(x: Plain) -> torch.Tensor:

@@ -67,7 +67,7 @@ class _Image:
         self._ready_streams = {stream.cuda_stream}
 
     def address_on(self, stream: torch.cuda.Stream) -> int:
-        """Where kernels on this stream, the current one, can read it, even if the table dies."""
+        """The address for kernels on the current `stream`; valid even if the table is freed."""
         if torch.cuda.is_current_stream_capturing():
             # A capture cannot wait for an earlier event; torch.cuda.graph synchronizes on entry.
             _captured.add(self)

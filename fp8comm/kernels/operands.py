@@ -45,7 +45,7 @@ def transpose(source: torch.Tensor, out: torch.Tensor, rows: int, cols: int, bit
 
 
 def swizzled(scales: torch.Tensor, rows: int, repeat: int = 1) -> torch.Tensor:
-    """One-byte scales in tiles of 128×4, filled up with zeros. Each row stands for `repeat`."""
+    """One-byte scales in zero-padded tiles of 128×4, with each row repeated `repeat` times."""
     out = scales.new_empty(math.prod(_padded(rows, scales.shape[1])))
     if out.numel() and not is_shape_only(out):
         check_buffer("scale", scales, ceil_div(rows, repeat) * scales.shape[1], out.device)
@@ -54,7 +54,7 @@ def swizzled(scales: torch.Tensor, rows: int, repeat: int = 1) -> torch.Tensor:
 
 
 def unswizzled(scales: torch.Tensor, rows: int, cols: int) -> torch.Tensor:
-    """The inverse, with its padding, for scales that come from elsewhere."""
+    """Undo `swizzled`, for another library's scales. The result keeps the padding."""
     rows, cols = _padded(rows, cols)
     tiles = scales.reshape(rows // _TILE_ROWS, cols // _TILE_COLS, 32, 4, _TILE_COLS)
     return tiles.transpose(1, 3).reshape(rows, cols)

@@ -11,26 +11,26 @@ from fp8comm.kernels.table import OWN, Messages, Packed, PackOptions, Plain, Seg
 
 @torch.no_grad()
 def amax(table: Table, x: Plain, packed: Messages, options: PackOptions) -> None:
-    for cell in _cells(table, x, packed):
-        largest = arithmetic.zero_nonfinite(cell.source(options)).abs().max()
-        _write(*cell.amax, largest)
+    for part in _peer_segments(table, x, packed):
+        largest = arithmetic.zero_nonfinite(part.source(options)).abs().max()
+        _write(*part.amax, largest)
 
 
 @torch.no_grad()
 def pack(table: Table, x: Plain, packed: Messages, options: PackOptions) -> None:
-    for cell in _cells(table, x, packed):
+    for part in _peer_segments(table, x, packed):
         if table.format.is_exact:
             # It loses nothing, so it ignores every option. `wire_dtype` is never the narrower.
-            _write(*cell.data, _apply_policy(table, cell.values()).to(table.wire_dtype))
+            _write(*part.data, _apply_policy(table, part.values()).to(table.wire_dtype))
         else:
-            _pack_quantized(cell, options)
+            _pack_quantized(part, options)
 
 
 @torch.no_grad()
 def unpack(table: Table, packed: Messages, out: Plain) -> None:
-    for cell in _cells(table, out, packed):
-        runs = cell.runs()
-        runs.copy_(_bytes(cell.decode(table.dtype)).view(runs.shape))
+    for part in _peer_segments(table, out, packed):
+        runs = part.runs()
+        runs.copy_(_bytes(part.decode(table.dtype)).view(runs.shape))
 
 
 @torch.no_grad()
@@ -38,12 +38,12 @@ def reduce(
     table: Table, packed: Messages, own: Plain, out: torch.Tensor, factor: float, divisor: float
 ) -> None:
     for index, segment in enumerate(table.segments):
-        cells = (_Cell(table, index, peer, own, packed) for peer in range(len(table.peers)))
+        parts = (_PeerSegment(table, index, peer, own, packed) for peer in range(len(table.peers)))
         terms = (
-            _apply_policy(table, cell.values()).float()
-            if cell.peer.packed_offset == OWN
-            else cell.decode(torch.float32)
-            for cell in cells
+            _apply_policy(table, part.values()).float()
+            if part.peer.packed_offset == OWN
+            else part.decode(torch.float32)
+            for part in parts
         )
         total = sum(terms, start=next(terms))
         total = arithmetic.divide(total * arithmetic.constant(factor, total), divisor)
@@ -75,13 +75,13 @@ def swizzle(scales: torch.Tensor, out: torch.Tensor, rows: int, repeat: int) -> 
 def measure(
     pack: Callable[..., None], table: Table, x: Plain, packed: Messages, options: PackOptions
 ) -> list[tuple[int, torch.Tensor]]:
-    """Call a backend's `pack`. Returns each part's offset in `x`, and its `squares`."""
-    cells = list(_cells(table, x, packed))
-    sources = [cell.source(options) for cell in cells]  # Packing overwrites the residual.
+    """Pack, and measure the error: each packed part's offset in `x`, with its `squares`."""
+    parts = list(_peer_segments(table, x, packed))
+    sources = [part.source(options) for part in parts]  # Packing overwrites the residual.
     pack(table, x, packed, options)
     return [
-        (cell.segment.tensor_offset + cell.peer.tensor_offset, squares(x, cell.decode(x.dtype)))
-        for cell, x in zip(cells, sources, strict=True)
+        (part.segment.tensor_offset + part.peer.tensor_offset, squares(x, part.decode(x.dtype)))
+        for part, x in zip(parts, sources, strict=True)
     ]
 
 
@@ -91,7 +91,7 @@ def squares(true: torch.Tensor, decoded: torch.Tensor) -> torch.Tensor:
     return torch.linalg.vector_norm(both.view(2, true.numel()), dim=1, dtype=torch.float64).square()
 
 
-class _Cell:
+class _PeerSegment:
     """One peer's part of one segment, and where it lies in each buffer."""
 
     def __init__(self, table: Table, index: int, peer: int, x: Plain, packed: Messages) -> None:
@@ -103,7 +103,7 @@ class _Cell:
         self.amax = buffers.amax, self.segment.amax_offset + self.peer.packed_offset
 
     def runs(self, addend: int = 0) -> torch.Tensor:
-        """A view of its plain bytes, one run to a row."""
+        """A view of its bytes in the plain tensor, with a row for each run of adjacent rows."""
         (index, offset), segment = self._place, self.segment
         tensor = self._x[index] if isinstance(self._x, list) else self._x
         run_bytes = segment.rows_per_run * segment.cols * self.table.dtype.itemsize
@@ -113,7 +113,7 @@ class _Cell:
 
     def values(self) -> torch.Tensor:
         """Its plain values; in their own dtype unless they are a sum."""
-        first, *others = (_typed(self.runs(each), self.table.dtype) for each in self.table.addends)
+        first, *others = (_typed(self.runs(at), self.table.dtype) for at in self.table.addends)
         total = sum((other.float() for other in others), start=first)
         return total.view(self.segment.rows, self.segment.cols)
 
@@ -146,29 +146,29 @@ class _Cell:
         return arithmetic.decode(fmt, data, scales, tensor_amax, self.segment.cols, dtype)
 
 
-def _cells(table: Table, x: Plain, packed: Messages) -> Iterator[_Cell]:
+def _peer_segments(table: Table, x: Plain, packed: Messages) -> Iterator[_PeerSegment]:
     peers, segments = range(len(table.peers)), range(len(table.segments))
-    return (_Cell(table, index, peer, x, packed) for peer in peers for index in segments)
+    return (_PeerSegment(table, index, peer, x, packed) for peer in peers for index in segments)
 
 
-def _pack_quantized(cell: _Cell, options: PackOptions) -> None:
-    fmt, values = cell.table.format, cell.source(options)
+def _pack_quantized(part: _PeerSegment, options: PackOptions) -> None:
+    fmt, values = part.table.format, part.source(options)
     tensor_amax = uniform = None
     if fmt.needs_amax and options.scale is None:
-        tensor_amax = cell.tensor_amax()
+        tensor_amax = part.tensor_amax()
     if options.key is not None:
-        uniform = stochastic.uniform(options.key, cell.indices(values.device))
+        uniform = stochastic.uniform(options.key, part.indices(values.device))
     data, scales = arithmetic.encode(fmt, values, tensor_amax, options.scale, uniform)
-    _write(*cell.data, data)
-    _write(*cell.scales, scales)
+    _write(*part.data, data)
+    _write(*part.scales, scales)
 
     if options.seen_amax is not None:
         options.seen_amax.clamp_(min=arithmetic.zero_nonfinite(values).abs().max())
     if options.residual is not None:
         assert options.overflowed is not None
-        lost = values - cell.decode(torch.float32)
+        lost = values - part.decode(torch.float32)
         lost = arithmetic.zero_nonfinite(lost.to(options.residual.dtype))
-        options.residual.view(-1)[cell.indices(values.device)] = lost
+        options.residual.view(-1)[part.indices(values.device)] = lost
         options.overflowed.masked_fill_(~values.isfinite().all(), 1)
 
 

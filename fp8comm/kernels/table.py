@@ -65,7 +65,7 @@ class Extents(NamedTuple):
 
     @property
     def message(self) -> int:
-        """Of one buffer that holds the last three."""
+        """The size of a single buffer that holds the data, the scales and the amax."""
         return max(self.data, self.scales, self.amax)
 
 
@@ -120,7 +120,7 @@ class Table:
 
     @functools.cached_property
     def home_extents(self) -> dict[int, int]:
-        """How many bytes of each plain tensor it reaches: through the OWN peer, if it has one."""
+        """How many bytes of each listed tensor the table reaches; only the OWN peer's, if any."""
         last = max([peer for peer in self.peers if peer.packed_offset == OWN] or self.peers)
         extents: dict[int, int] = {}
         for index, segment in enumerate(self.segments):

@@ -74,7 +74,7 @@ def check_writable(out: torch.Tensor) -> None:
 
 
 def check_apart(source: torch.Tensor, out: torch.Tensor) -> None:
-    """Kernels read and write in no fixed order. Both tensors are contiguous."""
+    """Raise if two contiguous tensors overlap, since kernels read and write in no fixed order."""
     if not (is_real(source) and is_real(out)):
         return
     start, out_start = source.data_ptr(), out.data_ptr()

@@ -185,13 +185,13 @@ class QuantizedTensorStorage:
         dtype = dtype or self._dtype
         check_dtype(dtype, "dtype")
 
-        def moved(each: QuantizedTensorStorage) -> QuantizedTensorStorage:
-            parts = each._parts()
-            if each.format.is_exact and dtype != each._dtype:
-                parts = each.dequantize(dtype).view(-1).view(torch.uint8), each.scale_inv
+        def moved(storage: QuantizedTensorStorage) -> QuantizedTensorStorage:
+            parts = storage._parts()
+            if storage.format.is_exact and dtype != storage._dtype:
+                parts = storage.dequantize(dtype).view(-1).view(torch.uint8), storage.scale_inv
             if device is not None:
                 parts = tuple(part.to(device, non_blocking=non_blocking) for part in parts)
-            return assemble(each.format, each.shape, dtype, *parts)
+            return assemble(storage.format, storage.shape, dtype, *parts)
 
         return self._map_copies(moved)
 
@@ -235,18 +235,22 @@ class QuantizedTensorStorage:
         return own + self.columnwise._parts() if self.columnwise else own
 
     def _rowwise(self) -> Any:
-        """It without its column-wise copy; None if that is all that it has."""
+        """This storage without its column-wise copy; None if it has no other."""
         if self.columnwise is None:
             return self
         return assemble(self.format, self.shape, self._dtype, self.data, self.scale_inv, self.amax)
 
     def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "QuantizedTensorStorage":
         return self._map_copies(
-            lambda each: assemble(each.format, each.shape, each._dtype, *map(change, each._parts()))
+            lambda storage: assemble(
+                storage.format, storage.shape, storage._dtype, *map(change, storage._parts())
+            )
         )
 
     def _map_copies(self, change: Callable[[Any], Any]) -> "QuantizedTensorStorage":
-        rows, columns = (each and change(each) for each in (self._rowwise(), self.columnwise))
+        rows, columns = (
+            storage and change(storage) for storage in (self._rowwise(), self.columnwise)
+        )
         return joined(rows, columns, self.shape)
 
     def _viewed(self, shape: torch.Size) -> "QuantizedTensorStorage":
@@ -415,7 +419,7 @@ def assemble(
     *,
     columnwise: QuantizedTensorStorage | None = None,
 ) -> QuantizedTensorStorage:
-    """`build_storage` for parts that are right by construction."""
+    """`build_storage` without its checks, for parts that the library made itself."""
     storage = object.__new__(_CLASSES[fmt.name])
     storage.format, storage.shape, storage._dtype = fmt, shape, dtype
     storage.data, storage.scale_inv, storage.amax = data, scale_inv, amax

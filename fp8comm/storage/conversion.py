@@ -11,7 +11,7 @@ from fp8comm.storage.transformer_engine import from_transformer_engine, is_trans
 
 
 def as_storage(obj: object) -> QuantizedTensorStorage | None:
-    """That of a storage, a `QuantizedTensor`, or torchao's or Transformer Engine's; else None."""
+    """The storage of a quantized object: ours, torchao's or Transformer Engine's. Else None."""
     if type(obj) is torch.Tensor:
         return None
     if isinstance(obj, QuantizedTensorStorage):

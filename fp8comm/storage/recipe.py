@@ -60,7 +60,7 @@ class Recipe:
         return self._step(x, fmt)
 
     def rounded(self, fmt: Format, x: torch.Tensor) -> kernels.PackOptions:
-        """The rounding's part of a step alone, which needs no context."""
+        """Pack options with the next random key, if rounding is stochastic, and with no scale."""
         if self.rounding is None or fmt.is_exact:
             return kernels.NO_OPTIONS
         check_takes_rounding(fmt)

@@ -37,8 +37,8 @@ def merge(shards: Sequence[QuantizedTensorStorage], dim: int) -> QuantizedTensor
 def _merge_columns(
     shards: Sequence[QuantizedTensorStorage], shape: torch.Size, dim: int
 ) -> QuantizedTensorStorage:
-    """Each transposed shard has one run of its rows for each index of the dimensions before dim."""
-    filled: list[Any] = [each.columnwise for each in shards if each.shape.numel()]
+    """Merge the shards' column-wise copies, as if the shards had been joined along `dim`."""
+    filled: list[Any] = [shard.columnwise for shard in shards if shard.shape.numel()]
     transposed, runs = as_matrix(shape)[::-1], math.prod(shape[:dim])
     dtype = functools.reduce(torch.promote_types, (shard._dtype for shard in shards))
     if not filled:
@@ -50,11 +50,11 @@ def _merge_columns(
             return _merge_rows(filled, 1).to(dtype)
         if filled[0].format.transposes_codes:
             # Viewing tiles by run would move them, so these are joined as rows.
-            rows = [with_transposed_codes(each).columnwise for each in filled]
-            own = (each.shape for each in shards if each.shape.numel())
+            rows = [with_transposed_codes(shard).columnwise for shard in filled]
+            own = (shard.shape for shard in shards if shard.shape.numel())
             merged = _merge_rows(list(map(QuantizedTensorStorage.view, rows, own)), dim)  # type: ignore[arg-type]
             return with_transposed_codes(merged.to(dtype)).t()._rowwise()
-        by_run = [each.view(shape[-1], runs, -1) for each in filled]
+        by_run = [shard.view(shape[-1], runs, -1) for shard in filled]
         return _merge_rows(by_run, 2).view(transposed).to(dtype)
     except SeamError as error:
         raise SeamError(
@@ -132,7 +132,7 @@ def _cut(rows: torch.Tensor, before: layout.Shape, shape: layout.Shape) -> torch
 
 
 def _check_seam(fmt: Format, shape: torch.Size, dim: int, seam: int, verb: str) -> None:
-    """Every format's blocks fill whole bytes, so a seam between blocks is between bytes."""
+    """Raise unless index `seam` of `dim` lies between blocks, and therefore between bytes."""
     if not _has_block_scales(fmt):
         return
     if dim < len(shape) - 1:

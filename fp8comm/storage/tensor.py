@@ -227,7 +227,7 @@ class QuantizedView(_Wrapper):
     """
 
     def _transposed_storage(self) -> QuantizedTensorStorage | None:
-        """Its storage, if it is the transpose of a whole matrix."""
+        """This view as a storage, if it is the transpose of a whole matrix."""
         source = self._source()
         is_turned = (
             self.dim() == 2 and self.shape == source.shape[::-1] and self.t().is_contiguous()

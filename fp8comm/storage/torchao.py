@@ -113,7 +113,7 @@ def to_torchao(quantized: QuantizedTensorStorage | QuantizedTensor) -> torch.Ten
 
 
 def torchao_class(obj: object) -> str | None:
-    """By name, because importing torchao takes seconds and it may not be installed."""
+    """The name of the torchao class that `obj` has, or None, without importing torchao."""
     for cls in type(obj).__mro__:
         if cls.__name__ in ("MXTensor", "NVFP4Tensor") and cls.__module__.startswith("torchao."):
             return cls.__name__

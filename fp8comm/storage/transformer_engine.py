@@ -32,7 +32,7 @@ _ELEMENTS = {"kFloat8E4M3": "e4m3", "kFloat8E5M2": "e5m2", "kFloat4E2M1": "e2m1"
 
 
 def is_transformer_engines(obj: object) -> bool:
-    """By name, because Transformer Engine cannot be imported without a GPU."""
+    """Checks class names, because Transformer Engine cannot be imported without a GPU."""
     return any(name.startswith("QuantizedTensor") for name in _class_names(obj))
 
 
@@ -102,7 +102,7 @@ def to_transformer_engine(quantized: QuantizedTensorStorage | QuantizedTensor) -
         scale = scale.view(1) if scale.numel() else scale.new_ones(1)
         return te.Float8Tensor(fp8_scale_inv=scale, quantizer=quantizer, **fields)
 
-    row_scales, column_scales = (each and _padded_scales(each) for each in (rows, columns))
+    row_scales, column_scales = (side and _padded_scales(side) for side in (rows, columns))
     if kind == _MXFP8 and column_scales is not None:
         column_scales = column_scales.t().contiguous()
     fields |= {"rowwise_data": row_data, "rowwise_scale_inv": row_scales}
@@ -126,7 +126,7 @@ def to_transformer_engine(quantized: QuantizedTensorStorage | QuantizedTensor) -
 
 def _class_names(obj: object) -> list[str]:
     classes = type(obj).__mro__
-    return [each.__name__ for each in classes if each.__module__.startswith("transformer_engine.")]
+    return [cls.__name__ for cls in classes if cls.__module__.startswith("transformer_engine.")]
 
 
 def _read(tensor: Any, kind: str) -> QuantizedTensorStorage:
@@ -144,7 +144,7 @@ def _read(tensor: Any, kind: str) -> QuantizedTensorStorage:
         raise ValueError(f"this {kind} holds no data, as after prepare_for_saving")
     per_byte = 8 // fmt.code_bits
     if row_data is not None:
-        shape = (*row_data.shape[:-1], *(per_byte * each for each in row_data.shape[-1:]))
+        shape = (*row_data.shape[:-1], *(per_byte * size for size in row_data.shape[-1:]))
     elif kind == _MXFP8:
         shape = tuple(column_data.shape)
     elif isinstance(tensor, torch.Tensor):
@@ -226,7 +226,7 @@ def _amax(tensor: Any, side: str, device: torch.device) -> torch.Tensor:
 
 
 def _scales(tensor: Any, fmt: Format, side: str, shape: tuple[int, ...]) -> torch.Tensor:
-    """Those of one copy, which is a matrix of `shape`, without their padding."""
+    """The scales of the row-wise or column-wise copy, a matrix of `shape`, without padding."""
     name = "_scale_inv" if fmt.has_single_scale else f"_{side}_scale_inv"
     scales, (down, across) = getattr(tensor, name), fmt.scale_shape(shape)
     if scales is not None and not down * across:

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from fp8comm._torch_private import group as torch_group
+from fp8comm._torch_private import is_backward_running
 
 
 class _Backward:
@@ -35,7 +36,7 @@ class ModulePasses:
                 _add_hooks(watched)
 
     def is_running(self) -> bool:
-        if torch_group.is_in_backward() and any(_backwards[module] for module in self._modules):
+        if is_backward_running() and any(_backwards[module] for module in self._modules):
             return True
         return any(module in self._modules for module in torch_group.modules_being_called())
 
