@@ -199,6 +199,11 @@ _ROWS = (
 )
 TABLE = {row[1].name: Listing(*row) for row in _ROWS}
 FORMAT_NAMES = tuple(TABLE)
+_FORMAT_OF_DTYPE = {
+    **dict.fromkeys(("bf16", "fp16", "fp32", "bfloat16", "float16", "float32"), "exact"),
+    **dict.fromkeys(("e4m3", "fp8_e4m3", "float8_e4m3fn"), "fp8"),
+    "int8": "int8_cubic",
+}
 
 
 def get_format(name: FormatLike, **options: Any) -> Format:
@@ -217,12 +222,12 @@ def get_format(name: FormatLike, **options: Any) -> Format:
         _check_is_listed(name)
         fmt = name
     elif not isinstance(name, str):
-        raise TypeError(f"a format is a name or a Format, but got {type(name).__name__}")
+        hint = _hint(str(name)) if isinstance(name, torch.dtype) else ""
+        raise TypeError(f"a format is a name or a Format, but got {type(name).__name__}{hint}")
     elif name in TABLE:
         fmt = TABLE[name].format
     else:
-        close = difflib.get_close_matches(name[:64].lower(), FORMAT_NAMES, n=1)
-        hint = f" (did you mean {close[0]!r}?)" if close else ""
+        hint = _hint(name)
         raise ValueError(f"unknown format {name!r}{hint}; formats are {', '.join(FORMAT_NAMES)}")
     for option, value in options.items():
         _check_option(fmt, option, value)
@@ -253,6 +258,15 @@ def check_takes_rounding(fmt: Format) -> None:
         )
 
 
+def _hint(unknown: str) -> str:
+    """The format that a misspelled name, or that of a dtype, probably stands for."""
+    name = unknown[:64].lower().removeprefix("torch.")
+    if "e5m2" in name:
+        return " (e5m2 is an option, as in get_format('fp8', element='e5m2'))"
+    close = difflib.get_close_matches(_FORMAT_OF_DTYPE.get(name, name), FORMAT_NAMES, n=1)
+    return f" (did you mean {close[0]!r}?)" if close else ""
+
+
 def _check_option(fmt: Format, option: str, value: Any) -> None:
     choices = fmt.choices
     if option not in choices:
@@ -275,7 +289,8 @@ def _check_is_listed(fmt: Format) -> None:
 
 def check_dtype(dtype: object, what: str) -> None:
     if dtype not in DTYPES:
-        raise TypeError(f"{what} must be float32, float16 or bfloat16, but is {dtype}")
+        found = "a tensor" if isinstance(dtype, torch.Tensor) else repr(dtype)
+        raise TypeError(f"{what} must be float32, float16 or bfloat16, but is {found}")
 
 
 def as_matrix(shape: Sequence[int]) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """A storage as one self-describing message. docs/serialization.md specifies the bytes."""
 
 import math
+import os
 import struct
 import zlib
 from typing import Any, NamedTuple
@@ -160,7 +161,10 @@ def _header(fmt: Format, shape: tuple[int, ...], dtype: torch.dtype, copies: int
 
 def _parse_header(head: bytes) -> _Header:
     if not _MAGIC.startswith(head[:4]):
-        raise ValueError(f"not an fp8comm message: it starts with {head[:4]!r}, not {_MAGIC!r}")
+        hint = "; torch.load opens what torch.save wrote" if head.startswith(b"PK") else ""
+        raise ValueError(
+            f"not an fp8comm message: it starts with {head[:4]!r}, not {_MAGIC!r}{hint}"
+        )
     _check_length(head, _SHAPE_OFFSET)
     _, version, format_code, options, dtype_code, ndim, copies = _FIELDS.unpack_from(head)
     if version > _VERSION:
@@ -238,7 +242,10 @@ def _to_tensor(raw: bytes | bytearray | memoryview) -> torch.Tensor:
 
 def _check_is_bytes(message: object) -> None:
     if not isinstance(message, torch.Tensor):
-        raise TypeError(f"a message is a uint8 tensor or bytes, but got {type(message).__name__}")
+        hint = "; read a file's bytes first" if isinstance(message, str | os.PathLike) else ""
+        raise TypeError(
+            f"a message is a uint8 tensor or bytes, but got {type(message).__name__}{hint}"
+        )
     storages.require_plain(message, "the message")
     if message.dtype != torch.uint8 or message.dim() != 1:
         raise ValueError(

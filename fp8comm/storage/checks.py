@@ -25,7 +25,8 @@ def check_input(x: object, what: str) -> None:
 def require_plain(x: object, what: str) -> torch.Tensor:
     """`x`, if it is a strided tensor of any dtype with memory of its own, or a fake one."""
     if not isinstance(x, torch.Tensor):
-        raise TypeError(f"{what} must be a torch.Tensor, but is {type(x).__name__}")
+        way_out = "; dequantize it first" if hasattr(x, "dequantize") else ""
+        raise TypeError(f"{what} must be a torch.Tensor, but is {type(x).__name__}{way_out}")
     is_subclass = type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if is_subclass and not (isinstance(x, FakeTensor) and is_shape_only(x)):
         kind = type(x).__name__

@@ -138,12 +138,12 @@ class QuantizedTensorStorage:
         Raises:
             SeamError: If that would move a block.
         """
+        if len(shape) == 1 and isinstance(shape[0], torch.dtype):
+            raise TypeError(f"view takes a shape; use to({shape[0]}) to change the dtype")
         try:
             new = torch.empty(self.shape, device="meta").view(*shape).shape  # type: ignore[arg-type]
         except RuntimeError as error:
             raise ValueError(f"cannot view shape {tuple(self.shape)}: {error}") from None
-        if len(shape) == 1 and isinstance(shape[0], torch.dtype):
-            raise TypeError(f"view takes a shape; use to({shape[0]}) to change the dtype")
         layout.check_view(self.format, self.shape, new, self.columnwise is not None)
         return self._viewed(new)
 
@@ -168,7 +168,7 @@ class QuantizedTensorStorage:
 
     def to(
         self,
-        device: torch.device | str | int | torch.dtype | None = None,
+        device: torch.device | str | int | torch.dtype | torch.Tensor | None = None,
         dtype: torch.dtype | None = None,
         *,
         non_blocking: bool = False,
@@ -176,12 +176,20 @@ class QuantizedTensorStorage:
         """Move the parts, or change the dtype that `dequantize` returns. It never requantizes.
 
         Args:
-            device: Where to move to; or the dtype, as in `Tensor.to`.
+            device: Where to move to; or the dtype, or a tensor that has both, as in `Tensor.to`.
             dtype: The new `_dtype`.
             non_blocking: As in `Tensor.to`.
         """
         if isinstance(device, torch.dtype):
+            if dtype is not None:
+                raise TypeError(
+                    f"to takes the device first, then the dtype, but got {device} first"
+                )
             device, dtype = None, device
+        elif isinstance(device, torch.Tensor):
+            device, dtype = device.device, dtype or device.dtype
+        elif isinstance(device, Format) or device in TABLE:
+            raise TypeError(f"to never requantizes; use quantize(q.dequantize(), {device!r})")
         dtype = dtype or self._dtype
         check_dtype(dtype, "dtype")
 

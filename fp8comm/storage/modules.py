@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import nn
 
+from fp8comm import _text
 from fp8comm._torch_private import own_parameters
 from fp8comm.formats import FormatLike, get_format
 from fp8comm.storage.checks import check_input
@@ -36,12 +37,18 @@ def quantize_linear_weights(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, but is {type(model).__name__}")
+    if select is not None and not callable(select):
+        raise TypeError(f"select must be a function of (name, module), but is {select!r}")
     fmt = get_format(fmt)
     chosen = {
         f"{name}.weight" if name else "weight": module
         for name, module in model.named_modules()
         if (select(name, module) if select else isinstance(module, nn.Linear))
     }
+    if not chosen and select is None:
+        _text.warn(
+            "the model has no nn.Linear, so nothing is quantized; choose layers with select="
+        )
     for name, module in chosen.items():
         if own_parameters(module).get("weight") is None:
             raise ValueError(f"{name} is not a plain parameter; leave its module out with select=")

@@ -47,6 +47,11 @@ class _Wrapper(torch.Tensor):
 
     def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         """A plain tensor of the values, in `_dtype` unless `dtype` says otherwise."""
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise TypeError(
+                "dequantize takes a floating-point dtype; the codes are quantized_storage.data, "
+                "and quantized_storage.dequantize(out=...) writes to a tensor"
+            )
         # Through copy_, which autograd and torch.compile can follow.
         return torch.empty(self.shape, dtype=dtype or self.dtype, device=self.device).copy_(self)
 
@@ -245,6 +250,11 @@ def own_storage(obj: object, caller: str) -> QuantizedTensorStorage:
     """The storage of a storage or a `QuantizedTensor`."""
     if isinstance(obj, QuantizedTensor):
         return obj.quantized_storage
+    if isinstance(obj, QuantizedView):
+        raise TypeError(
+            f"{caller} takes a whole QuantizedTensor, but got a slice or transpose of one; "
+            "pass the whole tensor, or quantize the view's dequantize()"
+        )
     if not isinstance(obj, QuantizedTensorStorage):
         raise TypeError(
             f"{caller} takes a storage or a QuantizedTensor, but got {type(obj).__name__}; "

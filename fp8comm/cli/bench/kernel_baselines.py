@@ -24,7 +24,7 @@ class Implementation(NamedTuple):
 
 def reference(fmt: Format, x: torch.Tensor) -> Implementation:
     """The backend that `use_backend("reference")` selects."""
-    on_reference = kernels.use_backend("reference")
+    on_reference: Any = kernels.use_backend("reference")
     decode = on_reference(QuantizedTensorStorage.dequantize)
     return _implementation(on_reference(functools.partial(quantize, fmt=fmt)), decode, x.dtype)
 
