@@ -1,6 +1,6 @@
 """Builds fp8comm._C: the CPU kernels, and the CUDA kernels where there is a CUDA toolkit.
 
-docs/gpu.md lists the variables that choose the toolkit and the GPUs.
+docs/start.md lists the variables that choose the toolkit and the GPUs.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""A storage as one self-describing message. docs/serialization.md specifies the bytes."""
+"""A storage as one self-describing message. docs/formats.md specifies the bytes."""
 
 import math
 import os

@@ -1,6 +1,6 @@
 """Measure each format's size and error on a Hugging Face language model's weights and gradients.
 
-Prints the tables of docs/formats.md. Needs `transformers`, and downloads the model.
+docs/convergence.md shows the main columns. Needs `transformers`, and downloads the model.
 """
 
 import argparse

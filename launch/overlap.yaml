@@ -1,4 +1,5 @@
-# How each matmul of a transformer layer overlaps with its collective; see docs/overlap.md.
+# How each matmul of a transformer layer overlaps with its collective.
+# See docs/tensor_parallel.md.
 # Omitted layers keep their defaults, and a layer without a format takes the style's.
 
 # Multiply each rank's tokens while passing them on to the next rank.

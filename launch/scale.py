@@ -1,4 +1,4 @@
-"""Print the tables of docs/scale.md, from the layouts that the collectives would run."""
+"""Print the tables of bytes in docs/performance.md, from the layouts of the collectives."""
 
 import torch
 from helpers import pages

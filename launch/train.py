@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node 2 launch/train.py --grads nvfp4 --error-feedback
 
-`parallelize` holds all that fp8comm needs. docs/training.md has the flags and a Slurm script.
+`parallelize` holds all that fp8comm needs. docs/start.md has a Slurm script.
 """
 
 import contextlib

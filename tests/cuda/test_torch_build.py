@@ -1,6 +1,6 @@
 """What the CUDA branches assume of torch, checked against the installed build without a GPU.
 
-Run it on the CUDA builds of the oldest and the newest torch too; docs/gpu.md says how.
+Run it on the CUDA builds of the oldest and the newest torch too; CONTRIBUTING.md says how.
 """
 
 import datetime

@@ -11,6 +11,7 @@ import torch
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+MAX_PAGES, MAX_WORDS = 14, 22_000
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 
 
@@ -68,3 +69,15 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_manual_stays_short():
+    words = {page.name: len(page.read_text().split()) for page in ROOT.glob("docs/**/*.md")}
+    assert len(words) <= MAX_PAGES, f"merge some of {sorted(words)}"
+    del words["api.md"]
+    assert sum(words.values()) <= MAX_WORDS, f"shorten some of {words}"
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\|.*\]\((docs/\w+\.md)\)", (ROOT / "README.md").read_text(), re.M)
+    assert {ROOT / path for path in listed} == set(ROOT.glob("docs/*.md"))

@@ -17,10 +17,10 @@ def page(pytestconfig):
     return lambda name: (pytestconfig.rootpath / "docs" / name).read_text(encoding="utf-8")
 
 
-def test_the_page_on_scale_shows_what_the_layouts_send(script, page):
+def test_the_tables_of_bytes_show_what_the_layouts_send(script, page):
     scatter, gather = script("scale").tables()
-    assert scatter in page("scale.md"), "paste in the output of launch/scale.py"
-    assert gather in page("scale.md"), "paste in the output of launch/scale.py"
+    assert scatter in page("performance.md"), "paste in the output of launch/scale.py"
+    assert gather in page("performance.md"), "paste in the output of launch/scale.py"
 
 
 def test_new_figures_replace_their_own_table_and_nothing_else(script, page, tmp_path):

@@ -3,7 +3,7 @@
     mpiexec -n 2 python -m pytest --with-mpi --stream-checker tests/distributed
     torchrun --nproc-per-node 2 -m tests.cuda.checker launch/demo.py
 
-docs/gpu.md says what it finds, and what it cannot.
+CONTRIBUTING.md says what it finds, and what it cannot.
 """
 
 from tests.cuda.checker.faults import CheckerError

@@ -18,7 +18,7 @@ from tests.unit.storage.helpers import (
 
 
 def header(shape=(2, 32), *, version=1, fmt=6, options=0, dtype=2, reserved=0):
-    """As docs/serialization.md has it, padded to the first section."""
+    """As docs/formats.md has it, padded to the first section."""
     fields = b"FP8C" + struct.pack("<HBBBBH", version, fmt, options, dtype, len(shape), reserved)
     sizes = b"".join(size.to_bytes(8, "little") for size in shape)
     checksum = zlib.crc32(fields + sizes).to_bytes(4, "little")
