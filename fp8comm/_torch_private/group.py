@@ -47,7 +47,8 @@ def register_wrapper(wrapper: Any, inner: Any) -> None:
 
 def _destroy_wrapper(reference: "weakref.ref[Any]") -> None:
     # If the world is being destroyed, torch has emptied this table, and empties the others next.
-    if (wrapper := reference()) in _c10d._world.pg_map:
+    wrapper: Any = reference()
+    if wrapper in _c10d._world.pg_map:
         dist.destroy_process_group(wrapper)
         _c10d._world.tags_to_pg.pop(f"user:{wrapper._name}", None)
 

@@ -187,7 +187,7 @@ class QuantizedTensorStorage:
                 )
             device, dtype = None, device
         elif isinstance(device, torch.Tensor):
-            device, dtype = device.device, dtype or device.dtype
+            dtype, device = dtype or device.dtype, device.device
         elif isinstance(device, Format) or device in TABLE:
             raise TypeError(f"to never requantizes; use quantize(q.dequantize(), {device!r})")
         dtype = dtype or self._dtype

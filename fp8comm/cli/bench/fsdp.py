@@ -7,7 +7,7 @@ hooks' table with those that the network interface counts.
 import argparse
 import math
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -67,7 +67,7 @@ class ShardedModel:
     """The built-in model under FSDP and one setting's hooks, with its optimizer and batch."""
 
     def __init__(self, args: argparse.Namespace, world: World, setting: Setting) -> None:
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # A slow import.
+        from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard  # Slow.
 
         torch.manual_seed(0)
         self.world, self.replicas, self.gathers = world, args.replicas, setting.gathers
@@ -79,8 +79,9 @@ class ShardedModel:
             fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=reshards)
         # On the CPU, only an explicit prefetch runs ahead in the forward pass.
         for unit, following in zip((model, *model.blocks), model.blocks, strict=False):
-            unit.set_modules_to_forward_prefetch([following])
-        self.formats = dict(zip(SIDES[: 2 + (args.replicas > 1)], setting, strict=False))
+            cast(FSDPModule, unit).set_modules_to_forward_prefetch([following])
+        sides = SIDES if args.replicas > 1 else SIDES[:2]
+        self.formats: dict[str, Any] = dict(zip(sides, setting, strict=False))
         self.rows = []
         if setting != STOCK:
             differences = self.gathers == "differences"
