@@ -14,13 +14,13 @@ from fp8comm.parallel import Hooks, Row, is_data_parallel, register
 from fp8comm.runtime import ErrorFeedback
 
 _attached = weakref.WeakKeyDictionary[nn.Module, "weakref.ref[Hooks]"]()
-"""A new trainer, with a new callback, may take over a model that is sharded already."""
+"""Each model's hooks, which a new trainer's callback removes when it takes that model over."""
 _RETRIES = 16
 """How many more steps are measured for a side that has quantized only zeros, NaN or Inf."""
 
 
 class _Idle(Hooks):
-    """For a script that is tried in a single process."""
+    """Hooks that do nothing, for a script that is tried in a single process."""
 
     def rows(self) -> list[Row]:
         return []
@@ -30,7 +30,7 @@ class _Idle(Hooks):
 
 
 class Adapter:
-    """`use_fsdp2` tells a user of FSDP1 how the framework switches to FSDP2."""
+    """One model's hooks and figures. `use_fsdp2` is the framework's advice for users of FSDP1."""
 
     def __init__(self, measure_every: int | None, options: dict[str, Any], use_fsdp2: str) -> None:
         if measure_every is not None and (type(measure_every) is not int or measure_every < 1):
@@ -41,7 +41,7 @@ class Adapter:
         self._measuring = contextlib.ExitStack()
         self._is_measuring, self._errors = False, dict[str, float]()
         self._unmeasured, self._retries = set[str](), 0
-        """The sides whose figure is still owed, and how many more steps may try for it."""
+        """The sides whose error is yet to be measured, and how many more steps may try."""
 
     def attach(self, model: nn.Module, world_size: int, scaler: object = None) -> Hooks:
         """Begin a run, with no residuals. `scaler` is the framework's, if it has one."""
@@ -75,13 +75,13 @@ class Adapter:
             )
 
     def pause(self) -> None:
-        """After a run the model should be exact again, but its state may still be saved."""
+        """Suspend the hooks after a run. Removing them would drop state that may yet be saved."""
         self.end_step()
         if self.hooks:
             self.hooks._suspend()
 
     def begin_step(self, steps_done: int) -> None:
-        """It may be called again for each batch of a step."""
+        """Start measuring, if this step is due. It may be called for each batch of a step."""
         if not self.hooks or not self._measure_every or self._is_measuring:
             return
         if steps_done % self._measure_every == 0:

@@ -62,7 +62,7 @@ def keeps_state(hooks: Hooks) -> bool:
 
 
 def save(hooks: Hooks, folder: Folder) -> None:
-    """No rank waits for another. Hooks that keep nothing write nothing."""
+    """Write this rank's file, if the hooks keep any state. No rank waits for another."""
     if not keeps_state(hooks):
         remove(hooks, folder)
         return
@@ -113,7 +113,7 @@ def _digests(hooks: Hooks) -> dict[str, str]:
 
 
 def _try_loading(hooks: Hooks, folder: Folder, without_digests: Folder | None) -> str | None:
-    """Returns what went wrong."""
+    """Load this rank's state. Returns None, or why that failed."""
     name = _file(hooks)
     path = f"{folder.path}/{name}"
     try:

@@ -86,10 +86,10 @@ class _Registry:
     def add(self, accelerator: Any, model: nn.Module, adapter: Adapter, hooks: Hooks) -> None:
         # accelerate lists a model without the wrappers that `prepare` returns around it.
         own, prepared = set(model.parameters()), accelerator._models
-        same = (at for at, other in enumerate(prepared) if set(other.parameters()) == own)
+        same = (index for index, other in enumerate(prepared) if set(other.parameters()) == own)
         names = map(_name, itertools.chain(same, itertools.count(len(prepared))))
         name = next(name for name in names if name not in self._current())
-        old_name = _name(next((at for at, other in enumerate(prepared) if other is model), 0))
+        old_name = _name(next((index for index, other in enumerate(prepared) if other is model), 0))
         optimizers = [wrapped.optimizer for wrapped in accelerator._optimizers]
         optimizer = max(optimizers, key=functools.partial(_trained_by, own), default=None)
         self._entries[name] = _Entry(adapter, hooks, optimizer, old_name)
@@ -104,7 +104,7 @@ class _Registry:
             _state.save(entry.hooks, _state.Folder(os.path.join(checkpoint, name)))
 
     def _note_checkpoint(self, models: object, checkpoint: str) -> None:
-        """This hook learns the folder, but runs before the weights are loaded."""
+        """Remember the folder for `_load_state`: this hook runs before the weights are loaded."""
         self._loading = checkpoint
 
     def _load_state(self, load_state: Any, *args: Any, **kwargs: Any) -> Any:
@@ -120,7 +120,7 @@ class _Registry:
         return result
 
     def _log(self, log: Any, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        """Logging by ourselves needs a step number, and only the caller knows how it counts."""
+        """Add the hooks' figures to the user's own call, since only that has a step number."""
         metrics = {
             key.replace(_state.FOLDER, name, 1): value
             for name, entry in self._current().items()

@@ -17,8 +17,8 @@ __all__ = ["QuantizedCommCallback"]
 
 _USE_FSDP2 = "use ModelParallelStrategy, and call fully_shard in the module's configure_model"
 _STATES = "fp8comm_states"
-"""Holds the states of the single-file checkpoints in a folder. Lightning reads the names beside
-them: it takes all digits of one that contains "hpc_ckpt_" for a checkpoint's number."""
+"""The subfolder for the states of single-file checkpoints. They cannot lie beside those, since
+Lightning takes any name there that contains "hpc_ckpt_" for a checkpoint."""
 
 
 class QuantizedCommCallback(Callback):
@@ -82,7 +82,7 @@ class QuantizedCommCallback(Callback):
         remove(filepath)
 
     def _remove_states(self, filepath: Any, only_old: bool) -> None:
-        """Removes what lies outside a checkpoint. What lies inside a folder goes with that."""
+        """Remove the state kept beside a single-file checkpoint. A folder takes its own along."""
         folder, old = _beside(self._strategy, os.fspath(filepath))
         if self.hooks and old and not isinstance(folder, _PluginFolder):
             _state.remove(self.hooks, old)

@@ -49,7 +49,7 @@ class QuantizedCommCallback(TrainerCallback):
             trainer._save_optimizer_and_scheduler = functools.partial(self._save, save)
         # The loggers are callbacks too, and see only what those before them have added.
         handler = trainer.callback_handler
-        handler.callbacks = sorted(handler.callbacks, key=lambda each: each is not self)
+        handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._adapter.begin_step(state.global_step)

@@ -54,7 +54,7 @@ def register(
         MismatchError: On every rank, if options or models differ, or one rank has a bad argument.
     """
     registration.check_model(model, "register")
-    units, replicated = fsdp_units(model), under_ddp(model)
+    units, replicated = fsdp_units(model), _is_under_ddp(model)
     if units and replicated:
         raise ValueError(
             f"this {type(model).__name__} has parts under both fully_shard and DDP; "
@@ -90,14 +90,12 @@ def is_data_parallel(model: nn.Module) -> bool:
     """Whether any part of it is under FSDP, in either version, or DDP."""
     from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 
-    is_sharded = any(isinstance(m, FSDPModule | FullyShardedDataParallel) for m in model.modules())
-    return is_sharded or bool(under_ddp(model))
+    sharded = FSDPModule | FullyShardedDataParallel
+    return any(isinstance(module, sharded) for module in model.modules()) or _is_under_ddp(model)
 
 
-def under_ddp(model: nn.Module) -> list[nn.Module]:
-    """The modules in it whose gradients a DDP averages."""
-    return [
-        each.module if isinstance(each, DistributedDataParallel) else each
-        for each in model.modules()
-        if isinstance(each, DistributedDataParallel) or _torch_private.is_under_replicate(each)
-    ]
+def _is_under_ddp(model: nn.Module) -> bool:
+    return any(
+        isinstance(module, DistributedDataParallel) or _torch_private.is_under_replicate(module)
+        for module in model.modules()
+    )

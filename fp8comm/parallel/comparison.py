@@ -74,7 +74,7 @@ class Comparison:
         }
 
     def __repr__(self) -> str:
-        labels, notes = [], []
+        labels, notes = list[str](), list[str]()
         for row in self.rows:
             labels.append(str(row.format))
             if len(labels[-1]) > _WIDEST_LABEL:

@@ -51,7 +51,7 @@ def compare_formats(
     if isinstance(formats, str | Format) or not formats:
         raise TypeError(f"formats is a list of at least one format, but got {formats!r}")
     parameters, spared = Names(model).all_of(model), routers(model)
-    if not any(each.parameter.requires_grad for each in parameters):
+    if not any(named.parameter.requires_grad for named in parameters):
         raise ValueError(f"this {type(model).__name__} has no parameter that requires grad")
     choices = {
         fmt: (
@@ -68,20 +68,23 @@ def compare_formats(
         rows = []
         for fmt, (weights, grads) in choices.items():
             bar.update()
-            rows.append(_compare(trial, loss, true, fmt, weights, grads))
+            rows.append(_measure(trial, loss, true, fmt, weights, grads))
     given = {"weight_overrides": weight_overrides, "grad_overrides": grad_overrides}
     return Comparison(loss, rows, tuple(name for name in given if given[name] is not None))
 
 
 class _Trial(nn.Module):
-    """The backward pass runs within its forward pass, so that it recomputes with the copies too."""
+    """Runs the loss and its backward pass on copies of the model's parameters and buffers.
+
+    Both run inside `forward`, so that activation checkpointing recomputes with the copies too.
+    """
 
     def __init__(
         self, model: nn.Module, loss_fn: Callable[[nn.Module], Tensor], named: Sequence[Named]
     ) -> None:
         super().__init__()
         self.model, self._loss = model, lambda: loss_fn(model)
-        self._named = {each.parameter: each for each in named}
+        self._named = {member.parameter: member for member in named}
 
     def forward(self) -> float:
         loss = self._loss()
@@ -94,20 +97,21 @@ class _Trial(nn.Module):
         return loss.item()
 
     def run(self, weights: Mapping[Named, Format]) -> tuple[float, dict[Named, Tensor]]:
-        tensors = {path: each.detach().clone() for path, each in self.named_buffers()}
+        tensors = {path: buffer.detach().clone() for path, buffer in self.named_buffers()}
         copies = {}
         for path, parameter in self.named_parameters():
             named, values = self._named[parameter], parameter.detach()
             copy = _sent(values, weights[named]) if weights else values
             copy = copy.clone() if copy is values else copy
             tensors[path] = copies[named] = nn.Parameter(copy, parameter.requires_grad)
-        gpus = {each.device for each in tensors.values() if each.is_cuda}
+        gpus = {tensor.device for tensor in tensors.values() if tensor.is_cuda}
         with torch.random.fork_rng(gpus), torch.enable_grad():
             loss = torch.func.functional_call(self, tensors)
-        return loss, {each: c.grad.to_dense() for each, c in copies.items() if c.grad is not None}
+        grads = {named: copy.grad for named, copy in copies.items()}
+        return loss, {named: grad.to_dense() for named, grad in grads.items() if grad is not None}
 
 
-def _compare(
+def _measure(
     trial: _Trial,
     true_loss: float,
     true: Mapping[Named, Tensor],
@@ -152,7 +156,7 @@ def _compare(
 
 
 def _adam_updates(true: Tensor, arrived: Tensor) -> tuple[Tensor, Tensor]:
-    """The update that Adam makes of each, in learning rates.
+    """Adam's update from the true gradient and from the one that arrived, in learning rates.
 
     One batch does not tell an element's usual size. So the second moment of the earlier batches
     is estimated from the element's row and column of the true gradient, as Adafactor does.

@@ -21,7 +21,7 @@ _SIBLING_SEED = 0x5851F42D4C957F2D  # Far from the seeds that people choose.
 
 
 class Lossy(NamedTuple):
-    """A gradient that has a residual."""
+    """A gradient that is quantized with error feedback, and so has a residual."""
 
     alone: Exchange
     """The exchange that would reduce this gradient alone."""
@@ -36,6 +36,8 @@ class Lossy(NamedTuple):
 
 
 class Gradients:
+    """A registration's options for gradients. It builds their jobs, and keeps their state."""
+
     def __init__(
         self,
         fmt: FormatLike | None,
@@ -74,7 +76,7 @@ class Gradients:
             check_takes_rounding(fmt)
 
     def sibling(self) -> "Gradients":
-        """The same options for use on another stream, which a shared counter would stall."""
+        """The same options for another stream. Sharing a rounding counter would stall that one."""
         rounding = None
         if self._rounding:
             state = self._rounding.state_dict()
@@ -107,19 +109,19 @@ class Gradients:
             self.residuals.replace({})
 
     def state(self, lossy: Mapping[str, Lossy], nodes: str) -> dict[str, Any]:
-        """All residuals are there from the start, since a distributed checkpoint loads in place.
+        """The state to save. Unused residuals are zeros, since `dcp.load` fills tensors in place.
 
-        It also fails on any key that a checkpoint lacks, so shapes and formats go inside "nodes".
+        It fails on any key that an older checkpoint lacks, so shapes and formats go inside "nodes".
         """
         state: dict[str, Any] = {}
         if self._rounding:
             state["rounding"] = self._rounding.state_dict()
         if self.residuals:
-            described = json.dumps({name: str(each) for name, each in lossy.items()})
+            described = json.dumps({name: str(gradient) for name, gradient in lossy.items()})
             state["nodes"], state["residuals"] = f"{nodes};{described}", {}
-            for name, each in lossy.items():
+            for name, gradient in lossy.items():
                 found = self.residuals.get(name) or Residual(
-                    torch.zeros(each.elements, dtype=self.residuals.dtype, device=_CPU),
+                    torch.zeros(gradient.elements, dtype=self.residuals.dtype, device=_CPU),
                     torch.ones(1, dtype=torch.float32, device=_CPU),
                 )
                 copies = (tensor.to(_CPU, copy=True) for tensor in found)
@@ -143,7 +145,7 @@ class Gradients:
         if self.residuals:
             # Earlier releases quantized routers. An exact gradient has no use for a residual.
             unused = self._routers - lossy.keys()
-            loaded = _read(state, lossy, nodes, self.residuals.dtype, unused)
+            loaded = _read_residuals(state, lossy, nodes, self.residuals.dtype, unused)
         if self._rounding:
             StochasticRounding().load_state_dict(state["rounding"])
 
@@ -156,7 +158,7 @@ class Gradients:
         return load
 
 
-def _read(
+def _read_residuals(
     state: Mapping[str, Any],
     lossy: Mapping[str, Lossy],
     nodes: str,

@@ -146,7 +146,7 @@ class Hooks:
             self._switched()
 
     def _switched(self) -> None:
-        """Called when `active` has changed."""
+        """Called when `active` has changed, for subclasses to react."""
 
     def _uninstall(self) -> None:
         """Called once, by `remove`."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch import nn
 
 from fp8comm.exchange import Topology, consecutive
@@ -21,6 +22,14 @@ def check_model(model: nn.Module, operation: str) -> None:
             "FullyShardedDataParallel (FSDP1) is not supported; shard the model with "
             "torch.distributed.fsdp.fully_shard, then call register_fsdp"
         )
+
+
+def changed_internals(wrapper: str, cause: object) -> RuntimeError:
+    """The error for a torch whose "FSDP" or "DDP" differs from the releases that we know."""
+    return RuntimeError(
+        f"{wrapper} in torch {torch.__version__} does not work as fp8comm expects: {cause}. "
+        "Upgrade fp8comm, or use a torch from 2.11 to 2.16"
+    )
 
 
 def agree(ranks: Agreeing, settings: Settings, details: Sequence[Settings]) -> list[Topology]:

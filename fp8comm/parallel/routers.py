@@ -12,7 +12,7 @@ _GATE = re.compile(r"(\w+_)?(gate|gating)(_weight|_network)?")
 
 
 def routers(model: nn.Module) -> frozenset[str]:
-    """The names of their parameters. A `gate` counts only beside experts: MLPs have one too."""
+    """The names of routers' parameters. A `gate` counts only beside experts: MLPs have one too."""
     found: set[nn.Parameter] = set()
     for block in model.modules():
         parts: dict[str, Any] = {
@@ -26,9 +26,9 @@ def routers(model: nn.Module) -> frozenset[str]:
             if is_named and isinstance(part, nn.Parameter):
                 found.add(part)
             # Some models call a whole layer a router, with its experts.
-            elif is_named and not any(_is_experts(each) for each, _ in part.named_parameters()):
+            elif is_named and not any(_is_experts(path) for path, _ in part.named_parameters()):
                 found.update(part.parameters())
-    return frozenset(each.name for each in Names(model).all_of(model) if each.parameter in found)
+    return frozenset(named.name for named in Names(model).all_of(model) if named.parameter in found)
 
 
 def _is_experts(label: str) -> bool:

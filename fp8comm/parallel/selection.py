@@ -29,7 +29,7 @@ class Named:
 
     @property
     def is_embedding(self) -> bool:
-        return any(isinstance(each, nn.Embedding | nn.EmbeddingBag) for each in self.owners)
+        return any(isinstance(owner, nn.Embedding | nn.EmbeddingBag) for owner in self.owners)
 
     @property
     def name(self) -> str:
@@ -71,8 +71,9 @@ class Names:
     def all_of(self, model: nn.Module) -> list[Named]:
         owners: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}
         for module in model.modules():
-            for attribute, each in module.named_parameters(recurse=False, remove_duplicate=False):
-                owners.setdefault(each, []).append((module, attribute))
+            own = module.named_parameters(recurse=False, remove_duplicate=False)
+            for attribute, parameter in own:
+                owners.setdefault(parameter, []).append((module, attribute))
         return [self.of(parameter, held) for parameter, held in owners.items()]
 
 
@@ -100,12 +101,13 @@ def select(
     fmt = get_format(default)
     chosen = _overridden(parameters, overrides, option)
 
-    def by_default(each: Named) -> Format:
-        is_vector = sum(size > 1 for size in each.parameter.shape) <= 1
-        is_spared = (side == "weights" and each.is_embedding) or not routers.isdisjoint(each.names)
+    def by_default(named: Named) -> Format:
+        is_vector = sum(size > 1 for size in named.parameter.shape) <= 1
+        is_router = not routers.isdisjoint(named.names)
+        is_spared = is_router or (side == "weights" and named.is_embedding)
         return exact_like(fmt) if is_vector or is_spared else fmt
 
-    return {each: chosen.get(each) or by_default(each) for each in parameters}
+    return {named: chosen.get(named) or by_default(named) for named in parameters}
 
 
 def describe(fmt: Format, shape: Sequence[int], dtype: torch.dtype) -> Descriptor:
@@ -132,7 +134,7 @@ def replicated(
 
 
 def all_reduce_bytes(nbytes: int, ranks: int) -> int:
-    """What each rank of a ring sends."""
+    """The bytes that each rank sends in a ring all-reduce of `nbytes`."""
     return 2 * nbytes * (ranks - 1) // ranks
 
 
@@ -151,8 +153,8 @@ def _overridden(
     if overrides is None:
         return {}
     if callable(overrides):
-        answers = {each: overrides(each.name, each.parameter) for each in parameters}
-        return {each: get_format(fmt) for each, fmt in answers.items() if fmt is not None}
+        answers = {named: overrides(named.name, named.parameter) for named in parameters}
+        return {named: get_format(fmt) for named, fmt in answers.items() if fmt is not None}
     if not isinstance(overrides, Mapping) or not all(isinstance(key, str) for key in overrides):
         raise TypeError(
             f"{option} is a dict from name patterns to formats, or a function of a name and a "
@@ -161,16 +163,16 @@ def _overridden(
     chosen: dict[Named, Format] = {}
     for pattern, fmt in overrides.items():
         matches = [
-            each
-            for each in parameters
-            if any(name == pattern or fnmatch.fnmatchcase(name, pattern) for name in each.names)
+            named
+            for named in parameters
+            if any(name == pattern or fnmatch.fnmatchcase(name, pattern) for name in named.names)
         ]
         if not matches:
             raise ValueError(
                 f"the pattern {pattern!r} in {option} matches no parameter; "
                 f"{_advice(pattern, parameters)}"
             )
-        if all(each in chosen for each in matches):
+        if all(named in chosen for named in matches):
             raise ValueError(
                 f"the pattern {pattern!r} in {option} would do nothing: earlier patterns take all "
                 "that it matches, and the first match wins; move it up"
@@ -180,7 +182,7 @@ def _overridden(
 
 
 def _advice(pattern: str, parameters: Sequence[Named]) -> str:
-    names = [name for each in parameters for name in each.names]
+    names = [name for named in parameters for name in named.names]
     if any(pattern in name for name in names):
         return f"a pattern must match a whole name, so try {f'*{pattern}*'!r}"
     nearest = difflib.get_close_matches(pattern[:256], names, n=1, cutoff=0)

@@ -19,6 +19,7 @@ from fp8comm.formats import Format
 from fp8comm.parallel import old_defaults
 from fp8comm.parallel.gradients import Gradients, Lossy
 from fp8comm.parallel.handle import Hooks, Row
+from fp8comm.parallel.registration import changed_internals
 from fp8comm.parallel.selection import Named, all_reduce_bytes, replicated
 from fp8comm.runtime import Communicator, Meter, record_stock
 
@@ -35,6 +36,7 @@ class HookState:
 
     @staticmethod
     def of(ddp: DistributedDataParallel) -> "HookState | None":
+        """The state that an earlier registration left, if any. Raises if `ddp` takes no hook."""
         if _torch_private.ddp_reduces_in_python(ddp):
             raise ValueError(
                 "DDP's Python reducer has no buckets; leave torch._dynamo.config.optimize_ddp at "
@@ -88,20 +90,20 @@ class DDPHooks(Hooks):
         super().__init__(comm.group)
         self._hook_state, self._comm, self._nodes = state, comm, nodes
         self._formats, self._gradients = formats, gradients
-        self._quantized = {id(each.parameter): each for each, fmt in formats.items() if fmt}
+        self._quantized = {id(named.parameter): named for named, fmt in formats.items() if fmt}
         self._buckets: dict[int, tuple[tuple[int, ...], tuple[str, ...], Exchange]] = {}
         state.hooks = self
 
     def rows(self) -> list[Row]:
-        return [self._row(each) for each in _trainable(self._formats)]
+        return [self._row(named) for named in _trainable(self._formats)]
 
-    def _row(self, each: Named) -> Row:
-        if self._formats[each] is None:
-            plain = all_reduce_bytes(each.parameter.nbytes, self._comm.size)
-            return Row(each.name, "grads", None, plain, plain)
-        alone = self._lay_out([each])
+    def _row(self, named: Named) -> Row:
+        if self._formats[named] is None:
+            plain = all_reduce_bytes(named.parameter.nbytes, self._comm.size)
+            return Row(named.name, "grads", None, plain, plain)
+        alone = self._lay_out([named])
         (sent, plain, *_), residual = alone.traffic, self._gradients.residual_bytes(alone)
-        return Row(each.name, "grads", alone.stages[0].format, plain, sent, residual)
+        return Row(named.name, "grads", alone.stages[0].format, plain, sent, residual)
 
     def _start(
         self, bucket: dist.GradBucket, divisor: int
@@ -116,9 +118,9 @@ class DDPHooks(Hooks):
         is_first = not self._buckets
         is_new = self._buckets.get(bucket.index(), [None])[0] != identity
         if is_new:
-            members = [self._quantized[each] for each in identity]
+            members = [self._quantized[key] for key in identity]
             _check_bucket(bucket, members)
-            names = tuple(each.name for each in members)
+            names = tuple(named.name for named in members)
             self._buckets[bucket.index()] = identity, names, self._lay_out(members)
         _, names, average = self._buckets[bucket.index()]
         if divisor != self._comm.size:
@@ -135,18 +137,16 @@ class DDPHooks(Hooks):
     def _lay_out(self, members: Sequence[Named], divisor: int | None = None) -> Exchange:
         comm, dtype = self._comm, members[0].parameter.dtype
         network = comm.network(comm.queue(members[0].parameter.device), self._nodes)
-        starts = itertools.accumulate((each.parameter.numel() for each in members), initial=0)
-        parts, sums = (
-            tuple(map(self._part, members, starts)),
-            Sums((dtype,), parse_op("avg", divisor or comm.size)[1]),
-        )
+        starts = itertools.accumulate((named.parameter.numel() for named in members), initial=0)
+        parts = tuple(map(self._stretch, members, starts))
+        sums = Sums((dtype,), parse_op("avg", divisor or comm.size)[1])
         return comm.cache.get(
             (network, parts, sums),
             lambda: exchange.all_reduce(network, parts, [dtype], sums, dtype),
         )
 
-    def _part(self, each: Named, start: int) -> Stretch:
-        fmt, held = self._formats[each], each.parameter
+    def _stretch(self, named: Named, start: int) -> Stretch:
+        fmt, held = self._formats[named], named.parameter
         assert fmt is not None
         return replicated(fmt, held.shape, held.dtype, start, self._comm.size)
 
@@ -179,19 +179,22 @@ class DDPHooks(Hooks):
 
     def _lossy(self) -> dict[str, Lossy]:
         members = _trainable(self._quantized.values()) if self._gradients.residuals else ()
-        every = {e.name: Lossy(self._lay_out([e]), str(tuple(e.parameter.shape))) for e in members}
-        return {name: each for name, each in every.items() if each.alone.loses(0)}
+        return {
+            named.name: Lossy(alone, str(tuple(named.parameter.shape)))
+            for named in members
+            if (alone := self._lay_out([named])).loses(0)
+        }
 
 
 def _trainable(parameters: Iterable[Named]) -> list[Named]:
-    return [each for each in parameters if each.parameter.requires_grad]
+    return [named for named in parameters if named.parameter.requires_grad]
 
 
 def _check_bucket(bucket: dist.GradBucket, members: Sequence[Named]) -> None:
-    flat, expected = bucket.buffer(), sum(each.parameter.numel() for each in members)
+    flat, expected = bucket.buffer(), sum(named.parameter.numel() for named in members)
     if (flat.numel(), flat.dtype) != (expected, members[0].parameter.dtype):
-        raise RuntimeError(
-            f"DDP in torch {torch.__version__} does not work as fp8comm expects: a bucket has "
-            f"{flat.numel()} elements of {flat.dtype} for parameters that have {expected} of "
-            f"{members[0].parameter.dtype}. Upgrade fp8comm, or use a torch from 2.11 to 2.16"
+        raise changed_internals(
+            "DDP",
+            f"a bucket has {flat.numel()} elements of {flat.dtype} for parameters that have "
+            f"{expected} of {members[0].parameter.dtype}",
         )

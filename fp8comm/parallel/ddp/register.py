@@ -1,7 +1,5 @@
 """`register_ddp`: quantized gradient all-reduce under `DistributedDataParallel`."""
 
-from typing import Any
-
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -52,24 +50,29 @@ def register_ddp(
         gradients = Gradients(grads, error_feedback, rounding, spared)
         state = HookState.of(ddp)
         bucketed, delayed = _torch_private.ddp_parameters(ddp)
-        parameters, unquantizable = _parameters(module, bucketed | delayed)
+        known, delayed = bucketed | delayed, delayed - bucketed
+        parameters = [
+            named
+            for named in Names(module).all_of(module)
+            # One that is frozen now may have been given a bucket before.
+            if named.parameter in known or not named.parameter.requires_grad
+        ]
         formats = select(parameters, "grads", grads, grad_overrides, spared)
         gradients.check(formats.values())
 
-        delayed -= bucketed
-        stock = {each for each in parameters if each in unquantizable or each.parameter in delayed}
-        reduced = {each: None if each in stock else formats.get(each) for each in parameters}
-        trainable = [each for each in parameters if each.parameter.requires_grad]
+        stock = {named for named in parameters if named.parameter in delayed or _stays_stock(named)}
+        reduced = {named: None if named in stock else formats.get(named) for named in parameters}
+        trainable = [named for named in parameters if named.parameter.requires_grad]
         settings = {**gradients.settings, "ranks_per_node": ranks_per_node}
         details = {
-            f"grads of {each.name}": f"{spelled(reduced[each])} from {each.parameter.dtype}"
-            for each in trainable
+            f"grads of {named.name}": f"{spelled(reduced[named])} from {named.parameter.dtype}"
+            for named in trainable
         }
         (nodes,) = registration.agree(ranks, settings, [details])
     if comm.size == 1:
         _text.warn("register_ddp: the group has one rank, so nothing is sent")
         reduced = dict.fromkeys(reduced)
-    elif formats and (left := [each.name for each in trainable if each in stock]):
+    elif formats and (left := [named.name for named in trainable if named in stock]):
         which = f"{left[0]} and {len(left) - 1} more" if left[1:] else left[0]
         _text.warn(
             f"register_ddp: the gradients of {which} stay stock, since they are sparse, or not "
@@ -102,14 +105,7 @@ def _unwrap(model: nn.Module) -> tuple[DistributedDataParallel, nn.Module]:
     return found[0]
 
 
-def _parameters(model: nn.Module, reduced: set[Any]) -> tuple[list[Named], set[Named]]:
-    """The parameters that DDP may reduce, and those whose gradients the kernels cannot take."""
-    every = Names(model).all_of(model)
-    # One that is frozen now may have been given a bucket before.
-    parameters = [e for e in every if e.parameter in reduced or not e.parameter.requires_grad]
-    return parameters, {
-        each
-        for each in parameters
-        if each.parameter.dtype not in DTYPES
-        or (each.is_embedding and any(getattr(m, "sparse", 0) for m in each.owners))
-    }
+def _stays_stock(named: Named) -> bool:
+    """Whether its gradient is sparse, or of a dtype that the kernels cannot take."""
+    is_sparse = named.is_embedding and any(getattr(owner, "sparse", 0) for owner in named.owners)
+    return is_sparse or named.parameter.dtype not in DTYPES

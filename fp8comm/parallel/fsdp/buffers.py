@@ -18,7 +18,7 @@ _CHUNK_CAT = ("fsdp::chunk_cat", "fsdp::chunk_cat_mixed_dtype")
 
 
 class Buffer:
-    """What a stand-in and its views share. `allocate` gets the name of the use that needs it."""
+    """The state that a `StandIn` and its views share. `allocate(operator)` gives it real memory."""
 
     def __init__(
         self,
@@ -29,7 +29,7 @@ class Buffer:
     ) -> None:
         self.numel, self.dtype, self.device, self._allocate = numel, dtype, device, allocate
         self.tensors: list[torch.Tensor] = []
-        """What FSDP has copied in. FSDP holds the buffer until no stream reads it, and so these."""
+        """The tensors that FSDP has copied in. They live as long as FSDP keeps the buffer."""
         self.flat: torch.Tensor | None = None
 
     def real(self, use: str) -> torch.Tensor:
@@ -39,11 +39,12 @@ class Buffer:
                 self._catch_up(self.flat)
         return self.flat
 
-    def take(self, name: str, whole: "StandIn", *args: Any, **kwargs: Any) -> Any:
-        """The result of an operator on all of the buffer, or `NotImplemented`."""
+    def intercept(self, name: str, whole: "StandIn", *args: Any, **kwargs: Any) -> Any:
+        """Handle an operator on the whole buffer without memory, or return `NotImplemented`."""
         raise NotImplementedError
 
     def _catch_up(self, real: torch.Tensor) -> None:
+        """Make the copies into `real` that `intercept` left out."""
         raise NotImplementedError
 
 
@@ -51,7 +52,7 @@ class GatherBuffer(Buffer):
     decode: Callable[[Any], None] | None = None
     """Once the gather has begun: decodes into the flat tensor, or into a list of its columns."""
 
-    def take(self, name: str, whole: "StandIn", *args: Any, **kwargs: Any) -> Any:
+    def intercept(self, name: str, whole: "StandIn", *args: Any, **kwargs: Any) -> Any:
         is_copy_in = name == "fsdp::all_gather_copy_in" and len(args) == 5
         if is_copy_in and not self.tensors and _are_plain(args[0], whole):
             self.tensors, _, self._sizes, numel, self._rank = args
@@ -76,15 +77,15 @@ class GatherBuffer(Buffer):
 class ScatterBuffer(Buffer):
     _divisor: float | None = None
 
-    def take(self, name: str, whole: "StandIn", *args: Any, **kwargs: Any) -> Any:
+    def intercept(self, name: str, whole: "StandIn", *args: Any, **kwargs: Any) -> Any:
         if name in _CHUNK_CAT and len(args) == 3 and not self.tensors:
             gradients, dim, self._rows = args
             if dim == 0 and all(map(_torch_private.is_real, gradients)):
                 # The kernels widen to float32 as they read. Any other conversion rounds.
-                own, *others = {each.dtype for each in gradients}
+                own, *others = {grad.dtype for grad in gradients}
                 widens = self.dtype == torch.float32 and own in DTYPES and not others
                 self.tensors = [
-                    storage.dense(each.to(own if widens else self.dtype)) for each in gradients
+                    storage.dense(grad.to(own if widens else self.dtype)) for grad in gradients
                 ]
                 return None
         is_first_division = name == "aten::div_" and self.tensors and self._divisor is None
@@ -97,10 +98,10 @@ class ScatterBuffer(Buffer):
         if self._divisor is None:
             return self.tensors
         # Not in place: a gradient may share its memory with another, or with an activation's.
-        return [each.to(self.dtype) / self._divisor for each in self.tensors]
+        return [grad.to(self.dtype) / self._divisor for grad in self.tensors]
 
     def _catch_up(self, real: torch.Tensor) -> None:
-        gradients = [each.to(real.dtype) for each in self.gradients()]
+        gradients = [grad.to(real.dtype) for grad in self.gradients()]
         torch.ops.fsdp.chunk_cat(gradients, 0, self._rows, out=real.view(self._rows, -1))
 
 
@@ -121,7 +122,7 @@ class StandIn(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, name = kwargs or {}, op.name().partition(".")[0]
-        found = [each for each in (*args, *kwargs.values()) if isinstance(each, cls)]
+        found = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, cls)]
         if len(found) == 1 and (buffer := (x := found[0]).buffer).flat is None:
             if op is torch.ops.aten.view.default:
                 known = max(abs(math.prod(args[1])), 1)
@@ -129,7 +130,7 @@ class StandIn(torch.Tensor):
                 with torch.inference_mode(x.is_inference()):  # A view is of its base's kind.
                     return cls(buffer, shape, x.start)
             if x.numel() == buffer.numel:
-                result = buffer.take(name, x, *args, **kwargs)
+                result = buffer.intercept(name, x, *args, **kwargs)
                 if result is not NotImplemented:
                     return result
         args, kwargs = _torch_private.tree_map_only(cls, lambda x: real(x, name), (args, kwargs))
@@ -153,6 +154,6 @@ def deferred(tensor: torch.Tensor) -> Any:
 
 def _are_plain(tensors: Sequence[torch.Tensor], like: torch.Tensor) -> bool:
     return all(
-        each.dtype == like.dtype and _torch_private.is_real(each) and storage.is_dense(each)
-        for each in tensors
+        tensor.dtype == like.dtype and _torch_private.is_real(tensor) and storage.is_dense(tensor)
+        for tensor in tensors
     )

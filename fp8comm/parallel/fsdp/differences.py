@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from fp8comm import _streams, kernels
 from fp8comm.exchange import Traffic
 from fp8comm.parallel.fsdp.buffers import deferred, real
-from fp8comm.parallel.fsdp.comm import check_size
+from fp8comm.parallel.fsdp.collective import check_size
 from fp8comm.parallel.fsdp.gather import AllGather, exactly
 from fp8comm.parallel.fsdp.jumps import JumpCheck, has_jumped
 from fp8comm.parallel.gradients import saved_tensor
@@ -36,7 +36,7 @@ class DifferenceGather(AllGather):
     def clear(self) -> None:
         self._layout: list[Descriptor] = []
         self._copies: Tensors = []
-        """Of each parameter, with a row for each rank's shard. All ranks have the same bits."""
+        """Each parameter's copy, with a row for each rank's shard. It is equal on all ranks."""
         self._last_sent: dict[int, torch.Tensor] = {}
         """This rank's true shards at the last gather, for those that travel as differences."""
         self._arriving: Callable[[Tensors], None] | None = None
@@ -45,7 +45,7 @@ class DifferenceGather(AllGather):
 
     def refresh(self) -> None:
         self._loaded: dict[int, Tensors] = {}
-        """This rank's row of the copy and its shard as last sent, until the next gather."""
+        """From a loaded state, until the next gather: what `_baseline` returns, by position."""
         self._mark_stale()
 
     def _mark_stale(self, *_: object) -> None:
@@ -53,9 +53,11 @@ class DifferenceGather(AllGather):
         self._jump_check.forget(self)
 
     def watch_loading(self) -> list[RemovableHandle]:
-        """After the model's `load_state_dict` the copy is stale. What `loader` has loaded stays,
-        since a distributed checkpoint may load the hooks first."""
-        owners = {module for each in self.unit.parameters for module, _ in each.owners}
+        """Mark the copies as stale whenever the model's `load_state_dict` runs.
+
+        What `loader` has loaded stays, since a distributed checkpoint may load the hooks first.
+        """
+        owners = {module for held in self.unit.parameters for module, _ in held.owners}
         return [module.register_load_state_dict_post_hook(self._mark_stale) for module in owners]
 
     def kept_bytes(self, position: int) -> int:
@@ -63,13 +65,13 @@ class DifferenceGather(AllGather):
         return first.plain_bytes * (self.nodes.size + (not first.format.is_exact))
 
     def state(self) -> dict[str, Any]:
-        """Every entry is there from the start, since a distributed checkpoint loads in place."""
-        self._settle()
+        """The state to save. Unused entries are zeros, since `dcp.load` fills tensors in place."""
+        self._apply_pending()
         state = {}
         for position, (_, shape, dtype) in self.lossy().items():
             tensors = self._baseline(position)
             zeros = [torch.zeros(shape, dtype=dtype, device="cpu")] * 2
-            copy, sent = (each.to("cpu", copy=True).view(shape) for each in tensors or zeros)
+            copy, sent = (tensor.to("cpu", copy=True).view(shape) for tensor in tensors or zeros)
             state[self.names[position]] = {"copy": copy, "sent": sent, "is_kept": bool(tensors)}
         return state
 
@@ -95,7 +97,7 @@ class DifferenceGather(AllGather):
 
     def lossy(self) -> dict[int, Descriptor]:
         described = enumerate(map(self._descriptor, range(len(self.formats))))
-        return {position: each for position, each in described if not each.format.is_exact}
+        return {position: shard for position, shard in described if not shard.format.is_exact}
 
     def votes(self, shards: Sequence[torch.Tensor]) -> torch.Tensor:
         self._acquire()
@@ -119,7 +121,7 @@ class DifferenceGather(AllGather):
     def _gather(
         self, comm: Communicator, x: torch.Tensor, out: torch.Tensor, async_op: bool
     ) -> dist.Work | None:
-        self._settle()
+        self._apply_pending()
         buffer, handle = deferred(out), None
         is_deferred = buffer is not None and buffer is deferred(x)
         if self._copies and (self.unit.is_in_backward or self.unit.is_resharded):
@@ -132,8 +134,8 @@ class DifferenceGather(AllGather):
             check_size("all-gather", layout, x.nbytes)
             parts = buffer.tensors if is_deferred else _columns(real(x), layout, 1, 1)
             shards = [
-                (part if is_deferred else part.flatten().clone()).view(each.dtype)
-                for part, each in zip(parts, layout, strict=True)
+                (part if is_deferred else part.flatten().clone()).view(descriptor.dtype)
+                for part, descriptor in zip(parts, layout, strict=True)
             ]
             handle = self._send(comm, layout, shards, async_op and is_deferred)
         if is_deferred:
@@ -145,14 +147,16 @@ class DifferenceGather(AllGather):
     def _send(
         self, comm: Communicator, layout: list[Descriptor], shards: Tensors, async_op: bool
     ) -> Any:
-        lossy = [position for position, each in enumerate(layout) if not each.format.is_exact]
-        restores, exact = self._jump_check.verdict(self, shards)
+        lossy = [position for position, shard in enumerate(layout) if not shard.format.is_exact]
+        restores, exact = self._jump_check.decision(self, shards)
         baselines = {position: self._baseline(position) for position in lossy if restores}
         self._loaded, self._is_stale = {}, False
         if layout != self._layout:
+            self._last_sent = {}
             with torch.inference_mode(False):  # Later steps write to them.
                 self._copies = [shard.new_empty(comm.size, len(shard)) for shard in shards]
-                self._last_sent = {at: shards[at].new_empty(len(shards[at])) for at in lossy}
+                for position in lossy:
+                    self._last_sent[position] = shards[position].new_empty(len(shards[position]))
             self._layout, exact = layout, exact if restores else frozenset(lossy)
         if restores:
             restored = [*shards]
@@ -161,7 +165,7 @@ class DifferenceGather(AllGather):
                 restored[position] = copy.to(shards[position])
                 self._last_sent[position].copy_(last)
             self._post(comm, restored, [], async_op)
-            self._settle()
+            self._apply_pending()
         sent = [*shards]
         for position, last in self._last_sent.items():
             if position in exact:
@@ -169,14 +173,14 @@ class DifferenceGather(AllGather):
             else:
                 copy = self._copies[position][comm.rank]
                 sent[position] = _difference(shards[position], copy, last)
-        return self._post(comm, sent, [at for at in lossy if at not in exact], async_op)
+        return self._post(comm, sent, sorted(set(lossy) - exact), async_op)
 
     def _post(
         self, comm: Communicator, sent: Tensors, differences: Sequence[int], async_op: bool
     ) -> Any:
         layout = [
-            each if position in differences else exactly(each)
-            for position, each in enumerate(self._layout)
+            shard if position in differences else exactly(shard)
+            for position, shard in enumerate(self._layout)
         ]
         handle, decode, arrived = self._start(
             comm, functools.partial(self._gathering, comm, layout), sent, async_op
@@ -196,17 +200,17 @@ class DifferenceGather(AllGather):
         self._acquire()
         return handle
 
-    def _settle(self) -> None:
-        """FSDP may drop a prefetched gather, whose differences count all the same."""
+    def _apply_pending(self) -> None:
+        """Add the last gather to the copies, if FSDP prefetched it but never read it."""
         self._acquire()
         if self._arriving:
-            self._deliver(self.nodes.size, [torch.empty_like(each) for each in self._copies])
+            self._deliver(self.nodes.size, [torch.empty_like(copy) for copy in self._copies])
 
     def _deliver(self, rows: int, outs: torch.Tensor | Tensors) -> None:
         """Write the weights into FSDP's unsharded parameters, or into its flat buffer."""
         self._acquire()
         if isinstance(outs, torch.Tensor):
-            self._settle()
+            self._apply_pending()
             columns = _columns(outs, self._layout, self.nodes.size // rows, rows)
             for column, copy in zip(columns, self._copies, strict=True):
                 column.copy_(copy.view(torch.uint8).view(column.shape))
@@ -226,9 +230,9 @@ class DifferenceGather(AllGather):
 
 
 def _difference(shard: torch.Tensor, copy: torch.Tensor, last: torch.Tensor) -> torch.Tensor:
-    """`shard - copy`, or zeros if the shard is as it was `last`, which it then becomes.
+    """`shard - copy`, or zeros if `shard` equals `last`. It also copies `shard` into `last`.
 
-    Sending it again would refine the copy, between a forward pass and its backward pass.
+    Resending an unchanged shard would refine the copy between a forward and its backward pass.
     """
     as_bits = _BITS[shard.itemsize]
     bits = shard.view(as_bits) ^ last.view(as_bits)
@@ -241,5 +245,5 @@ def _difference(shard: torch.Tensor, copy: torch.Tensor, last: torch.Tensor) -> 
 
 def _columns(flat: torch.Tensor, layout: Sequence[Descriptor], shards: int, rows: int) -> Tensors:
     """The bytes of each parameter in a flat buffer, whose rows hold `shards` shards of each."""
-    widths = [each.plain_bytes * shards for each in layout]
+    widths = [shard.plain_bytes * shards for shard in layout]
     return list(flat.view(torch.uint8).view(rows, -1).split(widths, 1))

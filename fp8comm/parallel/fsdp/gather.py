@@ -12,13 +12,13 @@ from fp8comm import _streams, _torch_private, exchange, kernels
 from fp8comm._torch_private.fsdp import FSDPParameter, trains
 from fp8comm.exchange import Columns, Exchange, Run
 from fp8comm.parallel.fsdp.buffers import GatherBuffer, deferred, real
-from fp8comm.parallel.fsdp.comm import Comm, check_size, flat_rows
+from fp8comm.parallel.fsdp.collective import UnitCollective, check_size, flat_rows
 from fp8comm.parallel.selection import exact_like
 from fp8comm.runtime import Communicator, Job, Meter, communicator
 from fp8comm.wire import Descriptor
 
 
-class AllGather(Comm):
+class AllGather(UnitCollective):
     side = "weights"
     _is_exact = False
     """Whether torch's own gather brings, or has brought, the weights that the unit holds."""

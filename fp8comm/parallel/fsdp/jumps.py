@@ -19,7 +19,7 @@ _LARGEST_CHANGE = 1 / 8
 """As a share of a row's norm. Four bits lose about a ninth of that: 1.4% of the weights."""
 
 
-class Verdict(NamedTuple):
+class Decision(NamedTuple):
     """What all ranks do in one unit's next gather."""
 
     restores: bool
@@ -32,7 +32,7 @@ class Voter(Protocol):
     unit: FSDPUnit
 
     def votes(self, shards: Sequence[torch.Tensor]) -> torch.Tensor:
-        """This rank's wishes as booleans: `restores`, then `exact` for each parameter."""
+        """Booleans: whether this rank needs `restores`, then `exact` for each parameter."""
 
 
 class JumpCheck:
@@ -41,15 +41,15 @@ class JumpCheck:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self.voters = group, list[Voter]()
         self._forward_pass: object = None
-        self._verdicts: dict[Voter, Verdict] = {}
+        self._decisions: dict[Voter, Decision] = {}
 
     def forget(self, voter: Voter) -> None:
-        self._verdicts.pop(voter, None)
+        self._decisions.pop(voter, None)
 
-    def verdict(self, voter: Voter, shards: Sequence[torch.Tensor]) -> Verdict:
-        """All ranks call it before they gather the unit of `voter`, whose `shards` these are."""
+    def decision(self, voter: Voter, shards: Sequence[torch.Tensor]) -> Decision:
+        """All ranks call it before they gather the unit of `voter`. `shards` are that unit's."""
         if not _torch_private.is_real(shards[0]):
-            return Verdict(False, frozenset())
+            return Decision(False, frozenset())
         if _streams.is_capturing(voter.unit.device):
             raise RuntimeError(
                 "with weight_differences=True the host decides in each forward pass which weights "
@@ -57,18 +57,18 @@ class JumpCheck:
             )
         forward_pass = voter.unit.forward_pass
         if forward_pass is None or forward_pass is not self._forward_pass:
-            self._forward_pass, self._verdicts = forward_pass, {}
-        if voter not in self._verdicts:
+            self._forward_pass, self._decisions = forward_pass, {}
+        if voter not in self._decisions:
             votes = {voter: voter.votes(shards)}
             for other in self.voters:
                 is_due = forward_pass and other.unit.forward_pass is forward_pass
-                if is_due and other is not voter and other not in self._verdicts:
+                if is_due and other is not voter and other not in self._decisions:
                     held = [parameter.shard for parameter in other.unit.parameters]
                     # An offloaded unit votes by itself, once FSDP has moved it to the device.
                     if all(shard.device == shards[0].device for shard in held):
                         votes[other] = other.votes(held)
             self._count(votes)
-        return self._verdicts.pop(voter)
+        return self._decisions.pop(voter)
 
     def _count(self, votes: dict[Voter, torch.Tensor]) -> None:
         flags = torch.cat(list(votes.values())).to(torch.uint8)
@@ -77,7 +77,7 @@ class JumpCheck:
         for voter, own in votes.items():
             restores, *exact = (next(agreed) for _ in range(len(own)))
             positions = frozenset(position for position, flag in enumerate(exact) if flag)
-            self._verdicts[voter] = Verdict(bool(restores), positions)
+            self._decisions[voter] = Decision(bool(restores), positions)
 
 
 def has_jumped(shard: torch.Tensor, last: torch.Tensor, columns: int) -> torch.Tensor:

@@ -14,17 +14,18 @@ from fp8comm.collectives import Op, parse_op
 from fp8comm.exchange import Columns, Exchange, Input, Scaling, Sums
 from fp8comm.formats import DTYPES, Format
 from fp8comm.parallel.fsdp.buffers import ScatterBuffer, deferred, real
-from fp8comm.parallel.fsdp.comm import Comm, changed_internals, check_size, flat_rows
+from fp8comm.parallel.fsdp.collective import UnitCollective, check_size, flat_rows
+from fp8comm.parallel.registration import changed_internals
 from fp8comm.parallel.selection import all_reduce_bytes, replicated
 from fp8comm.runtime import Communicator, communicator
 
 
-class _Call(NamedTuple):
-    """What decides a reduction's exchange."""
+class _Layout(NamedTuple):
+    """Everything on which a reduction's exchange depends: the key under which it is cached."""
 
     comm: Communicator
     positions: tuple[int, ...]
-    """Of the parameters that have a gradient."""
+    """The positions in the unit of the parameters that have a gradient."""
     dtype: torch.dtype
     scaling: Scaling = Scaling()
     columns: Columns | None = None
@@ -32,38 +33,40 @@ class _Call(NamedTuple):
     gradient_dtype: torch.dtype | None = None
 
 
-class _Reduction(Comm):
+class _Reduction(UnitCollective):
     operation: ClassVar[str]
 
     def alone(self, position: int) -> Exchange:
-        return self._reducing(_Call(self.whole, (position,), self._dtype(position)))
+        return self._build(_Layout(self.whole, (position,), self._dtype(position)))
 
     def _positions(self) -> tuple[int, ...]:
         if self.unit.reducing is None:
-            raise changed_internals("it reduced gradients without calling foreach_reduce")
+            raise changed_internals("FSDP", "it reduced gradients without calling foreach_reduce")
         return self.unit.reducing
 
-    def _call(self, group: dist.ProcessGroup, dtype: torch.dtype, op: Op) -> _Call:
+    def _layout(self, group: dist.ProcessGroup, dtype: torch.dtype, op: Op) -> _Layout:
         comm = communicator(group)
-        return _Call(comm, self._positions(), dtype, parse_op(op, comm.size)[1])
+        return _Layout(comm, self._positions(), dtype, parse_op(op, comm.size)[1])
 
-    def _reduce(self, call: _Call, x: Input, out: torch.Tensor) -> None:
-        reduce = self._exchange(call, out.nbytes)
-        names = tuple(self.names[position] for position in call.positions)
-        job = self.gradients.job(call.comm.queue(out.device), reduce, self._meter(names), x, out)
+    def _reduce(self, layout: _Layout, x: Input, out: torch.Tensor) -> None:
+        reduce = self._exchange(layout, out.nbytes)
+        names = tuple(self.names[position] for position in layout.positions)
+        job = self.gradients.job(layout.comm.queue(out.device), reduce, self._meter(names), x, out)
         # FSDP never waits for it, so it must be complete, or on FSDP's stream, on return.
         job.submit(self.operation, None, False, [self.hooks.counters])
 
-    def _lay_out(self, call: _Call, nbytes: int) -> Exchange:
-        if call.dtype not in DTYPES:
+    def _lay_out(self, layout: _Layout, nbytes: int) -> Exchange:
+        if layout.dtype not in DTYPES:
             raise TypeError(
-                f"these gradients have become {call.dtype} since register_fsdp, and only float32, "
-                "float16 and bfloat16 are quantized; convert the model before registering it"
+                f"these gradients have become {layout.dtype} since register_fsdp, and only "
+                "float32, float16 and bfloat16 are quantized; convert the model before "
+                "registering it"
             )
-        check_size("reduction", [self._descriptor(at, call.dtype) for at in call.positions], nbytes)
-        return self._reducing(call)
+        descriptors = [self._descriptor(position, layout.dtype) for position in layout.positions]
+        check_size("reduction", descriptors, nbytes)
+        return self._build(layout)
 
-    def _reducing(self, call: _Call) -> Exchange:
+    def _build(self, layout: _Layout) -> Exchange:
         raise NotImplementedError
 
 
@@ -89,23 +92,24 @@ class ReduceScatter(_Reduction):
             return self._call_stock(
                 out, output_tensor=out, input_tensor=x, group=group, op=op, **options
             )
-        call = self._call(group, out.dtype, op)
+        layout = self._layout(group, out.dtype, op)
         if buffer := deferred(x):
             gradients = buffer.gradients()
-            dtype, lengths = gradients[0].dtype, tuple(each.nbytes for each in gradients)
+            dtype, lengths = gradients[0].dtype, tuple(gradient.nbytes for gradient in gradients)
             widths = tuple(size * dtype.itemsize for size in self._shard_sizes())
             columns = Columns(group.size(), widths, lengths)
-            call = call._replace(columns=columns, gradient_dtype=dtype)
-            self._reduce(call, columns.padded(gradients), out)
+            layout = layout._replace(columns=columns, gradient_dtype=dtype)
+            self._reduce(layout, columns.padded(gradients), out)
         else:
-            self._reduce(call, real(x), out)
+            self._reduce(layout, real(x), out)
         return None
 
     def _shard_sizes(self) -> list[int]:
-        return [math.prod(self.unit.parameters[each].shard_shape) for each in self._positions()]
+        held = self.unit.parameters
+        return [math.prod(held[position].shard_shape) for position in self._positions()]
 
-    def _reducing(self, call: _Call) -> Exchange:
-        comm, positions, dtype, scaling, columns, gradient_dtype = call
+    def _build(self, layout: _Layout) -> Exchange:
+        comm, positions, dtype, scaling, columns, gradient_dtype = layout
         network = self._network(comm)
         descriptors = tuple(self._descriptor(position, dtype) for position in positions)
 
@@ -132,7 +136,7 @@ class AllReduce(_Reduction):
     ) -> dist.Work | None:
         if not self.quantizes:
             return self._call_stock(tensor, tensor=tensor, group=group, op=op, **options)
-        self._reduce(self._call(group, tensor.dtype, op), tensor, tensor)
+        self._reduce(self._layout(group, tensor.dtype, op), tensor, tensor)
         return None
 
     def _travels_in(self, position: int, fmt: Format) -> Format:
@@ -142,8 +146,8 @@ class AllReduce(_Reduction):
     def _ring_bytes(self, shard_bytes: int, ranks: int) -> int:
         return all_reduce_bytes(shard_bytes, ranks)
 
-    def _reducing(self, call: _Call) -> Exchange:
-        comm, positions, dtype, scaling, *_ = call
+    def _build(self, layout: _Layout) -> Exchange:
+        comm, positions, dtype, scaling, *_ = layout
         shapes = [self.unit.parameters[position].shard_shape for position in positions]
         starts = itertools.accumulate(map(math.prod, shapes), initial=0)
         parts = tuple(

@@ -10,7 +10,6 @@ from fp8comm._torch_private.fsdp import FSDPUnit, fsdp_units
 from fp8comm.exchange import consecutive
 from fp8comm.formats import DTYPES, Format, FormatLike, get_format
 from fp8comm.parallel import registration
-from fp8comm.parallel.fsdp.comm import changed_internals
 from fp8comm.parallel.fsdp.hooks import SIDES, Choice, FSDPHooks
 from fp8comm.parallel.gradients import Gradients
 from fp8comm.parallel.handle import Hooks
@@ -72,7 +71,7 @@ def register_fsdp(
         names, spared = Names(model), routers(model)
         gradients = {"grads": Gradients(lossy, error_feedback, rounding, spared)}
         members = [_members(unit, names) for unit in units]
-        everyone = [each for unit_members in members for each in unit_members]
+        everyone = [named for unit_members in members for named in unit_members]
         selected = {"weights": select(everyone, "weights", weights, weight_overrides, spared)}
         if replicas is not None:
             gradients["replicas"] = gradients["grads"].sibling()
@@ -83,16 +82,13 @@ def register_fsdp(
             selected["grads"] = select(everyone, "grads", grads, grad_overrides, spared)
         for side, options in gradients.items():
             options.check(selected.get(side, {}).values())
-        choices = [_choose(*each, selected) for each in zip(units, members, strict=True)]
+        choices = [_choose(*pair, selected) for pair in zip(units, members, strict=True)]
 
-        formats = {
-            "weights": spelled(weights),
-            "grads": spelled(grads),
-            "replicas": spelled(replicas),
-        }
-        settings = {**gradients["grads"].settings, **formats, "ranks_per_node": ranks_per_node}
+        settings = {**gradients["grads"].settings, "weights": spelled(weights)}
         if weight_differences:
-            settings["weights"] = f"differences in {formats['weights']}"
+            settings["weights"] = f"differences in {spelled(weights)}"
+        settings |= {"grads": spelled(grads), "replicas": spelled(replicas)}
+        settings["ranks_per_node"] = ranks_per_node
         details = [_details(choices, group) for group in groups]
         found = registration.agree(ranks, settings, details)
     topologies = dict(zip(groups, found, strict=True))
@@ -116,22 +112,17 @@ def _check_differences(wanted: object, weights: FormatLike | None) -> None:
 
 
 def _units(model: nn.Module) -> list[FSDPUnit]:
-    """These errors come before any exchange: without units there is no group to exchange on."""
+    """The model's FSDP units. Errors are local: without units there is no group to tell."""
     registration.check_model(model, _OPERATION)
     try:
         units = fsdp_units(model)
     except AttributeError as error:
-        raise changed_internals(error) from error
+        raise registration.changed_internals("FSDP", error) from error
     if not units:
-        is_ddp = any(isinstance(m, nn.parallel.DistributedDataParallel) for m in model.modules())
-        raise ValueError(
-            f"this {type(model).__name__} has no sharded parameters; "
-            + (
-                "for DistributedDataParallel, call register_ddp"
-                if is_ddp
-                else "call torch.distributed.fsdp.fully_shard on it before register_fsdp"
-            )
-        )
+        advice = "call torch.distributed.fsdp.fully_shard on it before register_fsdp"
+        if any(isinstance(part, nn.parallel.DistributedDataParallel) for part in model.modules()):
+            advice = "for DistributedDataParallel, call register_ddp"
+        raise ValueError(f"this {type(model).__name__} has no sharded parameters; {advice}")
     return units
 
 
@@ -139,12 +130,12 @@ def _members(unit: FSDPUnit, names: Names) -> list[Named]:
     try:
         unit.read()
     except AttributeError as error:
-        raise changed_internals(error) from error
+        raise registration.changed_internals("FSDP", error) from error
     if unit.hooks is not None:
         raise ValueError(
             f"{_unit_name(unit, names)} is already registered; call remove() on the first handle"
         )
-    return [names.of(each.parameter, each.owners) for each in unit.parameters]
+    return [names.of(held.parameter, held.owners) for held in unit.parameters]
 
 
 def _choose(
@@ -158,15 +149,15 @@ def _choose(
     for side, size in sizes.items():
         if size > 1 or side != "replicas":
             chosen = selected.get(side) if size > 1 else None
-            formats[side] = [chosen[each] for each in members] if chosen else []
+            formats[side] = [chosen[named] for named in members] if chosen else []
     caveat = None
     if sizes["grads"] == 1 and not formats.get("replicas"):
         caveat = "the shard group has one rank, so nothing is sent within it"
         caveat += "; replicas= quantizes what its replicas send" * ("replicas" in formats)
-    if formats["weights"] and any(each.gathers_itself for each in unit.parameters):
+    if formats["weights"] and any(held.gathers_itself for held in unit.parameters):
         caveat = "weights stay stock, since a tensor subclass prepares its own all-gather"
         formats["weights"] = []
-    dtypes = {each.reduce_dtype for each in unit.parameters if each.parameter.requires_grad}
+    dtypes = {held.reduce_dtype for held in unit.parameters if held.parameter.requires_grad}
     for side in ("grads", "replicas"):
         if formats.get(side) and not dtypes.issubset(DTYPES):
             caveat = "gradients stay stock, since they are not float32, float16 or bfloat16"
@@ -177,19 +168,20 @@ def _choose(
                 f"the unit of {members[0].name} already sends its {side} through a custom "
                 f"{type(unit.comm(side)).__name__}; pass {side}=None to keep that"
             )
-    return Choice(unit, [each.name for each in members], formats, caveat)
+    return Choice(unit, [named.name for named in members], formats, caveat)
 
 
 def _details(choices: Sequence[Choice], group: dist.ProcessGroup) -> dict[str, str]:
+    """What the ranks of `group` must have in common for each parameter."""
     details = {}
     for unit, names, formats, _ in choices:
         for position, name in enumerate(names if group in unit.groups else ()):
-            each = unit.parameters[position]
+            held = unit.parameters[position]
             details[f"unit of {name}"] = f"the one that starts with {names[0]}"
-            details[f"shard of {name}"] = f"{each.shard_shape} along dim {each.shard_dim}"
+            details[f"shard of {name}"] = f"{held.shard_shape} along dim {held.shard_dim}"
             for side, chosen in formats.items():
-                if side == "weights" or each.parameter.requires_grad:
-                    dtype = each.gather_dtype if side == "weights" else each.reduce_dtype
+                if side == "weights" or held.parameter.requires_grad:
+                    dtype = held.gather_dtype if side == "weights" else held.reduce_dtype
                     fmt = chosen[position] if chosen else "stock"
                     details[f"{side} of {name}"] = f"{fmt} from {dtype}"
     return details

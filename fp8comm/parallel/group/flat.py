@@ -1,4 +1,4 @@
-"""The exchanges of a `QuantizedGroup`. Ranks need not share shapes, so every piece is flat."""
+"""The exchanges of a `QuantizedGroup`. Ranks may differ in shapes, so tensors travel flat."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -37,7 +37,7 @@ class Flat(NamedTuple):
 def all_reduce(network: Network, fmt: Format, wholes: Sequence[Flat], scaling: Scaling) -> Exchange:
     dtypes = tuple(whole.dtype for whole in wholes)
     parts = [Stretch(fmt, index, 0, sum(whole.lengths)) for index, whole in enumerate(wholes)]
-    return exchange.all_reduce(network, parts, dtypes, Sums(dtypes, scaling), _holding(dtypes))
+    return exchange.all_reduce(network, parts, dtypes, Sums(dtypes, scaling), _common_dtype(dtypes))
 
 
 def reduce_scatter(
@@ -45,7 +45,7 @@ def reduce_scatter(
 ) -> Exchange:
     dtypes = tuple(whole.dtype for whole in wholes)
     messages = by_peer([whole.pieces(fmt, index) for index, whole in enumerate(wholes)])
-    return exchange.reduce_scatter(network, messages, Sums(dtypes, scaling), _holding(dtypes))
+    return exchange.reduce_scatter(network, messages, Sums(dtypes, scaling), _common_dtype(dtypes))
 
 
 def all_gather(network: Network, fmt: Format, wholes: Sequence[Flat]) -> Exchange:
@@ -63,5 +63,5 @@ def all_to_all(
     return exchange.all_to_all(network, outgoing, incoming)
 
 
-def _holding(dtypes: Sequence[torch.dtype]) -> torch.dtype:
+def _common_dtype(dtypes: Sequence[torch.dtype]) -> torch.dtype:
     return dtypes[0] if len(set(dtypes)) == 1 else torch.float32

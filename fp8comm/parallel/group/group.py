@@ -1,8 +1,8 @@
 """`QuantizedGroup`: decides which calls are quantized, from what all ranks know of them."""
 
-import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fp8comm import _torch_private, storage
 from fp8comm._torch_private import group as torch_group
 from fp8comm.collectives import parse_op, share_memory
-from fp8comm.exchange import Exchange, Scaling
+from fp8comm.exchange import Scaling
 from fp8comm.formats import DTYPES, FormatLike, get_format
 from fp8comm.parallel import registration
 from fp8comm.parallel.group import flat
@@ -97,79 +97,67 @@ class QuantizedGroup(PassingGroup):
         return f"QuantizedGroup({options}min_bytes={self._min_bytes})"
 
     def allreduce(self, tensors: Any, *args: Any, **kwargs: Any) -> dist.Work:
+        options = _options(args, kwargs)
         listed = [tensors] if isinstance(tensors, Tensor) else tensors
-        if len(listed) == 1 and self._takes("all_reduce", listed[0], listed[0], args, kwargs):
-            return self._quantize("all_reduce", listed, listed, args, kwargs)
+        if len(listed) == 1 and self._quantizes("all_reduce", listed[0], listed[0], options):
+            return self._quantize("all_reduce", listed, listed, options)
         sent = all_reduce_bytes(nbytes(listed), self._ranks)
         return self._pass("allreduce", sent, tensors, *args, **kwargs)
 
     def allreduce_coalesced(self, tensors: Tensors, *args: Any, **kwargs: Any) -> dist.Work:
-        def stock(_: Tensors, rest: Tensors) -> dist.Work:
-            sent = all_reduce_bytes(nbytes(rest), self._ranks)
-            return self._pass("allreduce_coalesced", sent, rest, *args, **kwargs)
-
-        return self._divide("all_reduce", tensors, tensors, stock, args, kwargs)
+        return self._coalesced_call("all_reduce", tensors, tensors, args, kwargs)
 
     def all_gather_single(self, out: Tensor, x: Tensor, *args: Any, **kwargs: Any) -> dist.Work:
-        if self._takes("all_gather", out, x, args, kwargs):
-            layout, results = ((Flat((x.numel(),) * self._ranks, x.dtype),),), [out]
+        options = _options(args, kwargs)
+        if self._quantizes("all_gather", out, x, options):
+            results = [out]
             if self._comm.backends.get(x.device.type) == "gloo":  # Its work gives each rank's part.
                 results = [*torch_group.awaited(out).detach().chunk(self._ranks)]
-            return self._run(
-                "all_gather", flat.all_gather, layout, [out], [x], args, kwargs, results
-            )
+            return self._quantize("all_gather", [out], [x], options, results)
         sent = nbytes(x) * (self._ranks - 1)
         return self._pass(_NAMES["all_gather_single"], sent, out, x, *args, **kwargs)
 
     def all_gather_single_coalesced(
         self, outs: Tensors, xs: Tensors, *args: Any, **kwargs: Any
     ) -> dist.Work:
-        def stock(outs: Tensors, xs: Tensors) -> dist.Work:
-            method, sent = _NAMES["all_gather_single_coalesced"], nbytes(xs) * (self._ranks - 1)
-            return self._pass(method, sent, outs, xs, *args, **kwargs)
-
-        return self._divide("all_gather", outs, xs, stock, args, kwargs)
+        return self._coalesced_call("all_gather", outs, xs, args, kwargs)
 
     def allgather(self, outs: Any, xs: Any, *args: Any, **kwargs: Any) -> dist.Work:
-        if found := self._listed("all_gather", outs, xs):
+        if found := self._operands("all_gather", outs, xs):
             pieces, x = found
             layout = (Flat.of_list(pieces),)
-            return self._run("all_gather", flat.all_gather, (layout,), pieces, [x], args, kwargs)
+            return self._run("all_gather", (layout,), pieces, [x], _options(args, kwargs))
         return self._pass("allgather", nbytes(xs) * (self._ranks - 1), outs, xs, *args, **kwargs)
 
     def reduce_scatter_single(self, out: Tensor, x: Tensor, *args: Any, **kwargs: Any) -> dist.Work:
-        if self._takes("reduce_scatter", out, x, args, kwargs):
-            return self._quantize("reduce_scatter", [out], [x], args, kwargs)
+        options = _options(args, kwargs)
+        if self._quantizes("reduce_scatter", out, x, options):
+            return self._quantize("reduce_scatter", [out], [x], options)
         sent = nbytes(out) * (self._ranks - 1)
         return self._pass(_NAMES["reduce_scatter_single"], sent, out, x, *args, **kwargs)
 
     def reduce_scatter_single_coalesced(
         self, outs: Tensors, xs: Tensors, *args: Any, **kwargs: Any
     ) -> dist.Work:
-        def stock(outs: Tensors, xs: Tensors) -> dist.Work:
-            method = _NAMES["reduce_scatter_single_coalesced"]
-            return self._pass(method, nbytes(outs) * (self._ranks - 1), outs, xs, *args, **kwargs)
-
-        return self._divide("reduce_scatter", outs, xs, stock, args, kwargs)
+        return self._coalesced_call("reduce_scatter", outs, xs, args, kwargs)
 
     def reduce_scatter(self, outs: Any, xs: Any, *args: Any, **kwargs: Any) -> dist.Work:
-        found = self._listed("reduce_scatter", xs, outs)
-        if found and (scaling := self._scaling(args, kwargs)):
+        options = _options(args, kwargs)
+        found = self._operands("reduce_scatter", xs, outs)
+        if found and (scaling := self._scaling(options)):
             pieces, out = found
             layout = (Flat.of_list(pieces)._replace(is_list=False),), scaling
             x = torch.cat([torch_group.awaited(piece).detach().flatten() for piece in pieces])
-            return self._run(
-                "reduce_scatter", flat.reduce_scatter, layout, [out], [x], args, kwargs
-            )
+            return self._run("reduce_scatter", layout, [out], [x], options)
         return self._pass("reduce_scatter", nbytes(xs) - nbytes(outs), outs, xs, *args, **kwargs)
 
     def all_to_all_single(
         self, out: Tensor, x: Tensor, out_splits: Any, in_splits: Any, *args: Any, **kwargs: Any
     ) -> dist.Work:
         sent, received = self._split(x, in_splits), self._split(out, out_splits)
-        if sent and received and self._swaps([out, x], sent, received):
+        if sent and received and self._quantizes_all_to_all([out, x], sent, received):
             layout = sent, received, self._min_bytes
-            return self._run("all_to_all", flat.all_to_all, layout, [out], [x], args, kwargs)
+            return self._run("all_to_all", layout, [out], [x], _options(args, kwargs))
         method, kept = _NAMES["all_to_all_single"], sent.lengths[self._comm.rank] if sent else 0
         leaving = nbytes(x) - kept * x.itemsize
         return self._pass(method, leaving, out, x, out_splits, in_splits, *args, **kwargs)
@@ -177,14 +165,14 @@ class QuantizedGroup(PassingGroup):
     def alltoall(self, outs: Tensors, xs: Tensors, *args: Any, **kwargs: Any) -> dist.Work:
         if len(outs) == len(xs) == self._ranks:
             sent, received = Flat.of_list(xs), Flat.of_list(outs)
-            if self._swaps([*outs, *xs], sent, received):
+            if self._quantizes_all_to_all([*outs, *xs], sent, received):
                 layout = sent, received, self._min_bytes
-                return self._run("all_to_all", flat.all_to_all, layout, outs, xs, args, kwargs)
+                return self._run("all_to_all", layout, outs, xs, _options(args, kwargs))
         leaving = nbytes(xs) - nbytes(xs[self._comm.rank : self._comm.rank + 1])
         return self._pass("alltoall", leaving, outs, xs, *args, **kwargs)
 
-    def _takes(self, operation: str, out: Tensor, x: Tensor, args: Any, kwargs: Any) -> bool:
-        """A call whose sizes do not fit passes through, so that torch reports it."""
+    def _quantizes(self, operation: str, out: Tensor, x: Tensor, options: Any) -> bool:
+        """Whether to quantize this call. Bad sizes pass through, so that torch reports them."""
         whole, part = (out, x) if operation == "all_gather" else (x, out)
         return (
             operation in self._formats
@@ -194,15 +182,15 @@ class QuantizedGroup(PassingGroup):
             and whole.numel() > 1
             and _are_floats([out, x])
             and whole.numel() == part.numel() * (1 if operation == "all_reduce" else self._ranks)
-            and self._is_due(operation)
-            and (operation == "all_gather" or self._scaling(args, kwargs) is not None)
+            and self._is_during(operation)
+            and (operation == "all_gather" or self._scaling(options) is not None)
         )
 
-    def _is_due(self, operation: str) -> bool:
+    def _is_during(self, operation: str) -> bool:
         """Whether `during` lets this operation be quantized now."""
         return operation != "all_gather" or self._passes is None or self._passes.is_running()
 
-    def _listed(self, operation: str, pieces: Any, own: Any) -> tuple[Tensors, Tensor] | None:
+    def _operands(self, operation: str, pieces: Any, own: Any) -> tuple[Tensors, Tensor] | None:
         """A tensor for each rank and this rank's own, if a call with such a list is quantized."""
         if not isinstance(own, Tensor):
             if not len(pieces) == len(own) == 1:
@@ -214,11 +202,11 @@ class QuantizedGroup(PassingGroup):
             and _are_floats([*pieces, own])
             and len(pieces) == self._ranks
             and pieces[self._comm.rank].numel() == own.numel()
-            and self._is_due(operation)
+            and self._is_during(operation)
         )
         return (pieces, own) if takes else None
 
-    def _swaps(self, tensors: Tensors, sent: Flat, received: Flat) -> bool:
+    def _quantizes_all_to_all(self, tensors: Tensors, sent: Flat, received: Flat) -> bool:
         """Ignore `min_bytes`: ranks do not know each other's sizes, and must decide alike."""
         fits = sent.lengths[self._comm.rank] == received.lengths[self._comm.rank]
         return "all_to_all" in self._formats and _are_floats(tensors) and fits
@@ -230,58 +218,58 @@ class QuantizedGroup(PassingGroup):
             return None
         return Flat(tuple(int(split) * math.prod(x.shape[1:]) for split in splits), x.dtype)
 
-    def _scaling(self, args: Any, kwargs: Any) -> Scaling | None:
-        """None for a reduction that is no sum."""
-        options = _options(args, kwargs)
+    def _scaling(self, options: Any) -> Scaling | None:
+        """What to do to the sum; None for a reduction that is neither a sum nor an average."""
         try:
             op = "sum" if options is None else getattr(options, "reduceOp", options)
             return parse_op(op, self._ranks)[1]
         except ValueError:
             return None
 
-    def _divide(
-        self,
-        operation: str,
-        outs: Tensors,
-        xs: Tensors,
-        stock: Callable[[Tensors, Tensors], dist.Work],
-        args: Any,
-        kwargs: Any,
-    ) -> dist.Work:
-        """A coalesced call: one exchange for the tensors that it takes, one call for the rest."""
-        pairs = list(zip(outs, xs, strict=False))
-        taken = [self._takes(operation, out, x, args, kwargs) for out, x in pairs]
-        if not any(taken) or len(outs) != len(xs):
-            return stock(outs, xs)
-        works = []
-        ours = functools.partial(self._quantize, operation, args=args, kwargs=kwargs)
-        for call, is_taken in ((stock, False), (ours, True)):
-            if chosen := [pair for pair, it in zip(pairs, taken, strict=True) if it == is_taken]:
-                works.append(call(*map(list, zip(*chosen, strict=True))))
-        return Works(works, list(outs))
-
-    def _quantize(
+    def _coalesced_call(
         self, operation: str, outs: Tensors, xs: Tensors, args: Any, kwargs: Any
     ) -> dist.Work:
+        """One exchange for the tensors that are quantized, and one call of torch's for the rest."""
+
+        def stock(outs: Tensors, xs: Tensors) -> dist.Work:
+            if operation == "all_reduce":
+                sent = all_reduce_bytes(nbytes(xs), self._ranks)
+                return self._pass("allreduce_coalesced", sent, xs, *args, **kwargs)
+            sent = nbytes(xs if operation == "all_gather" else outs) * (self._ranks - 1)
+            method = _NAMES[f"{operation}_single_coalesced"]
+            return self._pass(method, sent, outs, xs, *args, **kwargs)
+
+        def where(chosen: list[bool]) -> tuple[Tensors, Tensors]:
+            return [*itertools.compress(outs, chosen)], [*itertools.compress(xs, chosen)]
+
+        options = _options(args, kwargs)
+        taken = [self._quantizes(operation, *pair, options) for pair in zip(outs, xs, strict=False)]
+        if not any(taken) or len(outs) != len(xs):
+            return stock(outs, xs)
+        rest = None if all(taken) else stock(*where([not is_taken for is_taken in taken]))
+        return Works([rest, self._quantize(operation, *where(taken), options)], list(outs))
+
+    def _quantize(
+        self, operation: str, outs: Tensors, xs: Tensors, options: Any, results: Any = None
+    ) -> dist.Work:
+        """Run a call in which all ranks' pieces are equally long."""
         ranks = 1 if operation == "all_reduce" else self._ranks
         parts = xs if operation == "all_gather" else outs
         wholes = tuple(Flat((part.numel(),) * ranks, part.dtype) for part in parts)
-        layout = (wholes,) if operation == "all_gather" else (wholes, self._scaling(args, kwargs))
-        return self._run(operation, getattr(flat, operation), layout, outs, xs, args, kwargs)
+        layout = (wholes,) if operation == "all_gather" else (wholes, self._scaling(options))
+        return self._run(operation, layout, outs, xs, options, results)
 
     def _run(
         self,
         operation: str,
-        build: Callable[..., Exchange],
         layout: tuple[Any, ...],
         outs: Tensors,
         xs: Tensors,
-        args: Any,
-        kwargs: Any,
+        options: Any,
         results: Tensors | None = None,
     ) -> dist.Work:
-        """Run the exchange that `build` lays out. Its work gives `results`, by default `outs`."""
-        comm, device = self._comm, xs[0].device
+        """Run the exchange `flat.<operation>(*layout)`. Its work gives `results`, or `outs`."""
+        comm, device, build = self._comm, xs[0].device, getattr(flat, operation)
         comm.check_device(device)
         queue = comm.queue(device)
         key = (comm.network(queue, self._nodes), self._formats[operation], *layout)
@@ -290,7 +278,7 @@ class QuantizedGroup(PassingGroup):
         # As torch's collectives do, this writes unseen by autograd.
         written = [torch_group.awaited(out).data for out in outs]
         job = Job(queue, steps, inputs, written, in_place=share_memory(inputs, written))
-        async_op = getattr(_options(args, kwargs), "asyncOp", True)
+        async_op = getattr(options, "asyncOp", True)
         handle = job.submit(f"group_{operation}", None, async_op, [self.counters])
         if async_op:
             self._note_background_job(queue, handle)

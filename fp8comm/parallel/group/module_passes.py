@@ -23,7 +23,7 @@ class _Backward:
 
 
 _backwards = weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[_Backward]]()
-"""For each watched module. Its hooks hold no state, so that it can be copied and pickled."""
+"""Each watched module's running backward passes. Kept here, so that the module still pickles."""
 
 
 class ModulePasses:
@@ -58,7 +58,7 @@ def _add_hooks(module: nn.Module) -> None:
 
 @torch_group.outside_graphs
 def _watch_for_backward(module: nn.Module, args: Any, output: Any) -> None:
-    """Its hooks on the outputs come before FSDP's, which gather."""
+    """Hook the outputs' gradients, ahead of FSDP's hooks, which gather."""
     if (running := _backwards.get(module)) is not None:
         for tensor in _differentiable(output):
             torch_group.prepend_hook(tensor, functools.partial(_begin_backward, running))
@@ -76,7 +76,7 @@ def _put_resharding_last(module: nn.Module, args: Any) -> None:
 
 @torch_group.outside_graphs
 def _reshard_after_evaluation(module: nn.Module, args: Any, output: Any) -> None:
-    """FSDP may keep the decoded weights, which an EMA, an export or a checkpoint would copy."""
+    """Drop the decoded weights that FSDP keeps, or an EMA or a checkpoint would copy them."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if fsdp and module in _backwards and not (module.training and _differentiable(output)):
         for part in module.modules():

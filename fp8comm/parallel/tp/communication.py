@@ -84,21 +84,21 @@ class Communication:
         hooks = options.hooks
         totals = (hooks.counters,) if hooks else ()
         meters = (Meter(hooks._errors, side, [name]) if hooks else None for side in SIDES)
-        ahead, back, wgrad = (
-            each._replace(counters=(Counters(), *totals), meter=meter)
-            for each, meter in zip(routes, meters, strict=True)
+        forward, backward, wgrad = (
+            route._replace(counters=(Counters(), *totals), meter=meter)
+            for route, meter in zip(routes, meters, strict=True)
         )
         # For its weight gradient, a column layer gathers its input, and a row layer a gradient.
         wgrad = wgrad._replace(rounding=None if is_column else options.rounding)
-        self.routes = Routes(ahead, back._replace(rounding=options.rounding), wgrad)
+        self.routes = Routes(forward, backward._replace(rounding=options.rounding), wgrad)
         options.gradients.check(
-            each.format for each in self.routes if each.format and each.rounding
+            route.format for route in self.routes if route.format and route.rounding
         )
         self.stock_routes = Routes(*[Route(counters=totals)] * 3)
         self.spelled, saved = ", ".join(map(str, routes)), routes.wgrad.format
         self._saved_as = saved.name if saved and not saved.is_exact else ""
         self.agreed: dict[int | None, Topology] = {}
-        """For each dim that it has communicated along. All ranks have an entry, or none has."""
+        """The topology, for each dim along which all ranks have compared a call."""
         self.__setstate__({})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -123,7 +123,7 @@ class Communication:
 
 
 class ModuleCall:
-    """What a key stands for. The key that `agree` returns also holds the ranks' split."""
+    """A key tensor, read back: its module, routes and buffers, and after `agree` its split."""
 
     def __init__(self, key: Tensor) -> None:
         identity, self.is_active, ndim, dim, *lengths = key.numpy().tolist()
@@ -158,7 +158,7 @@ class ModuleCall:
 def agree(
     key: Tensor, x: Tensor, weights: list[Tensor], dim: int | None, shape: Sequence[int], kind: str
 ) -> Tensor:
-    """Check a call whose tensor has `shape` in all, and is split along `dim`. Returns its key.
+    """Check a call whose whole tensor has `shape`, and is split along `dim`. Returns its key.
 
     `kind` is "whole" if every rank knows that shape: then only a first call is compared. A "shard"
     does not tell how long its peers are, and a "compiled shard" has to fit `shape`.

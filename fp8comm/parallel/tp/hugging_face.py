@@ -55,25 +55,30 @@ def resolve(plan: Mapping[str, Any], model: Any) -> Iterator[tuple[str, parallel
         elif not isinstance(given, str):
             raise TypeError(f"a plan holds ParallelStyle objects or their names, not {given!r:.80}")
         elif given == "local_params":
-            names = [each.rpartition(".")[2] for each in bare if parents[each] == path]
+            names = [child.rpartition(".")[2] for child in bare if parents[child] == path]
             yield path, FunctionStyle(_shard_bare_parameters, names)
         elif given == "mla_kv_a_proj":
             yield path, FunctionStyle(_sum_rotary_gradient, model.config.qk_rope_head_dim)
         elif given != "replicate" and path not in bare:
-            for purpose in (text for each, text in _UNSUPPORTED.items() if re.search(each, given)):
-                raise ValueError(
-                    f"Hugging Face's style {given!r} {purpose}, which register_tp does not support;"
-                    " leave that whole block out of the plan, or give it a ParallelStyle"
-                )
+            _check_supported(given)
             check_spelling("style", given, _STYLES)
             style = _STYLES[given]
             yield path, FunctionStyle(_shard_embedding, style) if "embedding" in given else style
 
 
+def _check_supported(style: str) -> None:
+    for pattern, purpose in _UNSUPPORTED.items():
+        if re.search(pattern, style):
+            raise ValueError(
+                f"Hugging Face's style {style!r} {purpose}, which register_tp does not support; "
+                "leave that whole block out of the plan, or give it a ParallelStyle"
+            )
+
+
 def restore_ties(model: nn.Module, before: Mapping[str, nn.Parameter], plan: Any) -> None:
     """torch's styles untie the parameters that they shard, and some of them unfreeze theirs."""
     # A plan without Hugging Face's embeddings does what `parallelize_module` does, with a warning.
-    ties = any(str(each).startswith("embedding_") for each in plan.values())
+    ties = any(str(style).startswith("embedding_") for style in plan.values())
     owners: dict[nn.Parameter, tuple[str, Any]] = {}
     for name, new in list(model.named_parameters(remove_duplicate=False)):
         old, (path, _, attribute) = before.get(name, new), name.rpartition(".")

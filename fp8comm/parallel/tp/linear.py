@@ -22,9 +22,9 @@ from fp8comm.parallel.tp.communication import Reference
 
 Parameters = tuple[DTensor, DTensor | None]
 Layouts = tuple[int | None, int | None, bool]
-"""That of the input, unless it is a DTensor; that of the output; and `use_local_output`."""
+"""The input's layout (a DTensor brings its own), the output's, and `use_local_output`."""
 _SHARED = "_fp8comm_shared"
-"""On a block's input: its products by `_conditions`, and whether its gradient may be partial."""
+"""An attribute of a block's input: its products by `_conditions`, and whether it was gathered."""
 
 
 @allow_in_graph
@@ -35,7 +35,8 @@ def columnwise(module: Reference, x: Tensor, parameters: Parameters, layouts: La
         y = linear(x.to_local(grad_placements=[Partial()]), *_operands(parameters))
     elif y is None:
         y, _ = _multiply(module, mesh, x, layouts[0], [parameters], False)
-    last, shape, dim = y.dim() - 1, (*y.shape[:-1], parameters[0].shape[0]), _checked(layouts[1], y)
+    last, dim = y.dim() - 1, _checked_dim(layouts[1], y)
+    shape = (*y.shape[:-1], parameters[0].shape[0])
     if dim is None:
         y = _Features.apply(module[1], mesh, y, shape)
     elif dim != last:
@@ -46,20 +47,20 @@ def columnwise(module: Reference, x: Tensor, parameters: Parameters, layouts: La
 @allow_in_graph
 def rowwise(module: Reference, x: Tensor, parameters: Parameters, layouts: Layouts) -> Tensor:
     mesh, last = parameters[0].device_mesh, x.dim() - 1
-    if not isinstance(x, DTensor) and (dim := _checked(layouts[0], x)) not in (None, last):
+    if not isinstance(x, DTensor) and (dim := _checked_dim(layouts[0], x)) not in (None, last):
         x = DTensor.from_local(x, mesh, [Shard(dim or 0)])
     if isinstance(x, DTensor) and not x.placements[0].is_replicate():
         x = x.redistribute(placements=[Shard(last)])
     x, dim, _ = _unwrap(x, mesh, layouts[0])
     x = _Features.apply(module[0], mesh, x, None) if dim is None else x
-    shape, dim = (*x.shape[:-1], parameters[0].shape[0]), _checked(layouts[1], x)
+    shape, dim = (*x.shape[:-1], parameters[0].shape[0]), _checked_dim(layouts[1], x)
     y = _Row.apply((module[0], mesh, dim, shape), x.to(_compute_dtype(x)), *_operands(parameters))
     return y if layouts[2] else _wrap(y, mesh, dim, shape)
 
 
 @allow_in_graph
 def share(module: Reference, x: DTensor, projections: list[Parameters], as_local: bool) -> Tensor:
-    """`x`, replicated. It carries its products with `projections`, which `columnwise` finds."""
+    """Gather `x`, and attach its products with `projections`, which `columnwise` then uses."""
     records = torch.is_grad_enabled()
     # Outside inference mode a tensor has a version, which shows if the block writes to it.
     with torch.inference_mode(False), torch.set_grad_enabled(records):
@@ -68,7 +69,7 @@ def share(module: Reference, x: DTensor, projections: list[Parameters], as_local
             whole = whole.clone() if whole.is_inference() else whole
             whole = _wrap(whole, x.device_mesh, None, x.shape)
         shared = whole.to_local() if as_local else whole
-    conditions = (_conditions(shared, each) for each in projections)
+    conditions = (_conditions(shared, projection) for projection in projections)
     setattr(shared, _SHARED, (dict(zip(conditions, products, strict=True)), is_gathered))
     return shared
 
@@ -91,14 +92,14 @@ def _multiply(
     x, dim, shape = _unwrap(x, mesh, dim)
     cast = x.to(_compute_dtype(x)) if projections else x
     if dim is None and not (projections and x.requires_grad and torch.is_grad_enabled()):
-        return [*(linear(cast, *_operands(each)) for each in projections), x]
-    flat = (each[index] for index in (0, 1) for each in projections)
+        return [*(linear(cast, *_operands(projection)) for projection in projections), x]
+    flat = (projection[index] for index in (0, 1) for projection in projections)
     *products, whole = _Column.apply((module, mesh, dim, shape, x.dtype, needs_whole), cast, *flat)
     return [*products, x if whole is None else whole]
 
 
 class _Column(torch.autograd.Function):
-    """Multiplies `x` by any number of weights, which their biases follow.
+    """Multiplies `x` by any number of weights. `parameters` are the weights, then their biases.
 
     It returns the gathered `x` as a DTensor itself: `from_local` would all-reduce a partial
     gradient, which would then be summed again. It takes DTensor parameters because in torch 2.11
@@ -114,7 +115,7 @@ class _Column(torch.autograd.Function):
         key = ops.agree(key, x, weights, dim, shape, "whole" if dim is None else kind)
         if dim is None:
             # A view that is made in here could not be changed in place.
-            outs = [linear(x, *each).detach() for each in zip(weights, biases, strict=True)]
+            outs = [linear(x, *pair).detach() for pair in zip(weights, biases, strict=True)]
         else:
             saved_as *= keeps_input
             outs = ops.column_forward(key, x, shape, weights, biases, saved_as, needs_whole)
@@ -122,13 +123,14 @@ class _Column(torch.autograd.Function):
             whole = _wrap(whole.to(dtype), mesh, None, whole.shape)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*weights, *(parts or [x] * keeps_input))
-        ctx.how = key, mesh, x.shape, x.dtype, [getattr(each, "shape", ()) for each in parameters]
+        shapes = [getattr(parameter, "shape", ()) for parameter in parameters]
+        ctx.how = key, mesh, x.shape, x.dtype, shapes
         return (*outs[:count], whole)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
-        if all(each is None for each in incoming):
+        if all(grad is None for grad in incoming):
             return (None,) * len(ctx.needs_input_grad)
         key, mesh, shape, dtype, shapes = ctx.how
         (*grads, whole), tensors = incoming, list(ctx.saved_tensors)
@@ -154,11 +156,11 @@ class _Row(torch.autograd.Function):
     def forward(ctx: Any, how: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         key, mesh, dim, shape = how
         key = ops.agree(key, x, [weight], dim, shape, "whole")
-        own = shape if dim is None else _own(torch.empty(shape, device="meta"), mesh, dim).shape
+        own = shape if dim is None else _shard(torch.empty(shape, device="meta"), mesh, dim).shape
         y = ops.row_forward(key, x, own, weight)
         ctx.how = key, dim, shape
         ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, weight)
-        return y if bias is None else y.add_(_own(bias, mesh, 0) if dim == x.dim() - 1 else bias)
+        return y if bias is None else y.add_(_shard(bias, mesh, 0) if dim == x.dim() - 1 else bias)
 
     @staticmethod
     @once_differentiable
@@ -167,7 +169,7 @@ class _Row(torch.autograd.Function):
         _, needs_input, needs_weight, needs_bias = ctx.needs_input_grad
         weights = [weight] * needs_input
         if dim is None:
-            outs = [grad @ each for each in weights]
+            outs = [grad @ weight] if needs_input else []
         else:
             *outs, grad = ops.row_backward(key, grad, shape, weights, needs_weight or needs_bias)
         weight_grad = matrix(grad).t() @ matrix(x) if needs_weight else None
@@ -183,7 +185,7 @@ class _Features(torch.autograd.Function):
         ctx.how = key, mesh, None if shape else x.shape
         if shape:
             return ops.column_forward(key, x, shape, [], [], "")[0]
-        return _own(x, mesh, x.dim() - 1).clone(memory_format=torch.contiguous_format)
+        return _shard(x, mesh, x.dim() - 1).clone(memory_format=torch.contiguous_format)
 
     @staticmethod
     @once_differentiable
@@ -191,7 +193,7 @@ class _Features(torch.autograd.Function):
         key, mesh, shape = ctx.how
         if shape:
             return None, None, ops.row_backward(key, grad, shape, [], False)[0], None
-        return None, None, _own(grad, mesh, grad.dim() - 1).contiguous(), None
+        return None, None, _shard(grad, mesh, grad.dim() - 1).contiguous(), None
 
 
 def _operands(parameters: Sequence[DTensor | None]) -> list[Any]:
@@ -203,29 +205,29 @@ def _bias_grad(grad: Tensor) -> Tensor:
 
 
 def _unwrap(x: Tensor, mesh: DeviceMesh, dim: int | None) -> tuple[Tensor, int | None, list[int]]:
-    """The local tensor, the dim along which it is sharded, and the shape that it claims in all."""
+    """The local tensor, the dim along which it is sharded, and the whole tensor's shape."""
     shape = list(x.shape)
     if isinstance(x, DTensor):
         (layout,) = x.placements
         if type(layout) is Shard:
-            return x.to_local(), _checked(layout.dim, x), shape
+            return x.to_local(), _checked_dim(layout.dim, x), shape
         return (x.to_local() if layout.is_replicate() else x.full_tensor()), None, shape
-    if (dim := _checked(dim, x)) is not None:
+    if (dim := _checked_dim(dim, x)) is not None:
         shape[dim] *= mesh.size()
     return x, dim, shape
 
 
 def _wrap(local: Tensor, mesh: DeviceMesh, dim: int | None, shape: Sequence[int]) -> DTensor:
-    """`from_local` alone would take the shards to be even."""
+    """A DTensor whose whole shape is `shape`. By default `from_local` assumes even shards."""
     whole, layout = torch.empty(shape, device="meta"), Replicate() if dim is None else Shard(dim)
     return DTensor.from_local(local, mesh, [layout], shape=whole.shape, stride=whole.stride())
 
 
-def _own(x: Tensor, mesh: DeviceMesh, dim: int) -> Tensor:
+def _shard(x: Tensor, mesh: DeviceMesh, dim: int) -> Tensor:
     return Split.like_shard(x.shape, dim, mesh.size()).region(mesh.get_local_rank()).of(x)
 
 
-def _checked(dim: int | None, x: Tensor) -> int | None:
+def _checked_dim(dim: int | None, x: Tensor) -> int | None:
     if dim is not None and not -x.dim() <= dim < x.dim():
         raise ValueError(f"the layout {Shard(dim)!r} does not fit a tensor of {x.dim()} dimensions")
     return dim and dim % x.dim()

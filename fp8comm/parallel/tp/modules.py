@@ -23,7 +23,7 @@ class ParallelLinear:
         self.is_column = isinstance(style, parallel.ColwiseParallel)
         self.input_layout, self._stock_hooks = style.input_layouts[0], list[Any]()
         layouts = (self.input_layout, style.output_layouts[0])
-        self._dims: Any = tuple(each.dim if type(each) is Shard else None for each in layouts)
+        self._dims: Any = tuple(layout.dim if type(layout) is Shard else None for layout in layouts)
         shards = (Shard(0), Shard(0)) if self.is_column else (Shard(1), Replicate())
         for name, layout in zip(("weight", "bias"), shards, strict=True):
             if (whole := getattr(module, name)) is not None:
@@ -81,7 +81,7 @@ class InputHook:
                     f"input_layouts has {len(layouts)}; name keyword inputs in input_kwarg_layouts"
                 )
             triples = zip(args, layouts, style.desired_input_layouts, strict=True)
-            args = tuple(self._prepare(*each, waiting) for each in triples)
+            args = tuple(self._prepare(*triple, waiting) for triple in triples)
         for name, layout in style.input_kwarg_layouts.items():
             if name in kwargs:
                 target = style.desired_input_kwarg_layouts.get(name)
@@ -103,7 +103,7 @@ class InputHook:
         return found
 
     def _prepare(self, x: Any, layout: Any, target: Any, waiting: list[Any]) -> Any:
-        """Takes the projections that it serves off `waiting`."""
+        """Bring one input to its `target` layout. The projections it feeds leave `waiting`."""
         if layout is None:
             return x
         if not isinstance(x, torch.Tensor):
@@ -112,8 +112,8 @@ class InputHook:
         as_local = self._style.use_local_output
         if target is not None and target.is_replicate() and x.dtype in DTYPES and x.dim() > 1:
             width = x.to_local().shape[-1]
-            served = [each for each in waiting if each[0].shape[1] == width]
-            waiting[:] = [each for each in waiting if each[0].shape[1] != width]
+            served = [projection for projection in waiting if projection[0].shape[1] == width]
+            waiting[:] = [projection for projection in waiting if projection[0].shape[1] != width]
             return linear.share(self._communication.reference(), x, served, as_local)
         x = x if target is None else x.redistribute(placements=[target])
         return x.to_local() if as_local else x

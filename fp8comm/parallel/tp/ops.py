@@ -19,7 +19,7 @@ from fp8comm.parallel.tp.communication import ModuleCall
 
 Shape = Sequence[int]
 Tensors = list[Tensor]
-Maybes = list[Tensor | None]
+OptionalTensors = list[Tensor | None]
 
 
 def _op(function: Callable[..., Any]) -> Any:
@@ -34,7 +34,7 @@ def column_forward(
     x: Tensor,
     shape: Shape,
     weights: Tensors,
-    biases: Maybes,
+    biases: OptionalTensors,
     fmt: str,
     whole: bool = True,
 ) -> Tensors:
@@ -47,7 +47,7 @@ def column_forward(
     with call.overlapping("column_forward", x.device) as jobs:
         scaled = call.scaled_format(x) if weights else None
         gathering = all_gather(jobs, x, call.split, forward, decodes=scaled is None)
-        operands = (storage.quantize(each, scaled) if scaled else each for each in weights)
+        operands = (storage.quantize(weight, scaled) if scaled else weight for weight in weights)
         linears = [(weight.t(), bias) for weight, bias in zip(operands, biases, strict=True)]
         if scaled:
             outs = [*multiply_shards(gathering, call.split, linears, whole), gathering.values]
@@ -58,20 +58,25 @@ def column_forward(
                 shard = gathering.shard(call.comm.rank).clone()  # The buffer will be reused.
             else:
                 shard = storage.quantize(x, wgrad.format)
-            outs += [each for each in (shard.data, shard.scale_inv, shard.amax) if each is not None]
+            outs += [part for part in (shard.data, shard.scale_inv, shard.amax) if part is not None]
     return outs
 
 
 @_op
 def column_backward(
-    key: Tensor, grads: Maybes, shape: Shape, weights: Tensors, saved: Tensors, needs: list[bool]
+    key: Tensor,
+    grads: OptionalTensors,
+    shape: Shape,
+    weights: Tensors,
+    saved: Tensors,
+    needs: list[bool],
 ) -> Tensors:
     """The gradients of the input, which has `shape`, and of each weight, as far as `needs` says.
 
     `grads` are those of the products, and then two for the gathered input: this rank's term of its
     gradient, or else the sum. `saved` is the input or its parts, if a weight needs it.
     """
-    example = next(each for each in grads if each is not None)
+    example = next(grad for grad in grads if grad is not None)
     call, (*grads, addend, summed) = ModuleCall(key), grads
     if summed is not None:
         # Every rank has the whole gradient, so each adds in only its own tokens.
@@ -90,7 +95,7 @@ def column_backward(
         x = gathering.wait() if gathering else x
         wanted = (grad for grad, need in zip(grads, needs[1:], strict=True) if need)
         products = (Product([(matrix(grad).t(), matrix(x))]) for grad in wanted)  # type: ignore[arg-type]
-        return outs + [each.compute(None, jobs.tuning) for each in products]
+        return outs + [product.compute(None, jobs.tuning) for product in products]
 
 
 @_op
@@ -110,7 +115,7 @@ def row_backward(key: Tensor, grad: Tensor, shape: Shape, weights: Tensors, wgra
         first = second = all_gather(jobs, grad, call.split, dgrad if weights else last)
         if weights and last.format != dgrad.format:
             second = all_gather(jobs, grad, call.split, last)
-        return [*multiply_arrivals(first, [(each, None) for each in weights]), second.wait()]
+        return [*multiply_arrivals(first, [(weight, None) for weight in weights]), second.wait()]
 
 
 agree = _op(communication.agree)
@@ -137,6 +142,6 @@ def _(
 
 @column_backward.register_fake
 def _(key: Tensor, grads: Any, shape: Shape, weights: Tensors, _: Any, needs: Any) -> Tensors:
-    pairs = zip([shape, *(each.shape for each in weights)], needs, strict=True)
-    example = next(each for each in grads if each is not None)
+    pairs = zip([shape, *(weight.shape for weight in weights)], needs, strict=True)
+    example = next(grad for grad in grads if grad is not None)
     return [example.new_empty(size) for size, need in pairs if need]

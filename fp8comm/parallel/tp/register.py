@@ -58,23 +58,23 @@ class TensorParallelHooks(Hooks):
     @property
     def layers(self) -> dict[str, str | None]:
         """For each module, whose entries of an overlap configuration it follows, as "qkv"."""
-        return {name: each.options.layer for name, _, _, each in self._matches if each}
+        return {name: ours.options.layer for name, _, _, ours in self._matches if ours}
 
     def rows(self) -> list[Row]:
         rows = []
-        for name, _, _, each in self._matches:
-            if each is None:
+        for name, _, _, communication in self._matches:
+            if communication is None:
                 rows += [Row(name, side, None) for side in ("activations", "grads")]
                 continue
-            for side, route in zip(SIDES, each.routes, strict=True):
+            for side, route in zip(SIDES, communication.routes, strict=True):
                 sent = route.counters[0]
                 sizes = (sent.stock_bytes + part for part in (sent.plain_bytes, sent.bytes_sent))
                 rows.append(Row(name, side, route.format, *sizes))
         return rows
 
     def _uninstall(self) -> None:
-        for each in self._installed.values():
-            each.uninstall()
+        for installed in self._installed.values():
+            installed.uninstall()
         if self.buffers:
             self.buffers.close()
 
@@ -144,13 +144,14 @@ def register_tp(
         entries = plan if isinstance(plan, Mapping) else {"": plan}
         matches = _match(model, mesh, entries, options, layers or {})
         earlier = _installed_earlier(model, matches)
-        names = [f"{each.name} ({type(each.style).__name__})" for each in matches]
-        routes = [each.communication.spelled if each.communication else "stock" for each in matches]
-        compared = {**options.compared, "src_data_rank": src_data_rank}
-        registration.agree(ranks, compared, [dict(zip(names, routes, strict=True))])
+        routes = {
+            f"{name} ({type(style).__name__})": communication.spelled if communication else "stock"
+            for name, _, style, communication in matches
+        }
+        registration.agree(ranks, {**options.compared, "src_data_rank": src_data_rank}, [routes])
 
     positions = {module: position for position, module in enumerate(model.modules())}
-    hooks._matches = sorted(matches, key=lambda each: positions[each.module])
+    hooks._matches = sorted(matches, key=lambda match: positions[match.module])
     before = dict(model.named_parameters(remove_duplicate=False))
     for index, (_, module, style, communication) in enumerate(matches):
         if communication:
@@ -185,8 +186,8 @@ def _match(model: nn.Module, mesh: Any, plan: Any, options: Options, layers: Any
             if isinstance(style, _OUR_STYLES):
                 own = dataclasses.replace(style.options, hooks=options.hooks)
             else:
-                patterns = [each for each in layers if fnmatch.fnmatchcase(name, each)]
-                layer = layers[patterns[0]] if patterns else _guess(model, name, style)
+                patterns = [pattern for pattern in layers if fnmatch.fnmatchcase(name, pattern)]
+                layer = layers[patterns[0]] if patterns else _guess_layer(model, name, style)
                 styles.check_layer(layer, style)
                 own = dataclasses.replace(options, layer=layer, exact_logits=True)
                 if any(router.startswith(f"{name}." if name else "") for router in spared):
@@ -210,14 +211,15 @@ def _match(model: nn.Module, mesh: Any, plan: Any, options: Options, layers: Any
 
 
 def _exactly(options: Options) -> Options:
-    """For a router, or the block that feeds one. Overlap is off: it may name formats too."""
+    """Exact options, for a router or its block. Overlap is off, since it may name formats too."""
     activations, grads = (fmt and exact_like(fmt) for fmt in options.formats)
-    exact = {"activations": activations, "grads": grads, "overlap": None, "scaled_matmul": False}
-    return dataclasses.replace(options, **exact)
+    return dataclasses.replace(
+        options, activations=activations, grads=grads, overlap=None, scaled_matmul=False
+    )
 
 
-def _guess(model: nn.Module, name: str, style: Style) -> str:
-    """The innermost module whose name or class says attention or MLP decides."""
+def _guess_layer(model: nn.Module, name: str, style: Style) -> str:
+    """Such as "qkv": by the innermost module whose name or class says attention or MLP."""
     in_attention, in_mlp = styles.layers_for(style)
     parts = name.split(".") if name else []
     for depth in range(len(parts), -1, -1):
@@ -229,13 +231,14 @@ def _guess(model: nn.Module, name: str, style: Style) -> str:
 
 
 def _installed_earlier(model: nn.Module, matches: list[_Match]) -> dict[int, Any] | None:
-    """A model whose hooks were removed is still sharded, and only needs them installed again."""
+    """What a removed registration installed, by match, for reuse; None for an unsharded model."""
     if not hasattr(model, _REGISTERED):
-        linear = [m for m in matches if m.communication and isinstance(m.style, styles.LinearStyle)]
-        for index, each in enumerate(linear):
-            styles.check_is_new(each.style, each.module)
-            if any(each.module is other.module for other in linear[:index]):
-                raise ValueError(f"the plan gives {each.name!r} two styles; keep one")
+        ours = (match for match in matches if match.communication)
+        linear = [match for match in ours if isinstance(match.style, styles.LinearStyle)]
+        for index, match in enumerate(linear):
+            styles.check_is_new(match.style, match.module)
+            if any(match.module is other.module for other in linear[:index]):
+                raise ValueError(f"the plan gives {match.name!r} two styles; keep one")
         return None
     hooks, layouts = getattr(model, _REGISTERED)
     if not hooks._removed:

@@ -13,7 +13,7 @@ from fp8comm.exchange import Network, WindowSpec, consecutive, equal_slots, node
 from fp8comm.transport import MARK, Purpose, Transfer, Transport, diverged
 from fp8comm.wire import Descriptor
 
-# These two never change, so that any two releases can tell each other that they differ.
+# The size and the header never change, so that any two releases can tell that they differ.
 FRAME_BYTES = 512
 _HEADER = struct.Struct("<32s8sQ")  # Version, node, length of the JSON body that follows.
 
@@ -38,7 +38,7 @@ class Call(NamedTuple):
     """The fingerprint of the topology that this rank's error feedback was built for."""
     device: str | None = None
     format: str | None = None
-    """These two are for operations in which not every rank has a tensor."""
+    """The device type and format, for operations in which not every rank has a tensor."""
     refusal: str | None = None
     note: Any = None
     """This rank's own, and never compared: anything that JSON holds. Lists arrive as tuples."""

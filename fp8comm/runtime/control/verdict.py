@@ -17,7 +17,7 @@ _MAX_LISTED = 4
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Agreement:
-    """Every rank's call. Equal calls give one object while it is cached, so it keys layouts."""
+    """Every rank's call. Equal calls give one object while it is cached, so it can be a key."""
 
     calls: Sequence[Call]
     topology: Topology
@@ -25,6 +25,7 @@ class Agreement:
     speaks_for: Sequence[int]
     """The ranks whose calls are known, and not assumed."""
     footprint: int = 0
+    """Roughly the bytes of memory that it takes in a communicator's cache."""
 
     def require_equal(self, what: str, values: Iterable[Hashable]) -> None:
         """Raise unless `values`, one for each rank, are equal."""
@@ -63,6 +64,7 @@ class Agreement:
 
 
 def judge(all_frames: Sequence[bytes], global_ranks: Sequence[int]) -> Agreement:
+    """Raise `MismatchError` for a refusal, or if versions, operations or settings differ."""
     _require_equal("fp8comm", "version", global_ranks, map(frames.version, all_frames))
     calls = list(map(decode := functools.cache(frames.decode), all_frames))
     raise_refusals(calls, global_ranks)
@@ -93,7 +95,6 @@ def raise_refusals(calls: Iterable[Call], global_ranks: Sequence[int]) -> None:
 
 
 def footprint_of(calls: Iterable[Call]) -> int:
-    """Roughly the bytes of memory that these calls take in a communicator's cache."""
     return sum(300 * (len(call.tensors) + len(call.settings)) for call in calls)
 
 

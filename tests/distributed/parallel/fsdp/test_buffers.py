@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fp8comm
 from fp8comm.exchange import columns
 from fp8comm.parallel.fsdp import buffers
-from fp8comm.parallel.fsdp.comm import Comm
+from fp8comm.parallel.fsdp.collective import UnitCollective
 from fp8comm.parallel.fsdp.gather import AllGather
 from fp8comm.parallel.fsdp.reduce import ReduceScatter
 from fp8comm.runtime import communicator
@@ -87,7 +87,7 @@ def outcome(case, device, fmt="nvfp4"):
 def through_flat_buffers(case, device, monkeypatch, fmt="nvfp4"):
     with monkeypatch.context() as patch:
         for kind in (AllGather, ReduceScatter):
-            patch.setattr(kind, "allocate", Comm.allocate)
+            patch.setattr(kind, "allocate", UnitCollective.allocate)
         return outcome(case, device, fmt)
 
 

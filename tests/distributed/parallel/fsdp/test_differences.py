@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import fp8comm
-from fp8comm.parallel.fsdp.comm import Comm
+from fp8comm.parallel.fsdp.collective import UnitCollective
 from fp8comm.parallel.fsdp.gather import AllGather
 from tests.distributed import oracle
 from tests.distributed.parallel.fsdp import models
@@ -444,5 +444,5 @@ def test_every_kind_of_unit_follows_its_weights(case, device, monkeypatch):
     for name, gradient in expected[1][1].items():
         # The weights are off by a tenth of 2%. Stale ones would be off by all of it.
         assert oracle.relative_error(actual[1][1][name], gradient) < 0.012, name
-    monkeypatch.setattr(AllGather, "allocate", Comm.allocate)
+    monkeypatch.setattr(AllGather, "allocate", UnitCollective.allocate)
     assert_same(trained(case, device, differences), actual)

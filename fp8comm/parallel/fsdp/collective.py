@@ -7,7 +7,7 @@ are stand-ins, and the exchanges run on their `Columns`.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -19,8 +19,9 @@ from fp8comm.exchange import Exchange, Network, Slot, Topology, back_to_back
 from fp8comm.formats import Format
 from fp8comm.parallel import old_defaults
 from fp8comm.parallel.fsdp.buffers import Buffer, StandIn
-from fp8comm.parallel.gradients import Gradients
-from fp8comm.parallel.handle import Hooks
+from fp8comm.parallel.gradients import Gradients, Lossy
+from fp8comm.parallel.handle import Hooks, Row
+from fp8comm.parallel.registration import changed_internals
 from fp8comm.parallel.selection import describe
 from fp8comm.runtime import Communicator, Meter, communicator, record_stock
 from fp8comm.wire import Descriptor
@@ -28,8 +29,11 @@ from fp8comm.wire import Descriptor
 _EXCHANGES_KEPT = 32
 
 
-class Comm:
-    """One side of a unit. Without `formats`, or while suspended, it counts what `stock` sends."""
+class UnitCollective:
+    """Replaces one of a unit's collectives: that of its "weights", "grads" or "replicas".
+
+    Without `formats`, or while suspended, it calls torch's own, `stock`, and counts the bytes.
+    """
 
     side: ClassVar[str]
     _lay_out: Callable[..., Exchange]
@@ -54,6 +58,7 @@ class Comm:
 
     @functools.cached_property
     def whole(self) -> Communicator:
+        """The communicator of the whole group on which this collective was registered."""
         return communicator(self.group_of(self.unit))
 
     @property
@@ -64,7 +69,7 @@ class Comm:
         return self.stock.allocate(size, dtype=dtype, device=device)
 
     def alone(self, position: int) -> Exchange:
-        """One parameter's share of the unit's collective."""
+        """The exchange that would send only the parameter at `position`."""
         raise NotImplementedError
 
     def kept_bytes(self, position: int) -> int:
@@ -76,10 +81,33 @@ class Comm:
         travels_in = functools.partial(self._travels_in, position)
         return old_defaults.had_no_state(self.formats[position], travels_in)
 
-    def stock_bytes(self, position: int) -> int:
-        """What torch sends for one parameter."""
-        elements = math.prod(self.unit.parameters[position].shard_shape)
-        return self._ring_bytes(elements * self._dtype(position).itemsize, self.nodes.size)
+    def positions(self, only_trainable: bool) -> list[int]:
+        trains = (held.parameter.requires_grad for held in self.unit.parameters)
+        return [position for position, flag in enumerate(trains) if flag or not only_trainable]
+
+    def residuals(self, only_trainable: bool) -> Iterator[tuple[str, Lossy]]:
+        """The gradients that have a residual, with their names."""
+        for position in self.positions(only_trainable) if self.gradients.residuals else ():
+            if (alone := self.alone(position)).loses(0):
+                held = self.unit.parameters[position]
+                shape = f"{tuple(held.parameter.shape)}, split along dim {held.shard_dim},"
+                yield self.names[position], Lossy(alone, shape)
+
+    def rows(self) -> Iterator[Row]:
+        positions = self.positions(only_trainable=self.side != "weights")
+        if not self.formats:
+            for position in positions:
+                elements = math.prod(self.unit.parameters[position].shard_shape)
+                sent = self._ring_bytes(elements * self._dtype(position).itemsize, self.nodes.size)
+                yield Row(self.names[position], self.side, None, sent, sent)
+            return
+        parts = {position: self.alone(position) for position in positions}
+        # The residual mirrors the whole buffer, so exact gradients take up room in it too.
+        is_lossy = self.side != "weights" and any(alone.loses(0) for alone in parts.values())
+        for position, alone in parts.items():
+            (sent, plain, *_), fmt = alone.traffic, alone.stages[0].format
+            kept = self.gradients.residual_bytes(alone) if is_lossy else self.kept_bytes(position)
+            yield Row(self.names[position], self.side, fmt, plain, sent, kept)
 
     def _stand_in(
         self, kind: type[Buffer], size: Sequence[int], dtype: torch.dtype, device: torch.device
@@ -117,12 +145,11 @@ class Comm:
 
     def _travels_in(self, position: int, fmt: Format) -> Format:
         """`fmt`, or `exact` where that would not shrink the parameter."""
-        return describe(
-            fmt, self.unit.parameters[position].shard_shape, self._dtype(position)
-        ).format
+        shape = self.unit.parameters[position].shard_shape
+        return describe(fmt, shape, self._dtype(position)).format
 
     def _network(self, comm: Communicator) -> Network:
-        """FSDP may also call us on a part of the group, or on a copy of it."""
+        """The network of `comm`, which may be a part of the registered group, or a copy of it."""
         nodes, whole = self.nodes, self.whole
         if comm is not whole:
             members = (whole.group_rank(rank, "each rank") for rank in comm.global_ranks)
@@ -134,7 +161,7 @@ def flat_rows(
     descriptors: Sequence[Descriptor], count: int, dtype: torch.dtype | None = None
 ) -> list[Slot]:
     """The rows of a flat buffer that holds each piece as `dtype`, or as its own."""
-    nbytes = sum(math.prod(each.shape) * (dtype or each.dtype).itemsize for each in descriptors)
+    nbytes = sum(math.prod(shard.shape) * (dtype or shard.dtype).itemsize for shard in descriptors)
     message = back_to_back(descriptors, dtype)
     return [Slot(message, rank * nbytes) for rank in range(count)]
 
@@ -143,12 +170,5 @@ def check_size(collective: str, descriptors: Sequence[Descriptor], nbytes: int) 
     expected = sum(descriptor.plain_bytes for descriptor in descriptors)
     if expected != nbytes:
         raise changed_internals(
-            f"a unit's shards add up to {expected} bytes, but its {collective} has {nbytes}"
+            "FSDP", f"a unit's shards add up to {expected} bytes, but its {collective} has {nbytes}"
         )
-
-
-def changed_internals(cause: object) -> RuntimeError:
-    return RuntimeError(
-        f"FSDP in torch {torch.__version__} does not work as fp8comm expects: {cause}. "
-        "Upgrade fp8comm, or use a torch from 2.11 to 2.16"
-    )
