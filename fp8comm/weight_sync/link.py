@@ -1,49 +1,109 @@
-"""Carries a step's messages between the two sides, with `send` and `recv`.
+"""Carries a step between ranks that call `push` and ranks that call `pull`.
 
-Each receiver says which step it holds, each sender how many messages follow, and at the end each
-receiver whether it took them. All go through their peers in ascending order, and through the
-messages piece by piece, so that no cycle of ranks waits on NCCL.
+Each pair first swaps a greeting: the receiver says which step it holds, and the sender how many
+messages follow. After the messages, the receiver confirms or refuses them. All ranks take their
+pairs in one common order, so that no cycle of ranks waits on NCCL.
 """
 
-import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from fp8comm import _streams, collectives, runtime, storage
+from fp8comm import collectives, runtime, storage
 from fp8comm.formats import get_format
-from fp8comm.runtime import Handle, MismatchError
+from fp8comm.runtime import Call, Communicator, Handle, MismatchError
+
+_TWO_GROUPS = (
+    "group= of WeightSender holds the senders alone, and is seldom needed; group= of push and pull "
+    "holds both sides"
+)
+
+
+def world_rank() -> int | None:
+    return dist.get_rank() if dist.is_initialized() else None
+
+
+def check_has_no_receiver(senders: Communicator) -> None:
+    """Raise if the group given to `WeightSender` is really the one that joins both sides.
+
+    Its agreement would wait for the receivers forever. So the group's first and last rank greet
+    each other first, as they do in `push` and `pull`. More pairs would each cost a connection.
+    """
+    ends = {min(senders.global_ranks), max(senders.global_ranks)}
+    own = senders.global_ranks[senders.rank]
+    if len(ends) == 2 and own in ends and senders.delivers(senders.control_device):
+        (other,) = ends - {own}
+        _greet(senders, other, Call("WeightSender"), "WeightSender")
 
 
 class Link:
+    """One call of `push` or `pull`, which `operation` names.
+
+    `model_groups` and the world ranks `own_side` are those that hold this side's model.
+    """
+
     def __init__(
-        self, group: dist.ProcessGroup | None, peers: int | Iterable[int], name: str
+        self,
+        operation: str,
+        group: dist.ProcessGroup | None,
+        peers: int | Iterable[int],
+        model_groups: Sequence[Communicator],
+        own_side: Set[int | None],
     ) -> None:
-        self._group, self._comm = group, runtime.communicator(group)
+        self._operation, self._group, self._comm = operation, group, runtime.communicator(group)
+        name, self._counterpart = ("dst", "pull") if operation == "push" else ("src", "push")
         given = list(peers) if isinstance(peers, Iterable) else [peers]
-        ranks = {self._comm.group_rank(each, name) for each in given}
-        if not given or len(ranks) < len(given) or self._comm.rank in ranks:
+        members, self._own = self._comm.global_ranks, self._comm.global_ranks[self._comm.rank]
+        if any(type(peer) is not int or peer not in members for peer in given):
+            raise ValueError(
+                f"{name} must be global ranks of members of {operation}'s group, but is {given}; "
+                f"{_TWO_GROUPS}"
+            )
+        if not given or len(set(given)) < len(given) or self._own in given:
             raise ValueError(f"{name} must list other ranks, each once, but is {given}")
+        # Only these two are sure to number their ranks as the model's groups or the world do.
+        is_world = dist.is_initialized() and self._comm is runtime.communicator(None)
+        if self._comm in model_groups or (is_world and not own_side.isdisjoint(given)):
+            raise ValueError(
+                f"{name} must list the other side, but {given} has ranks that share this side's "
+                f"model, and so must call {operation} too; {_TWO_GROUPS}"
+            )
         self.peers, self.health = sorted(given), self._comm.health
 
-    def tell(self, peers: Sequence[int], note: Any, error: Exception | None = None) -> None:
-        text = json.dumps([note, error and runtime.refusal("", error).refusal]).encode()
-        text += b" " * (-len(text) % 4)
-        self.send(peers, [_streams.upload(text, self._comm.control_device)])
+    def greet(
+        self, note: Any, failure: Exception | None = None
+    ) -> tuple[dict[int, Any], Exception | None]:
+        """Swap `note`, or this side's `failure`, with all peers.
 
-    def hear(self, peers: Sequence[int], operation: str) -> tuple[dict[int, Any], Exception | None]:
-        """The notes of the peers that have not failed, and an error if any has."""
-        notes = {peer: json.loads(_streams.download(self._receive(peer))) for peer in peers}
-        errors = (
-            MismatchError(f"{operation} failed on rank {peer}: {cause}")
-            for peer, (_, cause) in notes.items()
-            if cause
-        )
-        return {peer: note for peer, (note, cause) in notes.items() if not cause}, next(
-            errors, None
-        )
+        Returns the notes of the peers that go on, in ascending order, and the first other's error.
+        """
+        notes, errors = {}, []
+        lower = [peer for peer in self.peers if peer < self._own]
+        # The lowest and the highest rank meet first, which `check_has_no_receiver` relies on.
+        for peer in lower + self.peers[len(lower) :][::-1]:
+            try:
+                notes[peer] = _greet(self._comm, peer, self._call(note, failure), self._counterpart)
+            except MismatchError as error:
+                errors.append(error)
+        return dict(sorted(notes.items())), next(iter(errors), None)
+
+    def confirm(self, peers: Iterable[int], failure: Exception | None) -> None:
+        """Tell the senders that their step was applied, or why it was not."""
+        for peer in peers:
+            dst = self._comm.global_ranks.index(peer)
+            runtime.send_frame(self._comm, dst, self._call(None, failure)).wait()
+
+    def await_confirmations(self, peers: Iterable[int]) -> Exception | None:
+        """Wait for all these receivers, and return the first refusal."""
+        errors = []
+        for peer in peers:
+            try:
+                runtime.recv_frame(self._comm, self._comm.global_ranks.index(peer))
+            except MismatchError as error:
+                errors.append(error)
+        return next(iter(errors), None)
 
     def send(self, peers: Sequence[int], messages: Iterable[torch.Tensor]) -> None:
         """Each message travels while the next is made."""
@@ -70,8 +130,10 @@ class Link:
         if arriving:
             yield arriving.wait().data
 
-    def _receive(self, peer: int) -> torch.Tensor:
-        return collectives.recv(peer, group=self._group).data
+    def _call(self, note: Any, failure: Exception | None) -> Call:
+        if failure is not None:
+            return runtime.refusal(self._operation, failure)
+        return Call(self._operation, note=note)
 
     def _as_storage(self, message: torch.Tensor) -> storage.QuantizedTensorStorage:
         """`exact` moves bits, so any multiple of four bytes can pass for float32."""
@@ -81,3 +143,31 @@ class Link:
             message = message.to(self._comm.control_device)
         shape = (len(message) // 4,)
         return storage.build_storage(get_format("exact"), shape, torch.float32, message, None, None)
+
+
+def _greet(comm: Communicator, peer: int, call: Call, expected: str) -> Any:
+    """Swap calls with a global rank, and return its note. Raises unless it calls `expected`.
+
+    The lower rank sends first, whatever it calls, so that the wrong two calls meet and do not hang.
+    """
+    index, own = comm.global_ranks.index(peer), comm.global_ranks[comm.rank]
+    if own < peer:
+        runtime.send_frame(comm, index, call).wait()
+    try:
+        theirs = runtime.recv_frame(comm, index)
+    except MismatchError:  # A peer that refuses still waits for the answer.
+        if own > peer:
+            runtime.send_frame(comm, index, call).wait()
+        raise
+    if own > peer:
+        runtime.send_frame(comm, index, call).wait()
+    if theirs.operation == expected:
+        return theirs.note
+    calls = f"rank {own} calls {call.operation} while rank {peer} calls {theirs.operation}"
+    if "WeightSender" not in (call.operation, theirs.operation):
+        raise MismatchError(f"{calls}, but one side must push and the other pull")
+    cause = f"{calls} on the same group: {_TWO_GROUPS}"
+    if comm.size == 2:
+        raise MismatchError(cause)
+    with comm.health:  # Nothing can tell the other ranks, so break the group under them.
+        raise ValueError(cause)

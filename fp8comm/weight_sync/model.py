@@ -1,35 +1,41 @@
-"""Reads a module or a state dict as this rank's part of each tensor."""
+"""Reads a module or a state dict: its tensors' names, this rank's shards, and its groups."""
 
+import functools
 import sys
+import types
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from fp8comm import runtime, storage
 from fp8comm.parallel import selection
 from fp8comm.storage import QuantizedTensor, QuantizedTensorStorage
-from fp8comm.weight_sync.boxes import Box, Shape, local_boxes
-
-Model = nn.Module | Mapping[str, Any]
-Held = torch.Tensor | QuantizedTensorStorage
+from fp8comm.weight_sync.layout import Box, Shape, local_boxes, planes_of
 
 _DDP = nn.parallel.DistributedDataParallel
 _DDP_PREFIX = "module."
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _ALL_RANKS = -1
+# Past this, numpy gives up on two views, and they count as overlapping. Its stubs lack the int.
+_MAX_WORK: Any = 100_000
 
 
-class Local(NamedTuple):
-    """A tensor, under all its names if it is tied."""
+Model = nn.Module | Mapping[str, Any]
+ShardData = torch.Tensor | QuantizedTensorStorage
+
+
+class ModelTensor(NamedTuple):
+    """One of the model's tensors, with all its names if it is tied, and this rank's shards."""
 
     names: tuple[str, ...]
     shape: Shape
     dtype: torch.dtype
-    shards: dict[Box, Held]
+    shards: dict[Box, ShardData]
     value: Any
+    """The state dict's entry itself."""
 
     @property
     def is_vector(self) -> bool:
@@ -41,8 +47,8 @@ class Local(NamedTuple):
         return self.names[0].endswith(_STATISTICS)
 
 
-def entries(model: Model) -> dict[str, Any]:
-    """By the names that a checkpoint has. FSDP reshards its parameters for this."""
+def _state_dict(model: Model) -> dict[str, Any]:
+    """The state dict, without wrappers' parts in its names. FSDP reshards to give it."""
     model = _layers(model)[-1]
     if not isinstance(model, nn.Module | Mapping):
         raise TypeError(f"expected a module or a state dict, but got {type(model).__name__}")
@@ -59,7 +65,7 @@ def entries(model: Model) -> dict[str, Any]:
     return found
 
 
-def other_spellings(model: Model, names: Collection[str]) -> list[tuple[str, str]]:
+def _other_spellings(model: Model, names: Collection[str]) -> list[tuple[str, str]]:
     """Pairs of what a sender may call a tensor, and its name here.
 
     A dict cannot say whether `module.` is DDP's prefix or the name of a model's only child.
@@ -75,32 +81,34 @@ def module_of(model: Model) -> nn.Module | None:
     return inner if isinstance(inner, nn.Module) else None
 
 
-def read(model: Model) -> list[Local]:
-    found: dict[Hashable, Local] = {}
+def read(model: Model) -> list[ModelTensor]:
+    found: dict[Hashable, ModelTensor] = {}
     dtensor = _dtensor_class()
     with torch.no_grad():
-        for name, value in entries(model).items():
+        for name, value in _state_dict(model).items():
             key, shards = _shards(name, value, isinstance(value, dtensor))
             names = (*found[key].names, name) if key in found else (name,)
-            found[key] = Local(names, tuple(value.shape), value.dtype, shards, value)
+            found[key] = ModelTensor(names, tuple(value.shape), value.dtype, shards, value)
     return list(found.values())
 
 
-def groups(model: Model, with_replicas: bool = False) -> list[dist.ProcessGroup]:
-    """Those that join this rank to the others that hold the model, in an order that all share."""
+def communicators(model: Model, with_ddp: bool = False) -> list[runtime.Communicator]:
+    """The groups of the model's meshes, and of its DDP wrapper, in the same order on all ranks."""
     dtensor = _dtensor_class()
-    meshes = {each.device_mesh: 0 for each in entries(model).values() if isinstance(each, dtensor)}
-    found = [group for mesh in meshes if mesh.get_coordinate() for group in mesh.get_all_groups()]
-    if with_replicas:
-        found += [each.process_group for each in _layers(model) if isinstance(each, _DDP)]
-    return [group for group in dict.fromkeys(found) if group.size() > 1]
+    meshes = {x.device_mesh: 0 for x in _state_dict(model).values() if isinstance(x, dtensor)}
+    groups = [group for mesh in meshes if mesh.get_coordinate() for group in mesh.get_all_groups()]
+    if with_ddp:
+        groups += [layer.process_group for layer in _layers(model) if isinstance(layer, _DDP)]
+    return [runtime.communicator(group) for group in dict.fromkeys(groups) if group.size() > 1]
 
 
-def families(model: Model, tensors: Sequence[Local], rank: int, has_stages: bool) -> list[int]:
+def families(
+    model: Model, tensors: Sequence[ModelTensor], rank: int, has_stages: bool
+) -> list[int]:
     """For each tensor, a number shared by the ranks that the model declares to be its replicas.
 
     A mesh declares that of its DTensors, and DDP of what it does not ignore. Both declare it of the
-    buffers. `has_stages` says that there may be further ranks, beyond what `groups` joins.
+    buffers. `has_stages` says that there may be further ranks, outside the meshes and DDP.
     """
     wrappers = [layer for layer in _layers(model) if isinstance(layer, _DDP)]
     ignored = {selection.unwrapped(name) for ddp in wrappers for name in ddp.parameters_to_ignore}
@@ -113,7 +121,7 @@ def families(model: Model, tensors: Sequence[Local], rank: int, has_stages: bool
         of_ddp = (min(runtime.communicator(ddp.process_group).global_ranks) for ddp in wrappers)
         of_model = min([*first_ranks.values(), *of_ddp], default=rank)
 
-    def family(local: Local) -> int:
+    def family(local: ModelTensor) -> int:
         if local.is_statistic:
             return _ALL_RANKS
         if isinstance(local.value, dtensor):
@@ -135,12 +143,12 @@ def _layers(model: Any) -> list[Any]:
 
 
 def _dtensor_class() -> Any:
-    """Importing it is slow, and until somebody has, there is none."""
+    """`DTensor` for `isinstance`, without its slow import: until that, no tensor is one."""
     return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
 
 
-def _shards(name: str, value: Any, is_dtensor: bool) -> tuple[Hashable, dict[Box, Held]]:
-    """What tied tensors have in common, and the boxes that this rank holds."""
+def _shards(name: str, value: Any, is_dtensor: bool) -> tuple[Hashable, dict[Box, ShardData]]:
+    """A key that is equal for tied tensors, and the shards that this rank holds."""
     held = value.to_local() if is_dtensor else value
     if not is_dtensor and isinstance(held, QuantizedTensor):
         held = held.quantized_storage
@@ -170,3 +178,67 @@ def _shards(name: str, value: Any, is_dtensor: bool) -> tuple[Hashable, dict[Box
             f"{tuple(value.shape)} give {shape}"
         )
     return key, {box: local.of(held) for box, local in boxes}
+
+
+class ModelView:
+    """The receiver's tensors as they are now, to be found by the names in a step's messages."""
+
+    def __init__(self, model: Model) -> None:
+        self.tensors = {local.names[0]: local for local in read(model)}
+        by_name = {name: local for local in self.tensors.values() for name in local.names}
+        self._by_name = {
+            spelling: by_name[name] for spelling, name in _other_spellings(model, by_name)
+        } | by_name
+
+    def find(self, name: str) -> ModelTensor | None:
+        return self._by_name.get(name) or self._by_name.get(selection.unwrapped(name))
+
+    def addresses(self) -> list[tuple[Any, ...]]:
+        return [(name, x.device, x.data_ptr(), x.shape, x.stride()) for name, x in self._planes()]
+
+    @functools.cached_property
+    def overlapping(self) -> set[str]:
+        """The tensors that share an element with another, and are not simply tied to it."""
+        found: set[str] = set()
+        reaching: list[tuple[str, torch.Tensor, int]] = []
+        planes = sorted(self._planes(), key=lambda plane: plane[1].data_ptr())
+        for name, x in planes:
+            reaching = [earlier for earlier in reaching if earlier[2] > x.data_ptr()]
+            for other, y, _ in reaching:
+                if other != name and _share_memory(x, y):
+                    found.update((name, other))
+            reaching.append((name, x, _end(x)))
+        return found
+
+    def _planes(self) -> list[tuple[str, torch.Tensor]]:
+        return [
+            (name, plane)
+            for name, local in self.tensors.items()
+            for held in local.shards.values()
+            for plane in planes_of(held)
+            if plane.numel()
+        ]
+
+
+def _end(x: torch.Tensor) -> int:
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.data_ptr() + (last + 1) * x.itemsize
+
+
+def _share_memory(x: torch.Tensor, y: torch.Tensor) -> bool:
+    try:
+        return x.device == y.device and np.shares_memory(_outline(x), _outline(y), _MAX_WORK)
+    except RuntimeError:  # numpy's TooHardError.
+        return True
+
+
+def _outline(x: torch.Tensor) -> Any:
+    """An array with the tensor's addresses. They may be a GPU's, so it must never be read."""
+    interface = {
+        "version": 3,
+        "data": (x.data_ptr(), True),
+        "typestr": f"|V{x.itemsize}",
+        "shape": tuple(x.shape),
+        "strides": tuple(stride * x.itemsize for stride in x.stride()),
+    }
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))

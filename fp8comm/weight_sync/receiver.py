@@ -1,66 +1,119 @@
-"""The inference side."""
+"""The inference side: applies messages in order."""
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from fp8comm import runtime
 from fp8comm.runtime import MismatchError
 from fp8comm.storage import QuantizedTensor, QuantizedTensorStorage
-from fp8comm.weight_sync import message as messages
 from fp8comm.weight_sync import model as models
-from fp8comm.weight_sync.delivery import Checksums, Delivery
-from fp8comm.weight_sync.link import Link
-from fp8comm.weight_sync.mirrors import Mirrors
-from fp8comm.weight_sync.model import Model
-from fp8comm.weight_sync.progress import Progress
-from fp8comm.weight_sync.ranks import Ranks
-from fp8comm.weight_sync.reading import Reading
-from fp8comm.weight_sync.routing import Home, Router
+from fp8comm.weight_sync.destinations import DestinationFinder, ReceivedWeight
+from fp8comm.weight_sync.link import Link, world_rank
+from fp8comm.weight_sync.message import (
+    MessagePosition,
+    parse,
+)
+from fp8comm.weight_sync.model import Model, ModelView
+from fp8comm.weight_sync.writing import Checksums, Mirrors, PendingWrite
+
+_WAY_OUT = "update(full=True) starts afresh"
+
+
+class Progress(NamedTuple):
+    """Which messages a receiver has applied, and so which may come next."""
+
+    last: Mapping[int, MessagePosition]
+    """The last message from each sending rank."""
+    earlier_runs: Mapping[int, int]
+    """The last step that came from each `WeightSender` before another replaced it."""
+    is_altered: bool = False
+    """Whether a message has found the weights altered, and none has been applied since."""
+
+    @property
+    def run(self) -> int | None:
+        return next((position.run for position in self.last.values()), None)
+
+    @property
+    def whole_step(self) -> int | None:
+        steps = {last.step for last in self.last.values()}
+        has_all = all(
+            last.piece + 1 == last.pieces and last.senders == len(self.last)
+            for last in self.last.values()
+        )
+        return steps.pop() if has_all and len(steps) == 1 and not self.is_altered else None
+
+    def abandoned(self) -> "Progress":
+        """The progress after a failed write: no step is held, and only a full one may follow."""
+        if self.run is None:
+            return self
+        last_step = max(position.step for position in self.last.values())
+        return Progress({}, {**self.earlier_runs, self.run: last_step})
+
+    def after(self, new: MessagePosition) -> "Progress":
+        """The progress once `new` is applied. Raises `ValueError` unless it may come next."""
+        starts_afresh = new.is_full and new.piece == 0
+        if new.step <= self.earlier_runs.get(new.run, -1):
+            raise ValueError(
+                f"{_name(new)} is repeated or late: its WeightSender was replaced at step "
+                f"{self.earlier_runs[new.run]}; {_WAY_OUT}"
+            )
+        if self.run not in (None, new.run):
+            if not starts_afresh:
+                raise ValueError(f"{_name(new)} is from another WeightSender; {_WAY_OUT}")
+            return self.abandoned().after(new)
+        old = self.last.get(new.sender)
+        if old is None and not starts_afresh:
+            raise ValueError(f"{_name(new)} follows others that were never applied; {_WAY_OUT}")
+        if old is not None and (new.step, new.piece) <= (old.step, old.piece):
+            raise ValueError(f"{_name(new)} is repeated or late: the last one was {_name(old)}")
+        if old is not None and not starts_afresh and new != _following(old):
+            raise ValueError(
+                f"{_name(new)} does not follow the last one, {_name(old)}; apply those in between, "
+                f"or {_WAY_OUT}"
+            )
+        return Progress({**self.last, new.sender: new}, self.earlier_runs)
+
+
+def _following(old: MessagePosition) -> MessagePosition:
+    if old.piece + 1 < old.pieces:
+        return old._replace(piece=old.piece + 1)
+    return old._replace(step=old.step + 1, piece=0, is_full=False)
+
+
+def _name(at: MessagePosition) -> str:
+    return f"message {at.piece + 1} of {at.pieces} in step {at.step} of sender {at.sender}"
 
 
 @dataclasses.dataclass
 class _Holdings:
     """What the receiver has from one `WeightSender`. Another's first step starts afresh."""
 
-    homes: dict[str, Home] = dataclasses.field(default_factory=dict)
+    received: dict[str, ReceivedWeight] = dataclasses.field(default_factory=dict)
     checksums: Checksums = dataclasses.field(default_factory=dict)
     mirrors: Mirrors = dataclasses.field(default_factory=Mirrors)
     in_this_step: set[str] = dataclasses.field(default_factory=set)
     """The tensors that have changed since the last whole step."""
-
-
-class _Checked(NamedTuple):
-    """A message that this rank is ready to write."""
-
-    message: messages.Message
-    progress: Progress
-    reading: Reading | None
-    holdings: _Holdings
-    router: Router
-    delivery: Delivery
-
-    def fills_mirrors(self) -> bool:
-        if self.reading is None or self.progress.whole_step is None:
-            return False
-        homes = self.holdings.homes | self.router.new_homes
-        return any(home.copies for home in homes.values())
+    predates_checksums: bool = False
+    """True if it comes from a pickle of a release that kept none."""
 
 
 class WeightReceiver:
     """Applies a `WeightSender`'s messages in place, so that the weights equal its own bit for bit.
 
-    If the model has DTensors, all ranks of their meshes make the same calls with the same messages.
+    If the model has DTensors, all ranks of their meshes make one, and make the same calls with the
+    same messages. It takes no group: the one that reaches the senders goes to `pull`.
 
     Args:
         model: A module or a state dict with the sender's names, shapes and dtypes, sharded in any
             way. What arrives in float32 may have 16 bits here. None holds a copy of the weights,
             which `changed` hands out.
-        device: Where that copy lies.
+        device: Where that copy lies. A model's tensors stay where they are.
         strict: Whether it is an error if one side has a tensor that the other lacks. It always
             is one if they have no name in common.
     """
@@ -69,11 +122,13 @@ class WeightReceiver:
         self, model: Model | None = None, *, device: torch.device | str = "cpu", strict: bool = True
     ) -> None:
         self._model, self._device, self._is_strict = model, torch.device(device), strict
-        self._ranks = Ranks([] if model is None else models.groups(model))
+        self._comms = [] if model is None else models.communicators(model)
         self._progress, self._holdings, self._changed = Progress({}, {}), _Holdings(), set[str]()
-        self._readings: dict[tuple[int, int], Reading | None] = {}
+        self._views: dict[tuple[int, int], ModelView | None] = {}
         """The model as it was read for the step that is under way, by run and step."""
-        self._ranks.share("WeightReceiver", self._check_model)
+        with runtime.agreeing(self._comms, "WeightReceiver") as ranks:
+            self._check_model()
+            self._own_side = set(ranks.share(world_rank()).values())
 
     @property
     def step(self) -> int | None:
@@ -82,7 +137,10 @@ class WeightReceiver:
 
     @property
     def is_complete(self) -> bool:
-        """Whether all messages of one step have been applied, from all of the sender's ranks."""
+        """Whether all messages of one step have been applied, from all of the sender's ranks.
+
+        It turns False when a message is refused because the weights were altered here.
+        """
         return self.step is not None
 
     def apply(self, message: torch.Tensor | bytes | bytearray | memoryview) -> None:
@@ -93,37 +151,71 @@ class WeightReceiver:
 
         Raises:
             ValueError: If the message is damaged, repeated, out of order or for another model, or
-                the weights were altered here. Nothing has then changed. Also if tensors that
-                overlap here get different values; the receiver then holds no step.
+                the weights were altered here. No weight has then changed. Also if tensors that
+                overlap here get different values. In those last two cases the receiver holds no
+                step, and a full one mends it.
         """
-        checked: list[_Checked] = []
-
-        def offer() -> Any:
-            checked.append(own := self._check(message))
-            return own.message.head_checksum, own.delivery.replaced, own.fills_mirrors()
-
-        offers = self._ranks.share("apply", offer).values()
-        heads, replaced, fills_mirrors = zip(*offers, strict=True)
+        with runtime.agreeing(self._comms, "apply") as ranks:
+            parsed = parse(message)
+            position = parsed.position
+            progress = self._progress.after(position)
+            ends_step = progress.whole_step is not None
+            view = self._view_for(position, ends_step)
+            holdings = self._holdings if progress.run == self._progress.run else _Holdings()
+            finder = DestinationFinder(holdings.received, view, self._device, self._is_strict)
+            destinations = finder.find(parsed.parts, bool(position.is_full))
+            if ends_step:
+                finder.check_has_all(parsed.parts)
+            pending = PendingWrite(
+                parsed, destinations, holdings.checksums, holdings.predates_checksums
+            )
+            entries = itertools.chain(holdings.received.values(), finder.new_received.values())
+            has_mirrors = ends_step and view is not None and any(entry.copies for entry in entries)
+            altered = next(iter(finder.altered + pending.altered), None)
+            notes = ranks.share((parsed.head_checksum, altered, pending.replaced, has_mirrors))
+        heads, altered_names, replaced, have_mirrors = zip(*notes.values(), strict=True)
         if len(set(heads)) > 1:
             raise MismatchError("the ranks of a sharded model must apply the same message together")
-        if not checked[0].message.position.is_full:
-            checked[0].delivery.check_replaced(itertools.chain(*replaced))
-        self._apply(checked[0], any(fills_mirrors))
+        for rank, name in zip(notes, altered_names, strict=True):
+            if name is not None:
+                self._refuse_altered(name, "the last step left", rank)
+        if not position.is_full and (name := pending.find_altered(itertools.chain(*replaced))):
+            self._refuse_altered(name, "the message replaces")
+
+        # If writing is interrupted or fails, the weights are at no step.
+        self._progress, self._views = progress.abandoned(), {}
+        pending.write()
+        holdings.received.update(finder.new_received)
+        holdings.in_this_step.update(*itertools.compress(finder.names, parsed.changed_parts()))
+        if not ends_step:
+            self._views = {(position.run, position.step): view}
+        else:
+            # Codes and their scales may come in different messages, so decoding waits until now.
+            if view and any(have_mirrors):
+                with runtime.agreeing(self._comms, "apply") as ranks:
+                    holdings.mirrors.fill(
+                        view, holdings.received, holdings.in_this_step, position.step
+                    )
+                    ranks.share(None)
+            self._changed |= holdings.in_this_step
+            holdings.in_this_step.clear()
+        self._progress, self._holdings = progress, holdings
 
     def pull(self, src: int | Iterable[int], *, group: dist.ProcessGroup | None = None) -> None:
         """Receive and apply a whole step, from ranks that call `push`.
 
         Args:
-            src: The global ranks of all the senders.
-            group: A group that holds both sides; by default the world.
+            src: The global ranks of all the senders: every rank that made the `WeightSender`.
+            group: A group that holds both the senders and the receivers, the same that `push`
+                gets; by default the world. It is not the `group` of `WeightSender`.
 
         Raises:
             ValueError: As `apply`, and then on the senders too. The next pull brings everything.
+                Also if `src` is outside `group`, or names a rank that holds this receiver's model.
         """
-        link = Link(group, src, "src")
+        link = Link("pull", group, src, self._comms, self._own_side)
         with link.health:  # After Ctrl-C, a later call would take the rest of this step.
-            link.tell(link.peers, [self._progress.run, self.step])
-            coming, error = link.hear(link.peers, "push")
+            coming, error = link.greet((self._progress.run, self.step))
             if error is None and (senders := coming[link.peers[0]][1]) != len(link.peers):
                 error = MismatchError(f"src must list all {senders} senders, but is {link.peers}")
             for message in link.receive({peer: pieces for peer, (pieces, _) in coming.items()}):
@@ -132,7 +224,7 @@ class WeightReceiver:
                         self.apply(message)
                 except Exception as refusal:
                     error = refusal
-            link.tell(list(coming), None, error)
+            link.confirm(coming, error)
         if error is not None:
             raise error
 
@@ -144,7 +236,7 @@ class WeightReceiver:
             and a quantized copy as a `QuantizedTensor`.
 
         Raises:
-            RuntimeError: Part-way through a step.
+            RuntimeError: Unless `is_complete`.
         """
         return self._hand_out_changed(self._read_whole_step())
 
@@ -155,64 +247,61 @@ class WeightReceiver:
             The tensors as `changed` yields them. They are not copied.
 
         Raises:
-            RuntimeError: Part-way through a step.
+            RuntimeError: Unless `is_complete`.
         """
-        reading = self._read_whole_step()
-        return dict(pair for name in self._holdings.homes for pair in self._named(name, reading))
+        view = self._read_whole_step()
+        return dict(pair for name in self._holdings.received for pair in self._named(name, view))
 
-    def _hand_out_changed(self, reading: Reading | None) -> Iterator[tuple[str, torch.Tensor]]:
-        for name in [name for name in self._holdings.homes if name in self._changed]:
-            yield from self._named(name, reading)
+    def _hand_out_changed(self, view: ModelView | None) -> Iterator[tuple[str, torch.Tensor]]:
+        for name in [name for name in self._holdings.received if name in self._changed]:
+            yield from self._named(name, view)
             self._changed.discard(name)
 
-    def _named(self, name: str, reading: Reading | None) -> Iterator[tuple[str, torch.Tensor]]:
+    def _named(self, name: str, view: ModelView | None) -> Iterator[tuple[str, torch.Tensor]]:
         """One tensor, under each of its names."""
         value: Any
-        if reading is None:
-            home = self._holdings.homes[name]
+        if view is None:
+            home = self._holdings.received[name]
             names, (value,) = home.weight.names, home.copies.values()
         else:
-            names, value = reading.tensors[name].names, reading.tensors[name].value
+            names, value = view.tensors[name].names, view.tensors[name].value
         if isinstance(value, QuantizedTensorStorage):
             value = QuantizedTensor(value)
         return zip(names, itertools.repeat(value))
 
-    def _read_whole_step(self) -> Reading | None:
+    def _read_whole_step(self) -> ModelView | None:
+        if self._progress.is_altered:
+            raise RuntimeError(f"the receiver's weights were altered; {_WAY_OUT}")
         if not self.is_complete:
             raise RuntimeError(
                 "the receiver holds no whole step; apply the remaining messages first"
             )
         return self._read()
 
-    def _read(self) -> Reading | None:
-        return None if self._model is None else Reading(self._model)
+    def _read(self) -> ModelView | None:
+        return None if self._model is None else ModelView(self._model)
 
     def _check_model(self) -> None:
-        reading = self._read()
-        if reading and isinstance(self._model, nn.Module):
+        view = self._read()
+        if view and isinstance(self._model, nn.Module):
             own = set(map(id, itertools.chain(self._model.parameters(), self._model.buffers())))
-            for name, local in reading.tensors.items():
+            for name, local in view.tensors.items():
                 if id(local.value) not in own:
                     raise ValueError(
                         f"the module's state dict makes a new {name}, so writing to it would "
                         "change nothing; pass model=None, and load what changed() yields"
                     )
 
-    def _check(self, given: object) -> _Checked:
-        message = messages.parse(given)
-        progress = self._progress.after(message.position)
-        reading = self._reading_for(message.position, progress.whole_step is not None)
-        holdings = self._holdings if progress.run == self._progress.run else _Holdings()
-        router = Router(holdings.homes, reading, self._device, self._is_strict)
-        routes = router.routes(message.parts, bool(message.position.is_full))
-        if progress.whole_step is not None:
-            router.check_has_all(message.parts)
-        delivery = Delivery(message, routes, holdings.checksums)
-        return _Checked(message, progress, reading, holdings, router, delivery)
+    def _refuse_altered(self, name: str, which: str, rank: int | None = None) -> NoReturn:
+        self._progress = self._progress._replace(is_altered=True)
+        cause = f"{name} does not hold the values that {which}, so it was altered here; {_WAY_OUT}"
+        if self._comms and rank is not None:
+            raise MismatchError(f"apply failed on rank {rank}: the model's {cause}")
+        raise ValueError(cause)
 
-    def _reading_for(self, position: messages.Position, ends_step: bool) -> Reading | None:
+    def _view_for(self, position: MessagePosition, ends_step: bool) -> ModelView | None:
         """Reads the model at a step's first message, and at its last to see that it is the same."""
-        earlier = self._readings.get((position.run, position.step))
+        earlier = self._views.get((position.run, position.step))
         if earlier is None:
             return self._read()
         if ends_step and (now := self._read()) and now.addresses() != earlier.addresses():
@@ -221,21 +310,3 @@ class WeightReceiver:
                 "new ones lack its changes; update(full=True) starts afresh"
             )
         return earlier
-
-    def _apply(self, checked: _Checked, fills_mirrors: bool) -> None:
-        message, progress, reading, holdings, router, delivery = checked
-        # If writing is interrupted or fails, the weights are at no step.
-        self._progress, self._readings = progress.abandoned(), {}
-        delivery.write()
-        holdings.homes.update(router.new_homes)
-        holdings.in_this_step.update(*itertools.compress(router.names, message.changed_parts()))
-        if (step := progress.whole_step) is None:
-            self._readings = {(message.position.run, message.position.step): reading}
-        else:
-            # Codes and their scales may come in different messages, so decoding waits until now.
-            if reading and fills_mirrors:
-                arguments = reading, holdings.homes, holdings.in_this_step, step
-                self._ranks.share("apply", lambda: holdings.mirrors.fill(*arguments))
-            self._changed |= holdings.in_this_step
-            holdings.in_this_step.clear()
-        self._progress, self._holdings = progress, holdings

@@ -1,4 +1,4 @@
-"""Shards that several ranks hold: which rank sends each, and whether they are really the same."""
+"""Shards that several ranks hold: which rank sends each, and whether they are really equal."""
 
 import collections
 import hashlib
@@ -10,16 +10,15 @@ from typing import Any, NamedTuple
 
 from fp8comm.kernels import changes
 from fp8comm.runtime import MismatchError
-from fp8comm.weight_sync.boxes import Box
-from fp8comm.weight_sync.model import Held
-from fp8comm.weight_sync.planes import Weight, planes_of
+from fp8comm.weight_sync.layout import Box, Weight, planes_of
+from fp8comm.weight_sync.model import ShardData
 
 Fingerprint = tuple[str, str, int]
 """A shard's digest, its tensor's name, and a checksum of its values."""
 
 
 class Claim(NamedTuple):
-    """What a rank tells the others about one shard that it holds. The strings are digests."""
+    """What a rank tells the others about one of its shards. The strings are short hashes."""
 
     name: str
     weight: str
@@ -35,7 +34,7 @@ def claim(weight: Weight, box: Box, family: int) -> Claim:
 
 
 class Replicas:
-    """Every rank derives the same from all ranks' claims."""
+    """Who sends and who compares each shard. All ranks derive this alike from all claims."""
 
     def __init__(self, claims: Mapping[int, Iterable[Sequence[Any]]]) -> None:
         holders = collections.defaultdict[tuple[int, str], dict[int, int]](dict)
@@ -53,7 +52,7 @@ class Replicas:
         self.owners: dict[str, int] = {}
         """The rank that sends each shard. Replicas share the work."""
         self.witnesses: dict[str, set[int]] = {}
-        """For a shard that several families hold, one rank of each. These compare their values."""
+        """For a shard whose holders are not all declared replicas, the ranks that compare it."""
         loads = collections.Counter[int]()
         for (size, shard), families in sorted(holders.items(), reverse=True):
             self.owners[shard] = min(families, key=loads.__getitem__)
@@ -62,17 +61,22 @@ class Replicas:
                 self.witnesses[shard] = set(by_family.values())
 
     def check_covers(self, weight: Weight) -> None:
+        """Raise unless the ranks' distinct shards add up to the whole weight."""
         held, whole = self._covered[_digest(weight.names[0])], math.prod(weight.shape)
         if held != whole:
-            advice = "shard it alike, or rename one" if held > whole else "put them all in group="
+            advice = (
+                "shard it alike, or rename one"
+                if held > whole
+                else "put them all in group= of WeightSender"
+            )
             raise ValueError(
                 f"{weight.names[0]} has {whole} elements, but the ranks' different shards of it "
                 f"have {held}; {advice}"
             )
 
 
-def fingerprints(shards: Mapping[tuple[str, str], Held]) -> list[Fingerprint]:
-    """`shards` are keyed by their digest and their tensor's name."""
+def fingerprints(shards: Mapping[tuple[str, str], ShardData]) -> list[Fingerprint]:
+    """A checksum of each shard's values. The keys are `Claim.shard` and the tensor's name."""
     planes = [planes_of(held) for held in shards.values()]
     of_planes = iter(changes.checksums(list(itertools.chain(*planes))))
     return [

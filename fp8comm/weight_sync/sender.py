@@ -1,35 +1,48 @@
-"""The trainer's side."""
+"""The trainer's side: turns a model's weights into messages."""
 
 import itertools
 import secrets
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from fp8comm import _streams, _torch_private, storage
+from fp8comm import _streams, _torch_private, runtime, storage
 from fp8comm.formats import FormatLike
 from fp8comm.kernels import changes
 from fp8comm.parallel.selection import Overrides
-from fp8comm.weight_sync import choosing, pieces, replicas, roles
+from fp8comm.runtime import MismatchError
 from fp8comm.weight_sync import model as models
-from fp8comm.weight_sync.boxes import Box
-from fp8comm.weight_sync.description import Part
-from fp8comm.weight_sync.link import Link
-from fp8comm.weight_sync.message import MAX_MESSAGE_BYTES, Position
-from fp8comm.weight_sync.model import Held, Local, Model
-from fp8comm.weight_sync.planes import Weight, planes_of
-from fp8comm.weight_sync.ranks import Ranks
+from fp8comm.weight_sync import precision, replicas
+from fp8comm.weight_sync.layout import Box, Weight, WeightPart, planes_of
+from fp8comm.weight_sync.link import Link, check_has_no_receiver, world_rank
+from fp8comm.weight_sync.message import (
+    MAX_MESSAGE_BYTES,
+    MessageEncoder,
+    MessagePosition,
+    cut_into_messages,
+)
+from fp8comm.weight_sync.model import Model, ModelTensor, ShardData
 
-_MIN_MESSAGE_BYTES = 4096
+_MIN_BYTES = 4096
 _CPU = torch.device("cpu")
+
 
 Shard = tuple[int, Box]
 """Which of the model's tensors, and where in it."""
 Planes = dict[Shard, list[torch.Tensor]]
-PlanesOf = Callable[[Iterable[Shard], Planes], Planes]
-"""Gives some shards' planes, and reuses those that the last message had."""
+
+
+class _Step(NamedTuple):
+    """The model as it was when a step began."""
+
+    number: int
+    is_full: bool
+    tensors: list[ModelTensor]
+    versions: list[int | None]
+    amaxes: dict[str, float]
+    """Over all ranks, for the sharded tensors whose scales depend on the whole tensor."""
 
 
 class WeightSender:
@@ -48,21 +61,23 @@ class WeightSender:
         weight_overrides: Formats by name, as for `register`.
         reference_device: "cpu" keeps the copy in host memory; by default it lies with the weights.
         max_bytes: The largest message, from 4 KiB to 1 GiB.
-        group: All ranks that hold the model; by default those of its meshes, or of its DDP wrapper.
+        group: The senders alone: all ranks that hold the model, and no receiver. It is needed only
+            for pipeline stages, or replicas without a mesh or a DDP wrapper. The group that
+            reaches the receivers goes to `push`.
 
     Attributes:
         step: How many updates and pushes have been started.
 
     Raises:
         MismatchError: On all ranks, if one has a bad argument or no memory for its copy, or their
-            tensors differ.
+            tensors differ. Also if `group` runs from a sender to a rank that calls `pull`.
         SeamError: If a shard ends inside a block of its format.
     """
 
     def __init__(
         self,
         model: Model,
-        dtype: choosing.DTypes = "auto",
+        dtype: precision.DTypes = "auto",
         fmt: FormatLike = "exact",
         *,
         weight_overrides: Overrides | None = None,
@@ -70,48 +85,61 @@ class WeightSender:
         max_bytes: int = 64 << 20,
         group: dist.ProcessGroup | None = None,
     ) -> None:
-        self._model, self._ranks = (
-            model,
-            Ranks(models.groups(model, with_replicas=True) if group is None else [group]),
-        )
-        self._guard = _streams.StreamGuard()
+        self._model, self._guard = model, _streams.StreamGuard()
         self.step, self._finished = 0, -1
+        if group is None:
+            self._comms = models.communicators(model, with_ddp=True)
+        else:
+            self._comms = [runtime.communicator(group)]
+            check_has_no_receiver(self._comms[0])
+        rank = self._comms[0].global_ranks[self._comms[0].rank] if self._comms else 0
 
-        tensors: list[Local] = []
-
-        def survey() -> tuple[int, int]:
-            if (
-                type(max_bytes) is not int
-                or not _MIN_MESSAGE_BYTES <= max_bytes <= MAX_MESSAGE_BYTES
-            ):
+        with runtime.agreeing(self._comms, "WeightSender") as ranks:
+            if type(max_bytes) is not int or not _MIN_BYTES <= max_bytes <= MAX_MESSAGE_BYTES:
                 raise ValueError(f"max_bytes is from 4 KiB to 1 GiB, but got {max_bytes!r}")
             if reference_device is not None and torch.device(reference_device) != _CPU:
                 raise ValueError(f"reference_device is None or 'cpu', but got {reference_device!r}")
-            tensors.extend(models.read(model))
+            tensors = models.read(model)
             self._layout, self._device = _layout(tensors), _device(tensors)
-            self._roles = roles.find(model, tensors)
-            return choosing.census(tensors, self._roles)
+            sensitive = precision.find_sensitive(model, tensors)
+            counts = precision.count_floats(tensors, sensitive)
+            notes = ranks.share((counts, secrets.randbits(63), world_rank()))
+        float_counts, random_numbers, world_ranks = zip(*notes.values(), strict=True)
+        self._own_side, is_master = set(world_ranks), precision.is_master_copy(float_counts)
 
-        is_master = choosing.is_master_copy(list(self._share_setup(survey).values()))
-
-        def describe() -> Any:
-            self._weights = choosing.weights(
-                tensors, self._roles, is_master, dtype, fmt, weight_overrides
+        with runtime.agreeing(self._comms, "WeightSender") as ranks:
+            self._weights = precision.choose(
+                tensors, sensitive, is_master, dtype, fmt, weight_overrides
             )
-            self._list_shards(tensors, has_stages=group is not None)
-            return secrets.randbits(63), list(self._claims.values())
+            families = models.families(model, tensors, rank, has_stages=group is not None)
+            claims = {
+                (index, box): replicas.claim(self._weights[index], box, families[index])
+                for index, local in enumerate(tensors)
+                for box in local.shards
+            }
+            parts = {(index, box): self._weights[index].parts(box) for index, box in claims}
+            all_claims = ranks.share(list(claims.values()))
+        shared = replicas.Replicas(all_claims)
 
-        offers = self._share_setup(describe)
-        shared = replicas.Replicas({rank: claims for rank, (_, claims) in offers.items()})
-        home = self._device if reference_device is None else _CPU
-        self._share_setup(lambda: self._take_shards(shared, home, max_bytes))
-        run, index = offers[min(offers)][0], list(offers).index(self._ranks.own)
-        self._position = Position(run, 0, index, len(offers), 0, len(self._pieces), False)
+        with runtime.agreeing(self._comms, "WeightSender") as ranks:
+            for index, _ in claims:
+                shared.check_covers(self._weights[index])
+            digests = {shard: claim.shard for shard, claim in claims.items()}
+            self._compared = {
+                shard: digest
+                for shard, digest in digests.items()
+                if rank in shared.witnesses.get(digest, ())
+            }
+            own = {shard: parts[shard] for shard in parts if shared.owners[digests[shard]] == rank}
+            self._make_encoders(own, self._device if reference_device is None else _CPU, max_bytes)
+            ranks.share(None)
+        place = list(notes).index(rank), len(notes), 0, len(self._encoders)
+        self._position = MessagePosition(random_numbers[0], 0, *place, False)
 
     @property
     def nbytes(self) -> int:
         """The size of this rank's copy."""
-        return sum(piece.reference.nbytes for piece in self._pieces)
+        return sum(encoder.reference.nbytes for encoder in self._encoders)
 
     def update(self, *, full: bool = False) -> Iterator[torch.Tensor]:
         """Start a step. All ranks call it.
@@ -129,8 +157,7 @@ class WeightSender:
             MismatchError: If two ranks hold different values under one name.
             RuntimeError: In place of a message, if its weights have changed since this call.
         """
-        planes, is_full = self._begin(full)
-        return self._messages(planes, self.step, is_full)
+        return self._messages(self._begin(full))
 
     def push(
         self,
@@ -141,81 +168,61 @@ class WeightSender:
     ) -> None:
         """Send a step to ranks that call `pull`, and wait until they have applied it.
 
-        A receiver that does not hold the last step gets everything, and the others the changes.
+        All senders call it, with the same `dst`. A receiver that does not hold the last step gets
+        everything, and the others the changes.
 
         Args:
             dst: The receivers' global ranks.
-            group: A group that holds both sides; by default the world.
+            group: A group that holds both the senders and the receivers, the same that `pull`
+                gets; by default the world. It is not the `group` of `WeightSender`.
             full: Send everything to all.
 
         Raises:
             MismatchError: If a receiver refused a message. Its next push is full.
+            ValueError: If `dst` is outside `group`, or names a sender.
         """
-        link = Link(group, dst, "dst")
+        link = Link("push", group, dst, self._comms, self._own_side)
         with link.health:  # After Ctrl-C, the receivers would take a later call's bytes.
             error = self._serve(link, full)
         if error is not None:
             raise error
 
     def _serve(self, link: Link, full: bool) -> Exception | None:
-        """Returns an error that both sides know of, and that leaves the group usable."""
-        held, _ = link.hear(link.peers, "pull")
-        last = [self._position.run, self.step]
+        """Send a step. An error that leaves the group usable is returned, and not raised."""
+        last_step = self._position.run, self.step
         try:
-            planes, full = self._begin(full)
-        except Exception as error:
-            link.tell(link.peers, None, error)
-            return error
-        link.tell(link.peers, [self._position.pieces, self._position.senders])
-        following = [peer for peer in link.peers if held[peer] == last and not full]
-        behind = [peer for peer in link.peers if peer not in following]
+            step = self._begin(full, link.peers)
+        except Exception as failure:
+            link.greet(None, failure)
+            return failure
+        held, error = link.greet((self._position.pieces, self._position.senders))
+        following = [peer for peer in held if held[peer] == last_step and not step.is_full]
+        behind = [peer for peer in held if peer not in following]
         for peers, is_full in ((following, False), (behind, True)):
             if peers:
-                link.send(peers, self._messages(planes, self.step, is_full))
-        return link.hear(link.peers, "pull")[1]
+                link.send(peers, self._messages(step._replace(is_full=is_full)))
+        return link.await_confirmations(held) or error
 
-    def _share_setup(self, make_offer: Callable[[], Any]) -> dict[int, Any]:
-        return self._ranks.share("WeightSender", make_offer)
-
-    def _list_shards(self, tensors: list[Local], has_stages: bool) -> None:
-        families = models.families(self._model, tensors, self._ranks.own, has_stages)
-        self._parts: dict[Shard, list[Part]] = {}
-        self._claims: dict[Shard, replicas.Claim] = {}
-        for index, (local, weight) in enumerate(zip(tensors, self._weights, strict=True)):
-            for shard in local.shards:
-                self._claims[index, shard] = replicas.claim(weight, shard, families[index])
-                self._parts[index, shard] = [
-                    Part(weight, plane, box, 0, 0)
-                    for plane, box in enumerate(weight.boxes(shard))
-                    if box is not None
-                ]
-
-    def _take_shards(self, shared: replicas.Replicas, home: torch.device, max_bytes: int) -> None:
-        """Allocate the reference copy of the shards that this rank sends, on `home`."""
-        rank, claims = self._ranks.own, self._claims
-        for index, _ in claims:
-            shared.check_covers(self._weights[index])
-        own = [shard for shard in claims if shared.owners[claims[shard].shard] == rank]
-        self._witnessed = [
-            shard for shard in claims if rank in shared.witnesses.get(claims[shard].shard, ())
+    def _make_encoders(
+        self, parts: dict[Shard, list[WeightPart]], reference_device: torch.device, max_bytes: int
+    ) -> None:
+        """Divide the shards that this rank sends among messages, and allocate their copy."""
+        self._encoders = [
+            MessageEncoder(message_parts, reference_device, reference_device != self._device)
+            for message_parts in cut_into_messages(itertools.chain(*parts.values()), max_bytes)
         ]
-        origins = {part[:3]: shard for shard in own for part in self._parts[shard]}
-        wholes = (part for shard in own for part in self._parts[shard])
-        self._pieces = [
-            pieces.Piece(parts, home, home != self._device)
-            for parts in pieces.cut(wholes, max_bytes)
+        shard_of = {part[:3]: shard for shard in parts for part in parts[shard]}
+        self._sources = [
+            [shard_of[part[:3]] for part in encoder.parts] for encoder in self._encoders
         ]
-        self._sources = [[origins[part[:3]] for part in piece.parts] for piece in self._pieces]
         # Only its few touched pages take memory, and faulting those in at each step would show.
-        size = max(piece.spans.scratch_bytes for piece in self._pieces)
+        size = max(encoder.spans.scratch_bytes for encoder in self._encoders)
         self._host_scratch = torch.empty(size, dtype=torch.uint8, device=_CPU)
 
-    def _begin(self, full: bool) -> tuple[PlanesOf, bool]:
-        """Count a step. Returns what gives the shards' planes, and whether the step is full."""
-        tensors: list[Local] = []
-
-        def offer() -> Any:
-            tensors.extend(models.read(self._model))
+    def _begin(self, full: bool, receivers: list[int] | None = None) -> _Step:
+        """Read the model, agree with the other senders, and count a step."""
+        with runtime.agreeing(self._comms, "update") as ranks:
+            tensors = models.read(self._model)
             if (layout := _layout(tensors)) != self._layout:
                 pairs = itertools.zip_longest(self._layout, layout)
                 before, after = next(pair for pair in pairs if pair[0] != pair[1])
@@ -223,48 +230,29 @@ class WeightSender:
                     f"the model had {before} and now has {after}; make a new WeightSender"
                 )
             self._device = _device(tensors)
+            compared = {
+                (digest, tensors[index].names[0]): tensors[index].shards[box]
+                for (index, box), digest in self._compared.items()
+            }
             is_full = bool(full) or self._finished != self.step
-            return is_full, self._shard_amaxes(tensors), self._fingerprints(tensors)
-
-        offers = self._ranks.share("update", offer)
-        are_full, of_shards, fingerprints = zip(*offers.values(), strict=True)
-        replicas.check_equal(dict(zip(offers, fingerprints, strict=True)))
+            notes = ranks.share(
+                (is_full, receivers, self._shard_amaxes(tensors), replicas.fingerprints(compared))
+            )
+        are_full, dsts, shard_amaxes, fingerprints = zip(*notes.values(), strict=True)
+        if others := [dst for dst in dsts if dst != dsts[0]]:
+            raise MismatchError(
+                "each receiver needs every sender's shards, so all senders must push to the same "
+                f"dst, but they have {dsts[0]} and {others[0]}"
+            )
+        replicas.check_equal(dict(zip(notes, fingerprints, strict=True)))
         amaxes: dict[str, float] = {}
-        for name, amax in itertools.chain(*of_shards):
+        for name, amax in itertools.chain(*shard_amaxes):
             amaxes[name] = max(amax, amaxes.get(name, 0.0))
         self.step += 1
+        return _Step(self.step, any(are_full), tensors, list(map(_version, tensors)), amaxes)
 
-        versions = list(map(_version, tensors))
-
-        def planes_of_shards(shards: Iterable[Shard], last: Planes) -> Planes:
-            planes: Planes = {}
-            for index, box in shards:
-                weight, local = self._weights[index], tensors[index]
-                if _version(local) != versions[index]:
-                    raise RuntimeError(
-                        f"{weight.names[0]} has changed since step {self.step} began; take all of "
-                        "a step's messages before training goes on"
-                    )
-                planes[index, box] = last.get((index, box)) or _planes(
-                    weight, local.shards[box], amaxes.get(weight.names[0]), self._device
-                )
-            return planes
-
-        return planes_of_shards, any(are_full)
-
-    def _fingerprints(self, tensors: list[Local]) -> list[replicas.Fingerprint]:
-        """Of the shards that only their names suggest to be replicas of other ranks'."""
-        return replicas.fingerprints(
-            {
-                (self._claims[index, box].shard, tensors[index].names[0]): tensors[index].shards[
-                    box
-                ]
-                for index, box in self._witnessed
-            }
-        )
-
-    def _shard_amaxes(self, tensors: list[Local]) -> list[tuple[str, float]]:
-        """Of the shards whose scales depend on their whole tensor."""
+    def _shard_amaxes(self, tensors: list[ModelTensor]) -> list[tuple[str, float]]:
+        """The amax of each shard whose scales depend on its whole tensor."""
         names, amaxes = [], []
         for weight, local in zip(self._weights, tensors, strict=True):
             for box, held in local.shards.items() if weight.format.needs_amax else ():
@@ -273,55 +261,66 @@ class WeightSender:
                     amaxes.append(storage.tensor_amax(held.detach().to(self._device, weight.dtype)))
         return list(zip(names, torch.cat(amaxes).tolist(), strict=True)) if names else []
 
-    def _messages(
-        self, planes_of_shards: PlanesOf, step: int, is_full: bool
-    ) -> Iterator[torch.Tensor]:
+    def _messages(self, step: _Step) -> Iterator[torch.Tensor]:
         self._finished = -1
-        copies = [each.reference for each in self._pieces if each.reference.device == self._device]
-        self._guard.acquire(self._device, copies)
+        copies = [encoder.reference for encoder in self._encoders]
+        self._guard.acquire(self._device, [x for x in copies if x.device == self._device])
         scratch = self._host_scratch
         if self._device != _CPU:
             scratch = torch.empty_like(scratch, device=self._device)
         planes: Planes = {}
-        for index, (piece, shards) in enumerate(zip(self._pieces, self._sources, strict=True)):
-            if step != self.step:
+        for piece, (encoder, shards) in enumerate(zip(self._encoders, self._sources, strict=True)):
+            if step.number != self.step:
                 raise RuntimeError(
-                    f"these messages are of step {step}, but a later one has started"
+                    f"these messages are of step {step.number}, but a later one has started"
                 )
-            planes = planes_of_shards(dict.fromkeys(shards), planes)
+            planes = {shard: self._planes(step, shard, planes) for shard in dict.fromkeys(shards)}
             sources = [
                 changes.Source(planes[shard][part.plane], part.dtype, part.start)
-                for part, shard in zip(piece.parts, shards, strict=True)
+                for part, shard in zip(encoder.parts, shards, strict=True)
             ]
-            position = self._position._replace(step=step, piece=index, is_full=is_full)
-            with torch.inference_mode(piece.reference.is_inference()), torch.no_grad():
-                message = piece.message(position, sources, scratch)
-            if piece is self._pieces[-1]:
-                self._finished = step
+            position = self._position._replace(step=step.number, piece=piece, is_full=step.is_full)
+            with torch.inference_mode(encoder.reference.is_inference()), torch.no_grad():
+                message = encoder.encode(position, sources, scratch)
+            if encoder is self._encoders[-1]:
+                self._finished = step.number
             yield message
 
+    def _planes(self, step: _Step, shard: Shard, of_last_message: Planes) -> list[torch.Tensor]:
+        """A shard as it travels. One that spans several messages is converted only once."""
+        index, box = shard
+        weight, local = self._weights[index], step.tensors[index]
+        if _version(local) != step.versions[index]:
+            raise RuntimeError(
+                f"{weight.names[0]} has changed since step {step.number} began; take all of a "
+                "step's messages before training goes on"
+            )
+        amax = step.amaxes.get(weight.names[0])
+        return of_last_message.get(shard) or _convert(weight, local.shards[box], amax, self._device)
 
-def _layout(tensors: list[Local]) -> list[Any]:
+
+def _layout(tensors: list[ModelTensor]) -> list[Any]:
+    """All that must stay the same from step to step."""
     return [
-        (each.names, each.shape, each.dtype, *each.shards, getattr(each.value, "format", "plain"))
-        for each in tensors
+        (x.names, x.shape, x.dtype, *x.shards, getattr(x.value, "format", "plain")) for x in tensors
     ]
 
 
-def _version(local: Local) -> int | None:
-    """It grows with each write in place. Inference tensors and storages have none."""
+def _version(local: ModelTensor) -> int | None:
+    """torch's count of writes in place. Inference tensors and storages have none."""
     has_version = isinstance(local.value, torch.Tensor) and not local.value.is_inference()
     return _torch_private.version(local.value) if has_version else None
 
 
-def _device(tensors: list[Local]) -> torch.device:
-    devices = (held.device for each in tensors for held in each.shards.values())
-    return next((each for each in devices if each != _CPU), _CPU)
+def _device(tensors: list[ModelTensor]) -> torch.device:
+    devices = (held.device for local in tensors for held in local.shards.values())
+    return next((device for device in devices if device != _CPU), _CPU)
 
 
-def _planes(
-    weight: Weight, held: Held, amax: float | None, device: torch.device
+def _convert(
+    weight: Weight, held: ShardData, amax: float | None, device: torch.device
 ) -> list[torch.Tensor]:
+    """A shard's planes, cast and quantized. A cast that the kernel can do is left to it."""
     if held.device != device:
         held = held.to(device)
     if not isinstance(held, torch.Tensor):

@@ -1,7 +1,8 @@
 """Kernels that record which words of some tensors changed, and apply such records.
 
-docs/weight_sync.md specifies a record, and `reference` defines these in plain PyTorch. On CUDA,
-`find` and `check` each make the host wait once.
+The sender calls `find` and then `join`; the receiver calls `check` and then `write`. `spans`
+explains the terms, docs/weight_sync.md specifies a record, and `reference` has the kernels in plain
+PyTorch. On CUDA, `find` and `check` each make the host wait once.
 """
 
 from collections.abc import Sequence
@@ -37,9 +38,11 @@ def find(
     scratch: torch.Tensor,
     is_full: bool,
 ) -> Array:
-    """Make `known` equal the sources. It starts as zeros, and `join` then needs it and `scratch`.
+    """Record how the sources differ from `known`, the words last sent, and update those.
 
-    Returns each span's changes, escapes, and checksums of what it replaces and of its record.
+    `known` starts as zeros. The records stay in it and in `scratch`, until `join` collects them.
+    Returns a row for each span: its changes, its escapes, and the checksums of the words that it
+    replaces and of its record.
     """
     device = known.device
     _check_aligned("reference", known, spans.reference_bytes, device, 16)
@@ -56,14 +59,14 @@ def find(
 
 
 def casts(source: torch.dtype, dtype: torch.dtype) -> bool:
-    """Whether `find` reads a tensor as that dtype."""
+    """Whether `find` can read a tensor of dtype `source` as `dtype`, without a copy."""
     return source == dtype or (source == torch.float32 and dtype in (torch.bfloat16, torch.float16))
 
 
 def join(
     spans: Spans, counts: Array, known: torch.Tensor, scratch: torch.Tensor, body: torch.Tensor
 ) -> None:
-    """Put the records that `find` has written one after the other."""
+    """Copy the records that `find` has made into `body`, one after the other."""
     _check_body(spans, counts, body)
     check_buffer("reference", known, spans.reference_bytes, body.device)
     check_buffer("scratch", scratch, spans.scratch_bytes, body.device)
@@ -85,7 +88,7 @@ def check(deliveries: Deliveries) -> Outcomes:
 
 
 def checksums(tensors: Sequence[torch.Tensor], audited: Sequence[Array] = ()) -> list[Array]:
-    """For each tensor, `Outcomes.held` of all its spans, or of those that `audited` marks."""
+    """For each tensor, the checksums of its spans. With `audited`, only marked spans are read."""
     found: dict[int, Array] = {}
     for device in dict.fromkeys(x.device for x in tensors):
         own = {index: x for index, x in enumerate(tensors) if x.device == device}
@@ -101,7 +104,7 @@ def checksums(tensors: Sequence[torch.Tensor], audited: Sequence[Array] = ()) ->
 
 
 def write(deliveries: Deliveries) -> None:
-    """Apply what `check` has seen."""
+    """Write the records to their targets. `check` must have accepted them."""
     if deliveries.body.numel() and len(deliveries.rows[0]):
         _kernels(deliveries.body).apply(deliveries, None)
 

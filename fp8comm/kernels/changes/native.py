@@ -56,12 +56,12 @@ def join(
 
 
 def apply(deliveries: Deliveries, outcomes: torch.Tensor | None) -> None:
-    """With `outcomes` it only reads."""
+    """Write the records to their targets; or, given `outcomes`, only read both and fill that."""
     spans, device, (target, span) = deliveries.spans, deliveries.body.device, deliveries.rows
     if deliveries.prepared is None:
         record = deliveries.body.data_ptr() + starts(spans.record_bytes(deliveries.counts))
-        of_span = (each[span] for each in (record, spans.length, spans.width, *deliveries.counts.T))
-        first = np.array([each.start for each in deliveries.targets])[target] + spans.start[span]
+        of_span = np.stack([record, spans.length, spans.width, *deliveries.counts.T])[:, span]
+        first = np.array([place.start for place in deliveries.targets])[target] + spans.start[span]
         windows = np.array(list(map(_window, deliveries.targets)), dtype=np.int64)
         audited = np.broadcast_to(deliveries.audited, span.shape)
         deliveries.prepared = (
@@ -78,6 +78,7 @@ def _uploaded(device: torch.device, *columns: Array) -> torch.Tensor:
 
 
 def _window(target: Target) -> Shape:
+    """The C++ `Window`: which words of the box the target's tensor holds, and their strides."""
     x = target.tensor
     found = x is not None and _overlap(target.box, target.origin, x.shape, x.stride(), x.dtype)
     return (x.data_ptr() + found[0], *found[1:]) if x is not None and found else _NOWHERE
@@ -85,7 +86,7 @@ def _window(target: Target) -> Shape:
 
 @functools.lru_cache(maxsize=4096)
 def _overlap(box: Shape, origin: Shape, shape: Shape, strides: Shape, dtype: torch.dtype) -> Shape:
-    """A window whose corner counts from the tensor's first byte; or nothing."""
+    """A `Window` whose corner is an offset from the tensor's first byte; () if it is empty."""
     width, corner = word_bytes(dtype), 0
     dims = [(dtype.itemsize // width, 0, dtype.itemsize // width, width)]
     for size, at, held, stride in reversed(list(zip(box, origin, shape, strides, strict=True))):

@@ -37,7 +37,7 @@ def find(
     for row, (run, start, length, width, at, slot) in enumerate(zip(*columns, strict=True)):
         source, first = cast[run]
         new, old = source[(first + start) * width :][: length * width], known[at:][: length * width]
-        before, after = _words(old, width), _words(new, width)
+        before, after = _to_words(old, width), _to_words(new, width)
         old.copy_(new)
         index = (before != after).nonzero().view(-1)
         record, escapes = _record(index, before[index], after[index], length, width)
@@ -69,13 +69,13 @@ def apply(deliveries: Deliveries, outcomes: Tensor | None) -> None:
         first, is_whole = target.start + spans.start[span], deliveries.counts[span, 0] == WHOLE_SPAN
         replaced = of_held = added = 0
         if audited[row] and target.tensor is not None:
-            index = _count(int(spans.length[span]), record)
+            index = _arange(int(spans.length[span]), record)
             held, places, is_inside = _locate(target, index + first)
             of_held = _checksum_held(index[is_inside], held[places].long() % 256**width)
         if read is not None and target.tensor is not None:
             index, steps, words = read
             held, places, is_inside = _locate(target, index + first)
-            index, steps, words = (each[is_inside] for each in read)
+            index, steps, words = (column[is_inside] for column in read)
             before = held[places].long() % 256**width
             after = torch.where(steps == 0, words, before + steps) % 256**width
             if outcomes is None:
@@ -91,16 +91,16 @@ def apply(deliveries: Deliveries, outcomes: Tensor | None) -> None:
 def _record(
     index: Tensor, before: Tensor, after: Tensor, length: int, width: int
 ) -> tuple[Tensor, int]:
-    """The record that marks these changes, and how many of them escape."""
+    """The record of these changes, and how many of them are escapes."""
     if not len(index):
         return index.to(torch.uint8), 0
     steps = (after - before).to(_INTEGERS[width]).long()
     escapes = steps != steps.to(torch.int8)
     pairs = torch.stack([index % PAGE_WORDS, steps * ~escapes], dim=1)
-    escaped = after[escapes, None] >> 8 * _count(width, index)
+    escaped = after[escapes, None] >> 8 * _arange(width, index)
     marks = index.new_zeros(ceil_div(len(index) + ceil_div(length, PAGE_WORDS), 8), 8)
-    marks.view(-1)[_count(len(index), index) + index // PAGE_WORDS] = 1
-    sections = pairs.view(-1), escaped.view(-1), (marks << _count(8, index)).sum(1)
+    marks.view(-1)[_arange(len(index), index) + index // PAGE_WORDS] = 1
+    sections = pairs.view(-1), escaped.view(-1), (marks << _arange(8, index)).sum(1)
     return _padded(torch.cat(sections).to(torch.uint8)), len(escaped)
 
 
@@ -109,24 +109,28 @@ def _read(
 ) -> tuple[Tensor, Tensor, Tensor] | None:
     """Each change's index, its step, and its word where the step is 0. None if it is malformed."""
     if changes == WHOLE_SPAN:
-        index = _count(length, record)
-        return index, torch.zeros_like(index), _words(record[: length * width], width)
+        index = _arange(length, record)
+        return index, torch.zeros_like(index), _to_words(record[: length * width], width)
     mark_bytes = ceil_div(changes + ceil_div(length, PAGE_WORDS), 8) if changes else 0
     pairs, escaped, marks, _ = record.tensor_split(
         [2 * changes, 2 * changes + escapes * width, 2 * changes + escapes * width + mark_bytes]
     )
     steps = pairs[1::2].to(torch.int8).long()
-    marked = (marks[:, None] >> _count(8, record) & 1).view(-1).nonzero().view(-1)
+    marked = (marks[:, None] >> _arange(8, record) & 1).view(-1).nonzero().view(-1)
     if len(marked) != changes or (steps == 0).sum() != escapes:
         return None
-    index = (marked - _count(changes, record)) * PAGE_WORDS + pairs[::2]
+    index = (marked - _arange(changes, record)) * PAGE_WORDS + pairs[::2]
     if (index >= length).any() or (index.diff() <= 0).any():
         return None
-    return index, steps, torch.zeros_like(index).masked_scatter(steps == 0, _words(escaped, width))
+    return (
+        index,
+        steps,
+        torch.zeros_like(index).masked_scatter(steps == 0, _to_words(escaped, width)),
+    )
 
 
 def _locate(target: Target, index: Tensor) -> tuple[Tensor, tuple[Tensor, ...], Tensor]:
-    """The target's words, the places of the indices that it holds, and which those are."""
+    """The target's tensor as words, where the box's words `index` lie in it, and which do."""
     assert target.tensor is not None
     held = target.tensor.detach().unsqueeze(-1).view(_INTEGERS[word_bytes(target.tensor.dtype)])
     in_box = torch.unravel_index(index, (*target.box, held.shape[-1]))
@@ -135,8 +139,8 @@ def _locate(target: Target, index: Tensor) -> tuple[Tensor, tuple[Tensor, ...], 
     return held, places[is_inside].unbind(1), is_inside
 
 
-def _words(raw: Tensor, width: int) -> Tensor:
-    return (raw.view(-1, width).long() << 8 * _count(width, raw)).sum(1)
+def _to_words(raw: Tensor, width: int) -> Tensor:
+    return (raw.view(-1, width).long() << 8 * _arange(width, raw)).sum(1)
 
 
 def _checksum(index: Tensor, words: Tensor) -> int:
@@ -148,12 +152,12 @@ def _checksum_held(index: Tensor, words: Tensor) -> int:
 
 
 def _checksum_of_bytes(record: Tensor) -> int:
-    return _checksum(_count(len(record) // 4, record), _words(record, 4))
+    return _checksum(_arange(len(record) // 4, record), _to_words(record, 4))
 
 
 def _padded(record: Tensor) -> Tensor:
     return torch.nn.functional.pad(record, (0, -len(record) % 4))
 
 
-def _count(count: int, like: Tensor) -> Tensor:
+def _arange(count: int, like: Tensor) -> Tensor:
     return torch.arange(count, device=like.device)

@@ -1,4 +1,9 @@
-"""What the kernels for changes work on: runs of words, cut into spans that each have a record."""
+"""What the kernels for changes work on.
+
+A *word* is an element, or four bytes of a wider one. A *run* is some consecutive words of a tensor.
+It is cut into *spans*, and each span has a *record* of its changed words. A change is stored as a
+difference of one byte, or else as an *escape*: the whole new word.
+"""
 
 import dataclasses
 import functools
@@ -11,13 +16,12 @@ import torch
 SPAN_WORDS = 1 << 15
 PAGE_WORDS = 256
 WHOLE_SPAN = 0xFFFF
-"""In place of a span's number of changes."""
+"""Stands for a span's number of changes when its record is simply all its words."""
 
 Array = np.ndarray[Any, Any]
 
 
 def word_bytes(dtype: torch.dtype) -> int:
-    """A wider element is several words."""
     return min(dtype.itemsize, 4)
 
 
@@ -43,7 +47,11 @@ class Target(NamedTuple):
 
 
 class Spans:
-    """Its arrays have an entry for each span."""
+    """Runs of these lengths and bytes per word, cut into spans.
+
+    `per_run` has an entry for each run, and the other arrays one for each span. `reference_at` and
+    `slot_at` are a span's offsets in the copy of the words last sent, and in the scratch buffer.
+    """
 
     def __init__(self, lengths: Sequence[int], widths: Sequence[int]) -> None:
         self.runs = tuple(zip(lengths, widths, strict=True))
@@ -61,13 +69,14 @@ class Spans:
         return len(self.run)
 
     def record_bytes(self, counts: Array) -> Array:
-        """`counts` has each span's changes and escapes."""
+        """The size of each span's record. `counts` has its numbers of changes and of escapes."""
         changes, escapes = counts.T
         marks = (changes + -(-self.length // PAGE_WORDS) + 7) // 8 * (changes > 0)
         marked = 2 * changes + escapes * self.width + marks
         return (np.where(changes == WHOLE_SPAN, self.length * self.width, marked) + 3) & -4
 
     def allow(self, counts: Array) -> bool:
+        """Whether records can have these numbers of changes and of escapes."""
         changes, escapes = counts.T
         fits = (changes >= 0) & (2 * changes <= self.length) & (escapes >= 0) & (escapes <= changes)
         return bool((fits | ((changes == WHOLE_SPAN) & (escapes == 0))).all())
@@ -75,7 +84,7 @@ class Spans:
 
 @dataclasses.dataclass(eq=False)
 class Deliveries:
-    """The records in `body`, and where they go. A run may go to several places."""
+    """The records in `body`, and where they go. A *row* is one span of one target."""
 
     spans: Spans
     counts: Array
@@ -84,17 +93,17 @@ class Deliveries:
     audited: Array | bool = False
     """For each row, whether `check` reads all the words that its target holds."""
     prepared: Any = None
-    """For the backend."""
+    """The native backend's tables, which `check` builds and `write` reuses."""
 
     @functools.cached_property
     def per_target(self) -> Array:
-        return self.spans.per_run[[each.run for each in self.targets]]
+        return self.spans.per_run[[target.run for target in self.targets]]
 
     @functools.cached_property
     def rows(self) -> tuple[Array, Array]:
         """For each span of each target: the target's index, and the span's."""
         target, place = repeated(self.per_target)
-        first = starts(self.spans.per_run)[[each.run for each in self.targets]]
+        first = starts(self.spans.per_run)[[target.run for target in self.targets]]
         return target, first[target] + place
 
 
@@ -104,7 +113,7 @@ class Outcomes(NamedTuple):
     replaced: Array
     """The checksum of the words that the row would change."""
     checksum: Array
-    """That of its record."""
+    """The checksum of the row's record."""
     is_malformed: Array
     held: Array
     """If it is audited, the checksum of the target's words in the span, leaving out zeros."""
@@ -117,12 +126,12 @@ def starts(sizes: Array) -> Array:
 
 
 def repeated(counts: Array) -> tuple[Array, Array]:
-    """Each index `counts[index]` times, and which of those times it is."""
+    """For groups of these sizes, each member's group, and its place within the group."""
     index = np.repeat(np.arange(len(counts)), counts)
     return index, np.arange(len(index)) - starts(counts)[index]
 
 
 def sums(values: Array, counts: Array) -> list[int]:
-    """Of consecutive groups with these sizes, modulo 2^32."""
+    """The sums of consecutive groups of `values` with these sizes, modulo 2^32."""
     totals = np.concatenate([[0], np.cumsum(values, dtype=np.int64)])
     return ((totals[np.cumsum(counts)] - totals[starts(counts)]) & 0xFFFFFFFF).tolist()

@@ -113,7 +113,7 @@ def test_an_interrupted_pull_breaks_the_group_and_frees_the_sender(rank, monkeyp
         raise KeyboardInterrupt
 
     group, receiver = dist.new_group(backend="gloo"), fp8comm.WeightReceiver()
-    monkeypatch.setattr(receiver, "_apply", interrupt)
+    monkeypatch.setattr(receiver, "apply", interrupt)
     if rank:
         with pytest.raises(KeyboardInterrupt):
             receiver.pull(0, group=group)
@@ -122,3 +122,53 @@ def test_an_interrupted_pull_breaks_the_group_and_frees_the_sender(rank, monkeyp
     else:
         with pytest.raises(RuntimeError):
             fp8comm.WeightSender({"w": normal(9)}).push(1, group=group)
+
+
+@pytest.mark.unchecked
+@pytest.mark.parametrize("receiver_rank", [0, -1])
+def test_the_group_of_both_sides_given_to_a_sender_is_an_error(receiver_rank, state, rank, size):
+    both, receiver_rank = dist.new_group(backend="gloo"), receiver_rank % size
+    is_at_an_end = rank in (0, size - 1)  # A rank in between only sees the connections close.
+    cause = "group= of WeightSender holds the senders alone" if is_at_an_end else None
+    with pytest.raises(ValueError if is_at_an_end else RuntimeError, match=cause):
+        if rank == receiver_rank:
+            fp8comm.WeightReceiver().pull(set(range(size)) - {rank}, group=both)
+        else:
+            fp8comm.WeightSender(state, group=both)
+
+
+def test_the_senders_group_given_to_push_is_an_error(state, rank, size):
+    other, alone = (rank + 1) % size, [dist.new_group([member]) for member in range(size)][rank]
+    with pytest.raises(ValueError, match="group= of push and pull holds both sides"):
+        fp8comm.WeightSender(state, group=alone).push(other, group=alone)
+
+
+def test_a_rank_that_shares_the_model_is_not_the_other_side(state, device, rank, size):
+    mesh = DeviceMesh(device.type, list(range(size)))
+    own = {"w": distribute_tensor(state["w"], mesh, [Shard(0)], src_data_rank=None)}
+    for call in (fp8comm.WeightSender(own).push, fp8comm.WeightReceiver(own).pull):
+        with pytest.raises(ValueError, match="must list the other side"):
+            call((rank + 1) % size)
+
+
+@pytest.mark.ranks(2)
+def test_two_pushes_or_two_pulls_are_an_error_and_leave_the_group_usable(state, rank):
+    sender, receiver = fp8comm.WeightSender(state), fp8comm.WeightReceiver()
+    for call in (sender.push, receiver.pull):
+        with pytest.raises(fp8comm.MismatchError, match="one side must push and the other pull"):
+            call(1 - rank)
+    if rank:
+        receiver.pull(0)
+        assert_same({name: x.cpu() for name, x in state.items()}, receiver.state_dict())
+    else:
+        sender.push(1)
+
+
+@pytest.mark.ranks(4)
+def test_senders_that_each_push_to_a_receiver_of_their_own_are_refused(state, rank):
+    senders = dist.new_group([0, 1])
+    with pytest.raises(fp8comm.MismatchError, match="must push to the same dst"):
+        if rank < 2:
+            fp8comm.WeightSender(state, group=senders).push(rank + 2)
+        else:
+            fp8comm.WeightReceiver().pull(rank - 2)

@@ -168,7 +168,7 @@ def test_a_senders_mistake_is_an_error_on_all_ranks(mesh, device, rank):
     for model, options, cause in (
         (state, {"fmt": "mxfp8"}, r"ends inside a block of mxfp8 \(32\)"),
         (state, {"fmt": "fp8_row"}, "ends inside a block of fp8_row"),
-        (state, {"max_bytes": 4096 * (rank != 1)}, "failed on rank 1: ValueError: max_bytes"),
+        (state, {"max_bytes": 4096 * (rank != 1)}, "on rank 1: ValueError: max_bytes"),
         (state, {"dtype": torch.half if rank else None}, "same shapes, dtypes and formats"),
         (state | {"w" * 5000: normal(1)}, {"max_bytes": 4096}, "too much for a message"),
         (partial, {}, "no rank holds its values"),
@@ -194,7 +194,7 @@ def test_what_one_rank_refuses_changes_no_rank(placement, mesh, device, rank):
     state["x"][3] *= 2
     message, local = max(everyones(sender.update()), key=len), {"x": theirs["x"].to_local()}
     before = copied(local)
-    with pytest.raises(ValueError, match=r"failed on rank 1: .* truncated"):
+    with pytest.raises(ValueError, match=r"on rank 1: .* truncated"):
         receiver.apply(message[:-4] if rank == 1 else message)
     for each in (local, before) if rank == 1 else ():
         each["x"][3, 0] += 1
@@ -268,7 +268,7 @@ def test_all_ranks_raise_if_one_has_no_memory_for_its_copy(mesh, device, rank, m
 
     state = {"x": spread(normal(60, 60, device=device), mesh, Shard(0))}
     if rank == 1:
-        monkeypatch.setattr("fp8comm.weight_sync.pieces.Piece", run_out)
+        monkeypatch.setattr("fp8comm.weight_sync.sender.MessageEncoder", run_out)
     with pytest.raises(fp8comm.MismatchError, match="rank 1: OutOfMemoryError: no room"):
         fp8comm.WeightSender(state)
 
@@ -284,6 +284,7 @@ def test_all_ranks_refuse_a_step_if_one_has_lost_its_shard(mesh, device, rank):
     theirs["x"].to_local().mul_(rank != 1)
     with pytest.raises(fp8comm.MismatchError, match=r"rank 1: .* x does not hold the values"):
         receiver.apply(max(everyones(sender.update()), key=len))
+    assert not receiver.is_complete
 
 
 @pytest.mark.ranks(2, 3)

@@ -140,3 +140,23 @@ def test_a_tensor_may_be_replaced_between_steps_but_not_within_one():
     assert not receiver.is_complete
     sync(sender, receiver, full=True)
     assert_same(theirs, state)
+
+
+@pytest.mark.parametrize("how", ["audited", "replaced by the message", "another dtype"])
+def test_a_receiver_that_finds_its_weights_altered_holds_no_step(how):
+    state = {"w": normal(2 * SPAN_WORDS, dtype=torch.float32)}
+    sender, receiver, theirs = pair(state)
+    state["w"][-1] += 1
+    if how == "another dtype":
+        theirs["w"] = theirs["w"].bfloat16()
+    else:
+        theirs["w"][0 if how == "audited" else -1] += 2
+    with pytest.raises(ValueError, match="altered here"):
+        sync(sender, receiver)
+    assert receiver.step is None and not receiver.is_complete
+    for hand_out in (receiver.changed, receiver.state_dict):
+        with pytest.raises(RuntimeError, match="were altered"):
+            hand_out()
+    sync(sender, receiver, full=True)
+    assert receiver.step == 3
+    assert_same(theirs, {"w": state["w"].to(theirs["w"].dtype)})

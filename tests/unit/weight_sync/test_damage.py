@@ -202,6 +202,10 @@ def test_altered_weights_are_refused_until_a_full_step(name, state):
     sender, receiver, theirs = pair(state)
     step(state)
     theirs[name].view(-1)[(theirs[name] != state[name]).view(-1).nonzero()[-1]] += 2
-    assert_refused(receiver, theirs, next(sender.update()), f"{name} does not hold the values")
+    before = copied(theirs)
+    with pytest.raises(ValueError, match=f"{name} does not hold the values"):
+        sync(sender, receiver)
+    assert_same(theirs, before)
+    assert receiver.step is None
     sync(sender, receiver, full=True)
     assert_same(theirs, state)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import fp8comm
-from fp8comm.weight_sync.reading import Reading
+from fp8comm.weight_sync.model import ModelView
 from tests.unit.weight_sync.helpers import assert_same, normal, nudge, sync
 
 VIEWS = {
@@ -51,8 +51,8 @@ def test_tensors_that_overlap_only_here_are_refused_once_their_values_differ(dev
 def test_views_of_one_buffer_that_share_no_element_need_no_copy(device):
     x = normal(8, 8, device=device)
     views = {"left": x[:4, :4], "right": x[:4, 4:], "even": x[4:, ::2], "odd": x[4:, 1::2]}
-    assert not Reading(views).overlapping
-    assert Reading(views | {"corner": x[3:5, 0]}).overlapping == {"left", "even", "corner"}
+    assert not ModelView(views).overlapping
+    assert ModelView(views | {"corner": x[3:5, 0]}).overlapping == {"left", "even", "corner"}
 
 
 def test_a_conjugate_view_is_not_taken_for_a_tied_tensor():

@@ -1,0 +1,53 @@
+"""Opens the senders and receivers that were pickled while their classes lay here.
+
+Only pickle imports this module, by the names that it takes in `sys.modules`.
+"""
+
+import sys
+from typing import Any, NamedTuple
+
+from fp8comm import weight_sync
+from fp8comm.weight_sync import destinations, layout, message, receiver
+
+_OLD_FILES = "boxes description message pieces planes progress ranks receiver routing sender"
+for _file in _OLD_FILES.split():
+    sys.modules[f"{__name__}.{_file}"] = sys.modules[__name__]
+
+Box, Weight, Part = layout.Box, layout.Weight, layout.WeightPart
+Piece, Position = message.MessageEncoder, message.MessagePosition
+
+
+class Ranks:
+    """Always a lone rank, since groups cannot be pickled."""
+
+
+class Progress(NamedTuple):
+    last: dict[int, message.MessagePosition]
+    earlier_runs: frozenset[int]
+
+
+class Home(NamedTuple):
+    weight: layout.Weight
+    copy: Any
+
+
+class WeightSender:
+    def __setstate__(self, old: dict[str, Any]) -> None:
+        del old["_ranks"], old["_parts"], old["_origins"]
+        encoders = old.pop("_pieces")
+        vars(self).update(old, _encoders=encoders, _comms=[], _own_side=set(), _compared={})
+        object.__setattr__(self, "__class__", weight_sync.WeightSender)
+
+
+class WeightReceiver:
+    def __setstate__(self, old: dict[str, Any]) -> None:
+        new = weight_sync.WeightReceiver(device=old["_device"], strict=old["_is_strict"])
+        new._model, new._changed = old["_model"], old["_changed"]
+        last, replaced_runs = old["_progress"]
+        new._progress = receiver.Progress(last, dict.fromkeys(replaced_runs, sys.maxsize))
+        new._holdings.in_this_step, new._holdings.predates_checksums = old["_undecoded"], True
+        for name, (weight, copy) in old["_homes"].items():
+            copies = {} if copy is None else {Box.whole(weight.shape): copy}
+            new._holdings.received[name] = destinations.ReceivedWeight(weight, copies)
+        vars(self).update(vars(new))
+        object.__setattr__(self, "__class__", weight_sync.WeightReceiver)
