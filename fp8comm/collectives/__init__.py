@@ -17,5 +17,5 @@ from fp8comm.collectives.reductions import parse_op
 # Where pickles of version 1 look for `ErrorFeedback`, `Counters` and `Topology`.
 sys.modules[f"{__name__}.feedback"] = sys.modules[f"{__name__}.counting"] = runtime
 sys.modules[f"{__name__}.topology"] = exchange
-# Where models pickled by 0.2 look for `Errors` and `Meter`.
+# Where pickles of version 2 look for `Errors` and `Meter`.
 sys.modules[f"{runtime.__name__}.errors"] = runtime

@@ -182,24 +182,24 @@ class Gather(Collective):
         self._layout, self.exchange, self.out_shapes = layout, layout.exchange, layout.shapes
 
     def run(self, x: Any, /, inputs: Inputs, outs: Tensors, async_op: bool) -> Any:
-        layout, chosen = self._layout, self.exchange
-        buffer: Any = self.buffer
-        if buffer is None and self.returns_buffer:
-            buffer = self.queue.transport.allocate(chosen.nbytes)
+        layout, chosen, lease = self._layout, self.exchange, self.lease
+        if lease.buffer is None and self.returns_buffer:
+            lease = runtime.lease(self.queue, chosen, private=True)
+        buffer: Any = lease.buffer
         if outs and (self.is_list or outs[0].dtype is not layout.dtypes[0]):
             chosen = layout.decoding_to(tuple(out.dtype for out in outs))
         result: Any = GatheredStorage(layout, buffer, 0)
         if self.is_list:
             result = [GatheredStorage(layout, buffer, index) for index in range(len(inputs))]
         in_place = bool(outs) and share_memory(inputs, outs)
-        options = (buffer, self.recipe, None, in_place, self.guard)
         job = Job(
             self.queue,
             chosen,
             inputs,
             outs,
-            *options,
-            transport=self.transport,
+            lease=lease,
+            recipe=self.recipe,
+            in_place=in_place,
             purpose=self.purpose,
         )
         return job.submit(self.name, result, async_op, self.counters)

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from typing_extensions import Unpack
 
-from fp8comm import exchange, storage
+from fp8comm import exchange, runtime, storage
 from fp8comm.collectives.arguments import Value, one_tensor, warn_if_no_smaller
 from fp8comm.collectives.options import Async, Blocking, Fmt, Sending, Storage
 from fp8comm.exchange import Message, Piece, whole_tensors
@@ -83,9 +83,10 @@ def broadcast(
         arriving = Message([Piece(sent, 0, (outs[0] if outs else sent).dtype)])
         network, stored = comm.network(queue, agreed.topology), args.stored if args else ()
         moves = exchange.broadcast(network, root, whole_tensors([sent]), arriving, stored)
-        buffer = queue.transport.allocate(moves.nbytes)
-        job = Job(queue, moves, args.inputs() if args else [], outs, buffer, recipe, in_place=True)
-        result = job.submit("broadcast", sent.view(buffer, 0), async_op)
+        lease, inputs = runtime.lease(queue, moves, private=True), args.inputs() if args else []
+        job = Job(queue, moves, inputs, outs, lease=lease, recipe=recipe, in_place=True)
+        assert lease.buffer is not None
+        result = job.submit("broadcast", sent.view(lease.buffer, 0), async_op)
     warn_if_no_smaller(comm, [sent])
     return result
 

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 
 from fp8comm import _torch_private, kernels, storage
-from fp8comm.exchange import Exchange, Message, Run, Slot, by_peer, slices, with_columns
+from fp8comm.exchange import Exchange, Message, Slot, by_peer, slices, with_columns
 from fp8comm.formats import Format, check_dtype
+from fp8comm.runtime import Job
 from fp8comm.storage import QuantizedTensorStorage
 from fp8comm.wire import Descriptor
 
@@ -97,12 +98,12 @@ class GatheredStorage:
 
     @property
     def _dtype(self) -> torch.dtype:
-        return self._layout.dtypes[self._index]
+        return self.dtype  # Documented, under Transformer Engine's name.
 
     @property
     def dtype(self) -> torch.dtype:
         """The senders' dtypes, promoted as `torch.cat` would."""
-        return self._dtype
+        return self._layout.dtypes[self._index]
 
     @property
     def shape(self) -> torch.Size:
@@ -135,32 +136,26 @@ class GatheredStorage:
         """Decode the concatenated shards.
 
         Args:
-            dtype: Of the result; by default `_dtype`, or that of `out`.
+            dtype: Of the result; by default `dtype`, or that of `out`.
             out: A tensor of the whole shape to write to, in any strides.
         """
         if out is None:
-            check_dtype(dtype or self._dtype, "dtype")
-            out = kernels.empty(self.shape, dtype or self._dtype, self.device)
+            check_dtype(dtype or self.dtype, "dtype")
+            out = kernels.empty(self.shape, dtype or self.dtype, self.device)
         else:
             storage.check_out(out, self.shape, self.device)
             if dtype not in (None, out.dtype):
                 raise ValueError(f"dtype is {dtype}, but out is {out.dtype}")
         if _torch_private.is_shape_only(out):
             return out
-        layout, is_usual = self._layout, out.dtype == self._dtype
+        layout, is_usual = self._layout, out.dtype == self.dtype
         if not layout.copies[self._index].rows:
             lengths = [shard.shape[self.dim] for shard in self.shards]
             for shard, part in zip(self.shards, out.detach().split(lengths, self.dim), strict=True):
                 shard.dequantize(out=part)
             return out
         exchange = layout.exchange if is_usual else layout.decoding_to(out.dtype)
-        written = out if storage.is_dense(out) else out.new_empty(out.shape)
-        run = Run(None, self._buffer, kernels.backend(out), outputs={self._index: written})
-        kernels.check_buffer("message", self._buffer, exchange.nbytes, self.device)
-        exchange.check((), run.outputs, self.device)
-        exchange.finish(run, only=self._index)
-        if written is not out:
-            out.detach().copy_(written)
+        Job.decode(exchange, self._buffer, out, self._index)
         _torch_private.increment_version([out])
         return out
 
@@ -198,5 +193,5 @@ class GatheredStorage:
         count = len(self._layout.incoming)
         return (
             f"GatheredStorage({self.format}, shape={tuple(self.shape)}, dim={self.dim}, "
-            f"shards={count}, dtype={self._dtype}, device={self.device})"
+            f"shards={count}, dtype={self.dtype}, device={self.device})"
         )

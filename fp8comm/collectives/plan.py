@@ -6,22 +6,20 @@ from typing import Any
 import torch
 
 from fp8comm import kernels
-from fp8comm._streams import StreamGuard, has_streams
 from fp8comm.collectives.arguments import Arguments, Outs, warn_if_no_smaller
 from fp8comm.exchange import Exchange, Input, Topology, consecutive, direct
-from fp8comm.runtime import Counters, Handle
+from fp8comm.runtime import SCRATCH, Counters, Handle, Lifetime, lease
 from fp8comm.storage import Recipe
-from fp8comm.transport import UNNAMED, Purpose, Transport, stamp_of
+from fp8comm.transport import UNNAMED, Purpose, stamp_of
 from fp8comm.wire import Descriptor
 
 Inputs = Sequence[Input]
 Tensors = Sequence[torch.Tensor]
 
-# From this size, a gather's buffer is itself mapped. Below it, a copy costs less than a window.
-_OWN_WINDOW_BYTES = 1 << 20
-
 
 class Collective:
+    """One rank's side of an agreed call: its exchange, and how to `run` that on tensors."""
+
     name: str
     is_in_place = False
     needs_rows = True
@@ -42,10 +40,7 @@ class Collective:
         self.network = comm.network(self.queue, nodes)
         # A plan sets these.
         self.counters: tuple[Counters, ...] = ()
-        self.buffer: torch.Tensor | None = None
-        self.guard: StreamGuard | None = None
-        self.transport: Transport | None = None
-        self.purpose = UNNAMED
+        self.lease, self.purpose = SCRATCH, UNNAMED
 
     def adjust(self, args: Arguments) -> None:
         """Normalize a later call's arguments as those that built the plan were."""
@@ -77,10 +72,10 @@ class Plan:
         # Each plan follows an agreement of its own, so that count tells equal plans apart.
         name = f"{type(self).__name__} of shape {shape}"
         collective.purpose = Purpose(f"the {name}", stamp_of(collective.comm.agreements))
-        tables = self._exchange.tables + self._take_memory()
-        if has_streams(example.device):
-            collective.guard = StreamGuard()
-            collective.guard.acquire(example.device, ())
+        private, tables = collective.returns_buffer, self._exchange.tables
+        collective.lease = lease(collective.queue, self._exchange, Lifetime.PLAN, private=private)
+        for outputs in (False, True) if collective.lease.buffer is None else ():
+            tables += direct(self._exchange, outputs).tables  # These read the peers' memory.
         for table in tables:
             kernels.prepare(table, example.device)
 
@@ -93,25 +88,6 @@ class Plan:
     def nbytes(self) -> int:
         """The size of the buffer that it needs. A sum through peer memory uses the group's."""
         return self._exchange.nbytes
-
-    def _take_memory(self) -> list[kernels.Table]:
-        """Maps now, since a CUDA graph's capture cannot. Returns the tables that read peers."""
-        collective, queue, need = (
-            self._collective,
-            self._collective.queue,
-            self._exchange.window_spec,
-        )
-        memory, peers, is_own = queue.peer_memory, None, False
-        if memory and need:
-            is_own = collective.returns_buffer and need.nbytes >= _OWN_WINDOW_BYTES
-            peers = queue.run(lambda: (memory.own_transport if is_own else memory.transport)(need))
-        collective.transport = peers or queue.transport
-        if peers and not collective.returns_buffer:
-            return [t for outputs in (False, True) for t in direct(self._exchange, outputs).tables]
-        take = collective.transport.scratch if peers and is_own else collective.transport.allocate
-        with torch.inference_mode(False):
-            collective.buffer = take(self.nbytes).zero_()
-        return []
 
     def _call(self, x: Any, out: Any, async_op: bool) -> Any:
         collective = self._collective
@@ -134,7 +110,7 @@ class Plan:
         return result
 
     def _checked(self, x: object, out: Outs) -> tuple[list[Any], list[torch.Tensor]]:
-        collective, formats = self._collective, [each.format for each in self._expects[0]]
+        collective, formats = self._collective, [sent.format for sent in self._expects[0]]
         count = len(x) if isinstance(x, list | tuple) else None
         if count != (len(formats) if collective.is_list else None):
             given = f"a list of {count}" if count else "one tensor"
@@ -146,9 +122,9 @@ class Plan:
         if (args.descriptors, args.stored, args.device, args.is_list) != self._expects:
             given = _summary(args.descriptors, args.stored, args.device)
             raise ValueError(f"{self!r} was given {given}; make another plan for that")
-        for each, shape in zip(args.outs, collective.out_shapes, strict=False):
-            if each.shape != shape:
-                raise ValueError(f"out must have shape {shape}, but has {tuple(each.shape)}")
+        for tensor, shape in zip(args.outs, collective.out_shapes, strict=False):
+            if tensor.shape != shape:
+                raise ValueError(f"out must have shape {shape}, but has {tuple(tensor.shape)}")
         return collective.inputs(args), args.outs
 
     def __repr__(self) -> str:
@@ -174,7 +150,7 @@ def _is_usual(x: Any, shape: tuple[int, ...] | None, device: torch.device) -> bo
 
 def _summary(descriptors: Sequence[Descriptor], stored: Sequence[int], device: torch.device) -> str:
     parts = [
-        f"{each.format} {'storage' if index in stored else 'from'} {each.dtype} {each.shape}"
-        for index, each in enumerate(descriptors)
+        f"{sent.format} {'storage' if index in stored else 'from'} {sent.dtype} {sent.shape}"
+        for index, sent in enumerate(descriptors)
     ]
     return f"{', '.join(parts)} on {device}"

@@ -9,8 +9,8 @@ from typing_extensions import Unpack
 from fp8comm import _streams, exchange, runtime
 from fp8comm.collectives.arguments import Arguments, Value, one_tensor, warn_if_no_smaller
 from fp8comm.collectives.options import Async, Blocking, Fmt, Rank, Receiving, Sending, Storage
-from fp8comm.exchange import profiled, whole_tensors
-from fp8comm.runtime import Call, Handle, Job, MismatchError, Pair
+from fp8comm.exchange import whole_tensors
+from fp8comm.runtime import Call, Handle, Job, MismatchError, Pair, profiled
 from fp8comm.storage import Recipe, StochasticRounding
 
 
@@ -226,6 +226,8 @@ def _payload(
     receives = {pair.src: whole_tensors(arriving)} if arriving else {}
     inputs, stored = (args.inputs(), args.stored) if args else ([], ())
     moves = exchange.send_recv(network, pair.pattern, pair.tag, sends, receives, stored)
-    buffer: Any = queue.transport.allocate(moves.nbytes) if arriving or not args else None
-    job = Job(queue, moves, inputs, (), buffer, outgoing.recipe if outgoing else runtime.PLAIN)
+    lease = runtime.lease(queue, moves, private=bool(arriving) or not args)
+    recipe = outgoing.recipe if outgoing else runtime.PLAIN
+    job = Job(queue, moves, inputs, lease=lease, recipe=recipe)
+    buffer: Any = lease.buffer
     return job, arriving[0].view(buffer, 0) if arriving else None

@@ -53,14 +53,15 @@ class Reduction(Collective):
         sizes = self.exchange.residual_sizes
         step = self._bound(self.feedback)._step(sizes, self.device) if self.feedback else None
         in_place = self.is_in_place or share_memory(inputs, outs)
-        options = (self.buffer, self.recipe, step, in_place, self.guard)
         job = Job(
             self.queue,
             self.exchange,
             inputs,
             outs,
-            *options,
-            transport=self.transport,
+            lease=self.lease,
+            recipe=self.recipe,
+            feedback=step,
+            in_place=in_place,
             purpose=self.purpose,
         )
         return job.submit(self.name, result, async_op, self.counters)

@@ -7,7 +7,7 @@ steps, from which `gather`, `reduce`, `all_reduce` and `ring` build exchanges. `
 
 from fp8comm.exchange.all_reduce import Stretch, all_reduce
 from fp8comm.exchange.columns import Columns
-from fp8comm.exchange.exchange import Exchange, Traffic, WindowSpec, profiled, run_steps
+from fp8comm.exchange.exchange import Exchange, Traffic, WindowSpec
 from fp8comm.exchange.gather import all_gather, all_to_all, broadcast, carried, send_recv
 from fp8comm.exchange.message import (
     Message,
@@ -23,7 +23,19 @@ from fp8comm.exchange.message import (
 )
 from fp8comm.exchange.reduce import reduce_scatter
 from fp8comm.exchange.ring import ring_gather, ring_scatter
-from fp8comm.exchange.steps import Input, Move, Pause, Post, Run, Scaling, Send, Step, Wait
+from fp8comm.exchange.steps import (
+    Input,
+    LastPause,
+    Move,
+    Pause,
+    Post,
+    Run,
+    Scaling,
+    Send,
+    Sent,
+    Step,
+    Wait,
+)
 from fp8comm.exchange.tables import Sums
 from fp8comm.exchange.topology import Network, Topology, consecutive
 from fp8comm.exchange.transfers import equal_slots, node_window

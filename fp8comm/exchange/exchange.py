@@ -1,23 +1,20 @@
 """An exchange: one rank's side of a collective, prepared once and run any number of times."""
 
 import bisect
-import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from fp8comm import _torch_private, kernels
+from fp8comm import kernels
 from fp8comm.exchange.message import Slot
-from fp8comm.exchange.steps import Input, Launch, Outputs, Post, Reduce, Run, Step, Unpack, View
+from fp8comm.exchange.steps import Input, Launch, Outputs, Post, Reduce, Step, Unpack, View
 from fp8comm.exchange.topology import Topology
 from fp8comm.formats import Format
 from fp8comm.kernels import Table
-
-_NO_RANGE = contextlib.nullcontext()
 
 
 class Traffic(NamedTuple):
@@ -56,8 +53,7 @@ class WindowSpec(NamedTuple):
 class Exchange:
     """One rank's steps of a collective. It owns no memory and no group, so it can be cached.
 
-    Running `steps` in order decodes one chunk while the next is under way. `start` and `finish`
-    are the same steps in two phases.
+    Running `steps` in their order decodes one chunk while the next is under way.
     """
 
     nbytes: int
@@ -70,39 +66,30 @@ class Exchange:
     offsets: Sequence[int] = ()
     """Where in the buffer each source's message ends up, if it arrives as it was packed."""
     window_spec: WindowSpec | None = None
-    """If it has transfers that peer memory could carry."""
+    """None unless it has transfers that peer memory could carry."""
     variants: dict[Any, "Exchange"] = dataclasses.field(init=False, default_factory=dict)
-    """What has been derived from it."""
-
-    def start(self, run: Run) -> None:
-        """Take the steps that involve peers. `finish` may come later, on any stream, or never."""
-        run_steps(self._starting, run)
-
-    def finish(self, run: Run, only: int | None = None) -> None:
-        """Write the run's outputs, or `only` one of them."""
-        for index in self._finishing if only is None else [only]:
-            run_steps(self._finishing.get(index, ()), run)
+    """The cache of `windows.direct`, which rewrites it to read peers' memory."""
 
     def check(self, inputs: Sequence[Input], outputs: Outputs, device: torch.device) -> None:
         """Native code sees only pointers, so this checks once for all of a run's launches."""
         for name, given in (("input", inputs), ("output", outputs)):
-            for index, each in given.items() if isinstance(given, dict) else enumerate(given):
+            for index, operand in given.items() if isinstance(given, dict) else enumerate(given):
                 for home, nbytes in self._extents.get((name, index), {}).items():
-                    tensor: Any = each if home is None else each[home]
+                    tensor: Any = operand if home is None else operand[home]
                     kernels.check_buffer(name, tensor, nbytes, device)
 
     @property
     def tables(self) -> list[Table]:
-        """One for each kernel launch."""
+        """The table of each kernel launch."""
         return [step.table for step in self.steps if isinstance(step, Launch)]
 
     @functools.cached_property
-    def finish_reads_inputs(self) -> bool:
+    def writing_reads_inputs(self) -> bool:
         return any(isinstance(step, Reduce) and step.is_final for step in self.steps)
 
     @functools.cached_property
     def residual_sizes(self) -> list[int]:
-        """For each stage. `exact` loses nothing, so it needs no residual."""
+        """Each stage's residual, in elements. `exact` loses nothing, so it needs no residual."""
         return [0 if stage.format.is_exact else stage.elements for stage in self.stages]
 
     def loses(self, position: int) -> bool:
@@ -129,10 +116,10 @@ class Exchange:
     def footprint(self) -> int:
         """About how many bytes of Python and native objects it keeps alive."""
         tables = sum(
-            2000 + 700 * len(each.segments) + 120 * len(each.peers) for each in self.tables
+            2000 + 700 * len(table.segments) + 120 * len(table.peers) for table in self.tables
         )
         transfers = [step.transfer for step in self.steps if isinstance(step, Post)]
-        spans = sum(len(chunk) for each in transfers for chunk in (*each.sends, *each.receives))
+        spans = sum(len(chunk) for moved in transfers for chunk in (*moved.sends, *moved.receives))
         # Peer memory derives about as much again.
         return (tables + 160 * spans + 200 * len(self.steps)) * (2 if self.window_spec else 1)
 
@@ -149,11 +136,18 @@ class Exchange:
         ]
 
     @functools.cached_property
-    def _starting(self) -> list[Step]:
+    def communicating(self) -> list[Step]:
+        """The steps that write no output. They include all that involve peers."""
         return [step for step in self.steps if step.output is None]
 
     @functools.cached_property
-    def _finishing(self) -> dict[int, list[Step]]:
+    def writing_last(self) -> list[Step]:
+        """All steps, reordered so that no output is written before the last transfer has ended."""
+        return [*self.communicating, *(step for step in self.steps if step.output is not None)]
+
+    @functools.cached_property
+    def writing(self) -> dict[int, list[Step]]:
+        """By output, the steps that write it. They may run later, on any stream, or never."""
         by_output: dict[int, list[Step]] = {}
         for step in self.steps:
             if step.output is not None:
@@ -180,19 +174,3 @@ class Exchange:
             if isinstance(step, Reduce) and step.is_final:
                 reach("output", step.target, None, step.table.sum_extent(step.itemsize))
         return reached
-
-
-def run_steps(steps: Iterable[Step], run: Run) -> None:
-    for step in steps:
-        if _torch_private.profiler_is_on():
-            with profiled(step.label):
-                step.run(run)
-        else:
-            step.run(run)
-
-
-def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
-    """A named range for `torch.profiler`, which would cost microseconds even when that is off."""
-    if _torch_private.profiler_is_on():
-        return torch.profiler.record_function(f"fp8comm::{name}")
-    return _NO_RANGE

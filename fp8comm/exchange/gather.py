@@ -6,7 +6,6 @@ belong in the outputs. The inputs in `stored` come quantized.
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
-from operator import add
 
 from fp8comm.exchange import tables, transfers
 from fp8comm.exchange.exchange import Exchange, Traffic
@@ -64,9 +63,9 @@ def broadcast(
     if network.has_collectives:
         sends = [(peer, slot) for peer in network.peers if is_root]
         receives = [] if is_root else [(root, slot)]
-        shifts, relay = transfers.unshifted(network), None
+        remote, relay = transfers.remote_offsets(network), None
         first = transfers.transfer(
-            network, Pattern.BROADCAST, sends, receives, shifts=shifts, stamp=stamp
+            network, Pattern.BROADCAST, sends, receives, remote=remote, stamp=stamp
         )
         traffic = traffic.plus(Traffic(sent.nbytes * copies, 0, sent.nbytes * far_copies, 0))
     else:
@@ -97,25 +96,25 @@ def all_to_all(
     needs `calls`, which says what all those messages hold, for the stamp.
     """
     rank, peers, room = network.rank, network.peers, network.room
-    received, end = lay_out((incoming[peer] for peer in peers), 0, room)
-    (own,), end = lay_out([outgoing[rank]], end)
-    sent, nbytes = lay_out((outgoing[peer] for peer in peers), end, room)
+    sent, middle = lay_out((outgoing[peer] for peer in peers), 0, room)
+    received, end = lay_out((incoming[peer] for peer in peers), middle, room)
+    (own,), nbytes = lay_out([outgoing[rank]], end)
     sends, receives = (list(zip(peers, slots, strict=True)) for slots in (sent, received))
-    shifts = window_spec = None
-    if sizes and network.is_one_node:
-        # Each rank's buffer holds all that it gets, its own message too, and then the others.
-        starts = [sum(column) + room * len(peers) for column in zip(*sizes, strict=True)]
-        others = [
-            [(room + n) * (to != by) for to, n in enumerate(row)] for by, row in enumerate(sizes)
-        ]
-        shifts = {p: starts[p] + sum(others[p][:rank]) + room - slot.offset for p, slot in receives}
-        window_spec = transfers.node_window(network, max(map(add, starts, map(sum, others))))
+    remote = window_spec = None
+    if sizes:
+        remote = transfers.remote_offsets(
+            network, receives, lambda source: dict(enumerate(sizes[source])), room
+        )
+        # A rank's buffer holds its row and its column of `sizes`, which share its own message.
+        columns = enumerate(zip(*sizes, strict=True))
+        largest = max(sum(sizes[peer]) + sum(column) - column[peer] for peer, column in columns)
+        window_spec = transfers.node_window(network, largest + 2 * room * len(peers))
     transfer = dataclasses.replace(
-        transfers.transfer(network, Pattern.ALL_TO_ALL, sends, receives, shifts=shifts),
+        transfers.transfer(network, Pattern.ALL_TO_ALL, sends, receives, remote=remote),
         stamp=stamp_of("all_to_all", calls),
         sent_stamps={peer: slot.message.stamp for peer, slot in sends},
         received_stamps={peer: slot.message.stamp for peer, slot in receives},
-        rooms=(end, 0) if room else None,
+        rooms=(0, middle) if room else None,
     )
     sent.insert(rank, own)
     received.insert(rank, incoming[rank]._replace(offset=own.offset))
@@ -153,7 +152,7 @@ def send_recv(
 
 
 def carried(network: Network, peer: int, message: Message) -> Exchange:
-    """A message that the caller moves: `start` packs it for `peer`, and `finish` decodes it."""
+    """A message that the caller moves: a job packs it for `peer`, and `Job.decode` reads it."""
     slots = [Slot(message)]
     steps, packs = tables.packing(slots, 0)
     steps += transfers.interleaved(packs, tables.unpacking(slots, 0))
@@ -176,8 +175,8 @@ def _spread(
 
     sends = [(peer, slots[rank]) for peer in counterparts + neighbours]
     receives = [(peer, slots[peer]) for peer in entering_here + neighbours]
-    shifts = transfers.unshifted(network)
-    first = transfers.transfer(network, Pattern.PAIRS, sends, receives, shifts=shifts, stamp=stamp)
+    remote = transfers.remote_offsets(network)
+    first = transfers.transfer(network, Pattern.PAIRS, sends, receives, remote=remote, stamp=stamp)
     sends = [(peer, slots[far]) for peer in neighbours for far in entering_here]
     receives = [(near, slots[far]) for near, far in entering_elsewhere]
     relay = transfers.transfer(network, Pattern.PAIRS, sends, receives, Tag.RELAY, stamp=stamp)
@@ -192,9 +191,9 @@ def _share_amax(network: Network, own: Slot, start: int) -> tuple[list[Step], in
     pieces = zip(own.message.pieces, own.message.offsets, strict=True)
     # An empty piece has no amax of its own.
     amaxes = [
-        ((own.offset + offset + each.sections.amax_offset) // 4, bool(each.sections.nbytes))
-        for (each, *_, is_columns), offset in pieces
-        if each.format.needs_amax and not is_columns
+        ((own.offset + offset + sent.sections.amax_offset) // 4, bool(sent.sections.nbytes))
+        for (sent, *_, is_columns), offset in pieces
+        if sent.format.needs_amax and not is_columns
     ]
     row, rows = len(amaxes), start // 4
     mine = rows + network.rank * row

@@ -1,7 +1,7 @@
 """A reduce-scatter, in one level or in two."""
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -46,15 +46,14 @@ def reduce_scatter(
     received, end = lay_out((level.outgoing[rank] for _ in sources), middle, room)
     own = level.outgoing[rank]._replace(offset=end)
     receives = dict(zip(sources, received, strict=True))
-    pattern, shifts = Pattern.SPARSE if nodes.has_two_levels else Pattern.ALL_TO_ALL, None
-    if network.is_one_node:
-        arriving = {peer: slot.offset - room for peer, slot in receives.items()}
-        shifts = _shifts(rank, [room + slot.message.nbytes for slot in messages], arriving)
-    sends = zip(targets, sent, strict=True)
+    pattern = Pattern.SPARSE if nodes.has_two_levels else Pattern.ALL_TO_ALL
+    sends, arriving = list(zip(targets, sent, strict=True)), list(receives.items())
+    sizes = {peer: slot.message.nbytes for peer, slot in enumerate(messages)}
+    remote = transfers.remote_offsets(network, arriving, lambda _: sizes, room)
     stamp = transfers.layout_stamp(network, "reduce_scatter", messages, *map(float, sums.scaling))
     rooms = (level.nbytes, middle) if room else None
     transfer = transfers.transfer(
-        network, pattern, sends, receives.items(), shifts=shifts, stamp=stamp, rooms=rooms
+        network, pattern, sends, arriving, remote=remote, stamp=stamp, rooms=rooms
     )
 
     if stored:
@@ -96,19 +95,6 @@ class _Level(NamedTuple):
     window_spec: WindowSpec | None = None
 
 
-def _shifts(index: int, sizes: Sequence[int], arriving: Mapping[int, int]) -> dict[int, int]:
-    """The shifts for the rank at `index`, if each rank's buffer begins with what it sends.
-
-    That is `sizes` bytes for each of the others, in order. `arriving` has, in the same order,
-    where the bytes of each go.
-    """
-    before, senders = sum(sizes[:index]), (each for each in range(len(sizes)) if each != index)
-    return {
-        peer: before - sizes[sender] * (sender < index) - offset
-        for sender, (peer, offset) in zip(senders, arriving.items(), strict=True)
-    }
-
-
 def _collect_in_node(network: Network, messages: Sequence[Slot], dtype: torch.dtype) -> _Level:
     """Each rank collects, unquantized, its node's pieces for some of the destinations.
 
@@ -126,19 +112,19 @@ def _collect_in_node(network: Network, messages: Sequence[Slot], dtype: torch.dt
 
     sends, receives, end = [], [], 0
     for peer in neighbours:
-        slots, end = lay_out((pieces[each] for each in destinations[peer]), end)
+        slots, end = lay_out((pieces[far] for far in destinations[peer]), end)
         sends += [(peer, slot) for slot in slots]
-    own, block_bytes = lay_out((pieces[each] for each in destinations[rank]), 0)
+    own, block_bytes = lay_out((pieces[far] for far in destinations[rank]), 0)
     blocks, end = {rank: 0}, max(end, block_bytes)
     for peer in neighbours:
         blocks[peer] = end
         slots, end = lay_out(own, end)
         receives += [(peer, slot) for slot in slots]
-    sizes = [sum(pieces[each].message.nbytes for each in destinations[peer]) for peer in home]
-    shifts = _shifts(home.index(rank), sizes, {peer: blocks[peer] for peer in neighbours})
+    sizes = {peer: sum(pieces[far].message.nbytes for far in destinations[peer]) for peer in home}
+    remote = transfers.remote_offsets(network, receives, lambda _: sizes, within_node=True)
     stamp = transfers.layout_stamp(network, "node_sum", messages, dtype)
     transfer = transfers.transfer(
-        network, Pattern.SPARSE, sends, receives, shifts=shifts, stamp=stamp
+        network, Pattern.SPARSE, sends, receives, remote=remote, stamp=stamp
     )
     steps = transfers.pipeline(transfer, _copies([slot for _, slot in sends], network.chunk_bytes))
     steps += [step for chunk in _copies(own, 0) for step in chunk]
@@ -149,12 +135,12 @@ def _collect_in_node(network: Network, messages: Sequence[Slot], dtype: torch.dt
         for destination, slot in zip(destinations[rank], own, strict=True)
     }
     formats = (piece.descriptor.format for piece in messages[rank].message.pieces)
-    fmt = min(formats, key=lambda each: each.is_exact)
+    fmt = min(formats, key=lambda candidate: candidate.is_exact)
     elements = block_bytes // dtype.itemsize
     stage = Stage(fmt, elements, list(outgoing.values()), 1 << (len(home) - 1).bit_length())
     addends = tuple(blocks[peer] for peer in home)
     # A rank sends its neighbours less than the whole, and gets about as much from them.
-    window_spec = WindowSpec(2 * sum(sizes), network.topology)
+    window_spec = WindowSpec(2 * sum(sizes.values()), network.topology)
     traffic = transfers.sent(network, transfer)
     return _Level(outgoing, [stage], steps, traffic, end, addends, window_spec)
 

@@ -1,16 +1,15 @@
 """An all-gather and a reduce-scatter in one step for each peer, with pauses for matmuls."""
 
-import itertools
 from collections.abc import Collection, Sequence
 
 from fp8comm.exchange import tables, transfers
 from fp8comm.exchange.exchange import Exchange
 from fp8comm.exchange.message import Slot, by_peer, lay_out, slices, whole_tensors
 from fp8comm.exchange.reduce import largest_buffer, ring_traffic
-from fp8comm.exchange.steps import Pause, Post, Send, Step, Wait
+from fp8comm.exchange.steps import LastPause, Pause, Post, Send, Sent, Step, Wait
 from fp8comm.exchange.tables import Chunks, Sums
 from fp8comm.exchange.topology import Network
-from fp8comm.exchange.transfers import each_chunk, interleaved
+from fp8comm.exchange.transfers import Addressed, Outbox, each_chunk, interleaved
 from fp8comm.kernels import OWN
 from fp8comm.transport import Pattern, Tag, Transfer
 from fp8comm.wire import Descriptor
@@ -29,7 +28,7 @@ def ring_gather(
     sends = [((rank + 1) % size, slots[source]) for source in order[:-1]]
     receives = [((rank - 1) % size, slots[source]) for source in order[1:]]
     stamp = transfers.layout_stamp(network, "ring_gather", slots)
-    hops = _hops(network, sends, receives, [0] * len(sends), stamp)
+    hops = _hops(network, sends, receives, stamp)
 
     mine = [Slot(whole_tensors([shards[rank]]), 0, slots[rank].offset)]
     first, packs = tables.packing(mine, chunk_bytes, stored)
@@ -40,7 +39,7 @@ def ring_gather(
         decodes = tables.unpacking([slots[source]], chunk_bytes)
         decodes = [[*chunk, Pause(source, index)] for index, chunk in enumerate(decodes)]
         if step == 0:  # All of its own shard leaves before the first matmul.
-            steps += interleaved(arrive, leave) + interleaved(decodes)
+            steps += [*interleaved(arrive, leave), Sent(rank, 0), *interleaved(decodes)]
         else:
             steps += interleaved(arrive, leave, decodes)
     traffic = transfers.sent(network, *hops).plus(transfers.unquantized(network, sends))
@@ -62,12 +61,14 @@ def ring_scatter(network: Network, shards: Sequence[Descriptor]) -> Exchange:
     sent, end = lay_out(outgoing, 0)
     received, nbytes = lay_out((own for _ in sources), end)
     receives = dict(zip(sources, received, strict=True))
-    # The source of step s has put the pieces of the s - 1 ranks between us first.
-    between = itertools.accumulate((shards[peer].sections.nbytes for peer in sources), initial=0)
-    shifts = [offset - slot.offset for offset, slot in zip(between, received, strict=False)]
+
+    def outbox(source: int) -> dict[int, int]:
+        peers = [(source + step) % size for step in range(size)]
+        return {peer: shards[peer].sections.nbytes for peer in peers}
+
     pieces = [Slot(whole_tensors([shard])) for shard in shards]
     stamp = transfers.layout_stamp(network, "ring_scatter", pieces)
-    hops = _hops(network, [*zip(targets, sent, strict=True)], [*receives.items()], shifts, stamp)
+    hops = _hops(network, [*zip(targets, sent, strict=True)], [*receives.items()], stamp, outbox)
 
     steps: list[Step] = [*map(Post, hops)]
     for target, slot, hop in zip(targets, sent, hops, strict=True):
@@ -76,7 +77,7 @@ def ring_scatter(network: Network, shards: Sequence[Descriptor]) -> Exchange:
         steps += interleaved(pauses, [first], packs, each_chunk(Send, hop))
     offsets = [OWN if peer == rank else receives[peer].offset for peer in range(size)]
     reduces = tables.reducing(own, offsets, Sums((shards[0].dtype,)), chunk_bytes)
-    steps += [Pause(rank, 0), *interleaved(*(each_chunk(Wait, hop) for hop in hops), reduces)]
+    steps += [LastPause(rank, 0), *interleaved(*(each_chunk(Wait, hop) for hop in hops), reduces)]
 
     traffic = transfers.sent(network, *hops).plus(ring_traffic(network, pieces))
     window_spec = transfers.node_window(network, largest_buffer(pieces))
@@ -85,16 +86,16 @@ def ring_scatter(network: Network, shards: Sequence[Descriptor]) -> Exchange:
 
 def _hops(
     network: Network,
-    sends: Sequence[tuple[int, Slot]],
-    receives: Sequence[tuple[int, Slot]],
-    shifts: Sequence[int],
+    sends: Addressed,
+    receives: Addressed,
     stamp: int,
+    outbox: Outbox | None = None,
 ) -> list[Transfer]:
-    """All hops have one stamp, since several may be under way in one window."""
-    hops = []
-    for send, receive, shift in zip(sends, receives, shifts, strict=True):
-        shifted = {receive[0]: shift} if network.is_one_node else None
-        hops.append(
-            transfers.transfer(network, Pattern.SPARSE, [send], [receive], Tag.RING, shifted, stamp)
+    """One transfer for each step. All have one stamp, since several may share a window at once."""
+    remote = transfers.remote_offsets(network, receives, outbox)
+    return [
+        transfers.transfer(
+            network, Pattern.SPARSE, [send], [receive], Tag.RING, remote=remote, stamp=stamp
         )
-    return hops
+        for send, receive in zip(sends, receives, strict=True)
+    ]

@@ -39,7 +39,7 @@ class Run:
     """The memory and the transfers of one run of an exchange."""
 
     memories: dict[int | None, torch.Tensor]
-    """What a launch's `sources` name. The first `AcquirePeers` sets it."""
+    """Each peer's window, and under None the run's own buffer. `AcquirePeers` sets it."""
 
     def __init__(
         self,
@@ -91,7 +91,7 @@ class Launch(Step):
     table: Table
     tensor: int
     sources: tuple[int | None, ...] = dataclasses.field(default=(), kw_only=True)
-    """If it reads peers' memory: whose, for each of the table's peers. None is the run's buffer."""
+    """For each of the table's peers, the rank whose window it reads, or None for the buffer."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -179,10 +179,10 @@ class PackColumns(Step):
     tensor: int
     rows: tuple[Descriptor, int]
     columns: tuple[Descriptor, int]
-    """Each with its offset."""
+    """Each copy's descriptor, and its offset in the buffer."""
 
     def run(self, run: Run) -> None:
-        rows, columns = (each.view(run.buffer, at) for each, at in (self.rows, self.columns))
+        rows, columns = (copy.view(run.buffer, at) for copy, at in (self.rows, self.columns))
         fill_columns(columns, run.tensors[self.tensor], rows, run.options[self.tensor].key)
 
 
@@ -204,7 +204,7 @@ class Largest(Step):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Move(Step):
-    """A step that the transport takes."""
+    """One call to the transport, for one chunk of a transfer."""
 
     label = "transfer"
     transfer: Transfer
@@ -247,3 +247,11 @@ class Pause(Step):
 
     rank: int
     chunk: int
+
+
+class Sent(Pause):
+    """This rank's own message has been sent, so the later transfers need no more kernels."""
+
+
+class LastPause(Pause):
+    """The caller computes nothing from the later steps, so they can all run in the background."""

@@ -1,7 +1,7 @@
 """Turns messages at known places in the buffer into transfers, and puts steps in their order."""
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from fp8comm.exchange.exchange import Traffic, WindowSpec
 from fp8comm.exchange.message import Slot
@@ -10,8 +10,10 @@ from fp8comm.exchange.tables import Chunks
 from fp8comm.exchange.topology import Network
 from fp8comm.transport import Pattern, Span, Tag, Transfer, stamp_of
 
-Addressed = Iterable[tuple[int, Slot]]
+Addressed = Sequence[tuple[int, Slot]]
 """Pairs of a peer and a slot."""
+Outbox = Callable[[int], Mapping[int, int]]
+"""Given a rank: the bytes that it has for each destination, in the order of its buffer."""
 
 
 def transfer(
@@ -20,14 +22,40 @@ def transfer(
     sends: Addressed,
     receives: Addressed,
     tag: Tag = Tag.EXCHANGE,
-    shifts: Mapping[int, int] | None = None,
+    *,
+    remote: Mapping[int, int] | None = None,
     stamp: int | None = None,
     rooms: tuple[int, int] | None = None,
 ) -> Transfer:
-    sides = [_spans(each, network.chunk_bytes) for each in (sends, receives)]
+    sides = [_spans(slots, network.chunk_bytes) for slots in (sends, receives)]
     chunks = range(max(1, *map(len, sides)))
     outgoing, incoming = ([side.get(chunk, ()) for chunk in chunks] for side in sides)
-    return Transfer(pattern, outgoing, incoming, tag, shifts, stamp, rooms=rooms)
+    return Transfer(pattern, outgoing, incoming, tag, remote, stamp, rooms=rooms)
+
+
+def remote_offsets(
+    network: Network,
+    receives: Addressed = (),
+    outbox: Outbox | None = None,
+    room: int = 0,
+    within_node: bool = False,
+) -> dict[int, int] | None:
+    """The one rule for where a peer's bytes lie. It gives `Transfer.remote_offsets`.
+
+    A message for all ranks has the same offset on each, and needs no `outbox`. Otherwise a rank's
+    buffer begins with its outbox: its messages for the other ranks, each after `room` bytes.
+    On several nodes, peer memory can carry only a transfer that stays `within_node` on all ranks.
+    """
+    if not (within_node or network.is_one_node):
+        return None
+    offsets: dict[int, int] = {}
+    for source, slot in receives:
+        if outbox and source not in offsets:
+            sizes = outbox(source)
+            earlier = itertools.takewhile(lambda peer: peer != network.rank, sizes)
+            start = sum(room + sizes[peer] for peer in earlier if peer != source)
+            offsets[source] = start + room - slot.offset
+    return offsets
 
 
 def layout_stamp(network: Network, operation: str, slots: Iterable[Slot], *details: object) -> int:
@@ -39,24 +67,19 @@ def layout_stamp(network: Network, operation: str, slots: Iterable[Slot], *detai
 def equal_slots(
     network: Network, nbytes: int, start: int = 0, stamp: int | None = None
 ) -> Transfer:
-    """An all-gather, in place, of `nbytes` from each rank. With a stamp, each follows its room."""
+    """An all-gather, in place, of `nbytes` from each rank. A stamp adds room before each."""
     peers, room = network.peers if nbytes else [], 0 if stamp is None else network.room
     first, stride = start + room, room + nbytes
     sends = [Span(peer, first + network.rank * stride, nbytes) for peer in peers]
     receives = [Span(peer, first + peer * stride, nbytes) for peer in peers]
-    shifts, rooms = unshifted(network), (start, start) if room else None
+    remote, rooms = remote_offsets(network), (start, start) if room else None
     return Transfer(
-        Pattern.ALL_GATHER, [sends], [receives], Tag.EXCHANGE, shifts, stamp, rooms=rooms
+        Pattern.ALL_GATHER, [sends], [receives], Tag.EXCHANGE, remote, stamp, rooms=rooms
     )
 
 
-def unshifted(network: Network) -> Mapping[int, int] | None:
-    """The shifts of a transfer among all ranks, whose messages lie at the same offsets on each."""
-    return {} if network.is_one_node else None
-
-
 def node_window(network: Network, nbytes: int) -> WindowSpec | None:
-    """What an exchange among all ranks needs of peer memory, if none's buffer exceeds `nbytes`."""
+    """The window for buffers of up to `nbytes`, or None unless all ranks share one node."""
     is_local = network.is_one_node and network.size > 1
     return WindowSpec(nbytes, network.topology) if is_local and nbytes else None
 
@@ -70,7 +93,7 @@ def pipeline(
     """Send each chunk once it is packed; pass it on and decode it once it has arrived."""
     relaying = [each_chunk(kind, relay) for kind in (Send, Wait)] if relay else []
     return [
-        *(Post(each) for each in (first, relay) if each),
+        *map(Post, filter(None, (first, relay))),
         *interleaved(packs or [], each_chunk(Send, first)),
         *interleaved(each_chunk(Wait, first), *relaying, decodes or []),
     ]
@@ -89,7 +112,7 @@ def each_chunk(kind: type[Send | Wait], of: Transfer) -> Chunks:
 def sent(network: Network, *transfers: Transfer) -> Traffic:
     """The bytes that the transfers send, in all and out of the node."""
     local = set(network.node)
-    spans = [span for each in transfers for chunk in each.sends for span in chunk]
+    spans = [span for moved in transfers for chunk in moved.sends for span in chunk]
     far = sum(span.nbytes for span in spans if span.peer not in local)
     return Traffic(sent=sum(span.nbytes for span in spans), between_nodes=far)
 

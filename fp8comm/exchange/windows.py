@@ -16,16 +16,15 @@ def direct(exchange: Exchange, with_outputs: bool, max_sms: int = 0) -> Exchange
     """The same exchange, except that what it reads in peers' memory never reaches its buffer.
 
     Args:
-        with_outputs: Also the steps that write outputs. Then it must be taken in one go, and not
-            by `start` and `finish`.
+        with_outputs: Also the steps that write outputs. Then its steps must run in their order.
         max_sms: The limit for the kernels that read peers' memory.
     """
     key = (with_outputs, max_sms)
     if key not in exchange.variants:
         steps: list[Step] = []
-        # `transfers.pipeline` puts a transfer's waits and the kernels that read it in one run.
-        for _, run in itertools.groupby(exchange.steps, _is_arrival):
-            steps += _rewritten(list(run), with_outputs, max_sms)
+        # `transfers.pipeline` puts a transfer's waits next to the kernels that read its bytes.
+        for _, adjacent in itertools.groupby(exchange.steps, _is_arrival):
+            steps += _rewritten(list(adjacent), with_outputs, max_sms)
         exchange.variants[key] = dataclasses.replace(exchange, steps=steps)
     return exchange.variants[key]
 
@@ -34,14 +33,14 @@ def _is_arrival(step: Step) -> bool:
     return isinstance(step, Wait | Unpack | Reduce)
 
 
-def _rewritten(run: Sequence[Step], with_outputs: bool, max_sms: int) -> Sequence[Step]:
-    first, reads = run[0], [step for step in run if isinstance(step, Launch)]
-    if not isinstance(first, Wait) or first.transfer.shifts is None or not reads:
-        return run
+def _rewritten(adjacent: Sequence[Step], with_outputs: bool, max_sms: int) -> Sequence[Step]:
+    first, reads = adjacent[0], [step for step in adjacent if isinstance(step, Launch)]
+    if not isinstance(first, Wait) or first.transfer.remote_offsets is None or not reads:
+        return adjacent
     if not with_outputs and any(step.output is not None for step in reads):
-        return run
+        return adjacent
     origins, steps = _Origins(first.transfer), list[Step]()
-    for step in run:
+    for step in adjacent:
         if isinstance(step, Wait):
             steps.append(AcquirePeers(step.transfer, step.chunk))
         elif isinstance(step, Reduce):
@@ -55,24 +54,24 @@ class _Origins:
     """Which peer's bytes a transfer would put at an offset of the buffer."""
 
     def __init__(self, transfer: Transfer) -> None:
-        self.shifts = transfer.shifts or {}
+        self._remote_offsets = transfer.remote_offsets or {}
         spans = (span for chunk in transfer.receives for span in chunk)
         self._spans = sorted((offset, offset + nbytes, peer) for peer, offset, nbytes in spans)
 
     def at(self, offset: int) -> tuple[int | None, int]:
-        """The peer and its shift, or None and 0 for bytes that this rank wrote."""
+        """The peer and its remote offset, or None and 0 for bytes that this rank wrote."""
         index = bisect.bisect(self._spans, (offset + 1,))
         if index and offset < self._spans[index - 1][1]:
             peer = self._spans[index - 1][2]
-            return peer, self.shifts.get(peer, 0)
+            return peer, self._remote_offsets.get(peer, 0)
         return None, 0
 
 
 def _reduce(step: Reduce, origins: _Origins, max_sms: int) -> Step:
     start, peers, sources = step.table.segments[0].data_offset, [], []
     for plain, packed in step.table.peers:
-        source, shift = (None, 0) if packed == OWN else origins.at(start + packed)
-        peers.append(Peer(plain, packed + shift))
+        source, remote = (None, 0) if packed == OWN else origins.at(start + packed)
+        peers.append(Peer(plain, packed + remote))
         sources.append(source)
     table = dataclasses.replace(step.table, peers=tuple(peers), max_sms=max_sms, prepared={})
     return dataclasses.replace(step, table=table, sources=tuple(sources))
@@ -84,10 +83,10 @@ def _unpacks(step: Unpack, origins: _Origins, max_sms: int) -> Iterator[Step]:
     for peer, (index, segment) in itertools.product(table.peers, enumerate(table.segments)):
         origin = origins.at(segment.data_offset + peer.packed_offset)
         parts.setdefault((peer, *origin), []).append(index)
-    for ((plain, packed), source, shift), indices in parts.items():
+    for ((plain, packed), source, remote), indices in parts.items():
         part = dataclasses.replace(
             table,
-            segments=tuple(shifted(table.segments[i], 0, packed + shift) for i in indices),
+            segments=tuple(shifted(table.segments[i], 0, packed + remote) for i in indices),
             peers=(Peer(plain),),
             homes=tuple(table.homes[i] for i in indices if table.homes),
             max_sms=0 if source is None else max_sms,

@@ -97,7 +97,7 @@ class Userbuffers:
             self._turns[device].acquire(device, regions)
             yield
 
-    def _lend(self, device: torch.device, index: int, nbytes: int, capacity: int) -> torch.Tensor:
+    def _lend(self, device: torch.device, index: int, capacity: int, nbytes: int) -> torch.Tensor:
         """The buffer for a call's exchange number `index`, allocated with `capacity` bytes."""
         key = (device, index)
         if key not in self._regions or len(self._regions[key]) < capacity:

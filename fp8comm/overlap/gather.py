@@ -1,26 +1,13 @@
 """An all-gather whose parts can be multiplied as they arrive."""
 
-import collections
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
 from fp8comm import exchange, runtime, storage
-from fp8comm.exchange import (
-    Exchange,
-    Input,
-    Move,
-    Network,
-    Pause,
-    Run,
-    Step,
-    Wait,
-    by_peer,
-    run_steps,
-    slices,
-    whole_tensors,
-)
+from fp8comm.exchange import Exchange, Input, Network, Pause, by_peer, slices, whole_tensors
 from fp8comm.overlap import stock
 from fp8comm.overlap.config import Route
 from fp8comm.overlap.entries import RING
@@ -39,7 +26,7 @@ class Gathering:
         self.values = values
         """The decoded concatenation. Only the regions that `advance` has returned are ready."""
         self._pending: list[Handle[None] | None] = [None]
-        self._buffer = values
+        self._buffer: Any = None
         self._offsets: Sequence[int] = ()
 
     def advance(self) -> Region | None:
@@ -85,28 +72,20 @@ def all_gather(
     source: Input = storage.dense(x) if isinstance(x, torch.Tensor) else [x]
     build = _BUILDERS[is_ring, not isinstance(x, torch.Tensor)]
     gather = jobs.exchange(build, shards, split.dim)
-    buffer, transport = jobs.memory(build, shards[0], [gather], route, out)
-    recipe = Recipe(None, route.rounding)
-    job = Job(
-        jobs.queue,
-        gather,
-        [source],
-        [out] * decodes,
-        buffer,
-        recipe,
-        meter=route.meter,
-        transport=transport,
-    )
+    lease, recipe = jobs.lease(build, shards[0], [gather], route, out), Recipe(None, route.rounding)
+    outs = [out] if decodes else []
+    job = Job(jobs.queue, gather, [source], outs, lease=lease, recipe=recipe, meter=route.meter)
     runtime.record(gather.traffic, route.counters)
     if is_ring and not job.is_shape_only:
-        ring = _Ring(out, shards, route.tuning, split, jobs, job.begin(buffer))
-        ring.start(gather.steps, decodes)
-        gathering: Gathering = ring
+        pauses = jobs.pauses(job, route.tuning)
+        next(pauses)  # Packs this rank's shard, and sends it.
+        gathering: Gathering = _Ring(out, shards, route.tuning, split, jobs, pauses)
+        jobs.at_end.append(gathering.wait)
     else:
         gathering = Gathering(out, shards, route.tuning)
         is_overlapped = route.method is not None and not job.is_shape_only
         gathering._pending = [jobs.submit(job, route.tuning, is_overlapped)]
-    gathering._buffer, gathering._offsets = buffer, gather.offsets
+    gathering._buffer, gathering._offsets = lease.buffer, gather.offsets
     return gathering
 
 
@@ -120,50 +99,26 @@ class _Ring(Gathering):
         tuning: Tuning,
         split: Split,
         jobs: Jobs,
-        run: Run,
+        pauses: Iterator[Pause],
     ) -> None:
         super().__init__(values, shards, tuning)
-        self._split, self._jobs, self._run = split, jobs, run
-        self._steps = collections.deque[Step]()
-        self._moving: dict[Step, Handle[None] | None] = {}
+        self._split, self._chunk_bytes, self._pauses = split, jobs.network.chunk_bytes, pauses
         self._held: Region | None = None
 
-    def start(self, steps: Sequence[Step], decodes: bool) -> None:
-        """Pack this rank's shard, and send it."""
-        self._steps += (step for step in steps if decodes or step.output is None)
-        while self._steps and not (
-            self._steps[0].output == 0 or isinstance(self._steps[0], Wait | Pause)
-        ):
-            self._take(self._steps.popleft())
-        # A thread passes chunks on during the matmuls, so it gets all its jobs now. A GPU may run
-        # launches in their order, so there each step goes just before its matmul.
-        for step in () if self._jobs.network.has_collectives else self._steps:
-            if isinstance(step, Move):
-                self._moving[step] = self._jobs.move(step, self._run, self.tuning)
-        self._jobs.at_end.append(self.wait)
-
     def advance(self) -> Region | None:
-        while self._steps:
-            step = self._steps.popleft()
-            if isinstance(step, Pause):
-                chunks = chunk_regions(self._shards[step.rank], self._jobs.network.chunk_bytes)
-                if not self.tuning.aggregate:
-                    return self._split.region(step.rank).then(chunks[step.chunk])
-                if step.chunk == len(chunks) - 1 and (ready := self._paired(step.rank)):
-                    return ready
-            self._take(step)
+        for pause in self._pauses:
+            chunks = chunk_regions(self._shards[pause.rank], self._chunk_bytes)
+            if not self.tuning.aggregate:
+                return self._split.region(pause.rank).then(chunks[pause.chunk])
+            if pause.chunk == len(chunks) - 1 and (ready := self._paired(pause.rank)):
+                return ready
         last, self._held = self._held, None
         return last
 
     def shards(self, split: Split) -> Iterator[tuple[Region, QuantizedTensorStorage]]:
-        while self._steps:
-            step = self._steps.popleft()
-            if not isinstance(step, Pause):
-                self._take(step)
-                continue
-            chunks = chunk_regions(self._shards[step.rank], self._jobs.network.chunk_bytes)
-            if step.chunk == len(chunks) - 1:
-                yield split.region(step.rank), self.shard(step.rank)
+        for pause in self._pauses:
+            if pause.chunk == len(chunk_regions(self._shards[pause.rank], self._chunk_bytes)) - 1:
+                yield split.region(pause.rank), self.shard(pause.rank)
 
     def _paired(self, rank: int) -> Region | None:
         """Holds a shard back until the one before it has arrived, which comes next in the ring."""
@@ -175,14 +130,6 @@ class _Ring(Gathering):
             return held
         self._held = None
         return Region(((dim, start, length + held_length),))
-
-    def _take(self, step: Step) -> None:
-        if not isinstance(step, Move):
-            run_steps([step], self._run)
-            return
-        handle = self._moving.pop(step, None) or self._jobs.move(step, self._run, self.tuning)
-        if handle and isinstance(step, Wait):
-            handle.wait()
 
 
 def _bulk(network: Network, shards: Shards, dim: int, stored: Sequence[int]) -> Exchange:

@@ -9,14 +9,14 @@ import torch
 
 from fp8comm import _torch_private, runtime
 from fp8comm._streams import has_streams
-from fp8comm.exchange import Exchange, Move, Network, Post, Run, Send, Topology, Wait, run_steps
+from fp8comm.exchange import Exchange, Network, Pause, Topology
 from fp8comm.overlap.buffers import Userbuffers, spare_buffers
 from fp8comm.overlap.config import Route
 from fp8comm.overlap.entries import RING
 from fp8comm.overlap.pieces import Shards
 from fp8comm.overlap.tuning import UNTUNED, Tuning
-from fp8comm.runtime import Communicator, Handle
-from fp8comm.transport import Copying, PeerTransport, Transport, Window
+from fp8comm.runtime import Communicator, Handle, Job, Lease, Lifetime
+from fp8comm.transport import Copying, PeerTransport
 from fp8comm.wire import Descriptor
 
 Builder = Callable[[Network, Shards, int], Exchange]
@@ -41,10 +41,8 @@ class Jobs:
         self.keeps_buffers = False
         """Whether the caller's results view the buffers, which rules out shared spare ones."""
         self.tuning = UNTUNED
-        """Of the collective that was started last, and so runs beside the next matmul."""
-        self._borrowed = 0
-        self._windows: list[Window] = []
-        self._sent: dict[object, Handle[None] | None] = {}
+        """The tuning of the latest collective, which runs beside the next matmul."""
+        self._leases: list[Lease] = []
         # A job's tensors belong to the caller's stream. Holding the job keeps the allocator from
         # reusing them until that stream has waited for it.
         self._started: list[tuple[Callable[[], Any], Handle[Any]]] = []
@@ -62,15 +60,9 @@ class Jobs:
             self._started.append((job, self.queue.start(job)))
         return self._started[-1][1]
 
-    def move(self, step: Move, run: Run, tuning: Tuning) -> Handle[None] | None:
-        """Start one step of a ring. On a GPU a transfer is one job, which starts at its send."""
-        steps = [step]
-        if self.network.has_collectives:
-            if not isinstance(step, Send):
-                return self._sent.get(step.transfer)
-            steps = [Post(step.transfer), step, Wait(step.transfer)]
-        self._sent[step.transfer] = self.submit(functools.partial(run_steps, steps, run), tuning)
-        return self._sent[step.transfer]
+    def pauses(self, job: Job, tuning: Tuning) -> Iterator[Pause]:
+        """Run `job` pause by pause, with its transfers in the background."""
+        return job.pauses(lambda transfers: self.submit(transfers, tuning))
 
     def beside(self, work: Callable[[], object] | None) -> None:
         """Run the caller's function. An error is raised at the end, as peers still need data."""
@@ -84,76 +76,49 @@ class Jobs:
         key = (build, self.network, shards, dim)
         return self.comm.cache.get(key, lambda: build(*key[1:]))
 
-    def memory(
+    def lease(
         self,
         build: Builder,
         shard: Descriptor,
         exchanges: Sequence[Exchange],
         route: Route,
         out: torch.Tensor,
-    ) -> tuple[torch.Tensor, Transport]:
-        """A buffer and a transport for exchanges of one kind, with shards as wide as `shard`."""
-        self._borrowed += 1
-        nbytes, largest = max(each.nbytes for each in exchanges), None
-        if self._buffers is not None:
-            size = self.comm.size
-            most = shard._replace(shape=(self._buffers._largest_shard(size), shard.shape[-1]))
+    ) -> Lease:
+        """Memory until the call ends, for any one of `exchanges`, whose shards are like `shard`."""
+        nbytes = capacity = max(exchange.nbytes for exchange in exchanges)
+        specs = [exchange.window_spec for exchange in exchanges if exchange.window_spec]
+        owner = self._spare if route.method == RING and not self.keeps_buffers else None
+        if self._buffers is not None:  # They reserve enough for their `max_tokens`.
+            owner, size = self._buffers, self.comm.size
+            most = shard._replace(shape=(owner._largest_shard(size), shard.shape[-1]))
             largest = self.exchange(build, (most,) * size, 0)
-        transport: Transport = self.queue.transport
-        if not _torch_private.is_shape_only(out) and (peers := self._lane(exchanges, largest)):
-            transport = peers.copying_by(route.tuning.copying)
-            if not self.keeps_buffers:
-                return transport.scratch(nbytes), transport
-        elif nbytes and route.tuning.copying != Copying() and self._is_on_nccl:
+            capacity, reserved = largest.nbytes, largest.window_spec
+            if specs and reserved and reserved.nbytes <= runtime.MAX_WINDOW_BYTES:
+                specs.append(reserved)
+        spec = max(specs, key=lambda spec: spec.nbytes, default=None)
+        lend = owner and functools.partial(owner._lend, self._device, len(self._leases), capacity)
+        lease = runtime.lease(
+            self.queue,
+            Exchange(nbytes, (), window_spec=spec),
+            Lifetime.CALL,
+            private=self.keeps_buffers,
+            may_map=not _torch_private.is_shape_only(out),
+            copying=route.tuning.copying,
+            allocate=lend if nbytes else None,
+        )
+        self._leases.append(lease)
+        is_on_nccl = has_streams(self._device) and self.comm.size > 1
+        if isinstance(lease.transport, PeerTransport):
+            if self._buffers is not None:
+                window = lease.transport.window
+                self._buffers._mapped[id(self.queue), lease.lane] = window.memory.numel()
+        elif nbytes and route.tuning.copying != Copying() and is_on_nccl:
             self.comm.warn_once(
                 "no peer memory",
                 "use_ce and num_sm have no effect on NCCL; they need a group within one node, "
                 f"and {runtime.PEER_MEMORY}=1",
             )
-        if not nbytes:
-            return transport.allocate(0), transport
-        if self._buffers is not None and largest is not None:
-            return self._buffers._lend(
-                self._device, self._borrowed, nbytes, largest.nbytes
-            ), transport
-        if route.method == RING and self._spare is not None and not self.keeps_buffers:
-            return self._spare._lend(self._device, self._borrowed, nbytes, nbytes), transport
-        return transport.allocate(nbytes), transport
-
-    @property
-    def _is_on_nccl(self) -> bool:
-        return has_streams(self._device) and self.comm.size > 1
-
-    def _lane(
-        self, exchanges: Sequence[Exchange], largest: Exchange | None
-    ) -> PeerTransport | None:
-        """A mapped buffer that is this call's until it ends, so that the caller can pack in it."""
-        memory, needs = self.queue.peer_memory, [e.window_spec for e in exchanges if e.window_spec]
-        if memory is None or not needs:
-            return None
-        if (
-            largest
-            and largest.window_spec
-            and largest.window_spec.nbytes <= runtime.MAX_WINDOW_BYTES
-        ):
-            needs.append(largest.window_spec)
-        need, lane = max(needs, key=lambda each: each.nbytes), memory.lent
-        if memory.must_map(need, lane):
-            self.queue.run(lambda: memory.transport(need, lane))
-        if peers := memory.mapped(need, lane):
-            memory.lent += 1
-            self._windows.append(peers.window)
-            if peers.window.order:
-                peers.window.order.acquire()
-            if self._buffers is not None:
-                self._buffers._mapped[id(memory), lane] = peers.window.memory.numel()
-        return peers
-
-    def _return_lanes(self) -> None:
-        while self._windows and self.queue.peer_memory:
-            if order := self._windows.pop().order:
-                order.release()
-            self.queue.peer_memory.lent -= 1
+        return lease
 
 
 @contextlib.contextmanager
@@ -175,8 +140,9 @@ def overlapping(channel: Channel, device: torch.device) -> Iterator[Jobs]:
                     handle.wait()
                 except Exception as error:
                     errors.append(error)
-            jobs._return_lanes()
-            for held in (jobs._started, jobs._sent, jobs.at_end):
+            for lease in reversed(jobs._leases):
+                lease.release(jobs.queue)
+            for held in (jobs._started, jobs._leases, jobs.at_end):
                 held.clear()
     if errors:
         raise errors[0]

@@ -10,7 +10,6 @@ import torch.distributed as dist
 
 from fp8comm import storage
 from fp8comm.collectives import Value, describe
-from fp8comm.exchange import profiled
 from fp8comm.formats import FormatLike, get_format
 from fp8comm.overlap import entries, scatter
 from fp8comm.overlap.buffers import Userbuffers
@@ -20,7 +19,7 @@ from fp8comm.overlap.gather import Gathering, all_gather
 from fp8comm.overlap.jobs import Channel, overlapping
 from fp8comm.overlap.pieces import Product, Split
 from fp8comm.overlap.scaled import QuantizedWeight
-from fp8comm.runtime import Call, agreeing, communicator
+from fp8comm.runtime import Call, agreeing, communicator, profiled
 from fp8comm.wire import Descriptor
 
 Products = TypeVar("Products", torch.Tensor, list[torch.Tensor])
@@ -81,7 +80,7 @@ def all_gather_matmul(  # type: ignore[misc]
         source, shard = describe(x, fmt, "x")
         comm.check_device(source.device)
         weights: Sequence[Any] = weight if isinstance(weight, list | tuple) else [weight]
-        quantized = [storage.as_operand(each) for each in weights]
+        quantized = [storage.as_operand(matrix) for matrix in weights]
         _check_operands(source, weights, quantized, x)
         dim = _token_dim(dim, shard.shape)
         if method == PIPELINE:
@@ -102,7 +101,9 @@ def all_gather_matmul(  # type: ignore[misc]
         route, decodes = Route(shard.format, method), not any(quantized)
         gathering = all_gather(jobs, source, split, route, decodes=decodes)
         jobs.beside(beside)
-        linears = [(q or each, None) for q, each in zip(quantized, weights, strict=True)]
+        linears = [
+            (stored or plain, None) for stored, plain in zip(quantized, weights, strict=True)
+        ]
         if decodes:
             outs = multiply_arrivals(gathering, linears)
         else:

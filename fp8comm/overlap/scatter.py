@@ -10,18 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from fp8comm import exchange, runtime
-from fp8comm.exchange import (
-    Exchange,
-    Move,
-    Network,
-    Pause,
-    Sums,
-    Traffic,
-    by_peer,
-    run_steps,
-    shard_lengths,
-    slices,
-)
+from fp8comm.exchange import Exchange, Network, Sums, Traffic, by_peer, shard_lengths, slices
 from fp8comm.overlap import stock
 from fp8comm.overlap.config import Route
 from fp8comm.overlap.entries import BULK, RING
@@ -79,7 +68,7 @@ def _pipeline(
     ]
     scatters = [jobs.exchange(_bulk, shards, dim) for shards in rounds]
     # Jobs run one at a time, so all rounds can use the same bytes.
-    buffer, transport = jobs.memory(_bulk, rounds[0][0], scatters, route, out)
+    lease = jobs.lease(_bulk, rounds[0][0], scatters, route, out)
     # A bulk sum's matmul comes before it, and runs beside an earlier collective.
     tuning = jobs.tuning if route.method == BULK else route.tuning
     for index, scatter in enumerate(scatters):
@@ -88,17 +77,10 @@ def _pipeline(
         partial = (product if count == 1 else product.select(tokens)).compute(None, tuning)
         sums = parts[jobs.comm.rank].region(index).of(out)
         job = Job(
-            jobs.queue,
-            scatter,
-            [partial],
-            [sums],
-            buffer,
-            recipe,
-            meter=route.meter,
-            transport=transport,
+            jobs.queue, scatter, [partial], [sums], lease=lease, recipe=recipe, meter=route.meter
         )
         jobs.submit(job, route.tuning, route.method is not None and not job.is_shape_only)
-    return functools.reduce(Traffic.plus, (each.traffic for each in scatters))
+    return functools.reduce(Traffic.plus, (scatter.traffic for scatter in scatters))
 
 
 def _ring(jobs: Jobs, product: Product, split: Split, route: Route, out: torch.Tensor) -> Traffic:
@@ -106,33 +88,18 @@ def _ring(jobs: Jobs, product: Product, split: Split, route: Route, out: torch.T
     assert route.format is not None
     rank, shards = jobs.comm.rank, split.shards(route.format, product.shape, product.dtype)
     ring = jobs.exchange(_ring_exchange, shards, split.dim)
-    buffer, transport = jobs.memory(_ring_exchange, shards[0], [ring], route, out)
+    lease = jobs.lease(_ring_exchange, shards[0], [ring], route, out)
     # Each piece is packed before the next is computed, so all can use the same memory.
     sizes = [math.prod(shard.shape) for shard in shards]
     memory = product.new_empty([max(sizes)])
     pieces = [memory[:size].view(shard.shape) for size, shard in zip(sizes, shards, strict=True)]
     inputs, recipe = pieces[rank:] + pieces[:rank], Recipe(None, route.rounding)
-    job = Job(
-        jobs.queue, ring, inputs, [out], buffer, recipe, meter=route.meter, transport=transport
-    )
-    if job.is_shape_only:
-        return ring.traffic
-    run, steps = job.begin(buffer), iter(ring.steps)
-    for step in steps:
-        if isinstance(step, Move):
-            jobs.move(step, run, route.tuning)
-        elif not isinstance(step, Pause):
-            run_steps([step], run)
-        else:
-            chunk_bytes = 0 if step.rank == rank else jobs.network.chunk_bytes
-            for region in _needed(shards[step.rank], chunk_bytes)[step.chunk : step.chunk + 1]:
-                tokens = split.region(step.rank).then(region)
-                product.select(tokens.of).compute(region.of(pieces[step.rank]), route.tuning)
-            if step.rank == rank:
-                break
-    # On a GPU, each transfer has been waited for in the job that sent it.
-    rest = [step for step in steps if not (jobs.network.has_collectives and isinstance(step, Move))]
-    jobs.submit(functools.partial(run_steps, rest, run), route.tuning)
+    job = Job(jobs.queue, ring, inputs, [out], lease=lease, recipe=recipe, meter=route.meter)
+    for pause in () if job.is_shape_only else jobs.pauses(job, route.tuning):
+        chunk_bytes = 0 if pause.rank == rank else jobs.network.chunk_bytes
+        for region in _needed(shards[pause.rank], chunk_bytes)[pause.chunk : pause.chunk + 1]:
+            tokens = split.region(pause.rank).then(region)
+            product.select(tokens.of).compute(region.of(pieces[pause.rank]), route.tuning)
     return ring.traffic
 
 

@@ -12,9 +12,8 @@ from fp8comm.formats import Format, FormatLike, check_takes_rounding
 from fp8comm.parallel.old_defaults import is_same_residual
 from fp8comm.parallel.registration import Settings
 from fp8comm.parallel.selection import spelled
-from fp8comm.runtime import ErrorFeedback, Job, Meter, Queue, Residual, Residuals
+from fp8comm.runtime import SCRATCH, ErrorFeedback, Job, Lease, Meter, Queue, Residual, Residuals
 from fp8comm.storage import Recipe, StochasticRounding
-from fp8comm.transport import Transport
 
 _CPU = torch.device("cpu")
 _SIBLING_SEED = 0x5851F42D4C957F2D  # Far from the seeds that people choose.
@@ -91,14 +90,22 @@ class Gradients:
         meter: Meter,
         x: Input,
         out: torch.Tensor,
-        buffer: torch.Tensor | None = None,
-        transport: Transport | None = None,
+        lease: Lease = SCRATCH,
     ) -> Job:
         """The reduction of `x`, which holds the gradients that `meter` names."""
         names = tuple(meter.names)
         feedback = self.residuals.step(names, exchange, out.device) if self.residuals else None
-        options = (buffer, self._recipe, feedback, out is x)
-        return Job(queue, exchange, [x], [out], *options, meter=meter, transport=transport)
+        return Job(
+            queue,
+            exchange,
+            [x],
+            [out],
+            lease=lease,
+            recipe=self._recipe,
+            feedback=feedback,
+            in_place=out is x,
+            meter=meter,
+        )
 
     def residual_bytes(self, alone: Exchange) -> int:
         itemsize = self.residuals.dtype.itemsize if self.residuals else 0

@@ -11,13 +11,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed import pipelining
 
-from fp8comm import _streams, exchange, kernels, storage
+from fp8comm import _streams, exchange, storage
 from fp8comm._torch_private import pipeline as torch_stage
-from fp8comm.exchange import Exchange, Run, Topology, whole_tensors, wire_stamp
+from fp8comm.exchange import Exchange, Topology, whole_tensors, wire_stamp
 from fp8comm.formats import DTYPES, Format, FormatLike
 from fp8comm.parallel import pipeline_formats
 from fp8comm.parallel.pipeline_formats import Boundary, StageFormats
-from fp8comm.runtime import Communicator, Counters, Job, communicator, record_stock
+from fp8comm.runtime import Communicator, Counters, Job, communicator, lease, record_stock
 from fp8comm.transport import STAMP_BYTES, Purpose, require_stamps, stamp_of, write_stamps
 from fp8comm.wire import Descriptor
 
@@ -34,6 +34,8 @@ class _Crossing(NamedTuple):
 
 
 class _Arriving(NamedTuple):
+    """A receive that the schedule has been given, and the tensor to decode it into."""
+
     decoding: Exchange
     buffer: torch.Tensor
     out: torch.Tensor
@@ -74,7 +76,7 @@ class PipelineStage(pipelining.PipelineStage):
         self._formats = StageFormats(self.stage_index, activations, grads)
         self._agreed: tuple[dict[int, Boundary], Topology] | None = None
         self.counters = Counters()
-        self._number = 0  # Of the group's agreement on this pipeline. It tells equal ones apart.
+        self._number = 0  # The group's count of agreements, which tells equal pipelines apart.
         self._arriving: dict[tuple[str, int], list[_Arriving]] = {}
 
     def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
@@ -152,7 +154,8 @@ class PipelineStage(pipelining.PipelineStage):
         queue = self._comm.queue(x.device)
         buffer = queue.transport.allocate(packing.nbytes + STAMP_BYTES)
         write_stamps([_stamp_in(buffer)], [self._purpose(crossing, x, fmt).stamp])
-        job = Job(queue, packing, [storage.dense(x)], buffer=buffer)
+        memory = lease(queue, packing, private=True, allocate=lambda _: buffer)
+        job = Job(queue, packing, [storage.dense(x)], lease=memory)
         return job.submit("pipeline_send", _carrying(op, buffer), False, [self.counters])
 
     def _receive(
@@ -173,11 +176,7 @@ class PipelineStage(pipelining.PipelineStage):
             if self._comm.delivers(buffer.device):
                 with self._comm.health:
                     require_stamps([_stamp_in(buffer)], [purpose.stamp], purpose)
-            written = out if storage.is_dense(out) else out.new_empty(out.shape)
-            decoding.check((), [written], buffer.device)
-            decoding.finish(Run(None, buffer, kernels.backend(buffer), outputs=[written]))
-            if written is not out:
-                out.data.copy_(written)
+            Job.decode(decoding, buffer, out)
 
     def _purpose(self, crossing: _Crossing, x: torch.Tensor, fmt: Format | None) -> Purpose:
         layout = wire_stamp(Descriptor(fmt, tuple(x.shape), x.dtype)) if fmt else None
@@ -212,6 +211,7 @@ def _stamp_in(buffer: torch.Tensor) -> torch.Tensor:
 
 
 def _carrying(op: dist.P2POp, buffer: torch.Tensor) -> dist.P2POp:
+    """A copy of `op` that moves `buffer`. `P2POp.__new__` rules out `copy.copy`."""
     made = object.__new__(dist.P2POp)
     vars(made).update(vars(op), tensor=buffer)
     return made

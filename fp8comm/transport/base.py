@@ -57,10 +57,10 @@ class Transfer:
     sends: Sequence[Sequence[Span]]
     receives: Sequence[Sequence[Span]]
     tag: Tag = Tag.EXCHANGE
-    shifts: Mapping[int, int] | None = None
-    """For each source whose buffer holds its spans at other offsets: how much further on they lie.
+    remote_offsets: Mapping[int, int] | None = None
+    """By source, what to add to a received span's offset to find it in that source's buffer.
 
-    None on all ranks if any span leaves its node, or if the ranks cannot know this.
+    A source that is left out has 0. It is None on all ranks if peer memory cannot be used.
     """
     stamp: int | None = None
     """A hash of the layout, equal on all ranks. None sends the bytes bare."""

@@ -54,7 +54,7 @@ class PeerTransport(Transport):
         return memory if nbytes <= memory.numel() else self.allocate(nbytes)
 
     def post(self, transfer: Transfer, buffer: torch.Tensor, purpose: Purpose = UNNAMED) -> Any:
-        if transfer.shifts is None:
+        if transfer.remote_offsets is None:
             return None, self._sockets.post(transfer, buffer, purpose), 0, purpose
         if "peer" not in transfer.prepared:
             transfer.prepared["peer"] = _script(transfer, self._rank)
@@ -81,12 +81,12 @@ class PeerTransport(Transport):
         if script is None:
             self._sockets.wait(buffer, chunk)
             return
-        for peer, shift, spans in script.sources[chunk]:
+        for peer, remote, spans in script.sources[chunk]:
             window.signals.take(peer, FIRST_CHUNK + chunk)
             if not chunk and window.signals.stranger([peer], stamp) is not None:
                 raise RuntimeError(diverged(purpose, peer))
             for start, end in spans:
-                self._pull(buffer[start:end], window.peers[peer][start + shift : end + shift])
+                self._pull(buffer[start:end], window.peers[peer][start + remote : end + remote])
             # At once: the peer's transfer may have fewer chunks, and be waiting for this.
             if chunk == script.last_chunks[peer]:
                 window.signals.put(peer, DONE)
@@ -118,7 +118,7 @@ class _Script(NamedTuple):
     sent: list[Ranges]
     readers: list[list[int]]
     sources: list[list[tuple[int, int, Ranges]]]
-    """A peer, its shift, and where its bytes go."""
+    """By chunk: a peer, its remote offset, and the ranges of the buffer that its bytes go to."""
     last_chunks: dict[int, int]
 
 
@@ -130,11 +130,11 @@ def _script(transfer: Transfer, rank: int) -> _Script:
         return ranges
 
     sends, receives = (list(map(by_peer, side)) for side in (transfer.sends, transfer.receives))
-    shifts = transfer.shifts or {}
+    offsets = transfer.remote_offsets or {}
     return _Script(
         [sorted({span for spans in chunk.values() for span in spans}) for chunk in sends],
         [list(chunk) for chunk in sends],
-        [[(p, shifts.get(p, 0), spans) for p, spans in chunk.items()] for chunk in receives],
+        [[(p, offsets.get(p, 0), spans) for p, spans in chunk.items()] for chunk in receives],
         {peer: index for index, chunk in enumerate(receives) for peer in chunk},
     )
 

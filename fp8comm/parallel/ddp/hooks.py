@@ -21,7 +21,7 @@ from fp8comm.parallel.gradients import Gradients, Lossy
 from fp8comm.parallel.handle import Hooks, Row
 from fp8comm.parallel.registration import changed_internals
 from fp8comm.parallel.selection import Named, all_reduce_bytes, replicated
-from fp8comm.runtime import Communicator, Meter, record_stock
+from fp8comm.runtime import Communicator, Meter, lease, record_stock
 
 
 class HookState:
@@ -127,10 +127,9 @@ class DDPHooks(Hooks):
             average = self._lay_out([self._quantized[key] for key in identity], divisor)
         queue = self._comm.queue(flat.device)
         # The first step's bucket holds the whole model: too much to keep as scratch or peer memory.
-        buffer = queue.transport.allocate(average.nbytes) if is_new else None
-        transport = queue.transport if is_first else None
+        memory = lease(queue, average, private=is_new, may_map=not is_first)
         meter = Meter(self._errors, "grads", names)
-        job = self._gradients.job(queue, average, meter, flat, flat, buffer, transport)
+        job = self._gradients.job(queue, average, meter, flat, flat, memory)
         done = job.submit("ddp_all_reduce", None, True, [self.counters]).work().get_future()
         return done.then(lambda future: future.value()[0])
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fp8comm import _streams, _torch_private, exchange, kernels
+from fp8comm import _streams, _torch_private, exchange
 from fp8comm._torch_private.fsdp import FSDPParameter, trains
-from fp8comm.exchange import Columns, Exchange, Run
+from fp8comm.exchange import Columns, Exchange
 from fp8comm.parallel.fsdp.buffers import GatherBuffer, deferred, real
 from fp8comm.parallel.fsdp.collective import UnitCollective, check_size, flat_rows
 from fp8comm.parallel.selection import exact_like
-from fp8comm.runtime import Communicator, Job, Meter, communicator
+from fp8comm.runtime import Communicator, Job, Meter, communicator, lease
 from fp8comm.wire import Descriptor
 
 
@@ -105,17 +105,16 @@ class AllGather(UnitCollective):
     ) -> tuple[Any, Callable[[Any], None], torch.Tensor]:
         """Sends `shards`. Returns the handle, a function that decodes, and the buffer it reads."""
         queue = comm.queue(shards[0].device)
-        arrived = queue.transport.allocate(lay_out(True).nbytes)
-        job = Job(queue, lay_out(True), [shards], buffer=arrived, meter=meter)
+        memory = lease(queue, lay_out(True), private=True)
+        job = Job(queue, lay_out(True), [shards], lease=memory, meter=meter)
+        arrived: Any = memory.buffer
         handle, is_shape_only = self._submit(job, async_op), job.is_shape_only
 
         def decode(outs: Any) -> None:
             if handle:
                 handle.wait()
             if not is_shape_only:
-                gather = lay_out(isinstance(outs, list))
-                gather.check((), [outs], arrived.device)
-                gather.finish(Run(None, arrived, kernels.backend(arrived), outputs=[outs]))
+                Job.decode(lay_out(isinstance(outs, list)), arrived, outs)
 
         return handle, decode, arrived
 
@@ -147,7 +146,7 @@ class AllGather(UnitCollective):
         if is_resharded:
             shards = self.whole.size // comm.size
             pairs = zip(self.unit.parameters, descriptors, strict=True)
-            descriptors = [_regathered(each, first, shards) for each, first in pairs]
+            descriptors = [_regathered(held, first, shards) for held, first in pairs]
         check_size("all-gather", descriptors, nbytes)
         return self._gathering(comm, descriptors, on_columns)
 
@@ -159,21 +158,21 @@ class AllGather(UnitCollective):
         def build() -> Exchange:
             rows = flat_rows(descriptors, comm.size)
             gather = exchange.all_gather(network, rows[0].message, rows)
-            widths = tuple(each.plain_bytes for each in descriptors)
-            columns = Columns(comm.size, widths, tuple(comm.size * each for each in widths))
+            widths = tuple(shard.plain_bytes for shard in descriptors)
+            columns = Columns(comm.size, widths, tuple(comm.size * width for width in widths))
             return columns.applied(gather) if on_columns else gather
 
         return comm.cache.get((AllGather, network, tuple(descriptors), on_columns), build)
 
 
-def _regathered(each: FSDPParameter, first: Descriptor, shards: int) -> Descriptor:
+def _regathered(held: FSDPParameter, first: Descriptor, shards: int) -> Descriptor:
     """Several shards that have been decoded once, as the backward pass gathers them again.
 
     It must see the forward pass's weights. Quantizing twice keeps them only where the blocks are
     the same and the format finds the same scales again.
     """
     fmt, shape, _ = first
-    same_blocks = len(shape) == 2 and each.shard_dim == 0 and fmt.block_rows == 1
+    same_blocks = len(shape) == 2 and held.shard_dim == 0 and fmt.block_rows == 1
     if same_blocks and fmt.survives_requantization:
         return first.with_length(0, shape[0] * shards)
     return exactly(first, shards)

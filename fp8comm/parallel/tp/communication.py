@@ -17,12 +17,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import RowwiseParallel
 
 from fp8comm import overlap, runtime
-from fp8comm.exchange import Topology, consecutive, profiled
+from fp8comm.exchange import Topology, consecutive
 from fp8comm.formats import Format, FormatLike, check_dtype, get_format
 from fp8comm.overlap import BULK, Channel, Jobs, OverlapConfig, Route, Routes, Split, Userbuffers
 from fp8comm.parallel.gradients import Gradients
 from fp8comm.parallel.handle import Hooks
-from fp8comm.runtime import Call, Counters, Meter, MismatchError, agreeing, communicator
+from fp8comm.runtime import Call, Counters, Meter, MismatchError, agreeing, communicator, profiled
 from fp8comm.storage import StochasticRounding
 from fp8comm.wire import Descriptor
 

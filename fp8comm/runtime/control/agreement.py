@@ -9,12 +9,12 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from fp8comm import _streams, _torch_private
-from fp8comm.exchange import profiled
 from fp8comm.runtime import nodes
 from fp8comm.runtime.control import frames
 from fp8comm.runtime.control.frames import Call, Setting
 from fp8comm.runtime.control.verdict import Agreement, footprint_of, judge
 from fp8comm.runtime.health import MismatchError
+from fp8comm.runtime.profiling import profiled
 from fp8comm.transport import Transport
 
 if TYPE_CHECKING:  # A communicator's peer memory imports this module.

@@ -14,7 +14,7 @@ from torch.cuda import stream
 import fp8comm
 from fp8comm import _streams
 from fp8comm.kernels import Segment, Table, cuda
-from fp8comm.overlap import Product, gather, jobs
+from fp8comm.overlap import Product, jobs
 from fp8comm.overlap.tuning import Tuning
 from fp8comm.parallel.fsdp.gather import AllGather
 from fp8comm.parallel.fsdp.reduce import ReduceScatter
@@ -225,9 +225,7 @@ BUGS = {
     "a pipeline returns before its jobs end": Bug(
         "race", pipeline, jobs.overlapping, "handle.wait()"
     ),
-    "a ring decodes before a shard has arrived": Bug(
-        "race", ring, gather._Ring._take, "handle.wait()"
-    ),
+    "a ring decodes before a shard has arrived": Bug("race", ring, Job.pauses, "handle.wait()"),
     "a batch is not waited for": Bug("race", ring, BATCH, "work.wait()"),
     "a ring is not batched": Bug(
         "hang",

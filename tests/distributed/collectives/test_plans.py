@@ -147,10 +147,17 @@ def test_results_of_plain_calls_belong_to_the_caller(rank, size, device, group):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("fmt", ["mxfp8", "nvfp4"])
-@pytest.mark.parametrize("kind", [fp8comm.AllGatherPlan, fp8comm.ReduceScatterPlan])
+@pytest.mark.parametrize(
+    ("kind", "fmt", "limit"),
+    [
+        (fp8comm.AllGatherPlan, "mxfp8", 34),
+        (fp8comm.AllGatherPlan, "nvfp4", 36),
+        (fp8comm.ReduceScatterPlan, "mxfp8", 38),
+        (fp8comm.ReduceScatterPlan, "nvfp4", 40),
+    ],
+)
 @pytest.mark.unchecked
-def test_a_small_call_enters_at_most_40_python_functions(kind, fmt):
+def test_a_small_call_enters_few_python_functions(kind, fmt, limit):
     x, entered = torch.ones(2, 1024, dtype=torch.bfloat16), []
     out = x.new_empty(4 if kind is fp8comm.AllGatherPlan else 1, 1024)
     plan = kind(x, fmt, group=torch.distributed.new_group(backend="gloo"))
@@ -166,4 +173,4 @@ def test_a_small_call_enters_at_most_40_python_functions(kind, fmt):
     finally:
         sys.setprofile(None)
     assert "Pack.run" in entered
-    assert len(entered) <= 40, entered
+    assert len(entered) <= limit, entered

@@ -158,7 +158,7 @@ def test_a_large_planned_gather_maps_its_own_buffer_and_its_result_outlives_it(n
     check_sum(group)
     before, plan = len(open_files()), fp8comm.AllGatherPlan(inputs[rank], "mxfp8", group=group)
     result = plan(inputs[rank], out=torch.empty(600 * group.size(), 1024))
-    assert result._buffer is plan._collective.transport.window.memory
+    assert result._buffer is plan._collective.lease.transport.window.memory
     fp8comm.all_gather(-inputs[rank], "mxfp8", group=group)
     del plan
     assert len(open_files()) == before
@@ -169,7 +169,7 @@ def test_a_group_keeps_one_file_open_however_many_plans_have_windows(new_group, 
     gc.collect()
     before, group, x = len(open_files()), new_group(), torch.full((1 << 18,), float(rank))
     plans = [fp8comm.AllGatherPlan(x, "exact", group=group) for _ in range(5)]
-    assert len({plan._collective.transport.window for plan in plans}) == 5
+    assert len({plan._collective.lease.transport.window for plan in plans}) == 5
     assert len(open_files()) == before + 1
     for plan in plans:
         oracle.assert_same(

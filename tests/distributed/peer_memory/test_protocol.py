@@ -87,7 +87,7 @@ def test_a_sum_is_packed_into_and_read_from_mapped_memory(new_group, device, ran
     scatter = fp8comm.ReduceScatterPlan(x := inputs[rank].to(device), "mxfp8", group=group)
     with monkeypatch.context() as patch:
         patch.setattr(torch.Tensor, "copy_", None)
-        patch.setattr(scatter._collective.transport, "_pull", None)
+        patch.setattr(scatter._collective.lease.transport, "_pull", None)
         y = scatter(x)
     oracle.assert_same(y, oracle.scattered(inputs, "mxfp8", rank))
 

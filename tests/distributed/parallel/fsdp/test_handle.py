@@ -38,7 +38,7 @@ def tapped(monkeypatch):
         monkeypatch.setattr(owner, name, call)
 
     def to_peers(step, run):
-        if isinstance(run.transport, PeerTransport) and step.transfer.shifts is not None:
+        if isinstance(run.transport, PeerTransport) and step.transfer.remote_offsets is not None:
             sizes.append(sum(span.nbytes for span in step.transfer.sends[step.chunk]))
         send(step, run)
 
