@@ -13,7 +13,14 @@ import torch
 import torch.distributed as dist
 
 from fp8comm import _torch_private, collectives
-from fp8comm.collectives import Op, exchange_rows, gather_shards, parse_op
+from fp8comm.collectives import (
+    Op,
+    check_is_no_torch_argument,
+    exchange_rows,
+    explaining,
+    gather_shards,
+    parse_op,
+)
 from fp8comm.formats import Format, FormatLike, check_dtype, get_format
 from fp8comm.runtime import process_group
 
@@ -99,6 +106,12 @@ def all_reduce(
     return _all_reduce(x, _spell(fmt), _spell(grads or fmt), op, name)
 
 
+@explaining(
+    4,
+    splits="pass input_splits= for the rows that leave, and output_splits= for those that arrive",
+    input_split_sizes="pass input_splits=",
+    output_split_sizes="pass output_splits=",
+)
 def all_to_all(
     x: torch.Tensor,
     fmt: FormatLike,
@@ -119,11 +132,11 @@ def all_to_all(
     Returns:
         The decoded rows from all ranks, in their order.
     """
-    group, _ = process_group(group), _checked_dim(x, 0)
+    group, _, fmt = process_group(group), _checked_dim(x, 0), _spell(fmt)
     received = _listed(output_splits, "output_splits", x, group.size())
     sent = _listed(input_splits, "input_splits", x, group.size())
     name = _torch_private.group_name(group)
-    return _kept(_all_to_all(x, _spell(fmt), _spell(grads or fmt), received, sent, name))
+    return _kept(_all_to_all(x, fmt, _spell(grads or fmt), received, sent, name))
 
 
 @torch.library.custom_op("fp8comm::all_gather_op", mutates_args=())
@@ -276,12 +289,14 @@ def _spell(fmt: FormatLike) -> str:
     if isinstance(fmt, str):
         return fmt
     if not isinstance(fmt, Format):
+        check_is_no_torch_argument(fmt)
         raise TypeError(f"a format is a name or a Format, but got {type(fmt).__name__}")
     return f"{fmt.name}:{fmt.element}:{fmt.pow2}:{fmt.scale_rounding}:{fmt.nonfinite}"
 
 
 @functools.cache
 def _parse(text: str) -> Format:
+    check_is_no_torch_argument(text)
     if text.count(":") != 4:
         return get_format(text)
     name, element, pow2, rounding, nonfinite = text.split(":")

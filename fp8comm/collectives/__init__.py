@@ -9,6 +9,7 @@ from fp8comm.collectives.all_to_all import all_to_all, exchange_rows
 from fp8comm.collectives.arguments import Value, describe, share_memory
 from fp8comm.collectives.broadcast import broadcast
 from fp8comm.collectives.gathered import GatheredStorage
+from fp8comm.collectives.mistakes import check_is_no_torch_argument, explaining
 from fp8comm.collectives.options import Op
 from fp8comm.collectives.point_to_point import recv, send, send_recv
 from fp8comm.collectives.reduce_scatter import ReduceScatterPlan, reduce_scatter

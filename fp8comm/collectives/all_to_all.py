@@ -13,11 +13,15 @@ from fp8comm import exchange
 from fp8comm.collectives.all_gather import Gather
 from fp8comm.collectives.arguments import Arguments, Value
 from fp8comm.collectives.gathered import GatheredStorage, Layout
+from fp8comm.collectives.mistakes import explaining
 from fp8comm.collectives.options import AllToAllOptions, Async, Blocking, Fmt
 from fp8comm.exchange import Network, by_peer, shard_lengths, slices
 from fp8comm.formats import FormatLike
 from fp8comm.runtime import PLAIN, Agreement, Handle, agreeing, communicator
 from fp8comm.storage import Recipe, StochasticRounding
+
+_SENT = "pass splits=, the lengths that this rank sends"
+_GOT = "receivers need no sizes, so pass only splits=, the lengths that this rank sends"
 
 
 @overload
@@ -32,6 +36,9 @@ def all_to_all(
 def all_to_all(
     x: Value, fmt: Fmt = ..., *, async_op: bool, **kw: Unpack[AllToAllOptions]
 ) -> GatheredStorage | Handle[GatheredStorage]: ...
+@explaining(
+    2, input_splits=_SENT, input_split_sizes=_SENT, output_splits=_GOT, output_split_sizes=_GOT
+)
 def all_to_all(
     x: Value,
     fmt: Fmt = None,
@@ -87,6 +94,11 @@ def exchange_rows(
     comm = communicator(group)
     args = Arguments(comm, x, fmt)
     (whole,), collective = args.descriptors, _AllToAll(args, PLAIN, comm.assumed_topology())
+    if sum(sent) != x.shape[0] == sum(received):
+        raise ValueError(
+            f"input_splits must add up to {x.shape[0]}, but is {list(sent)}, while output_splits "
+            "does; as in torch, output_splits comes first"
+        )
     sent = _checked_splits(sent, x.shape[0], comm.size, "input_splits")
     if len(received) != comm.size or min(received) < 0 or received[comm.rank] != sent[comm.rank]:
         raise ValueError(
@@ -95,7 +107,9 @@ def exchange_rows(
         )
 
     def lay_out() -> Layout:
-        outgoing, incoming = ([whole.with_length(0, n) for n in each] for each in (sent, received))
+        outgoing, incoming = (
+            [whole.with_length(0, n) for n in lengths] for lengths in (sent, received)
+        )
         messages = by_peer([slices(outgoing, 0, 0, whole.dtype)])
         build = functools.partial(exchange.all_to_all, collective.network, messages)
         return Layout([incoming], [0], build)
@@ -129,9 +143,9 @@ def _lay_out(agreed: Agreement, network: Network, dtype: torch.dtype | None, dim
     """`dtype` is that of the input, or None if its pieces come quantized."""
     (wholes,), splits, me = agreed.matched([dim]), [c.splits for c in agreed.calls], network.rank
     agreed.check_out_shapes(
-        lambda rank: [wholes[me].with_length(dim, sum(each[rank] for each in splits)).shape]
+        lambda rank: [wholes[me].with_length(dim, sum(cut[rank] for cut in splits)).shape]
     )
-    incoming = [each.with_length(dim, cut[me]) for each, cut in zip(wholes, splits, strict=True)]
+    incoming = [whole.with_length(dim, cut[me]) for whole, cut in zip(wholes, splits, strict=True)]
     pieces = [wholes[me].with_length(dim, length) for length in splits[me]]
     outgoing = by_peer([slices(pieces, dim, 0, dtype or wholes[me].dtype)])
     sizes = [

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fp8comm import _text, _torch_private, storage
+from fp8comm.collectives.mistakes import check_is_no_torch_argument
 from fp8comm.exchange import Input
 from fp8comm.formats import FormatLike, get_format
 from fp8comm.runtime import Call, Communicator
@@ -30,6 +31,7 @@ class Arguments:
     def __init__(
         self, comm: Communicator, x: object, fmt: Formats, out: Outs = None, needs_rows: bool = True
     ) -> None:
+        check_is_no_torch_argument(fmt)
         items = x if isinstance(x, list | tuple) else [x]
         self.comm, self.is_list = comm, items is x
         if not 0 < len(items) <= MAX_TENSORS:
@@ -37,9 +39,11 @@ class Arguments:
         self._count = len(items)
         self.values: list[Value] = []
         descriptors = []
-        for index, (item, each) in enumerate(zip(items, self.each(fmt, "fmt"), strict=True)):
+        for index, (item, its_format) in enumerate(
+            zip(items, self.per_tensor(fmt, "fmt"), strict=True)
+        ):
             value, descriptor = describe(
-                item, each, f"x[{index}]" if self.is_list else "x", needs_rows
+                item, its_format, f"x[{index}]" if self.is_list else "x", needs_rows
             )
             self.values.append(value)
             descriptors.append(descriptor)
@@ -60,7 +64,7 @@ class Arguments:
                 "or pass x.detach() if that is meant",
             )
 
-    def each(self, option: Any, name: str) -> Sequence[Any]:
+    def per_tensor(self, option: Any, name: str) -> Sequence[Any]:
         """An option that is given once, or once for each tensor."""
         if not isinstance(option, list | tuple):
             return [option] * self._count
@@ -70,7 +74,7 @@ class Arguments:
 
     def dims(self, dim: int | Sequence[int]) -> tuple[int, ...]:
         dims = []
-        for given, descriptor in zip(self.each(dim, "dim"), self.descriptors, strict=True):
+        for given, descriptor in zip(self.per_tensor(dim, "dim"), self.descriptors, strict=True):
             ndim = len(descriptor.shape)
             if not -ndim <= operator.index(given) < ndim:
                 raise ValueError(f"dim {given} is out of range for shape {descriptor.shape}")
@@ -82,7 +86,7 @@ class Arguments:
             if not descriptor.shape:
                 self.values[index] = self.values[index].view(1)
         self.descriptors = tuple(
-            each if each.shape else each._replace(shape=(1,)) for each in self.descriptors
+            sent if sent.shape else sent._replace(shape=(1,)) for sent in self.descriptors
         )
 
     def write_in_place(self) -> None:
@@ -92,8 +96,8 @@ class Arguments:
             )
         self.outs = [value for value in self.values if isinstance(value, torch.Tensor)]
         self._is_in_place = True
-        for each in self.outs:
-            storage.check_out(each, each.shape, self.device)
+        for tensor in self.outs:
+            storage.check_out(tensor, tensor.shape, self.device)
 
     def call(self, operation: str, dims: Sequence[int] = (), **settings: Any) -> Call:
         along = [("dim", spelled(dims))] if dims else []
@@ -133,10 +137,10 @@ class Arguments:
     def _check_outs(self, out: torch.Tensor | Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if self.is_list and not isinstance(out, list | tuple):
             raise TypeError(f"x is a list, so out must be one, but is {type(out).__name__}")
-        outs = list(self.each(out, "out"))
-        for each in outs:
+        outs = list(self.per_tensor(out, "out"))
+        for tensor in outs:
             # Its shape may depend on other ranks, so the agreement checks that.
-            storage.check_out(each, getattr(each, "shape", ()), self.device)
+            storage.check_out(tensor, getattr(tensor, "shape", ()), self.device)
         return outs
 
 
@@ -155,9 +159,9 @@ def share_memory(inputs: Sequence[Input], outs: Sequence[torch.Tensor]) -> bool:
     """Whether a contiguous `out` overlaps an input."""
     spans = []
     for side, tensors in enumerate((inputs, outs)):
-        for each in tensors:
-            if isinstance(each, torch.Tensor) and type(each) is not _torch_private.FakeTensor:
-                spans.append((each.data_ptr(), each.nbytes * each.is_contiguous(), side))
+        for x in tensors:
+            if isinstance(x, torch.Tensor) and type(x) is not _torch_private.FakeTensor:
+                spans.append((x.data_ptr(), x.nbytes * x.is_contiguous(), side))
     reach = [0, 0]
     for start, nbytes, side in sorted(spans):
         if nbytes and start < reach[1 - side]:
@@ -168,13 +172,13 @@ def share_memory(inputs: Sequence[Input], outs: Sequence[torch.Tensor]) -> bool:
 
 def warn_if_no_smaller(comm: Communicator, pieces: Iterable[Descriptor]) -> None:
     """Call it once the exchange is under way: a warning may be raised as an error."""
-    for each in pieces if comm.size > 1 else ():
-        if not each.format.is_exact and 0 < each.plain_bytes <= each.sections.nbytes:
+    for piece in pieces if comm.size > 1 else ():
+        if not piece.format.is_exact and 0 < piece.plain_bytes <= piece.sections.nbytes:
             comm.warn_once(
                 "no smaller",
-                f"{each.format} does not shrink a piece of shape {each.shape}: "
-                f"{_text.size(each.plain_bytes)} of {each.dtype} become "
-                f"{_text.size(each.sections.nbytes)}. Blocks run along the last dimension; "
+                f"{piece.format} does not shrink a piece of shape {piece.shape}: "
+                f"{_text.size(piece.plain_bytes)} of {piece.dtype} become "
+                f"{_text.size(piece.sections.nbytes)}. Blocks run along the last dimension; "
                 "reshape the tensor, or send it as 'exact'",
             )
 
