@@ -223,7 +223,7 @@ def _agree(
         raise ValueError("shared_scale cannot change a storage's scale; pass the plain tensor")
     call = args.call(Gather.name, dims, shared_scale=shared_scale, ranks_per_node=ranks_per_node)
     copies = _copies(args, columnwise) if columnwise is not None or args.stored else ()
-    if any(each.columns for each in copies):
+    if any(wanted.columns for wanted in copies):
         call = call._replace(settings=(*call.settings, ("columnwise", ", ".join(map(str, copies)))))
     agreed = ranks.agree(call)
     gather = Gather(args, recipe, agreed.topology, ranks_per_node)

@@ -114,7 +114,7 @@ class _AllReduce(Reduction):
         args.write_in_place()
 
     def lay_out(self, args: Arguments) -> None:
-        self.out_shapes = [each.shape for each in args.descriptors]
+        self.out_shapes = [whole.shape for whole in args.descriptors]
         lengths = [ceil_div(math.prod(shape), self.comm.size) for shape in self.out_shapes]
         self.pieces = [
             d._replace(shape=(n,)) for d, n in zip(args.descriptors, lengths, strict=True)

@@ -68,15 +68,19 @@ def broadcast(
             "broadcast",
             (("src", src),),
             args.descriptors if args else (),
-            out_shapes=tuple(tuple(each.shape) for each in outs),
+            out_shapes=tuple(tuple(out.shape) for out in outs),
             device=device.type if device else None,
             format=None if fmt is None else str(get_format(fmt)),
         )
         agreed = ranks.agree(call)
         sender = agreed.calls[root]
         (sent,) = sender.tensors
-        agreed.require_equal("format", (each.format or str(sent.format) for each in agreed.calls))
-        agreed.require_equal("device type", (each.device or sender.device for each in agreed.calls))
+        agreed.require_equal(
+            "format", (theirs.format or str(sent.format) for theirs in agreed.calls)
+        )
+        agreed.require_equal(
+            "device type", (theirs.device or sender.device for theirs in agreed.calls)
+        )
         agreed.check_out_shapes(lambda _: [sent.shape])
 
         queue = comm.queue(device or comm.device_of_type(sender.device))

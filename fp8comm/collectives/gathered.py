@@ -30,14 +30,14 @@ class Copies(NamedTuple):
 
 def carrying(message: Message, copies: Sequence[Copies]) -> Message:
     """`message` has one piece for each tensor. The result has those of the copies that travel."""
-    if not any(each.columns for each in copies):
+    if not any(wanted.columns for wanted in copies):
         return message
     columns = {
         piece.tensor: piece.descriptor.transposed()
-        for piece, each in zip(message.pieces, copies, strict=True)
-        if each.sends_columns(piece.descriptor.format)
+        for piece, wanted in zip(message.pieces, copies, strict=True)
+        if wanted.sends_columns(piece.descriptor.format)
     }
-    return with_columns(message, columns, [each.rows for each in copies])
+    return with_columns(message, columns, [wanted.rows for wanted in copies])
 
 
 class Layout:
@@ -57,8 +57,8 @@ class Layout:
         self.shards, self.dims, self._build = shards, dims, build
         self.dtypes = tuple(map(promoted, shards))
         self.shapes = [
-            each[0].with_length(dim, sum(shard.shape[dim] for shard in each)).shape
-            for each, dim in zip(shards, dims, strict=True)
+            of_ranks[0].with_length(dim, sum(shard.shape[dim] for shard in of_ranks)).shape
+            for of_ranks, dim in zip(shards, dims, strict=True)
         ]
         self.incoming = self._place(self.dtypes)
         self.exchange = build(self.incoming)
@@ -68,18 +68,20 @@ class Layout:
     def decoding_to(self, dtypes: torch.dtype | tuple[torch.dtype, ...]) -> Exchange:
         """The same exchange, for outputs of one other dtype, or of one for each."""
         if dtypes not in self._by_dtypes:
-            each = dtypes if isinstance(dtypes, tuple) else [dtypes] * len(self.dims)
-            self._by_dtypes[dtypes] = self._build(self._place(each))
+            listed = dtypes if isinstance(dtypes, tuple) else [dtypes] * len(self.dims)
+            self._by_dtypes[dtypes] = self._build(self._place(listed))
         return self._by_dtypes[dtypes]
 
     def _place(self, dtypes: Sequence[torch.dtype]) -> list[Slot]:
         tensors = enumerate(zip(self.shards, self.dims, dtypes, strict=True))
-        slots = by_peer([slices(each, dim, index, dtype) for index, (each, dim, dtype) in tensors])
+        slots = by_peer(
+            [slices(of_ranks, dim, index, dtype) for index, (of_ranks, dim, dtype) in tensors]
+        )
         return [Slot(carrying(slot.message, self.copies)) for slot in slots]
 
 
 def promoted(descriptors: Iterable[Descriptor]) -> torch.dtype:
-    return functools.reduce(torch.promote_types, {each.dtype for each in descriptors})
+    return functools.reduce(torch.promote_types, {descriptor.dtype for descriptor in descriptors})
 
 
 class GatheredStorage:

@@ -144,7 +144,7 @@ class _Pieces:
             whole = descriptors[0]._replace(dtype=promoted(descriptors))
             lengths = shard_lengths(whole.shape[dim], len(agreed.calls))
             self.by_tensor.append([whole.with_length(dim, length) for length in lengths])
-        agreed.check_out_shapes(lambda rank: [each[rank].shape for each in self.by_tensor])
+        agreed.check_out_shapes(lambda rank: [pieces[rank].shape for pieces in self.by_tensor])
         self.footprint = 200 * len(dims) * len(agreed.calls)
 
 
@@ -156,9 +156,9 @@ class _Scatter(Reduction):
         self.pieces = [pieces[0] for pieces in self._by_tensor]
         self.out_shapes = [pieces[self.comm.rank].shape for pieces in self._by_tensor]
         self.first_inputs = self.inputs(args)
-        self._in_dtypes = tuple(getattr(each, "dtype", None) for each in self.first_inputs)
+        self._in_dtypes = tuple(getattr(x, "dtype", None) for x in self.first_inputs)
         self._results: list[torch.Tensor] = []
-        self._choose(tuple(each.dtype for each in args.outs or self.pieces))
+        self._choose(tuple(out.dtype for out in args.outs or self.pieces))
 
     def inputs(self, args: Arguments) -> list[Input]:
         lengths = [
@@ -188,7 +188,10 @@ class _Scatter(Reduction):
     def _build(self, out_dtypes: tuple[torch.dtype, ...]) -> Exchange:
         tensors = enumerate(zip(self._by_tensor, self.dims, self._in_dtypes, strict=True))
         messages = by_peer(
-            [slices(each, dim, i, dtype or each[0].dtype) for i, (each, dim, dtype) in tensors]
+            [
+                slices(pieces, dim, i, dtype or pieces[0].dtype)
+                for i, (pieces, dim, dtype) in tensors
+            ]
         )
         stored = {index for index, dtype in enumerate(self._in_dtypes) if dtype is None}
         sums, local = Sums(out_dtypes, self.scaling), local_dtype(self.agreed)

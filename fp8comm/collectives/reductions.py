@@ -135,8 +135,8 @@ def parse_op(op: Op, size: int) -> tuple[str, Scaling]:
 def local_dtype(agreed: Agreement) -> torch.dtype:
     """A dtype that holds every value of every rank exactly. A storage's values need float32."""
     dtypes = {
-        torch.float32 if index in call.stored and not each.format.is_exact else each.dtype
+        torch.float32 if index in call.stored and not sent.format.is_exact else sent.dtype
         for call in set(agreed.calls)
-        for index, each in enumerate(call.tensors)
+        for index, sent in enumerate(call.tensors)
     }
     return functools.reduce(torch.promote_types, dtypes)

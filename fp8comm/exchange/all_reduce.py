@@ -39,7 +39,7 @@ def all_reduce(
     pieces = []
     for fmt, tensor, start, length, row in stretches:
         lengths = shard_lengths(length, network.size)
-        shards = [Descriptor(fmt, (each, *row), sums.dtypes[tensor]) for each in lengths]
+        shards = [Descriptor(fmt, (rows, *row), sums.dtypes[tensor]) for rows in lengths]
         pieces.append(slices(shards, 0, tensor, dtypes[tensor], start * dtypes[tensor].itemsize))
     messages, count = by_peer(pieces), len(dtypes)
     scatter = reduce_scatter(network, messages, sums._replace(first_view=count), local_dtype)

@@ -36,7 +36,7 @@ class Stage(NamedTuple):
     """A lossy format among those of its pieces; `exact` only if all are."""
     elements: int
     slots: Sequence[Slot] = ()
-    """Where the pieces lie in it."""
+    """The messages that are packed from the tensor, which say where their pieces lie in it."""
     headroom: int = 1
     """A caller's scale fits one rank's values, and must grow by this to fit a node's sum."""
 

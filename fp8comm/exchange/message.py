@@ -30,10 +30,10 @@ class Piece(NamedTuple):
     """How that tensor's bytes are read or written."""
     offset: int = 0
     runs: int = 1
-    """It lies in this many equal runs, `run_stride` bytes apart."""
+    """The piece lies in this many equal runs of bytes, whose starts are `run_stride` apart."""
     run_stride: int = 0
     is_columns: bool = False
-    """It is the tensor's column-wise copy. No table packs or decodes that."""
+    """Whether this is the tensor's column-wise copy, which no table packs or decodes."""
 
 
 class Cut(NamedTuple):
@@ -58,7 +58,7 @@ class Message:
         sizes = (piece.descriptor.sections.nbytes for piece in self.pieces)
         *self.offsets, self.nbytes = itertools.accumulate(sizes, initial=0)
         self.plain_bytes = sum(
-            each.descriptor.plain_bytes for each in self.pieces if not each.is_columns
+            piece.descriptor.plain_bytes for piece in self.pieces if not piece.is_columns
         )
         self._cut: dict[int, list[Chunk]] = {}
 
@@ -136,7 +136,7 @@ def lay_out(slots: Iterable[Slot], start: int, room: int = 0) -> tuple[list[Slot
 
 def whole_tensors(descriptors: Iterable[Descriptor], first: int = 0) -> Message:
     """The message in which each piece is a contiguous tensor of its own."""
-    return Message([Piece(each, i, each.dtype) for i, each in enumerate(descriptors, first)])
+    return Message([Piece(whole, i, whole.dtype) for i, whole in enumerate(descriptors, first)])
 
 
 def with_columns(
@@ -147,7 +147,7 @@ def with_columns(
         piece if stays else Piece(piece.descriptor._replace(shape=(0,)), piece.tensor, piece.dtype)
         for piece, stays in zip(message.pieces, rows, strict=True)
     )
-    added = (Piece(each, index, each.dtype, is_columns=True) for index, each in columns.items())
+    added = (Piece(copy, index, copy.dtype, is_columns=True) for index, copy in columns.items())
     return Message([*kept, *added])
 
 
@@ -167,7 +167,7 @@ def slices(
     shape = descriptors[0].shape
     runs = math.prod(shape[:dim])
     index_bytes = math.prod(shape[dim + 1 :]) * dtype.itemsize
-    *starts, length = itertools.accumulate((each.shape[dim] for each in descriptors), initial=0)
+    *starts, length = itertools.accumulate((part.shape[dim] for part in descriptors), initial=0)
     return [
         Piece(descriptor, tensor, dtype, offset + start * index_bytes, runs, length * index_bytes)
         for descriptor, start in zip(descriptors, starts, strict=True)

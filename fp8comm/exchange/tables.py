@@ -31,7 +31,7 @@ class Sums(NamedTuple):
     dtypes: tuple[torch.dtype, ...]
     scaling: Scaling = Scaling()
     first_view: int | None = None
-    """If they go to views of the buffer and not to the outputs: the index of the first."""
+    """None writes the sums to the outputs. Otherwise, the index of the first view they go to."""
 
 
 class _Kind(NamedTuple):
@@ -123,7 +123,9 @@ def reducing(
 
     def step(kind: _Kind, segments: list[Segment]) -> Step:
         is_stored, itemsize = kind.tensor in stored, sums.dtypes[kind.tensor].itemsize
-        segments = [each._replace(sum_offset=each.sum_offset * itemsize) for each in segments]
+        segments = [
+            segment._replace(sum_offset=segment.sum_offset * itemsize) for segment in segments
+        ]
         table = kind.table(segments, packed if is_stored else plain, addends or (0,))
         source = BUFFER if is_stored or addends else kind.tensor
         target = kind.tensor + (sums.first_view or 0)
@@ -164,7 +166,7 @@ def _segments(slots: Sequence[Slot], chunk_bytes: int) -> list[dict[_Kind, list[
     for slot in slots:
         for index, chunk in enumerate(slot.message.chunks(chunk_bytes)):
             kinds = chunks.setdefault(index, {})
-            for cut in (each for each in chunk.cuts if not each.piece.is_columns):
+            for cut in (cut for cut in chunk.cuts if not cut.piece.is_columns):
                 kinds.setdefault(_kind(cut), []).append(
                     shifted(cut.segment, slot.shift, slot.offset)
                 )

@@ -42,7 +42,7 @@ class Topology:
         return len(set(zip(self._node_of, other._node_of, strict=True))) == len(self.nodes)
 
     def counterpart(self, rank: int, node: tuple[int, ...]) -> int:
-        """The member of `node` that deals with `rank`. On its own node, that is `rank` itself."""
+        """The member of `node` that sends and receives for `rank`: on its own node, itself."""
         return node[self._local_ranks[rank] % len(node)]
 
     def __eq__(self, other: object) -> bool:
@@ -67,7 +67,7 @@ class Network(NamedTuple):
     topology: Topology
     chunk_bytes: int = 0
     has_collectives: bool = True
-    """This and the field above are copied from the transport."""
+    """Like `chunk_bytes`, it is copied from the transport."""
 
     @property
     def size(self) -> int:

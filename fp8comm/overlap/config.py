@@ -31,7 +31,7 @@ class Route(NamedTuple):
 
     def __str__(self) -> str:
         splits = self.num_splits and f"in {self.num_splits}"
-        return " ".join(str(each) for each in (self.format or "stock", self.method, splits) if each)
+        return " ".join(str(word) for word in (self.format or "stock", self.method, splits) if word)
 
 
 class Routes(NamedTuple):
@@ -103,8 +103,8 @@ class OverlapConfig(Mapping[str, Entry]):
         self, *, activations: FormatLike | None = None, grads: FormatLike | None = None
     ) -> str:
         """What each entry does when the styles have these `activations` and `grads` formats."""
-        formats = [None if each is None else get_format(each) for each in (activations, grads)]
-        return self._table(lambda layer: [each.format for each in self._routes(layer, *formats)])
+        formats = [None if fmt is None else get_format(fmt) for fmt in (activations, grads)]
+        return self._table(lambda layer: [route.format for route in self._routes(layer, *formats)])
 
     def __str__(self) -> str:
         return self._table(self._format_words)
@@ -208,11 +208,13 @@ def _section(document: object) -> Mapping[Any, Any]:
     if isinstance(document, OverlapConfig):
         raise TypeError("this is already an OverlapConfig; use it as it is")
     mappings = list(_mappings(document, ()))
-    found = [(path, each, key) for path, each in mappings for key in SECTIONS if key in each]
+    found = [
+        (path, section, key) for path, section in mappings for key in SECTIONS if key in section
+    ]
     names = [entries.shown(".".join(map(str, (*path, key)))) for path, _, key in found]
     if len(found) > 1:
         raise ValueError(f"found both {names[0]} and {names[1]}; keep one of them")
-    strays = [(path, name) for path, each in mappings for name in METHODS if name in each]
+    strays = [(path, name) for path, section in mappings for name in METHODS if name in section]
     if found and strays:
         raise ValueError(f"{strays[0][1]} lies outside {names[0]}; indent it")
     if found:

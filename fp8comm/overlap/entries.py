@@ -112,7 +112,7 @@ def check_spelling(what: str, word: object, valid: Collection[str]) -> None:
 def nearest(word: object, valid: Collection[str]) -> str | None:
     """The valid word that `word` starts or resembles, if any."""
     text = unicodedata.normalize("NFKC", word[:64]).lower() if isinstance(word, str) else ""
-    starts = [each for each in valid if text and each.startswith(text)]
+    starts = [choice for choice in valid if text and choice.startswith(text)]
     close = difflib.get_close_matches(text, starts or valid, n=1, cutoff=0 if starts else 0.6)
     return close[0] if close else None
 
@@ -158,7 +158,7 @@ def _format(key: str, value: Any) -> Format:
     if isinstance(value, str | Format):
         return get_format(value)
     if isinstance(value, Mapping) and isinstance(value.get("name"), str):
-        return get_format(**{str(option): each for option, each in value.items()})
+        return get_format(**{str(option): setting for option, setting in value.items()})
     raise ValueError(
         f"{key} must be a name, or a mapping such as {{name: mxfp8, element: e5m2}}, "
         f"but is {shown(value)}"

@@ -12,7 +12,9 @@ def all_gather(group: dist.ProcessGroup, x: torch.Tensor, split: Split, out: tor
     shards = [torch.empty_like(mine) for _ in split.lengths]
     if mine.numel():
         dist.all_gather(shards, mine, group=group)
-    trimmed = [each.narrow(split.dim, 0, n) for each, n in zip(shards, split.lengths, strict=True)]
+    trimmed = [
+        padded.narrow(split.dim, 0, n) for padded, n in zip(shards, split.lengths, strict=True)
+    ]
     torch.cat(trimmed, split.dim, out=out)
     return mine.nbytes * (group.size() - 1)
 

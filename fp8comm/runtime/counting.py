@@ -104,25 +104,25 @@ def count(*, error: bool = False) -> Iterator[Counters]:
 def record(traffic: Traffic, also: Sequence[Counters] = ()) -> None:
     """Count one call: in the totals, in every open `count` block, and in `also`."""
     with _lock:
-        for each in (*_counting, *also):
-            each.calls += 1
-            each.bytes_sent += traffic.sent
-            each.plain_bytes += traffic.plain
-            each.bytes_between_nodes += traffic.between_nodes
-            each.plain_bytes_between_nodes += traffic.plain_between_nodes
+        for block in (*_counting, *also):
+            block.calls += 1
+            block.bytes_sent += traffic.sent
+            block.plain_bytes += traffic.plain
+            block.bytes_between_nodes += traffic.between_nodes
+            block.plain_bytes_between_nodes += traffic.plain_between_nodes
 
 
 def record_stock(nbytes: int, also: Sequence[Counters] = ()) -> None:
     """Count what a hook leaves to torch."""
     with _lock:
-        for each in (*_counting, *also):
-            each.stock_bytes += nbytes
+        for block in (*_counting, *also):
+            block.stock_bytes += nbytes
 
 
 def record_error(squares: torch.Tensor, blocks: Sequence[Counters]) -> None:
     with _lock:
-        for each in blocks:
-            each._squares = squares if each._squares is None else each._squares + squares
+        for block in blocks:
+            block._squares = squares if block._squares is None else block._squares + squares
 
 
 def compared(sent: int, plain: int) -> str:

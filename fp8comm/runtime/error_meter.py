@@ -21,8 +21,10 @@ _lock = threading.Lock()
 
 
 class Errors:
+    """The squared errors that one set of hooks has measured, by name, side and stage."""
+
     numbers: Mapping[dist.ProcessGroup, int] = types.MappingProxyType({})
-    """By group, a number that all its ranks give these hooks, and no earlier or later ones."""
+    """Each group's count of agreements at registration. It tells these hooks from all others."""
 
     def __init__(self) -> None:
         self._blocks = 0  # Not thread-local: CUDA's backward runs on another thread.
@@ -58,7 +60,7 @@ class Errors:
             for (name, side, _), squares in self._squares.items():
                 lost, whole = squares.tolist()
                 total[name, side] += lost / whole if whole else 0.0
-        return {key: math.sqrt(each) for key, each in total.items()}
+        return {key: math.sqrt(squared) for key, squared in total.items()}
 
 
 class Meter(NamedTuple):
@@ -83,7 +85,7 @@ def _purpose(hooks_number: int, side: str, names: tuple[str, ...]) -> Purpose:
 def listener(
     exchange: Exchange, meter: Meter | None
 ) -> Callable[[int, int, torch.Tensor], None] | None:
-    """What a `Run` reports to, if anybody is measuring now."""
+    """The callback for each launch's squared error, or None if nobody is measuring."""
     blocks, meter = [*counting.measuring], meter if meter and meter.errors.is_on else None
 
     def measured(stage: int, offset: int, squares: torch.Tensor) -> None:

@@ -155,8 +155,8 @@ class ErrorFeedback:
         last_scale.copy_(loss_scale)
         overflowed.zero_()
         return [
-            each._replace(residual=part, gain=gain, overflowed=overflowed) if len(part) else each
-            for each, part in zip(options, residual.split(list(sizes)), strict=True)
+            stage._replace(residual=part, gain=gain, overflowed=overflowed) if len(part) else stage
+            for stage, part in zip(options, residual.split(list(sizes)), strict=True)
         ]
 
     def _fresh(self, elements: int, device: torch.device) -> dict[str, torch.Tensor]:

@@ -33,7 +33,7 @@ class Handle(Generic[T]):
         self._future, self._pending, self._patience = future, pending, patience
         self._written: Sequence[torch.Tensor] = ()
         self._results: Sequence[torch.Tensor] = ()
-        """What the stream that waits may read: those, and a buffer that the result views."""
+        """What the waiting stream may read: the outputs, and any buffer that the result views."""
         self._waited = False
 
     def wait(self) -> T:

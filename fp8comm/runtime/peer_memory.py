@@ -59,7 +59,7 @@ class PeerMemory:
     @property
     def nbytes(self) -> int:
         """This rank's share of the memory."""
-        return sum(each.memory.numel() for each in self._windows)
+        return sum(window.memory.numel() for window in self._windows)
 
     def transport(self, need: WindowSpec | None, lane: Hashable = JOBS) -> PeerTransport | None:
         """None for sockets. It may map, so all ranks call it, in the order of the group's queue."""
@@ -99,15 +99,17 @@ class PeerMemory:
             self._journal.hang_up()
 
     def close(self) -> None:
-        for each in (*self._lanes.values(), *self._given):
-            each.window = ClosedWindow()
+        for transport in (*self._lanes.values(), *self._given):
+            transport.window = ClosedWindow()
         self._given.clear()
         self._journal = self._sockets.journal = None
         self._lanes, self._captured, self.obstacle = {}, [], "the group has been destroyed"
 
     @property
     def _windows(self) -> list[Window]:
-        return [each.window for each in (*self._lanes.values(), *self._given)] + self._captured
+        return [
+            transport.window for transport in (*self._lanes.values(), *self._given)
+        ] + self._captured
 
     def _suits(self, need: WindowSpec) -> bool:
         if need.topology not in self._fits:

@@ -120,7 +120,7 @@ class WorkerQueue(Queue):
                 _working.add(self)
             self._queued += 1
             mode = torch.is_inference_mode_enabled()
-            self._jobs.put(functools.partial(self._take, [job], future, mode))
+            self._jobs.put(functools.partial(self._run_queued, [job], future, mode))
         return Handle(future)
 
     def _drain(self, timeout: float | None = None) -> bool:
@@ -128,13 +128,13 @@ class WorkerQueue(Queue):
             return self._idle.wait_for(lambda: not self._queued, timeout)
 
     def close(self) -> None:
-        """At exit. Peers are waiting for what has been started."""
+        """Finish the queued jobs at exit, since peers are waiting for them."""
         if self._worker is not None and self._worker.is_alive():
             self._jobs.put(None)
             self._worker.join()
             self._worker = None
 
-    def _take(self, box: list[Callable[[], T]], future: Future[T], inference: bool) -> None:
+    def _run_queued(self, box: list[Callable[[], T]], future: Future[T], inference: bool) -> None:
         try:
             with self.health, self._running, torch.inference_mode(inference), torch.no_grad():
                 # Taken out of its box, so that its tensors are freed before its caller goes on.
@@ -148,7 +148,7 @@ class WorkerQueue(Queue):
 
 
 class PeerQueue(WorkerQueue):
-    """For sends and receives, whose peer may come at any time: `timeout` runs from `wait()`."""
+    """The queue of sends and receives. A peer may come late, so `timeout` starts at `wait()`."""
 
     def __init__(self, transport: Transport, health: Health, timeout: float) -> None:
         super().__init__(transport, health)
@@ -175,9 +175,9 @@ class PeerQueue(WorkerQueue):
 
 
 def _work(jobs: "queue.SimpleQueue[Any]") -> None:
-    while take := jobs.get():
-        take()
-        del take  # An idle worker must not keep its queue alive.
+    while job := jobs.get():
+        job()
+        del job  # An idle worker must not keep its queue alive.
 
 
 _working = weakref.WeakSet[WorkerQueue]()
@@ -186,5 +186,5 @@ _working = weakref.WeakSet[WorkerQueue]()
 @atexit.register
 def _close_all() -> None:
     # Disconnecting ends all of a group's transfers, so its collectives go first.
-    for each in sorted(_working, key=lambda each: isinstance(each, PeerQueue)):
-        each.close()
+    for worker in sorted(_working, key=lambda worker: isinstance(worker, PeerQueue)):
+        worker.close()

@@ -85,7 +85,7 @@ class Residuals:
         for position, name in enumerate(names):
             self._live[name] = live
             if exchange.loses(position) and name in self._parked:
-                values, old_scale = (each.to(scale.device) for each in self._parked.pop(name))
+                values, old_scale = (tensor.to(scale.device) for tensor in self._parked.pop(name))
                 places = exchange.residual_places(position)
                 parts = (values * (scale / old_scale)).split([p.stop - p.start for p in places])
                 for place, part in zip(places, parts, strict=True):

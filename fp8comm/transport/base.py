@@ -68,9 +68,9 @@ class Transfer:
     received_stamps: Mapping[int, int] = dataclasses.field(default_factory=dict)
     """By peer, a hash of what only that pair of ranks knows of the layout."""
     rooms: tuple[int, int] | None = None
-    """Where a collective's outgoing and incoming messages start, if each follows `ROOM_BYTES`."""
+    """The offsets of all sent and all received bytes, if each message has room for a stamp."""
     prepared: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
-    """What a transport derives from the spans once."""
+    """Each transport's cache of what it derives from the spans."""
 
 
 class Transport:
@@ -81,7 +81,7 @@ class Transport:
     has_collectives = False
     """Whether it has native all-gather and broadcast calls, and takes each transfer whole."""
     journal: Journal | None = None
-    """Where it notes its transfers, once the group's ranks share host memory."""
+    """Records each transfer's stamp for the peers, once the ranks share host memory."""
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self._group = weakref.ref(group)  # Destroying a group must free it.

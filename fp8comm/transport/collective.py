@@ -22,13 +22,13 @@ class _Direction(NamedTuple):
     """What a rank sends in an all-to-all, or what it receives."""
 
     part: slice
-    """Of the buffer."""
+    """The bytes of the buffer that go in this direction."""
     splits: list[int]
     """Each rank's share of that part, in bytes."""
     places: list[slice]
     """Where the stamps lie in that part, in int64 words. One slice has them all if it can."""
     pair_stamps: list[int]
-    """For each of `places`."""
+    """For each of `places`, the hash of what only this rank and that peer know."""
 
 
 class CollectiveTransport(Transport):

@@ -27,9 +27,10 @@ _Stamp = ctypes.c_int64.__ctype_le__
 
 
 class _Envelope(NamedTuple):
+    """The first message to or from a peer: the layout's stamp, and any span that it encloses."""
+
     peer: int
     stamp: int
-    """The layout's. Then comes the payload that it encloses, if any."""
     offset: int
     nbytes: int
 

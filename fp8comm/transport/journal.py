@@ -19,7 +19,7 @@ class Journal:
         self.offer, self.hang_up = self._file.offer, self._file.close
         self.ring = _C.StampRing(self._file.memory.data_ptr())
         self.purpose = UNNAMED
-        """That of the latest transfer in a window."""
+        """The purpose of the latest transfer through a window, for error messages."""
         self._offers: dict[int, Offer] = {}
 
     def connect(self, offers: Mapping[int, Sequence[Any]]) -> None:

@@ -27,7 +27,7 @@ DONE, FIRST_CHUNK = 0, 1
 
 
 class Copying(NamedTuple):
-    """What reads a peer's memory on a GPU."""
+    """How a GPU reads a peer's memory: by copy engines, or by kernels."""
 
     use_ce: bool | None = None
     """True for copy engines, False for kernels. By default, kernels unless the bytes are kept."""

@@ -42,7 +42,7 @@ class Window:
     peers: dict[int, torch.Tensor]
     signals: Signals
     order: StreamOrder | None = None
-    """Where there are streams, its users take turns by this."""
+    """On CUDA, makes each use of the memory wait for the one before."""
 
     def connect(self, offers: Mapping[int, Any], timeout: Timeout) -> None:
         """Set `peers` and `signals`, or raise `OSError` or `RuntimeError`."""
@@ -53,7 +53,7 @@ class Window:
 
 
 class ClosedWindow(Window):
-    """What is left for a plan that outlives its group."""
+    """Replaces a destroyed group's window, so that a plan which still holds it fails clearly."""
 
     def __getattr__(self, name: str) -> Any:
         raise RuntimeError("the process group has been destroyed")

@@ -23,7 +23,7 @@ class AllGather(UnitCollective):
     _is_exact = False
     """Whether torch's own gather brings, or has brought, the weights that the unit holds."""
     _trained_exactly = False
-    """The same for the last forward pass that a backward pass may follow."""
+    """Whether that was so in the last forward pass that a backward pass may follow."""
     _trained_in_eval_mode = False
 
     @property
@@ -179,4 +179,5 @@ def _regathered(held: FSDPParameter, first: Descriptor, shards: int) -> Descript
 
 
 def exactly(shard: Descriptor, shards: int = 1) -> Descriptor:
+    """So many shards, flat and unquantized."""
     return Descriptor(exact_like(shard.format), (math.prod(shard.shape) * shards,), shard.dtype)
