@@ -15,7 +15,7 @@ from fp8comm.collectives.options import Async, Blocking, GatherOptions
 from fp8comm.collectives.plan import Collective, Inputs, Plan, Tensors
 from fp8comm.exchange import Network, shard_lengths, whole_tensors
 from fp8comm.formats import FormatLike
-from fp8comm.runtime import Agreeing, Agreement, Handle, Job, agreeing, communicator
+from fp8comm.runtime import Agreeing, Agreement, Handle, agreeing, communicator
 from fp8comm.storage import QuantizedTensorStorage, Recipe, Scale, StochasticRounding
 
 
@@ -192,16 +192,7 @@ class Gather(Collective):
         if self.is_list:
             result = [GatheredStorage(layout, buffer, index) for index in range(len(inputs))]
         in_place = bool(outs) and share_memory(inputs, outs)
-        job = Job(
-            self.queue,
-            chosen,
-            inputs,
-            outs,
-            lease=lease,
-            recipe=self.recipe,
-            in_place=in_place,
-            purpose=self.purpose,
-        )
+        job = self.new_job(chosen, inputs, outs, lease=lease, in_place=in_place)
         return job.submit(self.name, result, async_op, self.counters)
 
 

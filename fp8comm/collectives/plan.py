@@ -1,5 +1,6 @@
 """A collective that ranks have agreed on. A plain call runs it once, and a plan many times."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,9 +9,9 @@ import torch
 from fp8comm import kernels
 from fp8comm.collectives.arguments import Arguments, Outs, warn_if_no_smaller
 from fp8comm.exchange import Exchange, Input, Topology, consecutive, direct
-from fp8comm.runtime import SCRATCH, Counters, Handle, Lifetime, lease
+from fp8comm.runtime import SCRATCH, Counters, Handle, Job, Lifetime, lease
 from fp8comm.storage import Recipe
-from fp8comm.transport import UNNAMED, Purpose, stamp_of
+from fp8comm.transport import Purpose, stamp_of
 from fp8comm.wire import Descriptor
 
 Inputs = Sequence[Input]
@@ -32,7 +33,8 @@ class Collective:
         self, args: Arguments, recipe: Recipe, topology: Topology, ranks_per_node: int | None = None
     ) -> None:
         self.comm = comm = args.comm
-        self.queue, self.recipe = comm.queue(args.device), recipe
+        self.queue = comm.queue(args.device)
+        self.new_job = functools.partial(Job, self.queue, recipe=recipe)
         self.device, self.is_list = args.device, args.is_list
         self.pieces: Iterable[Descriptor] = args.descriptors
         """One piece of each tensor, as it travels."""
@@ -40,7 +42,7 @@ class Collective:
         self.network = comm.network(self.queue, nodes)
         # A plan sets these.
         self.counters: tuple[Counters, ...] = ()
-        self.lease, self.purpose = SCRATCH, UNNAMED
+        self.lease = SCRATCH
 
     def adjust(self, args: Arguments) -> None:
         """Normalize a later call's arguments as those that built the plan were."""
@@ -69,9 +71,10 @@ class Plan:
         is_single = not (example.is_list or example.stored)
         self._shape = shape if is_single else None
         collective.counters = (Counters(),)
-        # Each plan follows an agreement of its own, so that count tells equal plans apart.
+        # Each plan has its own agreement, so the group's count of them tells equal plans apart.
         name = f"{type(self).__name__} of shape {shape}"
-        collective.purpose = Purpose(f"the {name}", stamp_of(collective.comm.agreements))
+        purpose = Purpose(f"the {name}", stamp_of(collective.comm.agreements))
+        collective.new_job = functools.partial(collective.new_job, purpose=purpose)
         private, tables = collective.returns_buffer, self._exchange.tables
         collective.lease = lease(collective.queue, self._exchange, Lifetime.PLAN, private=private)
         for outputs in (False, True) if collective.lease.buffer is None else ():

@@ -13,7 +13,7 @@ from fp8comm.collectives.arguments import Arguments, share_memory, spelled
 from fp8comm.collectives.options import Op
 from fp8comm.collectives.plan import Collective, Inputs, Tensors
 from fp8comm.exchange import Scaling
-from fp8comm.runtime import Agreeing, Agreement, Call, ErrorFeedback, Job, MismatchError, agreeing
+from fp8comm.runtime import Agreeing, Agreement, Call, ErrorFeedback, MismatchError, agreeing
 from fp8comm.storage import Recipe
 
 _UNCHECKED = " unchecked"
@@ -53,16 +53,8 @@ class Reduction(Collective):
         sizes = self.exchange.residual_sizes
         step = self._bound(self.feedback)._step(sizes, self.device) if self.feedback else None
         in_place = self.is_in_place or share_memory(inputs, outs)
-        job = Job(
-            self.queue,
-            self.exchange,
-            inputs,
-            outs,
-            lease=self.lease,
-            recipe=self.recipe,
-            feedback=step,
-            in_place=in_place,
-            purpose=self.purpose,
+        job = self.new_job(
+            self.exchange, inputs, outs, lease=self.lease, feedback=step, in_place=in_place
         )
         return job.submit(self.name, result, async_op, self.counters)
 

@@ -16,7 +16,7 @@ from fp8comm.overlap.entries import (
     ROW_LAYERS,
     check_spelling,
 )
-from fp8comm.overlap.gather import Gathering, all_gather
+from fp8comm.overlap.gather import all_gather
 from fp8comm.overlap.jobs import Channel, Jobs, overlapping
 from fp8comm.overlap.matmul import (
     all_gather_matmul,
@@ -25,6 +25,6 @@ from fp8comm.overlap.matmul import (
     multiply_arrivals,
     multiply_shards,
 )
-from fp8comm.overlap.pieces import Product, Region, Split, matrix
+from fp8comm.overlap.pieces import Product, Split, matrix
 from fp8comm.overlap.scaled import say_once
 from fp8comm.overlap.scatter import reduce

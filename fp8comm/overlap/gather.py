@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,40 +17,38 @@ from fp8comm.overlap.tuning import UNTUNED, Tuning
 from fp8comm.runtime import Handle, Job, record_stock
 from fp8comm.storage import QuantizedTensorStorage, Recipe
 
+Arrivals = Iterator[tuple[Region | None, Sequence[int]]]
+"""After each wait: any region that may now be multiplied, and the ranks whose shards are whole."""
 
-class Gathering:
-    """An all-gather under way."""
 
-    def __init__(self, values: torch.Tensor, shards: Shards = (), tuning: Tuning = UNTUNED) -> None:
-        self._shards, self.tuning = shards, tuning
-        self.values = values
-        """The decoded concatenation. Only the regions that `advance` has returned are ready."""
-        self._pending: list[Handle[None] | None] = [None]
-        self._buffer: Any = None
-        self._offsets: Sequence[int] = ()
+class Gathering(NamedTuple):
+    """An all-gather under way. Follow it once, by `regions`, `shards` or `wait`."""
 
-    def advance(self) -> Region | None:
-        """Wait for the next part of `values`. None once all are there."""
-        if not self._pending:
-            return None
-        if handle := self._pending.pop():
-            handle.wait()
-        return Region()
+    values: torch.Tensor
+    """The decoded concatenation. Only what `regions` has yielded is ready."""
+    arrivals: Arrivals
+    tuning: Tuning = UNTUNED
+    descriptors: Shards = ()
+    buffer: Any = None
+    offsets: Sequence[int] = ()
+
+    def regions(self) -> Iterator[Region]:
+        """Each part of `values`, once it has been decoded."""
+        return (region for region, _ in self.arrivals if region)
+
+    def shards(self, split: Split) -> Iterator[tuple[Region, QuantizedTensorStorage]]:
+        """For a gather that does not decode: each shard, once it has arrived."""
+        whole = (rank for _, ranks in self.arrivals for rank in ranks)
+        return ((split.region(rank), self.shard(rank)) for rank in whole)
 
     def wait(self) -> torch.Tensor:
-        while self.advance():
+        for _ in self.arrivals:
             pass
         return self.values
 
-    def shards(self, split: Split) -> Iterator[tuple[Region, QuantizedTensorStorage]]:
-        """In place of `advance`, where nothing is decoded: each shard once it has arrived."""
-        self.wait()
-        for rank in range(len(self._shards)):
-            yield split.region(rank), self.shard(rank)
-
     def shard(self, rank: int) -> QuantizedTensorStorage:
         """A view of a buffer that a later call may reuse. A peer's needs `keeps_buffers`."""
-        return self._shards[rank].view(self._buffer, self._offsets[rank])
+        return self.descriptors[rank].view(self.buffer, self.offsets[rank])
 
 
 def all_gather(
@@ -67,7 +65,7 @@ def all_gather(
     if route.format is None:
         assert isinstance(x, torch.Tensor)
         record_stock(stock.all_gather(jobs.comm.group, x, split, out), route.counters)
-        return Gathering(out)
+        return Gathering(out, _all_at_once(None, 0))
     shards, is_ring = split.shards(route.format, x.shape, x.dtype), route.method == RING
     source: Input = storage.dense(x) if isinstance(x, torch.Tensor) else [x]
     build = _BUILDERS[is_ring, not isinstance(x, torch.Tensor)]
@@ -79,57 +77,41 @@ def all_gather(
     if is_ring and not job.is_shape_only:
         pauses = jobs.pauses(job, route.tuning)
         next(pauses)  # Packs this rank's shard, and sends it.
-        gathering: Gathering = _Ring(out, shards, route.tuning, split, jobs, pauses)
-        jobs.at_end.append(gathering.wait)
+        arrivals = _around_ring(pauses, shards, split, jobs.network.chunk_bytes, route.tuning)
+        jobs.at_end.append(lambda: list(arrivals))
     else:
-        gathering = Gathering(out, shards, route.tuning)
         is_overlapped = route.method is not None and not job.is_shape_only
-        gathering._pending = [jobs.submit(job, route.tuning, is_overlapped)]
-    gathering._buffer, gathering._offsets = lease.buffer, gather.offsets
-    return gathering
+        arrivals = _all_at_once(jobs.submit(job, route.tuning, is_overlapped), len(shards))
+    return Gathering(out, arrivals, route.tuning, shards, lease.buffer, gather.offsets)
 
 
-class _Ring(Gathering):
-    """Kernels run with the caller's matmuls, and transfers in the background."""
+def _all_at_once(handle: Handle[None] | None, size: int) -> Arrivals:
+    if handle:
+        handle.wait()
+    yield Region(), range(size)
 
-    def __init__(
-        self,
-        values: torch.Tensor,
-        shards: Shards,
-        tuning: Tuning,
-        split: Split,
-        jobs: Jobs,
-        pauses: Iterator[Pause],
-    ) -> None:
-        super().__init__(values, shards, tuning)
-        self._split, self._chunk_bytes, self._pauses = split, jobs.network.chunk_bytes, pauses
-        self._held: Region | None = None
 
-    def advance(self) -> Region | None:
-        for pause in self._pauses:
-            chunks = chunk_regions(self._shards[pause.rank], self._chunk_bytes)
-            if not self.tuning.aggregate:
-                return self._split.region(pause.rank).then(chunks[pause.chunk])
-            if pause.chunk == len(chunks) - 1 and (ready := self._paired(pause.rank)):
-                return ready
-        last, self._held = self._held, None
-        return last
+def _around_ring(
+    pauses: Iterator[Pause], shards: Shards, split: Split, chunk_bytes: int, tuning: Tuning
+) -> Arrivals:
+    """Chunk by chunk; or with `aggregate`, two adjacent shards at a time."""
+    held = None
+    for pause in pauses:
+        shard, chunks = split.region(pause.rank), chunk_regions(shards[pause.rank], chunk_bytes)
+        whole = [pause.rank] if pause.chunk == len(chunks) - 1 else []
+        if not tuning.aggregate:
+            yield shard.then(chunks[pause.chunk]), whole
+        elif whole:
+            joined = held and _joined(shard, held)
+            yield joined or held, whole
+            held = None if joined else shard
+    yield held, []
 
-    def shards(self, split: Split) -> Iterator[tuple[Region, QuantizedTensorStorage]]:
-        for pause in self._pauses:
-            if pause.chunk == len(chunk_regions(self._shards[pause.rank], self._chunk_bytes)) - 1:
-                yield split.region(pause.rank), self.shard(pause.rank)
 
-    def _paired(self, rank: int) -> Region | None:
-        """Holds a shard back until the one before it has arrived, which comes next in the ring."""
-        held, self._held = self._held, self._split.region(rank)
-        if held is None:
-            return None
-        ((dim, start, length),), ((_, held_start, held_length),) = self._held.cuts, held.cuts
-        if start + length != held_start:
-            return held
-        self._held = None
-        return Region(((dim, start, length + held_length),))
+def _joined(first: Region, second: Region) -> Region | None:
+    """The region of two shards, if `second` starts where `first` ends."""
+    ((dim, start, length),), ((_, next_start, next_length),) = first.cuts, second.cuts
+    return Region(((dim, start, length + next_length),)) if start + length == next_start else None
 
 
 def _bulk(network: Network, shards: Shards, dim: int, stored: Sequence[int]) -> Exchange:

@@ -174,7 +174,7 @@ def multiply_arrivals(gathering: Gathering, linears: Linears) -> list[torch.Tens
     """`values @ weight + bias` for each pair, part by part as the values arrive."""
     products = [Product([(gathering.values, weight)], bias) for weight, bias in linears]
     outs = [product.new_empty(product.shape) for product in products]
-    while region := gathering.advance():
+    for region in gathering.regions():
         for product, out in zip(products, outs, strict=True):
             product.select(region.of).compute(region.of(out), gathering.tuning)
     return outs

@@ -15,7 +15,7 @@ from fp8comm.runtime.control import (
 )
 from fp8comm.runtime.counting import Counters, compared, count, counters, record, record_stock
 from fp8comm.runtime.error_meter import Errors, Meter
-from fp8comm.runtime.feedback import ErrorFeedback, FeedbackStep
+from fp8comm.runtime.feedback import ErrorFeedback
 from fp8comm.runtime.handle import Handle, resolved
 from fp8comm.runtime.health import MismatchError
 from fp8comm.runtime.job import PLAIN, Job
