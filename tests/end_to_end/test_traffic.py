@@ -79,7 +79,7 @@ def test_between_nodes_bytes_are_a_fraction_of_a_rings(
 def test_the_doctor_sees_the_nodes(two_by_two):
     report = two_by_two[0]
     assert re.search(r"two levels\s+node 0: ranks 0-1\s+node 1: ranks 2-3\n", report)
-    assert re.search(r"collectives +42 cases equal the reference", report)
+    assert re.search(r"collectives +45 cases equal the reference", report)
     assert re.search(r"peer memory +in use within nodes", report)
 
 

@@ -5,9 +5,10 @@ hooks' table with those that the network interface counts.
 """
 
 import argparse
+import itertools
 import math
 import os
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -67,7 +68,7 @@ class ShardedModel:
     """The built-in model under FSDP and one setting's hooks, with its optimizer and batch."""
 
     def __init__(self, args: argparse.Namespace, world: World, setting: Setting) -> None:
-        from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard  # Slow.
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # A slow import.
 
         torch.manual_seed(0)
         self.world, self.replicas, self.gathers = world, args.replicas, setting.gathers
@@ -75,11 +76,12 @@ class ShardedModel:
         policy = MixedPrecisionPolicy(torch.bfloat16, getattr(torch, args.reduce_dtype))
         mesh = new_mesh(world, args.replicas)
         reshards = self.gathers != "once"
-        for unit in (*model.blocks, model):
-            fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=reshards)
+        for module in (*model.blocks, model):
+            fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshards)
         # On the CPU, only an explicit prefetch runs ahead in the forward pass.
-        for unit, following in zip((model, *model.blocks), model.blocks, strict=False):
-            cast(FSDPModule, unit).set_modules_to_forward_prefetch([following])
+        units: list[Any] = [model, *model.blocks]
+        for unit, following in itertools.pairwise(units):
+            unit.set_modules_to_forward_prefetch([following])
         sides = SIDES if args.replicas > 1 else SIDES[:2]
         self.formats: dict[str, Any] = dict(zip(sides, setting, strict=False))
         self.rows = []

@@ -43,7 +43,7 @@ def test_the_doctor_passes_on_unequal_nodes(command, monkeypatch, rank):
     status, output = command("doctor")
     assert status == 0
     if rank == 0:
-        assert "node 0: ranks 0, 2" in output.out and "42 cases equal" in output.out
+        assert "node 0: ranks 0, 2" in output.out and "45 cases equal" in output.out
     else:
         assert output.out == ""
 
@@ -65,7 +65,7 @@ def test_a_fault_on_one_rank_fails_the_doctor_on_all(
     status, output = command("doctor")
     assert status == 1
     if rank == 0:
-        assert "FAULT: rank 1: 2 of 42 cases differ" in output.out
+        assert "FAULT: rank 1: 2 of 45 cases differ" in output.out
         assert "first reduce_scatter in mxfp8" in output.out
 
 

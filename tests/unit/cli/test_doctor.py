@@ -20,7 +20,7 @@ def test_a_sound_installation_passes():
     assert result.returncode == 0, result.stdout + result.stderr
     assert fp8comm.__version__ in result.stdout and torch.__version__ in result.stdout
     for name in _C.cpu.instruction_sets():
-        assert re.search(rf"{name} kernels +252 cases equal", result.stdout)
+        assert re.search(rf"{name} kernels +270 cases equal", result.stdout)
     assert result.stdout.endswith("No faults.\n")
 
 
@@ -70,7 +70,7 @@ def test_ranks_that_cannot_meet_still_get_a_report(monkeypatch, capsys):
     monkeypatch.setattr(selftest, "SHAPES", [(5, 301)])
     assert main(["doctor", "--device", "cpu"]) == 1
     report = capsys.readouterr().out
-    assert "FAULT: 1/2 clients joined" in report and "126 cases equal" in report
+    assert "FAULT: 1/2 clients joined" in report and "135 cases equal" in report
 
 
 @pytest.mark.parametrize(
