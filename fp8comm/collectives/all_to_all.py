@@ -155,6 +155,7 @@ def _lay_out(agreed: Agreement, network: Network, dtype: torch.dtype | None, dim
     ]
     stored = () if dtype else [0]
     calls = (dim, splits, [exchange.wire_stamp(whole) for whole in wholes]) if sizes else ()
-    options = {"stored": stored, "sizes": sizes, "calls": calls}
-    build = functools.partial(exchange.all_to_all, network, outgoing, **options)
+    build = functools.partial(
+        exchange.all_to_all, network, outgoing, stored=stored, sizes=sizes, calls=calls
+    )
     return Layout([incoming], [dim], build)

@@ -96,7 +96,9 @@ class Jobs:
             if specs and reserved and reserved.nbytes <= runtime.MAX_WINDOW_BYTES:
                 specs.append(reserved)
         spec = max(specs, key=lambda spec: spec.nbytes, default=None)
-        lend = owner and functools.partial(owner._lend, self._device, len(self._leases), capacity)
+        lend = None
+        if owner and nbytes:
+            lend = functools.partial(owner._lend, self._device, len(self._leases), capacity)
         lease = runtime.lease(
             self.queue,
             Exchange(nbytes, (), window_spec=spec),
@@ -104,7 +106,7 @@ class Jobs:
             private=self.keeps_buffers,
             may_map=not _torch_private.is_shape_only(out),
             copying=route.tuning.copying,
-            allocate=lend if nbytes else None,
+            allocate=lend,
         )
         self._leases.append(lease)
         is_on_nccl = has_streams(self._device) and self.comm.size > 1

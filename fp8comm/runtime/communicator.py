@@ -115,11 +115,11 @@ class Communicator:
     def _new_queue(self, device: torch.device, is_for_peers: bool, has_streams: bool) -> Queue:
         group = self.group
         if not has_streams and self.backends.get(device.type) == "gloo":
-            transport = GlooTransport(group, device, times_out=not is_for_peers)
+            gloo = GlooTransport(group, device, times_out=not is_for_peers)
             if is_for_peers:
-                return PeerQueue(transport, self.health, _torch_private.timeout(group, device))
+                return PeerQueue(gloo, self.health, _torch_private.timeout(group, device))
             if not self.prefers_collectives:
-                return WorkerQueue(transport, self.health)
+                return WorkerQueue(gloo, self.health)
         kind = StreamQueue if has_streams else Queue
         transport = CollectiveTransport(
             group, device, self.has_pairs(device), self.delivers(device)

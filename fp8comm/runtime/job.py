@@ -61,7 +61,7 @@ class Job:
         meter: Meter | None = None,
         purpose: Purpose = UNNAMED,
     ) -> None:
-        self._queue, self._exchange, self._inputs, self._lease = queue, exchange, inputs, lease
+        self.queue, self._exchange, self._inputs, self._lease = queue, exchange, inputs, lease
         self._purpose = meter.purpose(queue.transport.group) if meter else purpose
         is_measured = meter or counting.measuring
         self._measured = error_meter.listener(exchange, meter) if is_measured else None
@@ -88,16 +88,16 @@ class Job:
         self._result = result
         counting.record(self._exchange.traffic, counters)
         if not (async_op or _torch_private.profiler_is_on()):
-            return self._queue.run(self)
+            return self.queue.run(self)
         with profiled(name):
             if not async_op:
-                return self._queue.run(self)
+                return self.queue.run(self)
             state = (self._options, self._scale, self._feedback and self._feedback.tensors)
             buffer = self._lease.buffer
             touched = _tensors((self._inputs, self._outs, self._written, buffer, state))
             # A worker thread would not be under the caller's `FakeTensorMode`.
-            start = Queue.start if self.is_shape_only else type(self._queue).start
-            handle = start(self._queue, self, touched)
+            start = Queue.start if self.is_shape_only else type(self.queue).start
+            handle = start(self.queue, self, touched)
         handle._written = self._outs or list(_tensors(buffer))
         handle._results = list(_tensors((self._outs, buffer)))
         return handle
@@ -108,9 +108,9 @@ class Job:
             if self._feedback:
                 self._feedback.advance(self._options)
             if lease.buffer is None:  # So that a memory estimate counts the buffer.
-                self._queue.transport.allocate(exchange.nbytes)
+                self.queue.transport.allocate(exchange.nbytes)
             return self._result
-        transport, buffer = lease.claim(self._queue, exchange, outs)
+        transport, buffer = lease.claim(self.queue, exchange, outs)
         options = self._feedback.advance(self._options) if self._feedback else self._options
         order = None
         if isinstance(transport, PeerTransport):
@@ -141,7 +141,7 @@ class Job:
         Kernels run on the caller's thread and stream. Transfers are passed to `background`, which
         starts them on the queue and returns a handle. The caller waits for all of those in the end.
         """
-        transport, buffer = self._lease.claim(self._queue, self._exchange, self._outs)
+        transport, buffer = self._lease.claim(self.queue, self._exchange, self._outs)
         run, started = self._begin(transport, buffer, self._options), dict[object, Handle[None]]()
         steps = self._exchange.steps if self._outs else self._exchange.communicating
         # On a GPU a whole transfer is one background job, which starts at its `Send`.

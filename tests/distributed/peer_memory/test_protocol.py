@@ -5,8 +5,7 @@ import torch
 import torch.distributed as dist
 
 import fp8comm
-from fp8comm.collectives import plan
-from fp8comm.runtime import peer_memory
+from fp8comm.runtime import leases, peer_memory
 from fp8comm.transport import CollectiveTransport, GlooTransport, peer
 from tests.distributed import groups, oracle
 from tests.distributed.peer_memory import mixed_calls
@@ -15,7 +14,7 @@ from tests.distributed.peer_memory import mixed_calls
 @pytest.fixture(autouse=True)
 def _small_is_large(monkeypatch):
     monkeypatch.setattr(GlooTransport, "chunk_bytes", 2048)
-    monkeypatch.setattr(plan, "_OWN_WINDOW_BYTES", 8192)
+    monkeypatch.setattr(leases, "_OWN_WINDOW_BYTES", 8192)
 
 
 @pytest.mark.ranks(4)
@@ -57,7 +56,7 @@ def test_the_mixed_calls_find_a_missing_wait(missing, new_group, device, rank, m
 def test_once_mapped_nothing_goes_through_the_backend(new_group, device, monkeypatch):
     group = new_group()
     kinds = [kind for kind in mixed_calls.KINDS if kind is not mixed_calls.two_levels]
-    monkeypatch.setattr(plan, "_OWN_WINDOW_BYTES", 1 << 30)
+    monkeypatch.setattr(leases, "_OWN_WINDOW_BYTES", 1 << 30)
     mixed_calls.count_wrong(group, device, 40, kinds, cases_of_each=1)
     for kind in (GlooTransport, CollectiveTransport):
         monkeypatch.setattr(kind, "send", None)
