@@ -25,7 +25,9 @@ class ReceivedWeight(NamedTuple):
 class Destination(NamedTuple):
     """A tensor here that a part is written to. `box` is where it lies in the part's plane."""
 
+    part: int
     name: str
+    tensor: torch.Tensor
     box: Box
     target: Target
 
@@ -58,11 +60,8 @@ class DestinationFinder:
                     plane = planes_of(held)[part.plane]
                     box = shard if plane is held else Box.whole(plane.shape)
                     origin = tuple(a - b for a, b in zip(box.offset, part.box.offset, strict=True))
-                    destinations.append(
-                        Destination(
-                            name, box, Target(run, plane, part.box.size, origin, part.start)
-                        )
-                    )
+                    target = Target(run, plane, part.box.size, origin, part.start)
+                    destinations.append(Destination(run, name, plane, box, target))
         return destinations
 
     def check_has_all(self, parts: Sequence[WeightPart]) -> None:

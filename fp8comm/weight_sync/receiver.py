@@ -261,8 +261,8 @@ class WeightReceiver:
         """One tensor, under each of its names."""
         value: Any
         if view is None:
-            home = self._holdings.received[name]
-            names, (value,) = home.weight.names, home.copies.values()
+            entry = self._holdings.received[name]
+            names, (value,) = entry.weight.names, entry.copies.values()
         else:
             names, value = view.tensors[name].names, view.tensors[name].value
         if isinstance(value, QuantizedTensorStorage):

@@ -64,17 +64,15 @@ class PendingWrite:
         self.replaced: list[Replaced] = []
         by_device = collections.defaultdict(list)
         for destination in destinations:
-            assert destination.target.tensor is not None
-            by_device[destination.target.tensor.device].append(destination)
-        # Parts that nothing here takes are unchanged read, for the message's checksum.
+            by_device[destination.tensor.device].append(destination)
+        # Parts that nothing here takes are still read, for the message's checksum.
         untaken = set(range(len(message.parts))) - {
-            destination.target.run for destination in destinations
+            destination.part for destination in destinations
         }
         of_records = np.zeros(len(message.spans), dtype=np.int64)
         for device, own in by_device.items() or [(message.body.device, [])]:
-            targets = [destination.target for destination in own] + list(
-                map(changes.Target, untaken)
-            )
+            targets = [destination.target for destination in own]
+            targets += map(changes.Target, untaken)
             body, untaken = serialization.aligned(message.body.to(device=device)), set()
             launch = changes.Deliveries(message.spans, message.counts, body, targets)
             of_records[launch.rows[1]] = self._check(launch, own)
@@ -101,14 +99,8 @@ class PendingWrite:
             for launch in self._launches:
                 changes.write(launch)
         is_changed = self._message.changed_parts()
-        targets = (
-            destination.target
-            for destination in self._destinations
-            if is_changed[destination.target.run]
-        )
-        _torch_private.increment_version(
-            [target.tensor for target in targets if target.tensor is not None]
-        )
+        written = [place.tensor for place in self._destinations if is_changed[place.part]]
+        _torch_private.increment_version(written)
         self._checksums.update(self._new_checksums)
 
     def _check(self, launch: changes.Deliveries, destinations: Sequence[Destination]) -> Array:
@@ -144,11 +136,11 @@ class PendingWrite:
         self._new_checksums.update({key: after[own] for key, (_, own) in rows.items()})
         totals = changes.sums(found.replaced, launch.per_target)
         for destination, total in zip(destinations, totals, strict=False):
-            self.replaced.append((destination.target.run, destination.name, destination.box, total))
+            self.replaced.append((destination.part, destination.name, destination.box, total))
         return found.checksum
 
     def _key(self, destination: Destination) -> Hashable:
-        return destination.name, destination.box, self._message.parts[destination.target.run][1:]
+        return destination.name, destination.box, self._message.parts[destination.part][1:]
 
 
 _MirrorPlanes = dict[tuple[str, Box, int], torch.Tensor]
