@@ -158,7 +158,7 @@ def test_a_failure_in_the_background_surfaces_in_ddps_backward(device, monkeypat
         raise OSError("the link is down")
 
     model, _ = models.hooked("ddp", Language(), device, {"group": torch.distributed.new_group()})
-    monkeypatch.setattr(fp8comm.exchange.Exchange, "start", fail)
+    monkeypatch.setattr(fp8comm.runtime.job, "_run_steps", fail)
     # On CUDA the hook itself raises.
     with pytest.raises((RuntimeError, OSError), match="the link is down"):
         models.backward(model, device)
