@@ -21,17 +21,17 @@ class Ranks:
     """Always a lone rank, since groups cannot be pickled."""
 
 
-class Progress(NamedTuple):
+class _PickledProgress(NamedTuple):
     last: dict[int, message.MessagePosition]
     earlier_runs: frozenset[int]
 
 
-class Home(NamedTuple):
+class _PickledHome(NamedTuple):
     weight: layout.Weight
     copy: Any
 
 
-class WeightSender:
+class _PickledWeightSender:
     def __setstate__(self, old: dict[str, Any]) -> None:
         del old["_ranks"], old["_parts"], old["_origins"]
         encoders = old.pop("_pieces")
@@ -39,7 +39,7 @@ class WeightSender:
         object.__setattr__(self, "__class__", weight_sync.WeightSender)
 
 
-class WeightReceiver:
+class _PickledWeightReceiver:
     def __setstate__(self, old: dict[str, Any]) -> None:
         new = weight_sync.WeightReceiver(device=old["_device"], strict=old["_is_strict"])
         new._model, new._changed = old["_model"], old["_changed"]
@@ -51,3 +51,7 @@ class WeightReceiver:
             new._holdings.received[name] = destinations.ReceivedWeight(weight, copies)
         vars(self).update(vars(new))
         object.__setattr__(self, "__class__", weight_sync.WeightReceiver)
+
+
+Home, Progress = _PickledHome, _PickledProgress
+WeightSender, WeightReceiver = _PickledWeightSender, _PickledWeightReceiver
