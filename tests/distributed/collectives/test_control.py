@@ -14,12 +14,14 @@ def mesh(device, size):
     return list(map(communicator, groups))
 
 
+@pytest.mark.ranks(2, 4)
 def test_every_rank_of_a_mesh_gets_every_note(mesh, rank, size):
     with agreeing(mesh, "survey") as ranks:
         notes = ranks.share([rank, "x" * 600 * rank])
     assert list(notes.items()) == [(peer, (peer, "x" * 600 * peer)) for peer in range(size)]
 
 
+@pytest.mark.ranks(2, 4)
 @pytest.mark.parametrize("keeps", [(), KeyError])
 def test_one_ranks_error_reaches_the_whole_mesh(keeps, mesh, rank, size):
     expected = KeyError if keeps and rank == size - 1 else MismatchError
