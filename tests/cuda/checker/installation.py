@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.utils._device
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from fp8comm import _streams, _torch_private
+from fp8comm import _streams, _torch_private, kernels
 from fp8comm.kernels import changes, cuda, native
 from fp8comm.parallel import gradients
 from fp8comm.transport import GlooTransport
@@ -70,7 +70,7 @@ def install():
         _wrap(native, name, graphs.replayed(getattr(launches, name)))
     for name in ("find", "join", "apply"):
         _wrap(changes.native, name, getattr(launches, name))
-    native.prepare = launches.prepare
+    kernels.prepare = launches.prepare
     cuda._C = launches.EXTENSION
 
 
