@@ -55,7 +55,7 @@ def timeout(group: dist.ProcessGroup, device: torch.device) -> float:
 
 
 def is_in_ddp_broadcast() -> bool:
-    """Whether the caller is DDP, giving all replicas one rank's parameters or buffers."""
+    """Whether DDP's broadcast of parameters or buffers is on the call stack."""
     callers = ("_sync_params_and_buffers", "_distributed_broadcast_coalesced")
     return any(frame.f_code.co_name in callers for frame, _ in traceback.walk_stack(None))
 
@@ -96,11 +96,10 @@ def init_fake_process_group(rank: int, world_size: int) -> None:
     dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
 
 
-def all_to_all_with_autograd(x: torch.Tensor, *splits: list[int], group: Any) -> torch.Tensor:
+def all_to_all_with_autograd(x: torch.Tensor, received: Any, sent: Any, group: Any) -> torch.Tensor:
     """torch's differentiable `all_to_all_single`, which expert-parallel layers call."""
     from torch.distributed._functional_collectives import all_to_all_single_autograd
 
-    received, sent = splits
     return all_to_all_single_autograd(x, received, sent, group)
 
 
@@ -159,7 +158,7 @@ def is_real(tensor: torch.Tensor) -> bool:
 def is_shape_only(tensor: torch.Tensor) -> bool:
     """Whether work on this tensor needs no values: it is meta or fake, or `FakeTensorMode` is on.
 
-    That is not so while a graph is traced, which would silently lack the work.
+    False while a graph is traced: work that is skipped then would be missing from the graph.
     """
     if tensor.is_meta:
         return True

@@ -1,7 +1,6 @@
 """FSDP2's private state: its units, their parameters, and the comms that they call."""
 
 import functools
-import importlib
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from fp8comm._torch_private import is_backward_running
 
 
 class FSDPParameter:
-    """What FSDP2 knows of one parameter. Building one reads every private name but the dtypes."""
+    """One parameter of an FSDP2 unit. An incompatible torch already fails in the constructor."""
 
     def __init__(self, raw: Any) -> None:
         self._raw = raw
@@ -97,10 +96,12 @@ class FSDPUnit:
 
     def read(self) -> None:
         """Read every private name, so that an incompatible torch fails now and not in a step."""
+        from torch.distributed.fsdp._fully_shard import _fsdp_param_group
+
         raws = self._group.fsdp_params
         self.parameters = [FSDPParameter(raw) for raw in raws]
         self._positions = {id(raw): position for position, raw in enumerate(raws)}
-        taken = list(inspect.signature(_fsdp_groups().foreach_reduce).parameters)
+        taken = list(inspect.signature(_fsdp_param_group.foreach_reduce).parameters)
         if taken[0] != "fsdp_params":
             raise AttributeError("foreach_reduce does not take fsdp_params first")
         self._takes_all_reduce = "all_reduce_comm" in taken  # From torch 2.16.
@@ -111,6 +112,9 @@ class FSDPUnit:
         _ = self._state._root_pre_forward, self._state._is_root, self._state._training_state
         _ = [parameter.shard for parameter in self.parameters]
 
+    def group_of(self, side: str) -> dist.ProcessGroup | None:
+        return self.replica_group if side == "replicas" else self.shard_group
+
     def comm(self, side: str) -> Any:
         return getattr(self._group, _COMMS[side])
 
@@ -120,7 +124,7 @@ class FSDPUnit:
 
     @property
     def is_resharded(self) -> bool:
-        """Whether it is spread over the smaller group of an integer `reshard_after_forward`."""
+        """Whether an integer `reshard_after_forward` has sharded it over a smaller group."""
         return self._group.is_sharded_post_forward
 
     @property
@@ -154,19 +158,15 @@ class FSDPUnit:
         self._group._to_sharded()
 
     @property
-    def hooks(self) -> object:
-        """Whoever has registered this unit, or None."""
-        return getattr(self._group, "_fp8comm_hooks", None)
-
-    @hooks.setter
-    def hooks(self, value: object) -> None:
-        self._group._fp8comm_hooks = value
+    def is_registered(self) -> bool:
+        """Whether some registration has called `listen` on these parameters, and not stopped."""
+        return any(hasattr(raw, "_fp8comm_unit") for raw in self._group.fsdp_params)
 
     def listen(self, before_unshard: Callable[[bool], None]) -> None:
-        """Learn what FSDP does not tell a comm: whose gradients it holds, and why it gathers.
+        """Patch FSDP so that `reducing` and `forward_pass` are kept up to date.
 
-        `before_unshard` gets the `async_op` of each request for the weights, even one that FSDP
-        would answer with those that it still holds.
+        `before_unshard(async_op)` is then called at each request for the unit's weights, even if
+        they are still gathered.
         """
         FSDPUnit._listening += 1
         for raw in self._group.fsdp_params:
@@ -197,11 +197,11 @@ class FSDPUnit:
 
 def _wrapped() -> list[tuple[Any, str, Callable[[Any], Any]]]:
     """The functions of torch that are wrapped while any unit listens, and what wraps each."""
-    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+    from torch.distributed.fsdp._fully_shard import _fsdp_param_group, _fsdp_state
 
     return [
-        (_fsdp_groups(), "foreach_reduce", _noting_gradients),
-        (FSDPState, "_root_pre_forward", _noting_passes),
+        (_fsdp_param_group, "foreach_reduce", _noting_gradients),
+        (_fsdp_state.FSDPState, "_root_pre_forward", _noting_passes),
     ]
 
 
@@ -268,7 +268,3 @@ def fsdp_units(model: torch.nn.Module) -> list[FSDPUnit]:
             groups = [state._fsdp_param_group] if state._fsdp_param_group else []
         units += [FSDPUnit(module, group) for group in groups]
     return units
-
-
-def _fsdp_groups() -> Any:
-    return importlib.import_module("torch.distributed.fsdp._fully_shard._fsdp_param_group")

@@ -11,7 +11,7 @@ _c10d: Any = torch._C._distributed_c10d
 
 
 class NamedRanks:
-    """A group that moves nothing, by whose name symmetric memory finds some ranks.
+    """A process group that sends nothing. Symmetric memory needs one, by name, to find its ranks.
 
     The name resolves for as long as this object lives.
     """
@@ -24,10 +24,8 @@ class NamedRanks:
         group: Any = dist.ProcessGroup(self._store, rank, size)
         # From torch 2.12 every signal asks for the group's name, which only a backend can hold.
         # It is the CPU's, since a rendezvous may send through a CUDA backend.
-        kind, backend = (
-            group.BackendType.CUSTOM,
-            _c10d.FakeProcessGroup._create_internal(rank, size),
-        )
+        backend = _c10d.FakeProcessGroup._create_internal(rank, size)
+        kind = group.BackendType.CUSTOM
         group._set_default_backend(kind)
         group._register_backend(torch.device("cpu"), kind, backend)
         group._set_group_name(name)

@@ -37,7 +37,7 @@ class Folder:
         files.mv(f"{path}.part", path)
 
     def read(self, name: str) -> dict[str, Any] | None:
-        """None if there is no such file."""
+        """The file's record, or None if there is no such file."""
         files, path = fsspec.url_to_fs(f"{self.path}/{name}")
         if not files.exists(path):
             return None

@@ -51,7 +51,7 @@ class _Entry:
     def __init__(self, adapter: Adapter, hooks: Hooks, optimizer: Any, old_name: str) -> None:
         self.adapter, self.hooks, self._steps = adapter, hooks, itertools.count(1)
         self.old_name = old_name
-        """Its folder in a checkpoint without digests, where all DDP models shared the first."""
+        """Its folder in checkpoints of earlier releases, in which all DDP models shared one."""
         self._watching = optimizer and optimizer.register_step_post_hook(self._stepped)
         if optimizer:
             adapter.begin_step(0)
@@ -111,12 +111,10 @@ class _Registry:
         result = load_state(*args, **kwargs)
         last_to_write = {entry.old_name: entry for entry in self._current().values()}
         for name, entry in self._entries.items():
-            folder, old = (
-                _state.Folder(os.path.join(self._loading, part)) for part in (name, entry.old_name)
-            )
-            _state.load(
-                entry.hooks, folder, old if last_to_write[entry.old_name] is entry else None
-            )
+            folder = _state.Folder(os.path.join(self._loading, name))
+            old = _state.Folder(os.path.join(self._loading, entry.old_name))
+            owns_old = last_to_write[entry.old_name] is entry
+            _state.load(entry.hooks, folder, old if owns_old else None)
         return result
 
     def _log(self, log: Any, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:

@@ -16,8 +16,6 @@ from fp8comm.parallel.selection import Overrides
 from fp8comm.runtime import ErrorFeedback
 from fp8comm.storage import StochasticRounding
 
-_AS_GRADS = "grads"
-
 
 def register(
     model: nn.Module,
@@ -72,14 +70,14 @@ def register(
         hooks = register_ddp(model, **options)
         idle = {
             "weights": weights not in ("int8_cubic", None),
-            "replicas": replicas not in (_AS_GRADS, None),
+            "replicas": replicas not in ("grads", None),
             "weight_differences": weight_differences,
             "weight_overrides": weight_overrides is not None,
         }
         if given := ", ".join(f"{name}=" for name in idle if idle[name]):
             _text.warn(f"register: DDP sends only gradients, in grads=, so it ignores {given}")
         return hooks
-    if replicas == _AS_GRADS:
+    if replicas == "grads":
         has_replicas = any(unit.replica_group and unit.replica_group.size() > 1 for unit in units)
         replicas = grads if has_replicas else None
     options |= {"weights": weights, "weight_overrides": weight_overrides}

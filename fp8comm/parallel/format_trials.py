@@ -60,17 +60,16 @@ def compare_formats(
         )
         for fmt in map(get_format, formats)
     }
-    trial = _Trial(model, loss_fn, parameters)
     with tqdm.tqdm(
         desc="formats", total=len(choices) + 1, leave=False, disable=not progress
     ) as bar:
-        loss, true = trial.run({})
-        rows = []
+        trial, rows = _Trial(model, loss_fn, parameters), []
         for fmt, (weights, grads) in choices.items():
             bar.update()
-            rows.append(_measure(trial, loss, true, fmt, weights, grads))
+            rows.append(_measure(trial, fmt, weights, grads))
     given = {"weight_overrides": weight_overrides, "grad_overrides": grad_overrides}
-    return Comparison(loss, rows, tuple(name for name in given if given[name] is not None))
+    overrides = tuple(name for name in given if given[name] is not None)
+    return Comparison(trial.true_loss, rows, overrides)
 
 
 class _Trial(nn.Module):
@@ -85,6 +84,7 @@ class _Trial(nn.Module):
         super().__init__()
         self.model, self._loss = model, lambda: loss_fn(model)
         self._named = {member.parameter: member for member in named}
+        self.true_loss, self.true_grads = self.run({})
 
     def forward(self) -> float:
         loss = self._loss()
@@ -112,14 +112,9 @@ class _Trial(nn.Module):
 
 
 def _measure(
-    trial: _Trial,
-    true_loss: float,
-    true: Mapping[Named, Tensor],
-    fmt: Format,
-    weights: Mapping[Named, Format],
-    grads: Mapping[Named, Format],
+    trial: _Trial, fmt: Format, weights: Mapping[Named, Format], grads: Mapping[Named, Format]
 ) -> Result:
-    loss, found = trial.run(weights)
+    (loss, found), true = trial.run(weights), trial.true_grads
     both, alone, updates, worst_update, zeros_moved = {}, [], [], 0.0, 0
     for named, gradient in true.items():
         arrived = _sent(found.get(named, torch.zeros_like(gradient)), grads[named])
@@ -145,7 +140,7 @@ def _measure(
         format=fmt,
         bytes_sent=sum(descriptor.sections.nbytes for descriptor in sent),
         plain_bytes=sum(descriptor.plain_bytes for descriptor in sent),
-        loss_change=loss - true_loss,
+        loss_change=loss - trial.true_loss,
         grad_error=_relative([*both.values()]),
         grad_error_alone=_relative(alone),
         grad_errors=dict(sorted(errors.items(), key=lambda item: -item[1])),

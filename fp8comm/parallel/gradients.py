@@ -75,7 +75,7 @@ class Gradients:
             check_takes_rounding(fmt)
 
     def sibling(self) -> "Gradients":
-        """The same options for another stream. Sharing a rounding counter would stall that one."""
+        """A copy for another CUDA stream, which would stall if it shared the rounding's counter."""
         rounding = None
         if self._rounding:
             state = self._rounding.state_dict()
@@ -118,7 +118,7 @@ class Gradients:
     def state(self, lossy: Mapping[str, Lossy], nodes: str) -> dict[str, Any]:
         """The state to save. Unused residuals are zeros, since `dcp.load` fills tensors in place.
 
-        It fails on any key that an older checkpoint lacks, so shapes and formats go inside "nodes".
+        `dcp.load` fails on keys that a checkpoint lacks, so shapes and formats go inside "nodes".
         """
         state: dict[str, Any] = {}
         if self._rounding:
@@ -144,15 +144,8 @@ class Gradients:
             ("residuals", "error feedback", self.residuals is not None),
         ):
             if (key in state) != wanted:
-                raise ValueError(
-                    f"the state was saved {'without' if wanted else 'with'} {option}, but these "
-                    f"hooks {'use' if wanted else 'do not use'} it; register them as they were"
-                )
-        loaded = {}
-        if self.residuals:
-            # Earlier releases quantized routers. An exact gradient has no use for a residual.
-            unused = self._routers - lossy.keys()
-            loaded = _read_residuals(state, lossy, nodes, self.residuals.dtype, unused)
+                raise saved_otherwise(option, was_used=not wanted)
+        loaded = self._read(state, lossy, nodes, self.residuals.dtype) if self.residuals else {}
         if self._rounding:
             StochasticRounding().load_state_dict(state["rounding"])
 
@@ -164,35 +157,39 @@ class Gradients:
 
         return load
 
-
-def _read_residuals(
-    state: Mapping[str, Any],
-    lossy: Mapping[str, Lossy],
-    nodes: str,
-    dtype: torch.dtype,
-    unused: frozenset[str],
-) -> dict[str, Residual]:
-    saved_nodes, _, described = str(state.get("nodes")).partition(";")
-    if saved_nodes != nodes:
-        raise ValueError(
-            "the residuals were saved for another division of the ranks into nodes; "
-            "do not load them"
-        )
-    descriptions, loaded = json.loads(described or "{}"), {}  # Version 1 began without them.
-    for name, saved in state["residuals"].items():
-        if name in unused:
-            continue
-        if name not in lossy:
-            raise ValueError(f"the state has a residual for {name!r}, which is not quantized here")
-        if name in descriptions and not is_same_residual(descriptions[name], str(lossy[name])):
+    def _read(
+        self, state: Mapping[str, Any], lossy: Mapping[str, Lossy], nodes: str, dtype: torch.dtype
+    ) -> dict[str, Residual]:
+        saved_nodes, _, described = str(state.get("nodes")).partition(";")
+        if saved_nodes != nodes:
             raise ValueError(
-                f"the residual of {name!r} was saved for a gradient of {descriptions[name]}, but "
-                f"here that has {lossy[name]}; do not load it"
+                "the residuals were saved for another division of the ranks into nodes; "
+                "do not load them"
             )
-        read = functools.partial(saved_tensor, f"the residual of {name!r}", saved)
-        values = read("values", (lossy[name].elements,), dtype)
-        loaded[name] = Residual(values, read("loss_scale", (1,), torch.float32))
-    return loaded
+        descriptions, loaded = json.loads(described or "{}"), {}  # Version 1 began without them.
+        for name, saved in state["residuals"].items():
+            if name not in lossy:
+                if name in self._routers:  # Earlier releases quantized routers.
+                    continue
+                raise ValueError(
+                    f"the state has a residual for {name!r}, which is not quantized here"
+                )
+            if name in descriptions and not is_same_residual(descriptions[name], str(lossy[name])):
+                raise ValueError(
+                    f"the residual of {name!r} was saved for a gradient of {descriptions[name]}, "
+                    f"but here that has {lossy[name]}; do not load it"
+                )
+            read = functools.partial(saved_tensor, f"the residual of {name!r}", saved)
+            values = read("values", (lossy[name].elements,), dtype)
+            loaded[name] = Residual(values, read("loss_scale", (1,), torch.float32))
+        return loaded
+
+
+def saved_otherwise(option: str, was_used: bool) -> ValueError:
+    return ValueError(
+        f"the state was saved {'with' if was_used else 'without'} {option}, but these hooks "
+        f"{'do not use' if was_used else 'use'} it; register them as they were"
+    )
 
 
 def saved_tensor(

@@ -5,10 +5,13 @@ In `int8_cubic` they have one. But `dcp.load` fails on any key that its checkpoi
 entries are stowed under "version", in a tuple, which a distributed checkpoint saves as one value.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
+
 from fp8comm.formats import Format, get_format
+from fp8comm.parallel.selection import stretches
 
 Path = tuple[str, ...]
 """The keys that lead to one parameter's entry in a rank's state."""
@@ -16,20 +19,21 @@ Path = tuple[str, ...]
 _OLD, _NEW = "int8_hadamard", "int8_cubic"
 
 
-def had_no_state(fmt: Format, travels_in: Callable[[Format], Format]) -> bool:
-    """Whether a parameter in `fmt` is quantized now, but was exact under the old default."""
+def had_no_state(fmt: Format, shape: Sequence[int], dtype: torch.dtype, parts: int) -> bool:
+    """Whether a tensor sent in this many `parts` is quantized now, but used to be exact."""
     if fmt != get_format(_NEW):
         return False
-    return travels_in(get_format(_OLD)).is_exact and not travels_in(fmt).is_exact
+    old, new = stretches([(get_format(_OLD), shape), (fmt, shape)], dtype, parts)
+    return old.format.is_exact and not new.format.is_exact
 
 
 def is_same_residual(saved: str, current: str) -> bool:
-    """Compares descriptions. Both formats have blocks of 1×64, so their residuals lie alike."""
+    """Whether a residual described as `saved` fits: both formats have blocks of 1×64."""
     return current in (saved, saved.replace(f" in {_OLD}", f" in {_NEW}"))
 
 
 def stow(state: dict[str, Any], paths: Iterable[Path]) -> None:
-    """Move the entries at those of `paths` that exist."""
+    """Move the entries at `paths`, where they exist, under the key "version"."""
     stowed = {}
     for path in paths:
         holder = state
@@ -42,7 +46,7 @@ def stow(state: dict[str, Any], paths: Iterable[Path]) -> None:
 
 
 def unstowed(state: dict[str, Any]) -> dict[str, Any]:
-    """A copy of `state` with every entry in its place."""
+    """A copy of `state` in which what `stow` has moved is back in its place."""
     match state.get("version"):
         case (version, dict(stowed)):
             state = state | {"version": version}

@@ -22,7 +22,7 @@ from fp8comm.transport import STAMP_BYTES, Purpose, require_stamps, stamp_of, wr
 from fp8comm.wire import Descriptor
 
 _prepared = weakref.WeakKeyDictionary[Communicator, weakref.WeakSet["PipelineStage"]]()
-"""This rank's stages that know their outputs, while a schedule prepares the rest of them."""
+"""This rank's stages that a schedule has prepared so far. Its last stage agrees for all."""
 
 
 class _Crossing(NamedTuple):
@@ -88,10 +88,8 @@ class PipelineStage(pipelining.PipelineStage):
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         ops = super().get_fwd_recv_ops(fwd_chunk_id)
-        formats = self._boundary(self.stage_index - 1).activations
-        return self._receive(
-            _Crossing("activations", self.stage_index - 1, fwd_chunk_id), ops, formats
-        )
+        crossing = _Crossing("activations", self.stage_index - 1, fwd_chunk_id)
+        return self._receive(crossing, ops, self._boundary(self.stage_index - 1).activations)
 
     def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
         ops = super().get_bwd_send_ops(bwd_chunk_id)
@@ -156,22 +154,22 @@ class PipelineStage(pipelining.PipelineStage):
         write_stamps([_stamp_in(buffer)], [self._purpose(crossing, x, fmt).stamp])
         memory = lease(queue, packing, private=True, allocate=lambda _: buffer)
         job = Job(queue, packing, [storage.dense(x)], lease=memory)
-        return job.submit("pipeline_send", _carrying(op, buffer), False, [self.counters])
+        op.tensor = buffer
+        return job.submit("pipeline_send", op, False, [self.counters])
 
     def _receive(
         self, crossing: _Crossing, ops: list[dist.P2POp], formats: Sequence[Format | None]
     ) -> list[dist.P2POp]:
         arriving = self._arriving[crossing.side, crossing.chunk] = []
-        for index, (op, fmt) in enumerate(_paired(ops, formats)):
+        for op, fmt in _paired(ops, formats):
             if decoding := self._exchange(op, fmt):
                 out, nbytes = op.tensor, decoding.nbytes + STAMP_BYTES
-                buffer = self._comm.queue(out.device).transport.allocate(nbytes)
+                op.tensor = buffer = self._comm.queue(out.device).transport.allocate(nbytes)
                 arriving.append(_Arriving(decoding, buffer, out, self._purpose(crossing, out, fmt)))
-                ops[index] = _carrying(op, buffer)
         return ops
 
     def _decode(self, side: str, chunk: int) -> None:
-        """A schedule has waited for a chunk's receives before it computes that chunk."""
+        """Decode what has arrived for a chunk. The schedule has already waited for it."""
         for decoding, buffer, out, purpose in self._arriving.pop((side, chunk), ()):
             if self._comm.delivers(buffer.device):
                 with self._comm.health:
@@ -184,7 +182,7 @@ class PipelineStage(pipelining.PipelineStage):
         return Purpose(name, stamp_of(self._number, *crossing, layout))
 
     def _exchange(self, op: dist.P2POp, fmt: Format | None) -> Exchange | None:
-        """None for a tensor that travels as it is. Both ends know all that decides it."""
+        """How `op`'s tensor is packed, or None if it is not. Sender and receiver decide alike."""
         x, comm = op.tensor, self._comm
         if fmt is None or x.dtype not in DTYPES or not x.numel():
             return None
@@ -208,10 +206,3 @@ def _paired(
 
 def _stamp_in(buffer: torch.Tensor) -> torch.Tensor:
     return buffer[-STAMP_BYTES:].view(torch.int64)
-
-
-def _carrying(op: dist.P2POp, buffer: torch.Tensor) -> dist.P2POp:
-    """A copy of `op` that moves `buffer`. `P2POp.__new__` rules out `copy.copy`."""
-    made = object.__new__(dist.P2POp)
-    vars(made).update(vars(op), tensor=buffer)
-    return made

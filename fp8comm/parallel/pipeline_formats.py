@@ -34,7 +34,7 @@ class StageFormats:
         self._chosen: int | None = None
         self._is_guess = self._needs_check = False
         self._chosen_in_training: dict[tuple[torch.dtype, ...], int] = {}
-        """By the outputs' dtypes. An evaluation keeps to it, since it sees no gradients."""
+        """The output chosen in training, by the outputs' dtypes. Evaluations use the same one."""
 
     def choose(self, outputs: Sequence[Output], has_backward: bool) -> None:
         dtypes = tuple(output.dtype for output in outputs)
@@ -78,7 +78,7 @@ class StageFormats:
         )
 
     def offer(self) -> tuple[Any, ...]:
-        """As JSON: the stage's index, its options that are no lists, and its `Boundary`."""
+        """What other ranks learn, as JSON: its index, its single formats, and its `Boundary`."""
         single = [(k, spelled(v)) for k, v in self._options.items() if not isinstance(v, tuple)]
         sides = [[*map(_to_json, self._for_each_output(side))] for side in Boundary._fields]
         return self._index, single, sides

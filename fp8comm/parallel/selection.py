@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import fnmatch
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -111,7 +111,7 @@ def select(
 
 
 def describe(fmt: Format, shape: Sequence[int], dtype: torch.dtype) -> Descriptor:
-    """How a shard travels: as dim 0 × the rest, and exactly if `fmt` would not shrink it."""
+    """How a shard is sent: as a matrix of dim 0 × the rest; exactly if `fmt` saves no bytes."""
     elements = math.prod(shape)
     if dtype not in DTYPES:
         return Descriptor(get_format("exact"), (elements * dtype.itemsize,), torch.uint8)
@@ -122,15 +122,18 @@ def describe(fmt: Format, shape: Sequence[int], dtype: torch.dtype) -> Descripto
     return Descriptor(exact_like(fmt), (elements,), dtype)
 
 
-def replicated(
-    fmt: Format, shape: Sequence[int], dtype: torch.dtype, start: int, ranks: int
-) -> Stretch:
-    """How a gradient that begins at element `start` of a flat buffer is all-reduced."""
-    rows, *rest = shape or (1,)
-    shard = describe(fmt, (ceil_div(rows, ranks), *rest), dtype)
-    if len(shard.shape) == 1:
-        return Stretch(shard.format, 0, start, rows * math.prod(rest))
-    return Stretch(shard.format, 0, start, rows, shard.shape[1:])
+def stretches(
+    gradients: Iterable[tuple[Format, Sequence[int]]], dtype: torch.dtype, ranks: int
+) -> tuple[Stretch, ...]:
+    """How gradients of these formats and shapes, back to back in one buffer, are all-reduced."""
+    parts, start = [], 0
+    for fmt, shape in gradients:
+        rows, *rest = shape or (1,)
+        shard = describe(fmt, (ceil_div(rows, ranks), *rest), dtype)
+        length = rows if len(shard.shape) > 1 else math.prod(shape)
+        parts.append(Stretch(shard.format, 0, start, length, shard.shape[1:]))
+        start += math.prod(shape)
+    return tuple(parts)
 
 
 def all_reduce_bytes(nbytes: int, ranks: int) -> int:

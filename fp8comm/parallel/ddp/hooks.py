@@ -2,8 +2,6 @@
 
 # DDP inspects its hook's annotations, so they must not become strings.
 
-import functools
-import itertools
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -14,13 +12,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fp8comm import _torch_private, exchange
 from fp8comm.collectives import parse_op
-from fp8comm.exchange import Exchange, Stretch, Sums, Topology
+from fp8comm.exchange import Exchange, Sums, Topology
 from fp8comm.formats import Format
 from fp8comm.parallel import old_defaults
 from fp8comm.parallel.gradients import Gradients, Lossy
 from fp8comm.parallel.handle import Hooks, Row
 from fp8comm.parallel.registration import changed_internals
-from fp8comm.parallel.selection import Named, all_reduce_bytes, replicated
+from fp8comm.parallel.selection import Named, all_reduce_bytes, stretches
 from fp8comm.runtime import Communicator, Meter, lease, record_stock
 
 
@@ -90,7 +88,8 @@ class DDPHooks(Hooks):
         super().__init__(comm.group)
         self._hook_state, self._comm, self._nodes = state, comm, nodes
         self._formats, self._gradients = formats, gradients
-        self._quantized = {id(named.parameter): named for named, fmt in formats.items() if fmt}
+        self._quantized = {named: fmt for named, fmt in formats.items() if fmt}
+        self._by_id = {id(named.parameter): named for named in self._quantized}
         self._buckets: dict[int, tuple[tuple[int, ...], tuple[str, ...], Exchange]] = {}
         state.hooks = self
 
@@ -111,20 +110,20 @@ class DDPHooks(Hooks):
         """Average a bucket in the background. Returns None for one that stays stock."""
         flat, identity = bucket.buffer(), tuple(map(id, bucket.parameters()))
         # A bucket has one dtype, or one sparse gradient, which counts as if it were dense.
-        if not self.active or identity[0] not in self._quantized:
+        if not self.active or identity[0] not in self._by_id:
             nbytes = flat.numel() * flat.itemsize
             record_stock(all_reduce_bytes(nbytes, self._comm.size), [self.counters])
             return None
         is_first = not self._buckets
         is_new = self._buckets.get(bucket.index(), [None])[0] != identity
         if is_new:
-            members = [self._quantized[key] for key in identity]
+            members = [self._by_id[key] for key in identity]
             _check_bucket(bucket, members)
             names = tuple(named.name for named in members)
             self._buckets[bucket.index()] = identity, names, self._lay_out(members)
         _, names, average = self._buckets[bucket.index()]
-        if divisor != self._comm.size:
-            average = self._lay_out([self._quantized[key] for key in identity], divisor)
+        if divisor != self._comm.size:  # Under `join`, once some ranks have run out of input.
+            average = self._lay_out([self._by_id[key] for key in identity], divisor)
         queue = self._comm.queue(flat.device)
         # The first step's bucket holds the whole model: too much to keep as scratch or peer memory.
         memory = lease(queue, average, private=is_new, may_map=not is_first)
@@ -136,18 +135,13 @@ class DDPHooks(Hooks):
     def _lay_out(self, members: Sequence[Named], divisor: int | None = None) -> Exchange:
         comm, dtype = self._comm, members[0].parameter.dtype
         network = comm.network(comm.queue(members[0].parameter.device), self._nodes)
-        starts = itertools.accumulate((named.parameter.numel() for named in members), initial=0)
-        parts = tuple(map(self._stretch, members, starts))
+        gradients = ((self._quantized[named], named.parameter.shape) for named in members)
+        parts = stretches(gradients, dtype, comm.size)
         sums = Sums((dtype,), parse_op("avg", divisor or comm.size)[1])
         return comm.cache.get(
             (network, parts, sums),
             lambda: exchange.all_reduce(network, parts, [dtype], sums, dtype),
         )
-
-    def _stretch(self, named: Named, start: int) -> Stretch:
-        fmt, held = self._formats[named], named.parameter
-        assert fmt is not None
-        return replicated(fmt, held.shape, held.dtype, start, self._comm.size)
 
     def _uninstall(self) -> None:
         self._hook_state.hooks = None
@@ -164,20 +158,16 @@ class DDPHooks(Hooks):
         return self._gradients.state(self._lossy(), self._nodes.fingerprint)
 
     def _entries_new_to_the_default(self) -> Iterator[old_defaults.Path]:
-        def travels_in(held: torch.Tensor, fmt: Format) -> Format:
-            return replicated(fmt, held.shape, held.dtype, 0, self._comm.size).format
-
-        for named, fmt in self._formats.items():
-            if fmt and old_defaults.had_no_state(
-                fmt, functools.partial(travels_in, named.parameter)
-            ):
+        for named, fmt in self._quantized.items():
+            held = named.parameter
+            if old_defaults.had_no_state(fmt, held.shape, held.dtype, self._comm.size):
                 yield "residuals", named.name
 
     def _load(self, state: Mapping[str, Any]) -> None:
         self._gradients.loader(state, self._lossy(), self._nodes.fingerprint)()
 
     def _lossy(self) -> dict[str, Lossy]:
-        members = _trainable(self._quantized.values()) if self._gradients.residuals else ()
+        members = _trainable(self._quantized) if self._gradients.residuals else ()
         return {
             named.name: Lossy(alone, str(tuple(named.parameter.shape)))
             for named in members

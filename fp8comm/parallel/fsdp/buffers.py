@@ -5,6 +5,7 @@ FSDP copies a unit's tensors into one buffer before a collective, and out of it 
 lie. At any other use the buffer becomes real, and catches up on the copies that were left out.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,24 +18,21 @@ from fp8comm.formats import DTYPES
 _CHUNK_CAT = ("fsdp::chunk_cat", "fsdp::chunk_cat_mixed_dtype")
 
 
+@dataclasses.dataclass(eq=False)
 class Buffer:
     """The state that a `StandIn` and its views share. `allocate(operator)` gives it real memory."""
 
-    def __init__(
-        self,
-        numel: int,
-        dtype: torch.dtype,
-        device: torch.device,
-        allocate: Callable[[str], torch.Tensor],
-    ) -> None:
-        self.numel, self.dtype, self.device, self._allocate = numel, dtype, device, allocate
-        self.tensors: list[torch.Tensor] = []
-        """The tensors that FSDP has copied in. They live as long as FSDP keeps the buffer."""
-        self.flat: torch.Tensor | None = None
+    numel: int
+    dtype: torch.dtype
+    device: torch.device
+    allocate: Callable[[str], torch.Tensor]
+    tensors: list[torch.Tensor] = dataclasses.field(default_factory=list)
+    """The tensors that FSDP has copied in. They live as long as FSDP keeps the buffer."""
+    flat: torch.Tensor | None = None
 
     def real(self, use: str) -> torch.Tensor:
         if self.flat is None:
-            self.flat = self._allocate(use)
+            self.flat = self.allocate(use)
             if self.tensors:
                 self._catch_up(self.flat)
         return self.flat
@@ -50,7 +48,7 @@ class Buffer:
 
 class GatherBuffer(Buffer):
     decode: Callable[[Any], None] | None = None
-    """Once the gather has begun: decodes into the flat tensor, or into a list of its columns."""
+    """Set when the gather starts. It decodes into the flat buffer, or a tensor per parameter."""
 
     def intercept(self, name: str, whole: "StandIn", *args: Any, **kwargs: Any) -> Any:
         is_copy_in = name == "fsdp::all_gather_copy_in" and len(args) == 5

@@ -1,8 +1,8 @@
 """What the collectives that an FSDP2 unit calls in place of its own have in common.
 
 FSDP's buffers hold one row for each rank, and in it every parameter's padded shard. All rows are
-alike, so one message describes them, and equal units share their tables. As a rule those buffers
-are stand-ins, and the exchanges run on their `Columns`.
+alike, so one message describes them, and equal units share their tables. Usually the buffers hold
+no memory (see `buffers`), and exchanges run on the parameters' own tensors, as `Columns`.
 """
 
 import functools
@@ -52,14 +52,10 @@ class UnitCollective:
         self.nodes, self.gradients, self.stock = nodes, gradients, unit.comm(self.side)
         self._exchange = functools.lru_cache(_EXCHANGES_KEPT)(self._lay_out)
 
-    @classmethod
-    def group_of(cls, unit: FSDPUnit) -> dist.ProcessGroup | None:
-        return unit.shard_group
-
     @functools.cached_property
     def whole(self) -> Communicator:
         """The communicator of the whole group on which this collective was registered."""
-        return communicator(self.group_of(self.unit))
+        return communicator(self.unit.group_of(self.side))
 
     @property
     def quantizes(self) -> bool:
@@ -78,8 +74,9 @@ class UnitCollective:
 
     def had_no_state(self, position: int) -> bool:
         """Whether one parameter is quantized now, but was exact under `register`'s old default."""
-        travels_in = functools.partial(self._travels_in, position)
-        return old_defaults.had_no_state(self.formats[position], travels_in)
+        shape, dtype = self.unit.parameters[position].shard_shape, self._dtype(position)
+        parts = self.nodes.size if self.side == "replicas" else 1  # An all-reduce cuts it again.
+        return old_defaults.had_no_state(self.formats[position], shape, dtype, parts)
 
     def positions(self, only_trainable: bool) -> list[int]:
         trains = (held.parameter.requires_grad for held in self.unit.parameters)
@@ -142,11 +139,6 @@ class UnitCollective:
     def _descriptor(self, position: int, dtype: torch.dtype | None = None) -> Descriptor:
         shape = self.unit.parameters[position].shard_shape
         return describe(self.formats[position], shape, dtype or self._dtype(position))
-
-    def _travels_in(self, position: int, fmt: Format) -> Format:
-        """`fmt`, or `exact` where that would not shrink the parameter."""
-        shape = self.unit.parameters[position].shard_shape
-        return describe(fmt, shape, self._dtype(position)).format
 
     def _network(self, comm: Communicator) -> Network:
         """The network of `comm`, which may be a part of the registered group, or a copy of it."""

@@ -40,12 +40,12 @@ class DifferenceGather(AllGather):
         self._last_sent: dict[int, torch.Tensor] = {}
         """This rank's true shards at the last gather, for those that travel as differences."""
         self._arriving: Callable[[Tensors], None] | None = None
-        """Decodes the last gather into tensors like the copies, and brings both up to date."""
+        """If a gather is yet to be read: adds it to the copies, and copies them to its argument."""
         self.refresh()
 
     def refresh(self) -> None:
         self._loaded: dict[int, Tensors] = {}
-        """From a loaded state, until the next gather: what `_baseline` returns, by position."""
+        """Each parameter's `_baseline` from a loaded state. The next gather uses them up."""
         self._mark_stale()
 
     def _mark_stale(self, *_: object) -> None:
@@ -113,7 +113,7 @@ class DifferenceGather(AllGather):
         return votes
 
     def _baseline(self, position: int) -> Tensors | None:
-        """This rank's row of the copy and its shard as last sent, if a difference may use them."""
+        """This rank's row of the copy, and its shard as last sent; None if they are out of date."""
         if self._is_stale or position not in self._last_sent:
             return self._loaded.get(position)
         return [self._copies[position][self.whole.rank], self._last_sent[position]]

@@ -23,7 +23,7 @@ class AllGather(UnitCollective):
     _is_exact = False
     """Whether torch's own gather brings, or has brought, the weights that the unit holds."""
     _trained_exactly = False
-    """Whether that was so in the last forward pass that a backward pass may follow."""
+    """Whether torch's own gather served the last forward pass that recorded gradients."""
     _trained_in_eval_mode = False
 
     @property
@@ -166,10 +166,10 @@ class AllGather(UnitCollective):
 
 
 def _regathered(held: FSDPParameter, first: Descriptor, shards: int) -> Descriptor:
-    """Several shards that have been decoded once, as the backward pass gathers them again.
+    """How the backward pass gathers a parameter that an integer `reshard_after_forward` has cut.
 
-    It must see the forward pass's weights. Quantizing twice keeps them only where the blocks are
-    the same and the format finds the same scales again.
+    Each rank then holds `shards` decoded shards, which must arrive unchanged. Quantizing twice
+    keeps them only where the blocks are the same and the format finds the same scales again.
     """
     fmt, shape, _ = first
     same_blocks = len(shape) == 2 and held.shard_dim == 0 and fmt.block_rows == 1
@@ -179,5 +179,5 @@ def _regathered(held: FSDPParameter, first: Descriptor, shards: int) -> Descript
 
 
 def exactly(shard: Descriptor, shards: int = 1) -> Descriptor:
-    """So many shards, flat and unquantized."""
+    """The descriptor of `shards` shards like this one, flat and unquantized."""
     return Descriptor(exact_like(shard.format), (math.prod(shard.shape) * shards,), shard.dtype)

@@ -16,10 +16,10 @@ from fp8comm.parallel.fsdp.differences import DifferenceGather
 from fp8comm.parallel.fsdp.gather import AllGather
 from fp8comm.parallel.fsdp.jumps import JumpCheck
 from fp8comm.parallel.fsdp.reduce import AllReduce, ReduceScatter
-from fp8comm.parallel.gradients import Gradients, Lossy
+from fp8comm.parallel.gradients import Gradients, Lossy, saved_otherwise
 from fp8comm.parallel.handle import Hooks, Row
 
-SIDES: Mapping[str, Any] = {kind.side: kind for kind in (AllGather, ReduceScatter, AllReduce)}
+_KINDS: Mapping[str, Any] = {kind.side: kind for kind in (AllGather, ReduceScatter, AllReduce)}
 _ENTRIES = {"weights": ["weights"], "grads": ["residuals"], "replicas": ["replicas", "residuals"]}
 """For each side, the keys in a rank's state under which its parameters have their entries."""
 
@@ -43,13 +43,13 @@ class FSDPHooks(Hooks):
         weight_differences: bool,
     ) -> None:
         super().__init__()
-        self._gradients, self._units = gradients, [choice.unit for choice in choices]
+        self._gradients = gradients
         self._collectives: list[UnitCollective] = []
         self._differences: list[DifferenceGather] = []
         jump_check = functools.cache(JumpCheck)
         for unit, names, formats, _ in choices:
             for side, chosen in formats.items():
-                group = SIDES[side].group_of(unit)
+                group = unit.group_of(side)
                 nodes = topologies[group] if group else Topology([0])
                 options = gradients.get(side, gradients["grads"])
                 arguments = (self, unit, names, chosen, nodes, options)
@@ -57,10 +57,9 @@ class FSDPHooks(Hooks):
                     collective = DifferenceGather(jump_check(group), *arguments)
                     self._differences.append(collective)
                 else:
-                    collective = SIDES[side](*arguments)
+                    collective = _KINDS[side](*arguments)
                 self._collectives.append(collective)
                 unit.set_comm(side, collective)
-            unit.hooks = self
             unit.listen(unit.comm("weights").before_unshard)
         self._watching = [watch for gather in self._differences for watch in gather.watch_loading()]
         self._switched()
@@ -93,9 +92,8 @@ class FSDPHooks(Hooks):
         for collective in self._collectives:
             if collective.unit.comm(collective.side) is collective:
                 collective.unit.set_comm(collective.side, collective.stock)
-        for unit in self._units:
-            unit.hooks = None
-            unit.stop_listening()
+        for collective in self._on("weights"):  # Each unit has one, even if it is stock.
+            collective.unit.stop_listening()
         for gradients in self._gradients.values():
             gradients.clear()
         for watch in self._watching:
@@ -136,14 +134,14 @@ class FSDPHooks(Hooks):
         parts = {"grads": {key: state[key] for key in state if key != "weights"}}
         parts["replicas"], kept = state.get("replicas", {}), state.get("weights", {})
         if parts["grads"] and bool(parts["replicas"]) != ("replicas" in self._gradients):
-            raise _saved_otherwise(parts["replicas"], "a format for replicas")
+            raise saved_otherwise("a format for replicas", was_used=bool(parts["replicas"]))
         lacks_weights = not kept and any(
             not gather.had_no_state(position)
             for gather in self._differences
             for position in gather.lossy()
         )
         if lacks_weights or (kept and not self._differences):
-            raise _saved_otherwise(kept, "weight differences")
+            raise saved_otherwise("weight differences", was_used=bool(kept))
         loaders = [gather.loader(kept) for gather in self._differences]
         for side, gradients in self._gradients.items():
             loaders.append(gradients.loader(parts[side], *self._lossy(side, only_trainable=False)))
@@ -153,14 +151,7 @@ class FSDPHooks(Hooks):
             self._switched()
 
     def _lossy(self, side: str, only_trainable: bool) -> tuple[dict[str, Lossy], str]:
-        """The gradients that have residuals on one side, and its division into nodes."""
+        """One side's gradients that have residuals, and a fingerprint of its groups' nodes."""
         quantized = [collective for collective in self._on(side) if collective.formats]
         lossy = dict(item for reduce in quantized for item in reduce.residuals(only_trainable))
         return lossy, " ".join(sorted({reduce.nodes.fingerprint for reduce in quantized}))
-
-
-def _saved_otherwise(saved: object, option: str) -> ValueError:
-    return ValueError(
-        f"the state was saved {'with' if saved else 'without'} {option}; "
-        "register the hooks as they were"
-    )

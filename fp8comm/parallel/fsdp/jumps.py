@@ -32,11 +32,11 @@ class Voter(Protocol):
     unit: FSDPUnit
 
     def votes(self, shards: Sequence[torch.Tensor]) -> torch.Tensor:
-        """Booleans: whether this rank needs `restores`, then `exact` for each parameter."""
+        """This rank's wishes for a `Decision`, as flags: `restores`, then one per parameter."""
 
 
 class JumpCheck:
-    """Shared by the units of one shard group, which add themselves to `voters`."""
+    """Makes the `Decision`s of a shard group's units, which add themselves to `voters`."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self.voters = group, list[Voter]()
@@ -81,7 +81,7 @@ class JumpCheck:
 
 
 def has_jumped(shard: torch.Tensor, last: torch.Tensor, columns: int) -> torch.Tensor:
-    """Whether any row is far from what it was `last`, or is not finite in one of the two."""
+    """Whether any row of `shard` is far from that row of `last`, or either is not finite."""
     change, size = (
         torch.linalg.vector_norm(values.view(-1, columns), dim=1, dtype=torch.float32)
         for values in (shard - last, shard)

@@ -1,6 +1,5 @@
 """A unit's two sums of gradients: a reduce-scatter among shards, an all-reduce among replicas."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -9,14 +8,13 @@ import torch
 import torch.distributed as dist
 
 from fp8comm import exchange
-from fp8comm._torch_private.fsdp import FSDPUnit
 from fp8comm.collectives import Op, parse_op
 from fp8comm.exchange import Columns, Exchange, Input, Scaling, Sums
-from fp8comm.formats import DTYPES, Format
+from fp8comm.formats import DTYPES
 from fp8comm.parallel.fsdp.buffers import ScatterBuffer, deferred, real
 from fp8comm.parallel.fsdp.collective import UnitCollective, check_size, flat_rows
 from fp8comm.parallel.registration import changed_internals
-from fp8comm.parallel.selection import all_reduce_bytes, replicated
+from fp8comm.parallel.selection import all_reduce_bytes, stretches
 from fp8comm.runtime import Communicator, communicator
 
 
@@ -29,7 +27,7 @@ class _Layout(NamedTuple):
     dtype: torch.dtype
     scaling: Scaling = Scaling()
     columns: Columns | None = None
-    """How the gradients lie, unless FSDP's buffer holds them."""
+    """The layout of the gradients' own tensors; None if FSDP has copied them into its buffer."""
     gradient_dtype: torch.dtype | None = None
 
 
@@ -123,13 +121,9 @@ class ReduceScatter(_Reduction):
 
 
 class AllReduce(_Reduction):
-    """Between replicas, on what the reduce-scatter has left: one padded shard of each gradient."""
+    """Sums over the replicas the reduce-scatter's output: one padded shard of each gradient."""
 
     side, operation = "replicas", "fsdp_all_reduce"
-
-    @classmethod
-    def group_of(cls, unit: FSDPUnit) -> dist.ProcessGroup | None:
-        return unit.replica_group
 
     def __call__(
         self, tensor: torch.Tensor, group: dist.ProcessGroup, op: Op, **options: Any
@@ -139,21 +133,14 @@ class AllReduce(_Reduction):
         self._reduce(self._layout(group, tensor.dtype, op), tensor, tensor)
         return None
 
-    def _travels_in(self, position: int, fmt: Format) -> Format:
-        shape = self.unit.parameters[position].shard_shape
-        return replicated(fmt, shape, self._dtype(position), 0, self.nodes.size).format
-
     def _ring_bytes(self, shard_bytes: int, ranks: int) -> int:
         return all_reduce_bytes(shard_bytes, ranks)
 
     def _build(self, layout: _Layout) -> Exchange:
         comm, positions, dtype, scaling, *_ = layout
-        shapes = [self.unit.parameters[position].shard_shape for position in positions]
-        starts = itertools.accumulate(map(math.prod, shapes), initial=0)
-        parts = tuple(
-            replicated(self.formats[position], shape, dtype, start, comm.size)
-            for position, shape, start in zip(positions, shapes, starts, strict=False)
-        )
+        held = self.unit.parameters
+        gradients = ((self.formats[position], held[position].shard_shape) for position in positions)
+        parts = stretches(gradients, dtype, comm.size)
         network, sums = self._network(comm), Sums((dtype,), scaling)
         return comm.cache.get(
             (AllReduce, network, parts, sums),

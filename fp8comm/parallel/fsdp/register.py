@@ -10,7 +10,7 @@ from fp8comm._torch_private.fsdp import FSDPUnit, fsdp_units
 from fp8comm.exchange import consecutive
 from fp8comm.formats import DTYPES, Format, FormatLike, get_format
 from fp8comm.parallel import registration
-from fp8comm.parallel.fsdp.hooks import SIDES, Choice, FSDPHooks
+from fp8comm.parallel.fsdp.hooks import Choice, FSDPHooks
 from fp8comm.parallel.gradients import Gradients
 from fp8comm.parallel.handle import Hooks
 from fp8comm.parallel.routers import routers
@@ -67,9 +67,9 @@ def register_fsdp(
     with agreeing(comms, _OPERATION) as ranks:
         check_ranks_per_node(ranks_per_node)
         _check_differences(weight_differences, weights)
-        lossy = replicas if grads is None else grads
+        gradient_format = replicas if grads is None else grads
         names, spared = Names(model), routers(model)
-        gradients = {"grads": Gradients(lossy, error_feedback, rounding, spared)}
+        gradients = {"grads": Gradients(gradient_format, error_feedback, rounding, spared)}
         members = [_members(unit, names) for unit in units]
         everyone = [named for unit_members in members for named in unit_members]
         selected = {"weights": select(everyone, "weights", weights, weight_overrides, spared)}
@@ -131,7 +131,7 @@ def _members(unit: FSDPUnit, names: Names) -> list[Named]:
         unit.read()
     except AttributeError as error:
         raise registration.changed_internals("FSDP", error) from error
-    if unit.hooks is not None:
+    if unit.is_registered:
         raise ValueError(
             f"{_unit_name(unit, names)} is already registered; call remove() on the first handle"
         )
@@ -141,17 +141,14 @@ def _members(unit: FSDPUnit, names: Names) -> list[Named]:
 def _choose(
     unit: FSDPUnit, members: Sequence[Named], selected: Mapping[str, Mapping[Named, Format]]
 ) -> Choice:
-    sizes = {
-        side: (group.size() if (group := kind.group_of(unit)) else 1)
-        for side, kind in SIDES.items()
-    }
-    formats: dict[str, list[Format]] = {}
-    for side, size in sizes.items():
-        if size > 1 or side != "replicas":
-            chosen = selected.get(side) if size > 1 else None
+    formats: dict[str, list[Format]] = {"weights": [], "grads": []}
+    for side in ("weights", "grads", "replicas"):
+        if (group := unit.group_of(side)) and group.size() > 1:
+            chosen = selected.get(side)
             formats[side] = [chosen[named] for named in members] if chosen else []
     caveat = None
-    if sizes["grads"] == 1 and not formats.get("replicas"):
+    is_sharded = unit.shard_group and unit.shard_group.size() > 1
+    if not is_sharded and not formats.get("replicas"):
         caveat = "the shard group has one rank, so nothing is sent within it"
         caveat += "; replicas= quantizes what its replicas send" * ("replicas" in formats)
     if formats["weights"] and any(held.gathers_itself for held in unit.parameters):

@@ -191,7 +191,7 @@ class QuantizedGroup(PassingGroup):
         return operation != "all_gather" or self._passes is None or self._passes.is_running()
 
     def _operands(self, operation: str, pieces: Any, own: Any) -> tuple[Tensors, Tensor] | None:
-        """A tensor for each rank and this rank's own, if a call with such a list is quantized."""
+        """Unwrap a call's list of one tensor per rank, and its own tensor; None to pass it on."""
         if not isinstance(own, Tensor):
             if not len(pieces) == len(own) == 1:
                 return None

@@ -33,7 +33,9 @@ class ModulePasses:
         for watched in self._modules:
             if watched not in _backwards:
                 _backwards[watched] = weakref.WeakSet()
-                _add_hooks(watched)
+                watched.register_forward_pre_hook(_put_resharding_last)
+                watched.register_forward_hook(_watch_for_backward, prepend=True)
+                watched.register_forward_hook(_reshard_after_evaluation)
 
     def is_running(self) -> bool:
         if is_backward_running() and any(_backwards[module] for module in self._modules):
@@ -48,12 +50,6 @@ def _with_forward(module: nn.Module) -> Iterator[nn.Module]:
     else:
         for child in module.children():
             yield from _with_forward(child)
-
-
-def _add_hooks(module: nn.Module) -> None:
-    module.register_forward_pre_hook(_put_resharding_last)
-    module.register_forward_hook(_watch_for_backward, prepend=True)
-    module.register_forward_hook(_reshard_after_evaluation)
 
 
 @torch_group.outside_graphs

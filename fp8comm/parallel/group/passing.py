@@ -117,7 +117,7 @@ class PassingGroup(dist.ProcessGroup):
 
 
 def nbytes(tensors: Any) -> int:
-    """Of a tensor, or of nested lists of them. A sparse one counts as if it were dense."""
+    """The size of a tensor, or of nested lists of them. A sparse one counts as dense."""
     if isinstance(tensors, torch.Tensor):
         return tensors.numel() * tensors.itemsize
     return sum(map(nbytes, tensors))

@@ -14,7 +14,7 @@ _SHORTEST_TIMEOUT = datetime.timedelta(milliseconds=1)  # To torch, zero means n
 
 
 class Works(dist.Work):
-    """Its result is `tensors`, or else that of the last operation."""
+    """Waits for all of `works`. Its result is `tensors`, or else that of the last work."""
 
     def __init__(
         self, works: Sequence[dist.Work | None], tensors: list[torch.Tensor] | None = None

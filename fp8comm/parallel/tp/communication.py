@@ -28,8 +28,8 @@ from fp8comm.wire import Descriptor
 
 Overlap = OverlapConfig | Mapping[str, Any] | str | os.PathLike[str] | None
 Reference = tuple[Tensor, Tensor, str, str]
-"""A `Communication` in terms that a graph can hold: its key, the key for gathering its output, the
-format in which a sharded input is saved ("" for as it is), and that input's `kind` for `agree`."""
+"""A `Communication` as values that a compiled graph can hold: its key, the key for gathering its
+output, the format in which a sharded input is saved ("" for unquantized), and `agree`'s `kind`."""
 
 SIDES = ("activations", "grads", "wgrad")
 """What the table of `register_tp` calls a module's routes."""
@@ -123,7 +123,7 @@ class Communication:
 
 
 class ModuleCall:
-    """A key tensor, read back: its module, routes and buffers, and after `agree` its split."""
+    """What a key stands for: a module, its routes and buffers, and after `agree` a split."""
 
     def __init__(self, key: Tensor) -> None:
         identity, self.is_active, ndim, dim, *lengths = key.numpy().tolist()
@@ -138,7 +138,7 @@ class ModuleCall:
             self.routes, self.buffers = Routes(*whole), None
 
     def scaled_format(self, x: Tensor) -> Format | None:
-        """The format in which the weights meet the gathered `x`, if they are to be quantized."""
+        """The format to quantize the weights in for a scaled matmul with `x`, if one is used."""
         fmt = self.routes.forward.format
         if not self.module.options.scaled_matmul or fmt is None or fmt.is_exact:
             return None

@@ -76,7 +76,7 @@ def _check_supported(style: str) -> None:
 
 
 def restore_ties(model: nn.Module, before: Mapping[str, nn.Parameter], plan: Any) -> None:
-    """torch's styles untie the parameters that they shard, and some of them unfreeze theirs."""
+    """Tie and freeze parameters as they were `before`, which torch's styles undo in sharding."""
     # A plan without Hugging Face's embeddings does what `parallelize_module` does, with a warning.
     ties = any(str(style).startswith("embedding_") for style in plan.values())
     owners: dict[nn.Parameter, tuple[str, Any]] = {}
@@ -99,16 +99,16 @@ def _shard_embedding(style: Any, module: nn.Module, mesh: Any, src_rank: int | N
 
 
 def _sum_rotary_gradient(features: int, module: nn.Module, mesh: Any, _: object) -> None:
-    """In latent attention, this output's last features go straight to each rank's own heads."""
+    """Sum the gradient of the output's last `features`, which each rank feeds to its own heads."""
 
     @module.register_forward_hook
-    def hook(module: nn.Module, args: Any, y: torch.Tensor) -> torch.Tensor:
+    def mark_partial(module: nn.Module, args: Any, y: torch.Tensor) -> torch.Tensor:
         key = DTensor.from_local(y[..., -features:], mesh).to_local(grad_placements=[Partial()])
         return torch.cat([y[..., :-features], key], -1)
 
 
 def _shard_bare_parameters(names: list[str], module: Any, mesh: Any, src_rank: int | None) -> None:
-    """Such as attention sinks. During its `forward`, the module sees this rank's part of them."""
+    """Shard parameters such as attention sinks. In `forward` they are plain local tensors."""
     for name in names:
         shard = distribute_tensor(getattr(module, name), mesh, [Shard(0)], src_data_rank=src_rank)
         module.register_parameter(name, nn.Parameter(shard))

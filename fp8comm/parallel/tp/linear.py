@@ -24,7 +24,7 @@ Parameters = tuple[DTensor, DTensor | None]
 Layouts = tuple[int | None, int | None, bool]
 """The input's layout (a DTensor brings its own), the output's, and `use_local_output`."""
 _SHARED = "_fp8comm_shared"
-"""An attribute of a block's input: its products by `_conditions`, and whether it was gathered."""
+"""The attribute in which `share` leaves an input's products, and whether it gathered the input."""
 
 
 @allow_in_graph
@@ -75,7 +75,7 @@ def share(module: Reference, x: DTensor, projections: list[Parameters], as_local
 
 
 def _conditions(x: Tensor, parameters: Parameters) -> tuple[object, ...]:
-    """All that a product depends on, and that a block's own code could change."""
+    """A shared product's key. It changes if the block's code makes the product out of date."""
     state = (_torch_private.version(x), torch.is_grad_enabled(), _compute_dtype(x))
     return (*state, *map(id, parameters))
 
@@ -177,7 +177,7 @@ class _Row(torch.autograd.Function):
 
 
 class _Features(torch.autograd.Function):
-    """Joins the ranks' features into a replicated tensor of `shape`; without one, the reverse."""
+    """Gathers the last dim into a tensor of `shape`. With `shape=None`, takes this rank's part."""
 
     @staticmethod
     def forward(ctx: Any, key: Tensor, mesh: DeviceMesh, x: Tensor, shape: Any) -> Tensor:

@@ -38,7 +38,7 @@ def column_forward(
     fmt: str,
     whole: bool = True,
 ) -> Tensors:
-    """Gather `x`. Returns its products, then itself, then the parts of this shard in `fmt`.
+    """Gather `x`. Returns its products, the gathered `x`, and this shard's tensors in `fmt`.
 
     Without `whole`, the gathered `x` may hold any values.
     """
@@ -108,7 +108,7 @@ def row_forward(key: Tensor, x: Tensor, shape: Shape, weight: Tensor) -> Tensor:
 
 @_op
 def row_backward(key: Tensor, grad: Tensor, shape: Shape, weights: Tensors, wgrad: bool) -> Tensors:
-    """Gather `grad`. Returns its products, then itself: by the wgrad route, if `wgrad`."""
+    """Returns the gathered `grad`'s products, then itself, in the wgrad format if `wgrad`."""
     call = ModuleCall(key)
     dgrad, last = call.routes.backward, call.routes.wgrad if wgrad else call.routes.backward
     with call.overlapping("row_backward", grad.device) as jobs:

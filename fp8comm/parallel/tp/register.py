@@ -219,7 +219,7 @@ def _exactly(options: Options) -> Options:
 
 
 def _guess_layer(model: nn.Module, name: str, style: Style) -> str:
-    """Such as "qkv": by the innermost module whose name or class says attention or MLP."""
+    """A layer name such as "qkv", from the innermost module that is named as attention or MLP."""
     in_attention, in_mlp = styles.layers_for(style)
     parts = name.split(".") if name else []
     for depth in range(len(parts), -1, -1):
