@@ -93,6 +93,8 @@ class Jobs:
             most = shard._replace(shape=(owner._largest_shard(size), shard.shape[-1]))
             largest = self.exchange(build, (most,) * size, 0)
             capacity, reserved = largest.nbytes, largest.window_spec
+            if route.method == RING:  # Short calls go in bulk, which keeps room for stamps.
+                capacity += 2 * (size - 1) * self.network.room
             if specs and reserved and reserved.nbytes <= runtime.MAX_WINDOW_BYTES:
                 specs.append(reserved)
         spec = max(specs, key=lambda spec: spec.nbytes, default=None)

@@ -102,7 +102,8 @@ def test_the_sweep_reports_every_case(command, tmp_path, rank, options):
 
 def test_a_wrong_output_on_one_rank_stops_the_sweep_on_all(command, wrong_sums_on_rank_1):
     status, output = command(
-        "bench", "collectives", "--collectives", "reduce_scatter", "--sizes", "6k", "--seconds", 0
+        *("bench", "collectives", "--collectives", "reduce_scatter", "--formats", "mxfp8"),
+        *("--sizes", "6k", "--seconds", 0),
     )
     assert status == 1 and output.out == ""
     assert "reduce_scatter of 6.00 KiB in mxfp8 gave a wrong output" in output.err

@@ -14,6 +14,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param_g
 import fp8comm
 from fp8comm.exchange import Send
 from fp8comm.kernels import native
+from fp8comm.runtime import communicator
 from fp8comm.transport import ROOM_BYTES, PeerTransport, Tag, Transport
 from fp8comm.transport.stamps import STAMP_BYTES
 from tests.distributed.parallel.fsdp import models
@@ -43,7 +44,10 @@ def tapped(monkeypatch):
         send(step, run)
 
     def on_socket(group, tensors, peer, tag):
-        return tensors[0].nbytes - STAMP_BYTES * (tag in list(Tag))
+        nbytes = tensors[0].nbytes
+        if communicator(group).prefers_collectives:  # A batch's stamps are messages of their own.
+            return 0 if nbytes == STAMP_BYTES else nbytes
+        return nbytes - STAMP_BYTES * (tag in list(Tag))
 
     send = Send.run
     monkeypatch.setattr(Send, "run", to_peers)
