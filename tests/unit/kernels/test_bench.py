@@ -74,7 +74,9 @@ def test_a_wrong_kernel_gets_no_figure_and_fails_the_run(kernel, bench, monkeypa
 
 
 def test_a_wrong_baseline_is_left_out_with_its_reason(bench, monkeypatch, capsys):
-    forgetful = kernel_baselines.Codec(torch.zeros_like, torch.clone, lambda own, others: own)
+    forgetful = kernel_baselines.Implementation(
+        torch.zeros_like, torch.clone, lambda own, others: own
+    )
     monkeypatch.setitem(kernel_baselines.BASELINES, "compiled", lambda fmt, x: forgetful)
     assert bench("compiled", "--formats", "mxfp8") == 0
     assert "No compiled baseline for mxfp8: WrongResult: its dequantize is off by 100" in (
