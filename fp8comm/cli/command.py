@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0, or 1 for a fault or a wrong result, or 2 for bad settings."""
     args = _parser().parse_args(argv)
     try:
-        return args.command.run(args)
+        return args.command.run(args) or 0
     except (ValueError, WrongResult) as error:
         print(f"fp8comm: {error}", file=sys.stderr)
         return 1 if isinstance(error, WrongResult) else 2
@@ -53,6 +53,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add(commands: argparse._SubParsersAction, module: ModuleType) -> None:
+    """A command is a module with `add_arguments`, and a `run` that may return an exit status."""
     name, text = module.__name__.rpartition(".")[2], module.__doc__ or ""
     parser = commands.add_parser(name, help=text.partition("\n")[0], description=text)
     parser.formatter_class = argparse.ArgumentDefaultsHelpFormatter

@@ -19,14 +19,18 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), help="None is cuda, if there is a GPU")
 
 
-def add_seconds(parser: argparse.ArgumentParser, default: float) -> None:
-    parser.add_argument("--seconds", type=between(0.0, 3600), default=default, help="for each case")
-
-
-def add_files(parser: argparse.ArgumentParser, *, plots: bool = True) -> None:
-    parser.add_argument("--json", type=_output_path, metavar="FILE", help="to write the results to")
+def add_shared(
+    parser: argparse.ArgumentParser, seconds: float = 0, plots: bool = False, device: bool = True
+) -> None:
+    """A benchmark's --json, and its --seconds (with that default), --plot and --device if given."""
+    add = parser.add_argument
+    if device:
+        add_device(parser)
+    if seconds:
+        add("--seconds", type=between(0.0, 3600), default=seconds, help="for each case")
+    add("--json", type=_output_path, metavar="FILE", help="to write the results to")
     if plots:
-        parser.add_argument("--plot", type=_plot_path, metavar="FILE", help=" ".join(PLOT_SUFFIXES))
+        add("--plot", type=_plot_path, metavar="FILE", help=" ".join(PLOT_SUFFIXES))
 
 
 def between(low: float, high: float) -> Callable[[str], float]:

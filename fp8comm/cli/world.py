@@ -4,14 +4,12 @@ import contextlib
 import datetime
 import os
 from collections.abc import Iterator, Mapping
-from typing import TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from fp8comm import _text, detect_topology
-
-T = TypeVar("T")
+from fp8comm import _text, detect_topology, runtime
 
 # NCCL takes two ranks on one GPU only if they seem to be on different hosts, joined by sockets.
 _SHARED_GPU = {
@@ -33,10 +31,10 @@ class World:
         backend = "nccl" if device.type == "cuda" else "gloo"
         self.settings = {"backend": backend, "ranks": self.size, "nodes": len(self.topology.nodes)}
 
-    def gather(self, value: T) -> list[T]:
-        values = [value] * self.size
-        dist.all_gather_object(values, value)
-        return values
+    def gather(self, value: Any) -> list[Any]:
+        """Each rank's value. It travels as JSON, and any sequence arrives as a plain tuple."""
+        with runtime.agreeing(runtime.communicator(None), "the fp8comm command") as ranks:
+            return list(ranks.share(value).values())
 
 
 def largest(value: float) -> float:
@@ -91,7 +89,9 @@ def claim_gpu(environment: Mapping[str, str] = os.environ) -> torch.device:
 
 
 @contextlib.contextmanager
-def join(device_type: str | None, timeout: float = 600) -> Iterator[World]:
+def join(
+    device_type: str | None, timeout: float = 600, needs_peers: bool = False
+) -> Iterator[World]:
     """Join torchrun's job, or use the process group that exists."""
     if not is_launched():
         raise ValueError("this needs several ranks: torchrun --nproc-per-node 2 -m fp8comm ...")
@@ -105,6 +105,8 @@ def join(device_type: str | None, timeout: float = 600) -> Iterator[World]:
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, timeout=datetime.timedelta(seconds=timeout))
             stack.callback(dist.destroy_process_group)
+        if needs_peers and dist.get_world_size() < 2:
+            raise ValueError("one rank sends nothing; start torchrun with 2 ranks or more")
         yield World(device)
         # torchrun ends the job at the first failing rank, perhaps before rank 0 has said why.
         barrier(device)

@@ -135,19 +135,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=options.positive, default=8192, help="for each rank")
     parser.add_argument("--width", type=options.positive, default=2048, help="of a token")
     parser.add_argument("--rounds", type=options.positive, default=7, help="timed steps")
-    options.add_device(parser)
-    options.add_files(parser, plots=False)
+    options.add_shared(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     works: dict[str, Callable[..., Step]] = {
         "functional.all_to_all": dispatch,
         "QuantizedGroup": functools.partial(dispatch, by_group=True),
         "PipelineStage": pipeline,
     }
-    with join(args.device) as world:
-        if world.size < 2:
-            raise ValueError("this needs two ranks or more")
+    with join(args.device, needs_peers=True) as world:
         results = []
         for work in report.progress(works, "works"):
             steps = {fmt: works[work](args, world, fmt) for fmt in ERROR_LIMITS}
@@ -156,4 +153,3 @@ def run(args: argparse.Namespace) -> int:
         results.append({"work": "added to a call that passes through", "seconds": added})
         settings = {**world.settings, "tokens": args.tokens, "width": args.width}
         report.publish(args, world.device, settings, COLUMNS, results, [LEGEND])
-    return 0

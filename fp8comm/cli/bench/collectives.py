@@ -43,13 +43,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     workload.add_arguments(parser, sizes=("4KiB", "32KiB", "256KiB", "2MiB", "8MiB", "32MiB"))
     parser.add_argument("--unplanned", action="store_true", help="time plain calls, not plans")
     parser.add_argument("--no-mpi", action="store_true", help="do not time MPI")
-    options.add_seconds(parser, 2.0)
-    options.add_files(parser)
+    options.add_shared(parser, seconds=2.0, plots=True)
     parser.add_argument("--title", help="of the plot; None is the settings")
 
 
-def run(args: argparse.Namespace) -> int:
-    with join(args.device) as world, contextlib.ExitStack() as stack:
+def run(args: argparse.Namespace) -> None:
+    with join(args.device, needs_peers=True) as world, contextlib.ExitStack() as stack:
         mpi_ranks = None if args.no_mpi else stack.enter_context(mpi.started(world))
         results: list[Result] = []
         for work in workload.selected(world, args):
@@ -57,7 +56,6 @@ def run(args: argparse.Namespace) -> int:
         settings = {**world.settings, "calls": "plain" if args.unplanned else "planned"}
         notes = LEGEND, "", *verdicts(results)
         report.publish(args, world.device, settings, COLUMNS, results, notes, _draw, "collective")
-    return 0
 
 
 def verdicts(results: Sequence[Result]) -> Iterator[str]:
@@ -92,17 +90,17 @@ def compare(
             functools.partial(mpi_ranks.seconds, work.collective, work.size)
         )
     timings = timing.interleave(timed, work.world.device, seconds)
+    faster = min(BASELINES, key=lambda base: timings[base].median)
     for fmt, taken in timings.items():
         speedups = {
             f"speedup_over_{key}": timings[base].times(taken) for key, base in bases.items()
         }
-        faster = min(BASELINES, key=lambda base: timings[base].median)
         yield {
             "collective": work.collective,
             "size": work.size,
             "format": fmt,
             "seconds": taken.median,
-            "rounds": len(taken.samples),
+            "rounds": len(taken),
             "algorithm_bandwidth": work.total_bytes / taken.median,
             "bus_bandwidth": work.ring_bytes / taken.median,
             "error": work.check(fmt, calls[fmt]) if fmt in calls else None,

@@ -140,11 +140,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--reduce-dtype", choices=("bfloat16", "float32"), default="bfloat16", help="of gradients")
     add("--rounds", type=options.positive, default=7, help="timed steps")
     add("--memory", action="store_true", help="also measure the peak")
-    options.add_device(parser)
-    options.add_files(parser, plots=False)
+    options.add_shared(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     with join(args.device) as world:
         if world.size % args.replicas:
             raise ValueError(f"--replicas {args.replicas} does not divide the {world.size} ranks")
@@ -185,4 +184,3 @@ def run(args: argparse.Namespace) -> int:
         parameters = sum(weight.numel() for weight in models[EXACT].model.parameters())
         settings = {**world.settings, "parameters": parameters, "tokens": args.tokens}
         report.publish(args, world.device, settings, COLUMNS, results, [LEGEND])
-    return 0

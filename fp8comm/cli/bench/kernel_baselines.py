@@ -14,7 +14,7 @@ from fp8comm.storage import QuantizedTensorStorage, quantize
 
 
 class Implementation(NamedTuple):
-    """One implementation of a format. Only it needs to understand what `quantize` returns."""
+    """One library's kernels for a format. `quantize` returns whatever the other two take."""
 
     quantize: Callable[[torch.Tensor], Any]
     dequantize: Callable[[Any], torch.Tensor]

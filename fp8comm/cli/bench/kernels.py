@@ -5,7 +5,7 @@ import functools
 import importlib.util
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -65,9 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--stochastic", action="store_true", help="quantize with stochastic rounding")
     add("--ranks", type=options.between(2, 64), default=2, help="terms that reduce adds")
     add("--threads", type=options.between(1, 1024), default=1, help="on the CPU")
-    options.add_seconds(parser, 0.5)
-    options.add_device(parser)
-    options.add_files(parser)
+    options.add_shared(parser, seconds=0.5, plots=True)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -122,11 +120,13 @@ def _measure(
         except Exception as failure:  # Other people's code: it may refuse this shape or machine.
             cause = str(failure).strip().partition("\n")[0]
             notes.append(f"No {name} baseline for {fmt}: {type(failure).__name__}: {cause}")
-    calls: dict[str, Callable[[], object]]
+
+    def timed(*calls: Callable[[], object], **rounds: int) -> Iterable[timing.Timing]:
+        return timing.interleave(dict(enumerate(calls)), x.device, args.seconds, **rounds).values()
+
     for name in dict.fromkeys(args.kernels):
         kernel = native[name]
-        calls = {"copy": functools.partial(out.copy_, x), "native": kernel.in_place}
-        copy, ours = timing.interleave(calls, x.device, seconds=args.seconds).values()
+        copy, ours = timed(functools.partial(out.copy_, x), kernel.in_place)
         result = {
             "format": fmt.name,
             "kernel": name,
@@ -138,19 +138,17 @@ def _measure(
             "relative_error": error,
         }
         if args.narrow:
-            calls = {"wide": kernel.in_place, "narrow": narrow[name].in_place}
-            wide, short = timing.interleave(calls, x.device, seconds=args.seconds).values()
+            wide, short = timed(kernel.in_place, narrow[name].in_place)
             result["narrow_times_wide"] = short.times(wide)
         if args.columnwise and name == "quantize":
-            calls = {"one": kernel.in_place, "both": _checked_both(fmt, x, args.stochastic)}
-            one, both = timing.interleave(calls, x.device, seconds=args.seconds).values()
+            one, both = timed(kernel.in_place, _checked_both(fmt, x, args.stochastic))
             result["both_times_one"] = both.times(one)
         if baselines:
-            calls = {"native": kernel.allocating, **{b: baselines[b][name] for b in baselines}}
-            timings = timing.interleave(calls, x.device, seconds=args.seconds, min_rounds=3)
-            ours = timings.pop("native")
+            their_calls = (calls[name] for calls in baselines.values())
+            ours, *theirs = timed(kernel.allocating, *their_calls, min_rounds=3)
             result["allocating_seconds"] = ours.median
-            result.update({f"{b}_times_native": taken.times(ours) for b, taken in timings.items()})
+            for owner, taken in zip(baselines, theirs, strict=True):
+                result[f"{owner}_times_native"] = taken.times(ours)
         yield result
 
 

@@ -45,12 +45,11 @@ _CLEAR_REFS = Path("/proc/self/clear_refs")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     workload.add_arguments(parser, sizes=("32MiB", "320MiB"))
-    options.add_seconds(parser, 2.0)
-    options.add_files(parser, plots=False)
+    options.add_shared(parser, seconds=2.0)
 
 
-def run(args: argparse.Namespace) -> int:
-    with join(args.device) as world:
+def run(args: argparse.Namespace) -> None:
+    with join(args.device, needs_peers=True) as world:
         results: list[Result] = []
         for _, group in itertools.groupby(workload.selected(world, args), lambda w: w.collective):
             works = list(group)
@@ -62,7 +61,6 @@ def run(args: argparse.Namespace) -> int:
             for (fmt, planned), measured in extras.items():
                 results += _compare(measured, fmt, planned, args.seconds)
         report.publish(args, world.device, world.settings, COLUMNS, results, [LEGEND])
-    return 0
 
 
 def peak_bytes(device: torch.device, action: Callable[[], object]) -> int:

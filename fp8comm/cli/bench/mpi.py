@@ -16,7 +16,7 @@ from fp8comm.cli.world import World
 
 
 class Baseline:
-    """Asks the MPI job to time a collective. Only rank 0 has pipes to it; the others get 0."""
+    """Asks the MPI job to time a collective. Only rank 0 talks to it; other ranks report 0 s."""
 
     def __init__(self, requests: Sequence[IO[str]] = (), replies: IO[str] | None = None) -> None:
         self._requests, self._replies = requests, replies

@@ -39,12 +39,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--format", type=options.format_name, default="mxfp8", help="on the wire")
     add("--dtype", choices=options.DTYPE_NAMES, help="None is bfloat16 on a GPU, else float32")
     add("--num-splits", type=options.between(1, MAX_SPLITS), default=8, help="for pipeline")
-    options.add_seconds(parser, 8.0)
-    options.add_device(parser)
-    options.add_files(parser)
+    options.add_shared(parser, seconds=8.0, plots=True)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     if args.tokens * args.hidden > MAX_ELEMENTS:
         raise ValueError(f"--tokens times --hidden may be at most {MAX_ELEMENTS}")
     with join(args.device) as world, fp8comm.Userbuffers(args.tokens) as buffers:
@@ -62,7 +60,6 @@ def run(args: argparse.Namespace) -> int:
         sizes = {key: getattr(args, key) for key in ("tokens", "hidden", "format", "dtype")}
         settings = world.settings | sizes
         report.publish(args, device, settings, COLUMNS, results, (), _draw, "operation")
-    return 0
 
 
 # `_gathers` and `_scatters` return the calls to time: the matmul alone, the transfer alone, and

@@ -44,11 +44,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--ranks", type=count, nargs="+", default=[16, 128, 1024], help="the sizes of the jobs")
     add("--ranks-per-node", type=count, default=8, help="in each of them")
     add("--format", type=options.format_name, default="mxfp8", help="on the wire")
-    options.add_seconds(parser, 2.0)
-    options.add_files(parser, plots=False)
+    options.add_shared(parser, seconds=2.0, device=False)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     if dist.is_initialized():
         raise ValueError("this makes its own process groups, but there already is one")
     sizes = report.progress(sorted({2, *args.ranks}), "plans")
@@ -59,7 +58,6 @@ def run(args: argparse.Namespace) -> int:
         torch.multiprocessing.spawn(_call_small_plans, setup, nprocs=2)
     results = [{**row, **calls.get()} if row["ranks"] == 2 else row for row in results]
     report.publish(args, torch.device("cpu"), {"format": args.format}, COLUMNS, results, [LEGEND])
-    return 0
 
 
 def _built(name: str, size: int, args: argparse.Namespace) -> Result:

@@ -122,16 +122,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--batch", type=options.positive, default=1, help="sequences for each training rank")
     add("--context", type=options.positive, default=64, help="tokens in a sequence")
     parser.set_defaults(width=256, depth=2, seed=0)
-    options.add_device(parser)
-    options.add_files(parser, plots=False)
+    options.add_shared(parser)
 
 
-def run(args: argparse.Namespace) -> int:
-    with join(args.device) as world:
-        if world.size < 2:
-            raise ValueError("this needs two ranks or more")
+def run(args: argparse.Namespace) -> None:
+    with join(args.device, needs_peers=True) as world:
         results = measure(args, world)
         speed_up = report.ratio(statistics.median(row["speed_up"] for row in results[1:]))
         note = f"The weights were equal after every step. The median speed-up is {speed_up}."
         report.publish(args, world.device, world.settings, COLUMNS, results, [note])
-    return 0

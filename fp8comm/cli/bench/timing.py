@@ -1,6 +1,5 @@
 """Times several calls alternately, so that a machine's changing speed affects them all alike."""
 
-import dataclasses
 import math
 import statistics
 import time
@@ -19,19 +18,16 @@ MAX_ROUNDS = 200
 SAMPLE_SECONDS = 0.005
 
 
-@dataclasses.dataclass(frozen=True)
-class Timing:
+class Timing(list[float]):
     """Seconds per call, in each round."""
-
-    samples: tuple[float, ...]
 
     @property
     def median(self) -> float:
-        return statistics.median(self.samples)
+        return statistics.median(self)
 
     def times(self, other: "Timing") -> float:
         """How many times as long as `other` this takes: the median over their common rounds."""
-        return statistics.median(a / b for a, b in zip(self.samples, other.samples, strict=True))
+        return statistics.median(a / b for a, b in zip(self, other, strict=True))
 
 
 class SelfTimed(NamedTuple):
@@ -67,15 +63,14 @@ def interleave(
             once = min(once, sample(call, device))
         repeats[name] = math.ceil(SAMPLE_SECONDS / max(once, 1e-6))
 
-    names = list(calls)
-    samples: dict[Name, list[float]] = {name: [] for name in names}
+    timings = {name: Timing() for name in calls}
     spent = 0.0
     for done in range(max(MAX_ROUNDS, min_rounds)):
         if done >= min_rounds and spent >= seconds:
             break
         # No call always follows the same one, whose data it might find in the caches.
-        for name in reversed(names) if done % 2 else names:
+        for name in reversed(timings) if done % 2 else timings:
             elapsed = sample(calls[name], device, repeats[name])
-            samples[name].append(elapsed / repeats[name])
+            timings[name].append(elapsed / repeats[name])
             spent += elapsed
-    return {name: Timing(tuple(taken)) for name, taken in samples.items()}
+    return timings

@@ -40,13 +40,13 @@ _CALLS = 3
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     workload.add_arguments(parser, sizes=("8MiB",))
     parser.add_argument("--interface", help="None is GLOO_SOCKET_IFNAME's, or lo on one node")
-    options.add_files(parser, plots=False)
+    options.add_shared(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     if not dist.is_initialized() and os.environ.get("GROUP_WORLD_SIZE") == "1":
         os.environ.setdefault(PEER_MEMORY, "0")  # On one node, no interface would see a byte.
-    with join(args.device) as world:
+    with join(args.device, needs_peers=True) as world:
         default = os.environ.get("GLOO_SOCKET_IFNAME") if len(world.topology.nodes) > 1 else "lo"
         if not (interface := args.interface or default):
             raise ValueError("name the interface that joins the nodes, as in --interface eth0")
@@ -55,7 +55,6 @@ def run(args: argparse.Namespace) -> int:
         results = [_measure(work, fmt, interface) for work in works for fmt in formats]
         settings = {**world.settings, "interface": interface}
         report.publish(args, world.device, settings, COLUMNS, results, [LEGEND])
-    return 0
 
 
 def interface_bytes(world: World, interface: str, call: Callable[[], object]) -> int:

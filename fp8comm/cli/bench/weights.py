@@ -7,7 +7,6 @@ in bfloat16's last place, and the others by up to 127.
 import argparse
 import itertools
 import time
-from collections.abc import Callable
 
 import torch
 
@@ -42,12 +41,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--width", type=options.between(16, 16384), default=1024, help="of a layer")
     add("--layers", type=options.between(1, 1024), default=12, help="each of 11 × width² weights")
     add("--shares", type=share, nargs="+", default=[0.002, 0.02, 1], help="that change in a step")
-    options.add_device(parser)
-    options.add_seconds(parser, 2.0)
-    options.add_files(parser, plots=False)
+    options.add_shared(parser, seconds=2.0)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     device, width = choose_device(args.device), args.width
     shapes = [(width, width)] * 2 + [(3 * width, width)] * 3 + [(width,)] * 2
     torch.manual_seed(0)
@@ -64,7 +61,6 @@ def run(args: argparse.Namespace) -> int:
             results.append({"dtype": dtype, "share": share, **measured})
     settings = {"weights": sum(x.numel() for x in first.values()), "tensors": len(first)}
     report.publish(args, device, settings, COLUMNS, results, [LEGEND])
-    return 0
 
 
 def _nudged(x: torch.Tensor, share: float) -> torch.Tensor:
@@ -85,18 +81,16 @@ def _measure(
     sender, receiver = WeightSender(state), WeightReceiver(engine)
     waiting = list(sender.update())
 
-    def find() -> None:
-        state.update(trainer[next(turns)])
+    def find(has_changes: bool = True) -> None:
+        if has_changes:
+            state.update(trainer[next(turns)])
         waiting.extend(sender.update())
 
-    def stand_still() -> None:
-        waiting.extend(sender.update())
-
-    def apply(repeats: int, make_step: Callable[[], None] = find) -> float:
+    def apply(repeats: int, has_changes: bool = True) -> float:
         while waiting:
             receiver.apply(waiting.pop(0))
         for _ in range(repeats):
-            make_step()
+            find(has_changes)
         barrier(device)
         start = time.perf_counter()
         while waiting:
@@ -112,7 +106,7 @@ def _measure(
     find()
     sent, plain = sum(map(len, waiting)), {name: x.clone() for name, x in engine.items()}
     calls = {"find": find, "copy": lambda: copy(state, spare), "apply": timing.SelfTimed(apply)}
-    calls["audit"] = timing.SelfTimed(lambda repeats: apply(repeats, stand_still))
+    calls["audit"] = timing.SelfTimed(lambda repeats: apply(repeats, has_changes=False))
     times = timing.interleave(calls | {"plain": lambda: copy(engine, plain)}, device, seconds)  # type: ignore[arg-type]
     apply(0)
     if not all(torch.equal(x, state[name].bfloat16()) for name, x in engine.items()):

@@ -35,8 +35,6 @@ class Workload:
     """A collective's input and output. `size` is each rank's input bytes, rounded up to rows."""
 
     def __init__(self, world: World, collective: str, size: int) -> None:
-        if world.size < 2:
-            raise ValueError("one rank sends nothing; start torchrun with 2 ranks or more")
         self.world, self.collective = world, collective
         width = _WIDE if size % (2 * _WIDE * world.size) == 0 or size > 1 << 20 else _NARROW
         rows = world.size * ceil_div(size, 2 * width * world.size)
@@ -120,7 +118,6 @@ def add_arguments(parser: argparse.ArgumentParser, sizes: Sequence[str]) -> None
     add("--formats", type=options.format_name, default=["int8_cubic", "nvfp4"], help="to measure")
     defaults = [options.size(size) for size in sizes]
     add("--sizes", type=options.size, default=defaults, metavar="BYTES", help="of a rank's input")
-    options.add_device(parser)
 
 
 def selected(world: World, args: argparse.Namespace) -> Iterator[Workload]:

@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
             findings.append(installation.topology(world))
             findings.append(attempt("collectives", selftest.collectives, world))
             findings.append(installation.peer_memory(world))
-            everyones = world.gather(findings)
+            everyones = [list(map(Finding._make, theirs)) for theirs in world.gather(findings)]
             say(_report(everyones))
     except (RuntimeError, MismatchError) as error:
         # The ranks cannot reach each other, so each speaks for itself.
