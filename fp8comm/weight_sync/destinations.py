@@ -19,7 +19,7 @@ class ReceivedWeight(NamedTuple):
 
     weight: Weight
     copies: dict[Box, ShardData]
-    """The copies that take the changes if the tensor cannot. A quantized one is always whole."""
+    """Where changes go if the model's tensor cannot take them. A quantized copy is always whole."""
 
 
 class Destination(NamedTuple):
@@ -33,7 +33,7 @@ class Destination(NamedTuple):
 
 
 class DestinationFinder:
-    """Serves one message. It keeps new weights apart, so that a refusal changes nothing."""
+    """Finds one message's destinations. It adds to `new_received`, so a refusal changes nothing."""
 
     def __init__(
         self,
@@ -48,11 +48,11 @@ class DestinationFinder:
         self.names: list[list[str]] = []
         """For each part, the tensors that it goes to, on this rank or another."""
         self.altered: list[str] = []
-        """The tensors that were replaced here by ones of another kind, since the last full step."""
+        """The tensors that need other copies than before, since the model has replaced them."""
 
     def find(self, parts: Sequence[WeightPart], is_full: bool) -> list[Destination]:
         destinations = []
-        for run, part in enumerate(parts):
+        for index, part in enumerate(parts):
             self.names.append(list(tensors := self._model_tensors(part.weight)))
             for name, local in tensors.items():
                 copies = self._look_up(name, local, part.weight, is_full).copies
@@ -60,8 +60,8 @@ class DestinationFinder:
                     plane = planes_of(held)[part.plane]
                     box = shard if plane is held else Box.whole(plane.shape)
                     origin = tuple(a - b for a, b in zip(box.offset, part.box.offset, strict=True))
-                    target = Target(run, plane, part.box.size, origin, part.start)
-                    destinations.append(Destination(run, name, plane, box, target))
+                    target = Target(index, plane, part.box.size, origin, part.start)
+                    destinations.append(Destination(index, name, plane, box, target))
         return destinations
 
     def check_has_all(self, parts: Sequence[WeightPart]) -> None:

@@ -101,7 +101,7 @@ class Weight(NamedTuple):
         return _planes(self.format, self.dtype, self.shape)
 
     def parts(self, shard: Box) -> "list[WeightPart]":
-        """One part of length 0 for each plane that a shard lies in."""
+        """The shard's box in each plane, as parts whose `start` and `length` are yet to be set."""
         boxes = enumerate(self._boxes(shard))
         return [WeightPart(self, plane, box, 0, 0) for plane, box in boxes if box is not None]
 
@@ -118,18 +118,16 @@ class Weight(NamedTuple):
             return [data, *shared[1:]]
         first, across = self._blocks(col, cols, self.shape[-1], fmt.block_cols, shard)
         if fmt.block_rows > 1:
-            inner = math.prod(self.shape[1:-1])
             step = fmt.block_rows if tuple(size[1:]) == self.shape[1:-1] else 0
-            rows = math.prod(offset[:1]) * inner * bool(offset), math.prod(size)
-            offset, size = (
-                [at] for at in self._blocks(*rows, as_matrix(self.shape)[0], step, shard)
-            )
+            row = offset[0] * math.prod(self.shape[1:-1]) if offset else 0
+            top, down = self._blocks(row, math.prod(size), as_matrix(self.shape)[0], step, shard)
+            offset, size = [top], [down]
         return [data, Box((*offset, first), (*size, across)), *shared[2:]]
 
     def _blocks(
         self, start: int, length: int, total: int, step: int, shard: Box
     ) -> tuple[int, int]:
-        """A range's first block and number of blocks. A `step` of 0 means one block in all."""
+        """A range's first block and its number of blocks, each `step` long, or `total` for 0."""
         step = step or total
         if start % step or (length % step and start + length < total):
             raise SeamError(

@@ -5,6 +5,7 @@ messages follow. After the messages, the receiver confirms or refuses them. All 
 pairs in one common order, so that no cycle of ranks waits on NCCL.
 """
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
@@ -63,50 +64,50 @@ class Link:
             )
         if not given or len(set(given)) < len(given) or self._own in given:
             raise ValueError(f"{name} must list other ranks, each once, but is {given}")
-        # Only these two are sure to number their ranks as the model's groups or the world do.
+        # Another group may come from outside this world, so its ranks say nothing of `own_side`.
         is_world = dist.is_initialized() and self._comm is runtime.communicator(None)
         if self._comm in model_groups or (is_world and not own_side.isdisjoint(given)):
             raise ValueError(
                 f"{name} must list the other side, but {given} has ranks that share this side's "
                 f"model, and so must call {operation} too; {_TWO_GROUPS}"
             )
-        self.peers, self.health = sorted(given), self._comm.health
+        self.peers = sorted(given)
+        self.error: Exception | None = None
+        """The first error that left the group usable. It is raised when the peers are done."""
 
-    def greet(
-        self, note: Any, failure: Exception | None = None
-    ) -> tuple[dict[int, Any], Exception | None]:
-        """Swap `note`, or this side's `failure`, with all peers.
+    @contextlib.contextmanager
+    def open(self) -> Iterator["Link"]:
+        with self._comm.health:  # After Ctrl-C, a later call would take the rest of this step.
+            yield self
+        if self.error is not None:
+            raise self.error
 
-        Returns the notes of the peers that go on, in ascending order, and the first other's error.
-        """
-        notes, errors = {}, []
+    def greet(self, note: Any) -> dict[int, Any]:
+        """Swap `note`, or `error`, with all peers. Returns the notes of those that go on."""
+        notes, call = {}, self._call(note)
         lower = [peer for peer in self.peers if peer < self._own]
         # The lowest and the highest rank meet first, which `check_has_no_receiver` relies on.
         for peer in lower + self.peers[len(lower) :][::-1]:
             try:
-                notes[peer] = _greet(self._comm, peer, self._call(note, failure), self._counterpart)
-            except MismatchError as error:
-                errors.append(error)
-        return dict(sorted(notes.items())), next(iter(errors), None)
+                notes[peer] = _greet(self._comm, peer, call, self._counterpart)
+            except MismatchError as mismatch:
+                self.error = self.error or mismatch
+        return dict(sorted(notes.items()))
 
-    def confirm(self, peers: Iterable[int], failure: Exception | None) -> None:
-        """Tell the senders that their step was applied, or why it was not."""
-        for peer in peers:
-            dst = self._comm.global_ranks.index(peer)
-            runtime.send_frame(self._comm, dst, self._call(None, failure)).wait()
+    def confirm(self, peers: Iterable[int]) -> None:
+        """Tell the senders that their step was applied, or else the `error`."""
+        for dst in map(self._comm.global_ranks.index, peers):
+            runtime.send_frame(self._comm, dst, self._call(None)).wait()
 
-    def await_confirmations(self, peers: Iterable[int]) -> Exception | None:
-        """Wait for all these receivers, and return the first refusal."""
-        errors = []
-        for peer in peers:
+    def await_confirmations(self, peers: Iterable[int]) -> None:
+        for src in map(self._comm.global_ranks.index, peers):
             try:
-                runtime.recv_frame(self._comm, self._comm.global_ranks.index(peer))
-            except MismatchError as error:
-                errors.append(error)
-        return next(iter(errors), None)
+                runtime.recv_frame(self._comm, src)
+            except MismatchError as refusal:
+                self.error = self.error or refusal
 
     def send(self, peers: Sequence[int], messages: Iterable[torch.Tensor]) -> None:
-        """Each message travels while the next is made."""
+        """Send each message to all `peers`, and make the next one while it travels."""
         travelling: list[Handle[None]] = []
         for message in messages:
             stored = self._as_storage(message)
@@ -119,7 +120,7 @@ class Link:
             handle.wait()
 
     def receive(self, counts: Mapping[int, int]) -> Iterator[torch.Tensor]:
-        """Each message travels while the last is applied."""
+        """Yield `counts[peer]` messages from each peer, receiving the next one meanwhile."""
         arriving = None
         for piece in range(max(counts.values(), default=0)):
             for peer in (peer for peer, count in counts.items() if piece < count):
@@ -130,16 +131,15 @@ class Link:
         if arriving:
             yield arriving.wait().data
 
-    def _call(self, note: Any, failure: Exception | None) -> Call:
-        if failure is not None:
-            return runtime.refusal(self._operation, failure)
+    def _call(self, note: Any) -> Call:
+        if self.error is not None:
+            return runtime.refusal(self._operation, self.error)
         return Call(self._operation, note=note)
 
     def _as_storage(self, message: torch.Tensor) -> storage.QuantizedTensorStorage:
-        """`exact` moves bits, so any multiple of four bytes can pass for float32."""
-        if message.device.type not in self._comm.backends or not self._comm.has_pairs(
-            message.device
-        ):
+        """The bytes as an `exact` storage of float32, which `send` moves without reading them."""
+        device = message.device
+        if device.type not in self._comm.backends or not self._comm.has_pairs(device):
             message = message.to(self._comm.control_device)
         shape = (len(message) // 4,)
         return storage.build_storage(get_format("exact"), shape, torch.float32, message, None, None)
@@ -155,12 +155,9 @@ def _greet(comm: Communicator, peer: int, call: Call, expected: str) -> Any:
         runtime.send_frame(comm, index, call).wait()
     try:
         theirs = runtime.recv_frame(comm, index)
-    except MismatchError:  # A peer that refuses still waits for the answer.
-        if own > peer:
+    finally:  # A peer that refuses still waits for the answer. Any other error broke the group.
+        if own > peer and comm.health.cause is None:
             runtime.send_frame(comm, index, call).wait()
-        raise
-    if own > peer:
-        runtime.send_frame(comm, index, call).wait()
     if theirs.operation == expected:
         return theirs.note
     calls = f"rank {own} calls {call.operation} while rank {peer} calls {theirs.operation}"

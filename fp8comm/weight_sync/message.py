@@ -24,11 +24,11 @@ from fp8comm.weight_sync.layout import Box, Weight, WeightPart
 MAX_MESSAGE_BYTES = 1 << 30
 _MAGIC, _VERSION = b"FP8W", 1
 _START = struct.Struct("<4sHHI")  # Magic, version, reserved, checksum of the head's rest.
-_POSITION = struct.Struct("<2Q5I")
-_SIZES = struct.Struct("<4I")  # Description, parts, spans; and a checksum of the records.
-_FIXED_BYTES = _START.size + _POSITION.size + _SIZES.size
-_USUAL_HEAD_BYTES = 1 << 17  # The first copy from a GPU takes this much, to spare a second.
-_CUT_WORDS = 64  # Keeps the rest of a tensor aligned for vector loads.
+# A `MessagePosition`; the description's bytes, parts and spans; and a checksum of the records.
+_FIELDS = struct.Struct("<2Q5I4I")
+_FIXED_BYTES = _START.size + _FIELDS.size
+_USUAL_HEAD_BYTES = 1 << 17  # Downloaded at once, so that most heads take one copy from a GPU.
+_CUT_WORDS = 64  # A tensor is cut at a multiple of this, so that vector loads stay aligned.
 _SPARE_BYTES = 32  # For the digits of a part's start and length, its checksum, and padding.
 _MAX_DESCRIPTION_BYTES = 4 << 20
 _MAX_TENSOR_BYTES = 256 << 30
@@ -83,7 +83,7 @@ def _head(position: MessagePosition, described: bytes, spans: Spans, findings: A
     described += bytes(-len(described) % 4)
     replaced = np.array(changes.sums(findings[:, 2], spans.per_run), dtype="<u4")
     sizes = len(described), len(replaced), len(spans), records_checksum(findings[:, 3])
-    rest = _POSITION.pack(*position) + _SIZES.pack(*sizes) + described + replaced.tobytes()
+    rest = _FIELDS.pack(*position, *sizes) + described + replaced.tobytes()
     rest += findings[:, :2].astype("<u2").tobytes()
     return _START.pack(_MAGIC, _VERSION, 0, zlib.crc32(rest)) + rest
 
@@ -103,9 +103,7 @@ def parse(given: object) -> WeightMessage:
             f"the message is damaged, or has the newer version {version}.{reserved}; this fp8comm "
             f"reads version {_VERSION}"
         )
-    described, num_parts, num_spans, of_records = _SIZES.unpack_from(
-        raw, _FIXED_BYTES - _SIZES.size
-    )
+    *place, described, num_parts, num_spans, of_records = _FIELDS.unpack_from(raw, _START.size)
     tables = _FIXED_BYTES + described
     end = tables + 4 * (num_parts + num_spans)
     _check_length(message, end, "its head")
@@ -114,8 +112,7 @@ def parse(given: object) -> WeightMessage:
     if zlib.crc32(raw[_START.size : end]) != checksum:
         raise ValueError("the message is damaged: the checksum of its head does not match")
 
-    position = MessagePosition(*_POSITION.unpack_from(raw, _START.size))
-    parts = _parse_description(raw[_FIXED_BYTES:tables])
+    position, parts = MessagePosition(*place), _parse_description(raw[_FIXED_BYTES:tables])
     expected = len(parts), sum(ceil_div(part.length, changes.SPAN_WORDS) for part in parts)
     is_placed = position.sender < position.senders and position.piece < position.pieces
     if expected != (num_parts, num_spans) or described % 4 or not is_placed or position.is_full > 1:

@@ -3,7 +3,7 @@
 import functools
 import sys
 import types
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,12 +19,13 @@ _DDP = nn.parallel.DistributedDataParallel
 _DDP_PREFIX = "module."
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _ALL_RANKS = -1
-# Past this, numpy gives up on two views, and they count as overlapping. Its stubs lack the int.
+# Two views count as overlapping if numpy needs more steps to decide. Its stubs refuse an int.
 _MAX_WORK: Any = 100_000
-
 
 Model = nn.Module | Mapping[str, Any]
 ShardData = torch.Tensor | QuantizedTensorStorage
+PlaneKey = tuple[str, Box, int]
+"""A tensor's name, a shard of it, and the plane's number."""
 
 
 class ModelTensor(NamedTuple):
@@ -66,7 +67,7 @@ def _state_dict(model: Model) -> dict[str, Any]:
 
 
 def _other_spellings(model: Model, names: Collection[str]) -> list[tuple[str, str]]:
-    """Pairs of what a sender may call a tensor, and its name here.
+    """Pairs of a name with `module.` added or removed, as a sender may have it, and the name.
 
     A dict cannot say whether `module.` is DDP's prefix or the name of a model's only child.
     """
@@ -105,10 +106,10 @@ def communicators(model: Model, with_ddp: bool = False) -> list[runtime.Communic
 def families(
     model: Model, tensors: Sequence[ModelTensor], rank: int, has_stages: bool
 ) -> list[int]:
-    """For each tensor, a number shared by the ranks that the model declares to be its replicas.
+    """For each tensor, a number that is equal on ranks whose copies need no comparison.
 
-    A mesh declares that of its DTensors, and DDP of what it does not ignore. Both declare it of the
-    buffers. `has_stages` says that there may be further ranks, outside the meshes and DDP.
+    Those are the replicas of a DTensor in its mesh, of a tensor that DDP manages, and of a buffer.
+    `has_stages` says that there may be further ranks, outside the meshes and DDP.
     """
     wrappers = [layer for layer in _layers(model) if isinstance(layer, _DDP)]
     ignored = {selection.unwrapped(name) for ddp in wrappers for name in ddp.parameters_to_ignore}
@@ -143,7 +144,7 @@ def _layers(model: Any) -> list[Any]:
 
 
 def _dtensor_class() -> Any:
-    """`DTensor` for `isinstance`, without its slow import: until that, no tensor is one."""
+    """`DTensor` for `isinstance`, or `()` if nobody has made that slow import yet."""
     return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
 
 
@@ -194,15 +195,16 @@ class ModelView:
         return self._by_name.get(name) or self._by_name.get(selection.unwrapped(name))
 
     def addresses(self) -> list[tuple[Any, ...]]:
-        return [(name, x.device, x.data_ptr(), x.shape, x.stride()) for name, x in self._planes()]
+        planes = self.planes(self.tensors).items()
+        return [(name, x.device, x.data_ptr(), x.shape, x.stride()) for (name, _, _), x in planes]
 
     @functools.cached_property
     def overlapping(self) -> set[str]:
         """The tensors that share an element with another, and are not simply tied to it."""
         found: set[str] = set()
         reaching: list[tuple[str, torch.Tensor, int]] = []
-        planes = sorted(self._planes(), key=lambda plane: plane[1].data_ptr())
-        for name, x in planes:
+        planes = sorted(self.planes(self.tensors).items(), key=lambda plane: plane[1].data_ptr())
+        for (name, _, _), x in planes:
             reaching = [earlier for earlier in reaching if earlier[2] > x.data_ptr()]
             for other, y, _ in reaching:
                 if other != name and _share_memory(x, y):
@@ -210,14 +212,15 @@ class ModelView:
             reaching.append((name, x, _end(x)))
         return found
 
-    def _planes(self) -> list[tuple[str, torch.Tensor]]:
-        return [
-            (name, plane)
-            for name, local in self.tensors.items()
-            for held in local.shards.values()
-            for plane in planes_of(held)
+    def planes(self, names: Iterable[str]) -> dict[PlaneKey, torch.Tensor]:
+        """The planes of these tensors' shards, apart from empty ones."""
+        return {
+            (name, box, index): plane
+            for name in names
+            for box, held in self.tensors[name].shards.items()
+            for index, plane in enumerate(planes_of(held))
             if plane.numel()
-        ]
+        }
 
 
 def _end(x: torch.Tensor) -> int:

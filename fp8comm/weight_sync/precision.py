@@ -23,6 +23,9 @@ _EMBEDDING = re.compile("embed|^(emb|tok_emb|pos_emb|wte|wpe)$", re.IGNORECASE)
 _WIDE = (torch.float32, torch.float64)
 _FLOATS = (*DTYPES, torch.float64)
 
+DType = torch.dtype | Literal["auto"] | None
+DTypes = DType | Callable[[str], DType]
+
 
 class Sensitive(NamedTuple):
     """The tensors that a cast or a format would harm, each by its first name."""
@@ -59,19 +62,13 @@ def _module_with(names: Iterable[str]) -> nn.Module:
         module, (*path, attribute) = root, name.split(".")
         for part in path:
             children = _torch_private.own_modules(module)
-            if part not in children:
-                children[part] = _embedding() if _EMBEDDING.search(part) else nn.Module()
+            if part not in children and _EMBEDDING.search(part):
+                children[part] = nn.Embedding.from_pretrained(torch.empty(0, 0))
+            elif part not in children:
+                children[part] = nn.Module()
             module = children[part]
         _torch_private.own_parameters(module)[attribute] = nn.Parameter(torch.empty(0))
     return root
-
-
-DType = torch.dtype | Literal["auto"] | None
-DTypes = DType | Callable[[str], DType]
-
-
-def _embedding() -> nn.Module:
-    return nn.Embedding.from_pretrained(torch.empty(0, 0))
 
 
 def count_floats(tensors: Sequence[ModelTensor], sensitive: Sensitive) -> tuple[int, int]:
@@ -113,11 +110,10 @@ def choose(
         name = local.names[0]
         cast = _dtype_of(name, dtype) if local.dtype in _FLOATS else None
         if cast == "auto":
-            is_wide = local.dtype in _WIDE
-            cast = (
-                torch.bfloat16 if is_wide and is_master and name not in sensitive.uncast else None
-            )
-            if is_wide and cast is None:
+            cast = None
+            if local.dtype in _WIDE and is_master and name not in sensitive.uncast:
+                cast = torch.bfloat16
+            elif local.dtype in _WIDE:
                 spared.add(name)
         dtypes.append(cast or local.dtype)
     named = [selection.Named(local.names, local.value, ()) for local in tensors]

@@ -15,10 +15,7 @@ from fp8comm.storage import QuantizedTensor, QuantizedTensorStorage
 from fp8comm.weight_sync import model as models
 from fp8comm.weight_sync.destinations import DestinationFinder, ReceivedWeight
 from fp8comm.weight_sync.link import Link, world_rank
-from fp8comm.weight_sync.message import (
-    MessagePosition,
-    parse,
-)
+from fp8comm.weight_sync.message import MessagePosition, parse
 from fp8comm.weight_sync.model import Model, ModelView
 from fp8comm.weight_sync.writing import Checksums, Mirrors, PendingWrite
 
@@ -92,7 +89,7 @@ def _name(at: MessagePosition) -> str:
 
 @dataclasses.dataclass
 class _Holdings:
-    """What the receiver has from one `WeightSender`. Another's first step starts afresh."""
+    """The receiver's state for one `WeightSender`. It is discarded when another takes over."""
 
     received: dict[str, ReceivedWeight] = dataclasses.field(default_factory=dict)
     checksums: Checksums = dataclasses.field(default_factory=dict)
@@ -186,19 +183,18 @@ class WeightReceiver:
         self._progress, self._views = progress.abandoned(), {}
         pending.write()
         holdings.received.update(finder.new_received)
-        holdings.in_this_step.update(*itertools.compress(finder.names, parsed.changed_parts()))
+        changed = holdings.in_this_step
+        changed.update(*itertools.compress(finder.names, parsed.changed_parts()))
         if not ends_step:
             self._views = {(position.run, position.step): view}
         else:
             # Codes and their scales may come in different messages, so decoding waits until now.
             if view and any(have_mirrors):
                 with runtime.agreeing(self._comms, "apply") as ranks:
-                    holdings.mirrors.fill(
-                        view, holdings.received, holdings.in_this_step, position.step
-                    )
+                    holdings.mirrors.fill(view, holdings.received, changed, position.step)
                     ranks.share(None)
-            self._changed |= holdings.in_this_step
-            holdings.in_this_step.clear()
+            self._changed |= changed
+            changed.clear()
         self._progress, self._holdings = progress, holdings
 
     def pull(self, src: int | Iterable[int], *, group: dist.ProcessGroup | None = None) -> None:
@@ -213,20 +209,17 @@ class WeightReceiver:
             ValueError: As `apply`, and then on the senders too. The next pull brings everything.
                 Also if `src` is outside `group`, or names a rank that holds this receiver's model.
         """
-        link = Link("pull", group, src, self._comms, self._own_side)
-        with link.health:  # After Ctrl-C, a later call would take the rest of this step.
-            coming, error = link.greet((self._progress.run, self.step))
-            if error is None and (senders := coming[link.peers[0]][1]) != len(link.peers):
-                error = MismatchError(f"src must list all {senders} senders, but is {link.peers}")
+        with Link("pull", group, src, self._comms, self._own_side).open() as link:
+            coming, peers = link.greet((self._progress.run, self.step)), link.peers
+            if link.error is None and (senders := coming[peers[0]][1]) != len(peers):
+                link.error = MismatchError(f"src must list all {senders} senders, but is {peers}")
             for message in link.receive({peer: pieces for peer, (pieces, _) in coming.items()}):
                 try:  # After an error the rest is still taken, since the senders are waiting.
-                    if error is None:
+                    if link.error is None:
                         self.apply(message)
                 except Exception as refusal:
-                    error = refusal
-            link.confirm(coming, error)
-        if error is not None:
-            raise error
+                    link.error = refusal
+            link.confirm(coming)
 
     def changed(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The tensors that changed since they were last yielded, as `load_weights` takes them.
@@ -307,6 +300,6 @@ class WeightReceiver:
         if ends_step and (now := self._read()) and now.addresses() != earlier.addresses():
             raise ValueError(
                 f"the model's tensors were replaced part-way through step {position.step}, and the "
-                "new ones lack its changes; update(full=True) starts afresh"
+                f"new ones lack its changes; {_WAY_OUT}"
             )
         return earlier

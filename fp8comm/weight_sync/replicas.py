@@ -25,7 +25,7 @@ class Claim(NamedTuple):
     shard: str
     size: int
     family: int
-    """Equal on ranks that the model itself declares to be replicas of this tensor."""
+    """Equal on ranks whose copies need no comparison, as DDP's replicas; see `model.families`."""
 
 
 def claim(weight: Weight, box: Box, family: int) -> Claim:
@@ -52,7 +52,7 @@ class Replicas:
         self.owners: dict[str, int] = {}
         """The rank that sends each shard. Replicas share the work."""
         self.witnesses: dict[str, set[int]] = {}
-        """For a shard whose holders are not all declared replicas, the ranks that compare it."""
+        """For a shard whose copies might differ, the ranks that compare it at each step."""
         loads = collections.Counter[int]()
         for (size, shard), families in sorted(holders.items(), reverse=True):
             self.owners[shard] = min(families, key=loads.__getitem__)

@@ -28,7 +28,6 @@ from fp8comm.weight_sync.model import Model, ModelTensor, ShardData
 _MIN_BYTES = 4096
 _CPU = torch.device("cpu")
 
-
 Shard = tuple[int, Box]
 """Which of the model's tensors, and where in it."""
 Planes = dict[Shard, list[torch.Tensor]]
@@ -122,15 +121,13 @@ class WeightSender:
         shared = replicas.Replicas(all_claims)
 
         with runtime.agreeing(self._comms, "WeightSender") as ranks:
-            for index, _ in claims:
-                shared.check_covers(self._weights[index])
-            digests = {shard: claim.shard for shard, claim in claims.items()}
-            self._compared = {
-                shard: digest
-                for shard, digest in digests.items()
-                if rank in shared.witnesses.get(digest, ())
-            }
-            own = {shard: parts[shard] for shard in parts if shared.owners[digests[shard]] == rank}
+            self._compared, own = dict[Shard, str](), {}
+            for shard, claim in claims.items():
+                shared.check_covers(self._weights[shard[0]])
+                if rank in shared.witnesses.get(claim.shard, ()):
+                    self._compared[shard] = claim.shard
+                if rank == shared.owners[claim.shard]:
+                    own[shard] = parts[shard]
             self._make_encoders(own, self._device if reference_device is None else _CPU, max_bytes)
             ranks.share(None)
         place = list(notes).index(rank), len(notes), 0, len(self._encoders)
@@ -181,27 +178,21 @@ class WeightSender:
             MismatchError: If a receiver refused a message. Its next push is full.
             ValueError: If `dst` is outside `group`, or names a sender.
         """
-        link = Link("push", group, dst, self._comms, self._own_side)
-        with link.health:  # After Ctrl-C, the receivers would take a later call's bytes.
-            error = self._serve(link, full)
-        if error is not None:
-            raise error
-
-    def _serve(self, link: Link, full: bool) -> Exception | None:
-        """Send a step. An error that leaves the group usable is returned, and not raised."""
-        last_step = self._position.run, self.step
-        try:
-            step = self._begin(full, link.peers)
-        except Exception as failure:
-            link.greet(None, failure)
-            return failure
-        held, error = link.greet((self._position.pieces, self._position.senders))
-        following = [peer for peer in held if held[peer] == last_step and not step.is_full]
-        behind = [peer for peer in held if peer not in following]
-        for peers, is_full in ((following, False), (behind, True)):
-            if peers:
-                link.send(peers, self._messages(step._replace(is_full=is_full)))
-        return link.await_confirmations(held) or error
+        with Link("push", group, dst, self._comms, self._own_side).open() as link:
+            last_step = self._position.run, self.step
+            try:
+                step = self._begin(full, link.peers)
+            except Exception as failure:
+                link.error = failure
+                link.greet(None)
+                return
+            held = link.greet((self._position.pieces, self._position.senders))
+            following = [peer for peer in held if held[peer] == last_step and not step.is_full]
+            behind = [peer for peer in held if peer not in following]
+            for peers, is_full in ((following, False), (behind, True)):
+                if peers:
+                    link.send(peers, self._messages(step._replace(is_full=is_full)))
+            link.await_confirmations(held)
 
     def _make_encoders(
         self, parts: dict[Shard, list[WeightPart]], reference_device: torch.device, max_bytes: int
@@ -215,7 +206,7 @@ class WeightSender:
         self._sources = [
             [shard_of[part[:3]] for part in encoder.parts] for encoder in self._encoders
         ]
-        # Only its few touched pages take memory, and faulting those in at each step would show.
+        # Kept between steps: only the few pages in use take memory, and fresh pages are slow.
         size = max(encoder.spans.scratch_bytes for encoder in self._encoders)
         self._host_scratch = torch.empty(size, dtype=torch.uint8, device=_CPU)
 
@@ -300,7 +291,7 @@ class WeightSender:
 
 
 def _layout(tensors: list[ModelTensor]) -> list[Any]:
-    """All that must stay the same from step to step."""
+    """The names, shapes, dtypes, boxes and formats, which must stay the same from step to step."""
     return [
         (x.names, x.shape, x.dtype, *x.shards, getattr(x.value, "format", "plain")) for x in tensors
     ]

@@ -17,7 +17,7 @@ from fp8comm.storage import QuantizedTensorStorage
 from fp8comm.weight_sync.destinations import Destination, ReceivedWeight
 from fp8comm.weight_sync.layout import Box, planes_of
 from fp8comm.weight_sync.message import WeightMessage, records_checksum
-from fp8comm.weight_sync.model import ModelTensor, ModelView
+from fp8comm.weight_sync.model import ModelTensor, ModelView, PlaneKey
 
 _AUDIT_STEPS = 8
 
@@ -25,8 +25,8 @@ _AUDIT_STEPS = 8
 def _due_for_audit(checksums: Array, per_tensor: Array, step: int) -> Array:
     """Which spans to read in this step. `per_tensor` says how many of them each tensor has.
 
-    Each has its turn once in `_AUDIT_STEPS`. Each tensor also gives at least one span that is not
-    blank, if it has any, so that a tensor that was zeroed is noticed at once.
+    Every span is read once in `_AUDIT_STEPS` steps. So that a zeroed tensor is noticed at once,
+    each step also reads one span of each tensor that should not be all zeros, if it has one.
     """
     tensor, place = changes.repeated(per_tensor)
     is_due, has_values = (place + step % _AUDIT_STEPS) % _AUDIT_STEPS == 0, checksums != 0
@@ -66,9 +66,8 @@ class PendingWrite:
         for destination in destinations:
             by_device[destination.tensor.device].append(destination)
         # Parts that nothing here takes are still read, for the message's checksum.
-        untaken = set(range(len(message.parts))) - {
-            destination.part for destination in destinations
-        }
+        taken = {destination.part for destination in destinations}
+        untaken = set(range(len(message.parts))) - taken
         of_records = np.zeros(len(message.spans), dtype=np.int64)
         for device, own in by_device.items() or [(message.body.device, [])]:
             targets = [destination.target for destination in own]
@@ -143,10 +142,6 @@ class PendingWrite:
         return destination.name, destination.box, self._message.parts[destination.part][1:]
 
 
-_MirrorPlanes = dict[tuple[str, Box, int], torch.Tensor]
-"""By a tensor's name, a shard of it, and the plane's number."""
-
-
 class Mirrors:
     """Fills the model's tensors that cannot take changes directly, from the receiver's copies.
 
@@ -154,7 +149,7 @@ class Mirrors:
     """
 
     def __init__(self) -> None:
-        self._checksums: dict[tuple[str, Box, int], Array] = {}
+        self._checksums: dict[PlaneKey, Array] = {}
 
     def fill(
         self, view: ModelView, received: Mapping[str, ReceivedWeight], changed: Set[str], step: int
@@ -162,52 +157,41 @@ class Mirrors:
         """Write the tensors that this step changed, and mend those altered here."""
         names = {name for name in view.tensors if name in received and received[name].copies}
         unchanged, overlapping = names - changed, names & view.overlapping
-        written = (names & changed) | self._altered(_planes(view, unchanged), step)
+        written = (names & changed) | self._altered(view.planes(unchanged), step)
         self._checksums = {
             key: of_spans for key, of_spans in self._checksums.items() if key[0] not in written
         }
         for name in sorted(written):
             _fill_from_copy(view.tensors[name], received[name])
             if name in overlapping:  # Now, before the next one overwrites it.
-                self._record(_planes(view, [name]))
+                self._record(view.planes([name]))
         # What changes at every step is overwritten at every step, and needs no checksum.
-        self._record(_planes(view, (written & unchanged) - overlapping))
-        if written & overlapping and (lost := self._altered(_planes(view, overlapping), None)):
+        self._record(view.planes((written & unchanged) - overlapping))
+        if written & overlapping and (lost := self._altered(view.planes(overlapping), None)):
             raise ValueError(
                 f"{min(lost)} shares memory with another tensor here, but the sender has different "
                 "values for them; tie them on both sides, in an exact format, or on neither"
             )
 
-    def _record(self, planes: _MirrorPlanes) -> None:
+    def _record(self, planes: dict[PlaneKey, torch.Tensor]) -> None:
         self._checksums.update(zip(planes, changes.checksums(list(planes.values())), strict=True))
 
-    def _altered(self, planes: _MirrorPlanes, step: int | None) -> set[str]:
+    def _altered(self, planes: dict[PlaneKey, torch.Tensor], step: int | None) -> set[str]:
         """The tensors whose checksums are missing or wrong. Without a step, audit every span."""
         known = {key: self._checksums[key] for key in planes if key in self._checksums}
         altered = {key[0] for key in planes if key not in known}
         if known:
             expected = np.concatenate(list(known.values()))
             lengths = np.array(list(map(len, known.values())))
-            is_due = (
-                np.full(len(expected), True)
-                if step is None
-                else _due_for_audit(expected, lengths, step)
-            )
+            is_due = np.full(len(expected), True)
+            if step is not None:
+                is_due = _due_for_audit(expected, lengths, step)
             marks = np.split(is_due, np.cumsum(lengths)[:-1])
             found = np.concatenate(changes.checksums([planes[key] for key in known], marks))
             keys = list(known)
             differing = changes.repeated(lengths)[0][is_due & (found != expected)]
             altered.update(keys[index][0] for index in differing)
         return altered
-
-
-def _planes(view: ModelView, names: Iterable[str]) -> _MirrorPlanes:
-    return {
-        (name, box, index): plane
-        for name in names
-        for box, held in view.tensors[name].shards.items()
-        for index, plane in enumerate(planes_of(held))
-    }
 
 
 @torch.inference_mode()
