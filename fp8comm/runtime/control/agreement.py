@@ -25,36 +25,26 @@ if TYPE_CHECKING:  # A communicator's peer memory imports this module.
 _LANE = "agreement"
 
 
-def agreeing(
-    comms: "Communicator | list[Communicator]",
-    operation: str,
-    with_peers: bool = True,
-    keeps: type[Exception] | tuple[type[Exception], ...] = (),
-) -> "Agreeing":
+class Agreeing:
     """A `with` block that spans a call: its own checks, the comparison, and the payload's start.
 
-    If a rank raises before the comparison, all ranks raise `MismatchError` with that cause. If it
-    raises later, its peers are left waiting for payload, so the group is marked as broken.
+    In it, call `agree` once for each group, or `share` once. If a rank raises before that, all
+    ranks raise `MismatchError` with that cause. If it raises later, its peers are left waiting for
+    payload, so the group is marked as broken.
 
     Args:
         comms: One group, or a mesh's groups in the same order on all ranks. With an empty list
             this rank is alone, and its errors pass unchanged.
         operation: The call's name in errors.
         with_peers: False if the caller promises equal calls. Nothing is then sent.
-        keeps: Exceptions that the failing rank raises unchanged, once it has told its peers.
     """
-    return Agreeing(comms if isinstance(comms, list) else [comms], operation, with_peers, keeps)
-
-
-class Agreeing:
-    """The state of an `agreeing` block. Call `agree` once for each group, or `share` once."""
 
     def __init__(
-        self, comms: "list[Communicator]", operation: str, with_peers: bool, keeps: Any
+        self, comms: "Communicator | list[Communicator]", operation: str, with_peers: bool = True
     ) -> None:
-        self.comms, self.operation, self.with_peers = comms, operation, with_peers
-        self._keeps = (Warning, keeps)
-        self._waiting, self._has_agreed = list(comms), False
+        self.comms = comms if isinstance(comms, list) else [comms]
+        self.operation, self.with_peers = operation, with_peers
+        self._waiting, self._has_agreed = list(self.comms), False
 
     def __enter__(self) -> "Agreeing":
         return self
@@ -103,8 +93,11 @@ class Agreeing:
                 except MismatchError as mismatch:
                     mismatches.append(mismatch)
             is_own = len(self._waiting) == len(self.comms)
-            if mismatches and is_own and not isinstance(error, self._keeps):
+            if mismatches and is_own and not isinstance(error, Warning):
                 raise mismatches[0] from error
+
+
+agreeing = Agreeing  # A `with` statement reads better with the verb.
 
 
 def compare_on(transport: Transport, global_ranks: Sequence[int], call: Call) -> Agreement:

@@ -10,6 +10,7 @@ import torch
 
 from fp8comm import _streams, _version
 from fp8comm.exchange import Network, WindowSpec, consecutive, equal_slots, node_window
+from fp8comm.runtime.health import MismatchError
 from fp8comm.transport import MARK, Purpose, Transfer, Transport, diverged
 from fp8comm.wire import Descriptor
 
@@ -39,14 +40,17 @@ class Call(NamedTuple):
     device: str | None = None
     format: str | None = None
     """The device type and format, for operations in which not every rank has a tensor."""
-    refusal: str | None = None
+    refusal: tuple[str, str] | None = None
+    """What happened, such as "failed", and the error."""
     note: Any = None
     """This rank's own, and never compared: anything that JSON holds. Lists arrive as tuples."""
 
 
 def refusal(operation: str, error: Exception) -> Call:
     """What a rank sends in place of its call when `error` has stopped it."""
-    return Call(operation, refusal=f"{type(error).__name__}: {error}"[:_MAX_CAUSE])
+    is_argument = isinstance(error, ValueError | TypeError) and not isinstance(error, MismatchError)
+    cause = f"{type(error).__name__}: {error}"[:_MAX_CAUSE]
+    return Call(operation, refusal=("got a bad argument" if is_argument else "failed", cause))
 
 
 def encode(call: Call, node: bytes = b"") -> bytes:

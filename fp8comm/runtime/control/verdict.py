@@ -82,14 +82,14 @@ def judge(all_frames: Sequence[bytes], global_ranks: Sequence[int]) -> Agreement
 def raise_refusals(calls: Iterable[Call], global_ranks: Sequence[int]) -> None:
     """Raise `MismatchError` if any of these ranks' calls is a refusal."""
     causes = _by_value(
-        global_ranks, (call.refusal and (call.operation, call.refusal) for call in calls)
+        global_ranks, (call.refusal and (call.operation, *call.refusal) for call in calls)
     )
     causes.pop(None, None)
     if causes:
         raise MismatchError(
             "; ".join(
-                f"{operation} got a bad argument on {_text.ranks(ranks)}: {cause}"
-                for (operation, cause), ranks in list(causes.items())[:_MAX_LISTED]
+                f"{operation} {outcome} on {_text.ranks(ranks)}: {cause}"
+                for (operation, outcome, cause), ranks in list(causes.items())[:_MAX_LISTED]
             )
         )
 

@@ -22,11 +22,20 @@ def test_every_rank_of_a_mesh_gets_every_note(mesh, rank, size):
 
 
 @pytest.mark.ranks(2, 4)
-@pytest.mark.parametrize("keeps", [(), KeyError])
-def test_one_ranks_error_reaches_the_whole_mesh(keeps, mesh, rank, size):
-    expected = KeyError if keeps and rank == size - 1 else MismatchError
-    with pytest.raises(expected, match="lost"), agreeing(mesh, "survey", keeps=keeps) as ranks:
-        ranks.share({}["lost"] if rank == size - 1 else None)
+@pytest.mark.parametrize(
+    ("error", "outcome"),
+    [
+        (ValueError, "got a bad argument"),
+        (TypeError, "got a bad argument"),
+        (MemoryError, "failed"),
+    ],
+)
+def test_one_ranks_error_reaches_the_whole_mesh(error, outcome, mesh, rank, size):
+    message = f"survey {outcome} on rank {size - 1}: {error.__name__}: lost"
+    with pytest.raises(MismatchError, match=message), agreeing(mesh, "survey") as ranks:
+        if rank == size - 1:
+            raise error("lost")
+        ranks.share(None)
     with agreeing(mesh, "survey") as ranks:
         assert len(ranks.share(None)) == size
 
@@ -47,6 +56,6 @@ def test_frames_arrive_in_order_and_a_refusal_raises(rank, size):
             send_frame(comm, 1, call).wait()
     elif rank == 1:
         assert recv_frame(comm, 0) == long
-        with pytest.raises(MismatchError, match="on rank 0: KeyError: 'lost'"):
+        with pytest.raises(MismatchError, match="push failed on rank 0: KeyError: 'lost'"):
             recv_frame(comm, 0)
         assert recv_frame(comm, 0).note == 3
