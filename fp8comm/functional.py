@@ -13,14 +13,7 @@ import torch
 import torch.distributed as dist
 
 from fp8comm import _torch_private, collectives
-from fp8comm.collectives import (
-    Op,
-    check_is_no_torch_argument,
-    exchange_rows,
-    explaining,
-    gather_shards,
-    parse_op,
-)
+from fp8comm.collectives import Op, check_is_no_torch_argument, explaining, parse_op
 from fp8comm.formats import Format, FormatLike, check_dtype, get_format
 from fp8comm.runtime import process_group
 
@@ -145,7 +138,7 @@ def _all_gather(
 ) -> torch.Tensor:
     _parse(grads)  # A wrong name must not wait for the backward pass.
     out = _resized(x, dim, length)
-    gather_shards(x, _parse(fmt), dim, out, _torch_private.group_by_name(group))
+    collectives.gather_shards(x, _parse(fmt), dim, out, _torch_private.group_by_name(group))
     return out
 
 
@@ -171,16 +164,13 @@ def _all_to_all(
     x: torch.Tensor, fmt: str, grads: str, received: Sequence[int], sent: Sequence[int], group: str
 ) -> torch.Tensor:
     _parse(grads)
-    return exchange_rows(x, _parse(fmt), sent, received, _torch_private.group_by_name(group))
+    members = _torch_private.group_by_name(group)
+    return collectives.exchange_rows(x, _parse(fmt), sent, received, members)
 
 
 _all_reduce.register_fake(lambda x, *_: x.new_empty(x.shape))
 _all_to_all.register_fake(lambda x, fmt, grads, received, *_: _resized(x, 0, sum(received)))
-
-
-@_all_gather.register_fake
-def _(x: torch.Tensor, fmt: str, grads: str, dim: int, length: int, group: str) -> torch.Tensor:
-    return _resized(x, dim, length)
+_all_gather.register_fake(lambda x, fmt, grads, dim, length, _: _resized(x, dim, length))
 
 
 @_reduce_scatter.register_fake

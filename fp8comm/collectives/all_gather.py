@@ -1,7 +1,7 @@
 """`all_gather` and its plan."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, overload
 
 import torch
@@ -15,7 +15,7 @@ from fp8comm.collectives.options import Async, Blocking, GatherOptions
 from fp8comm.collectives.plan import Collective, Inputs, Plan, Tensors
 from fp8comm.exchange import Network, shard_lengths, whole_tensors
 from fp8comm.formats import FormatLike
-from fp8comm.runtime import Agreeing, Agreement, Handle, agreeing, communicator
+from fp8comm.runtime import Agreeing, Handle, agreeing, communicator
 from fp8comm.storage import QuantizedTensorStorage, Recipe, Scale, StochasticRounding
 
 
@@ -80,8 +80,8 @@ def all_gather(
     """
     with agreeing(comm := communicator(group), Gather.name, agree) as ranks:
         args = Arguments(comm, x, fmt, out, needs_rows=False)
-        options = (shared_scale, Recipe(scale, rounding), ranks_per_node, columnwise)
-        gather = _agree(ranks, args, dim, *options)
+        recipe = Recipe(scale, rounding)
+        gather = _agree(ranks, args, dim, shared_scale, recipe, ranks_per_node, columnwise)
         result = gather.run(x, args.inputs(), args.outs, async_op)
     gather.warn()
     return result
@@ -109,8 +109,8 @@ class AllGatherPlan(Plan):
     ) -> None:
         with agreeing(comm := communicator(group), Gather.name) as ranks:
             args, recipe = Arguments(comm, x, fmt, needs_rows=False), Recipe(scale, rounding)
-            options = (shared_scale, recipe, ranks_per_node, columnwise)
-            super().__init__(_agree(ranks, args, dim, *options), args)
+            gather = _agree(ranks, args, dim, shared_scale, recipe, ranks_per_node, columnwise)
+            super().__init__(gather, args)
 
     @overload
     def __call__(
@@ -155,15 +155,15 @@ def gather_shards(
             f"a length of {out.shape[dim]} over {comm.size} ranks leaves this one "
             f"{lengths[comm.rank]} along dim {dim}, but x has shape {tuple(x.shape)}"
         )
-    gather = Gather(args, runtime.PLAIN, comm.assumed_topology())
-    gather.returns_buffer = False
 
-    def lay_out() -> Layout:
+    def lay_out(network: Network) -> Layout:
         shards = [args.descriptors[0].with_length(dim, length) for length in lengths]
         own = whole_tensors(args.descriptors)
-        return Layout([shards], [dim], functools.partial(exchange.all_gather, gather.network, own))
+        return Layout([shards], [dim], functools.partial(exchange.all_gather, network, own))
 
-    gather.accept(comm.cache.get((args.descriptors, dim, out.shape, gather.network), lay_out))
+    gather = Gather(args, runtime.PLAIN, comm.assumed_topology())
+    gather.returns_buffer = False
+    gather.find_layout((args.descriptors, dim, out.shape), lay_out)
     gather.run(x, args.inputs(), args.outs, async_op=False)
     gather.warn()
 
@@ -178,7 +178,9 @@ class Gather(Collective):
         args.scalars_as_vectors()
         _check_has(args, self._layout.copies)
 
-    def accept(self, layout: Layout) -> None:
+    def find_layout(self, key: Hashable, lay_out: Callable[[Network], Layout]) -> None:
+        """Take the layout that is cached under `key`, or build it. Call this before `run`."""
+        layout = self.comm.cache.get((key, self.network), lambda: lay_out(self.network))
         self._layout, self.exchange, self.out_shapes = layout, layout.exchange, layout.shapes
 
     def run(self, x: Any, /, inputs: Inputs, outs: Tensors, async_op: bool) -> Any:
@@ -217,9 +219,18 @@ def _agree(
     if any(wanted.columns for wanted in copies):
         call = call._replace(settings=(*call.settings, ("columnwise", ", ".join(map(str, copies)))))
     agreed = ranks.agree(call)
+
+    def lay_out(network: Network) -> Layout:
+        own = carrying(whole_tensors(args.descriptors), copies)
+        build = functools.partial(
+            exchange.all_gather, network, own, stored=args.stored, shared_scale=shared_scale
+        )
+        layout = Layout(agreed.matched(dims), dims, build, copies)
+        agreed.check_out_shapes(lambda _: layout.shapes)
+        return layout
+
     gather = Gather(args, recipe, agreed.topology, ranks_per_node)
-    key = (agreed, gather.network)
-    gather.accept(args.comm.cache.get(key, lambda: _lay_out(*key, dims, shared_scale, copies)))
+    gather.find_layout(agreed, lay_out)
     return gather
 
 
@@ -241,7 +252,7 @@ def _held(stored: QuantizedTensorStorage) -> Copies:
 
 def _check_has(args: Arguments, copies: Sequence[Copies]) -> None:
     for index, (value, wanted) in enumerate(zip(args.values, copies, strict=False)):
-        name = f"x[{index}]" if args.is_list else "x"
+        name = args.name(index)
         if args.outs and not wanted.rows:
             raise ValueError(f"{name} is column-wise only; in place of out=, call dequantize(out=)")
         if isinstance(value, torch.Tensor):
@@ -255,16 +266,3 @@ def _check_has(args: Arguments, copies: Sequence[Copies]) -> None:
                 f"{name} has no column-wise copy, and {value.format}'s codes give none; "
                 "quantize it with columnwise=True, or pass the plain tensor"
             )
-
-
-def _lay_out(
-    agreed: Agreement, network: Network, dims: Sequence[int], shares: bool, copies: Sequence[Copies]
-) -> Layout:
-    mine = agreed.calls[network.rank]
-    own = carrying(whole_tensors(mine.tensors), copies)
-    build = functools.partial(
-        exchange.all_gather, network, own, stored=mine.stored, shared_scale=shares
-    )
-    layout = Layout(agreed.matched(dims), dims, build, copies)
-    agreed.check_out_shapes(lambda _: layout.shapes)
-    return layout

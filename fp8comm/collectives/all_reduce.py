@@ -16,7 +16,7 @@ from fp8comm.collectives.plan import Plan
 from fp8comm.collectives.reductions import Reduction, local_dtype
 from fp8comm.exchange import Exchange, Stretch, Sums
 from fp8comm.formats import ceil_div
-from fp8comm.runtime import Communicator, ErrorFeedback, Handle, agreeing, communicator
+from fp8comm.runtime import ErrorFeedback, Handle, agreeing, communicator
 from fp8comm.storage import Recipe, StochasticRounding
 
 X = TypeVar("X", bound=torch.Tensor | Sequence[torch.Tensor])
@@ -63,7 +63,7 @@ def all_reduce(
         MismatchError: On every rank, if the calls do not fit together or one has a bad argument.
     """
     with agreeing(comm := communicator(group), _AllReduce.name, agree) as ranks:
-        args, recipe = _arguments(comm, x, fmt), Recipe(None, rounding)
+        args, recipe = Arguments(comm, x, fmt), Recipe(None, rounding)
         reduce = _AllReduce(ranks, args, op, recipe, error_feedback, ranks_per_node)
         result = reduce.run(x, args.inputs(), args.outs, async_op)
     reduce.warn()
@@ -88,7 +88,7 @@ class AllReducePlan(Plan):
         group: dist.ProcessGroup | None = None,
     ) -> None:
         with agreeing(comm := communicator(group), _AllReduce.name) as ranks:
-            args, recipe = _arguments(comm, x, fmt), Recipe(None, rounding)
+            args, recipe = Arguments(comm, x, fmt), Recipe(None, rounding)
             reduce = _AllReduce(ranks, args, op, recipe, error_feedback, ranks_per_node)
             super().__init__(reduce, args)
 
@@ -115,9 +115,9 @@ class _AllReduce(Reduction):
 
     def lay_out(self, args: Arguments) -> None:
         self.out_shapes = [whole.shape for whole in args.descriptors]
-        lengths = [ceil_div(math.prod(shape), self.comm.size) for shape in self.out_shapes]
         self.pieces = [
-            d._replace(shape=(n,)) for d, n in zip(args.descriptors, lengths, strict=True)
+            whole._replace(shape=(ceil_div(math.prod(whole.shape), self.comm.size),))
+            for whole in args.descriptors
         ]
         self.exchange = self.comm.cache.get((self.agreed, self.network), self._build)
 
@@ -127,9 +127,3 @@ class _AllReduce(Reduction):
         wholes = [Stretch(x.format, i, 0, math.prod(x.shape)) for i, x in enumerate(mine)]
         dtypes = [descriptor.dtype for descriptor in mine]
         return exchange.all_reduce(self.network, wholes, dtypes, sums, local_dtype(self.agreed))
-
-
-def _arguments(comm: Communicator, x: object, fmt: Formats) -> Arguments:
-    args = Arguments(comm, x, fmt)
-    args.write_in_place()
-    return args

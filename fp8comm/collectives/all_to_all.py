@@ -76,8 +76,8 @@ def all_to_all(
         (source,) = args.split_inputs([dim], [lengths])
         agreed = ranks.agree(args.call(_AllToAll.name, [dim])._replace(splits=lengths))
         collective = _AllToAll(args, recipe, agreed.topology)
-        key = (agreed, collective.network, getattr(source, "dtype", None))
-        collective.accept(comm.cache.get(key, lambda: _lay_out(*key, dim)))
+        dtype = getattr(source, "dtype", None)
+        collective.find_layout((agreed, dtype), functools.partial(_lay_out, agreed, dtype, dim))
         result = collective.run(x, [source], args.outs, async_op)
     collective.warn()
     return result
@@ -106,15 +106,13 @@ def exchange_rows(
             f"{sent[comm.rank]} rows that rank {comm.rank} sends itself, but is {list(received)}"
         )
 
-    def lay_out() -> Layout:
-        outgoing, incoming = (
-            [whole.with_length(0, n) for n in lengths] for lengths in (sent, received)
-        )
+    def lay_out(network: Network) -> Layout:
+        outgoing = [whole.with_length(0, length) for length in sent]
+        incoming = [whole.with_length(0, length) for length in received]
         messages = by_peer([slices(outgoing, 0, 0, whole.dtype)])
-        build = functools.partial(exchange.all_to_all, collective.network, messages)
-        return Layout([incoming], [0], build)
+        return Layout([incoming], [0], functools.partial(exchange.all_to_all, network, messages))
 
-    collective.accept(comm.cache.get((whole, sent, tuple(received), collective.network), lay_out))
+    collective.find_layout((whole, sent, tuple(received)), lay_out)
     out = x.new_empty(collective.out_shapes[0])
     collective.run(x, args.inputs(), [out], async_op=False)
     collective.warn()
@@ -139,7 +137,7 @@ def _checked_splits(
     return lengths
 
 
-def _lay_out(agreed: Agreement, network: Network, dtype: torch.dtype | None, dim: int) -> Layout:
+def _lay_out(agreed: Agreement, dtype: torch.dtype | None, dim: int, network: Network) -> Layout:
     """`dtype` is that of the input, or None if its pieces come quantized."""
     (wholes,), splits, me = agreed.matched([dim]), [c.splits for c in agreed.calls], network.rank
     agreed.check_out_shapes(

@@ -37,17 +37,12 @@ class Arguments:
         if not 0 < len(items) <= MAX_TENSORS:
             raise ValueError(f"a list must hold 1 to {MAX_TENSORS} tensors, but has {len(items)}")
         self._count = len(items)
-        self.values: list[Value] = []
-        descriptors = []
-        for index, (item, its_format) in enumerate(
-            zip(items, self.per_tensor(fmt, "fmt"), strict=True)
-        ):
-            value, descriptor = describe(
-                item, its_format, f"x[{index}]" if self.is_list else "x", needs_rows
-            )
-            self.values.append(value)
-            descriptors.append(descriptor)
-        self.descriptors = tuple(descriptors)
+        described = [
+            describe(items[index], its_format, self.name(index), needs_rows)
+            for index, its_format in enumerate(self.per_tensor(fmt, "fmt"))
+        ]
+        self.values = [value for value, _ in described]
+        self.descriptors = tuple(descriptor for _, descriptor in described)
         self.stored = tuple(
             index for index, value in enumerate(self.values) if not isinstance(value, torch.Tensor)
         )
@@ -63,6 +58,9 @@ class Arguments:
                 "no gradient, so the weights before it would not train; use fp8comm.functional, "
                 "or pass x.detach() if that is meant",
             )
+
+    def name(self, index: int) -> str:
+        return f"x[{index}]" if self.is_list else "x"
 
     def per_tensor(self, option: Any, name: str) -> Sequence[Any]:
         """An option that is given once, or once for each tensor."""

@@ -73,14 +73,10 @@ def broadcast(
             format=None if fmt is None else str(get_format(fmt)),
         )
         agreed = ranks.agree(call)
-        sender = agreed.calls[root]
+        calls, sender = agreed.calls, agreed.calls[root]
         (sent,) = sender.tensors
-        agreed.require_equal(
-            "format", (theirs.format or str(sent.format) for theirs in agreed.calls)
-        )
-        agreed.require_equal(
-            "device type", (theirs.device or sender.device for theirs in agreed.calls)
-        )
+        agreed.require_equal("format", (theirs.format or str(sent.format) for theirs in calls))
+        agreed.require_equal("device type", (theirs.device or sender.device for theirs in calls))
         agreed.check_out_shapes(lambda _: [sent.shape])
 
         queue = comm.queue(device or comm.device_of_type(sender.device))

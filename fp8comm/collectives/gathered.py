@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from fp8comm import _torch_private, kernels, storage
-from fp8comm.exchange import Exchange, Message, Slot, by_peer, slices, with_columns
+from fp8comm.exchange import Exchange, Message, Piece, Slot, by_peer, slices
 from fp8comm.formats import Format, check_dtype
 from fp8comm.runtime import Job
 from fp8comm.storage import QuantizedTensorStorage
@@ -29,15 +29,20 @@ class Copies(NamedTuple):
 
 
 def carrying(message: Message, copies: Sequence[Copies]) -> Message:
-    """`message` has one piece for each tensor. The result has those of the copies that travel."""
+    """Turn a message with one piece for each tensor into that of the copies which travel.
+
+    A row-wise copy that stays behind leaves an empty piece. Column-wise copies come last.
+    """
     if not any(wanted.columns for wanted in copies):
         return message
-    columns = {
-        piece.tensor: piece.descriptor.transposed()
-        for piece, wanted in zip(message.pieces, copies, strict=True)
-        if wanted.sends_columns(piece.descriptor.format)
-    }
-    return with_columns(message, columns, [wanted.rows for wanted in copies])
+    rows, columns = [], []
+    for piece, wanted in zip(message.pieces, copies, strict=True):
+        sent, tensor = piece.descriptor, piece.tensor
+        rows.append(piece if wanted.rows else Piece(sent._replace(shape=(0,)), tensor, piece.dtype))
+        if wanted.sends_columns(sent.format):
+            copy = sent.transposed()
+            columns.append(Piece(copy, tensor, copy.dtype, is_columns=True))
+    return Message(rows + columns)
 
 
 class Layout:
@@ -74,10 +79,8 @@ class Layout:
 
     def _place(self, dtypes: Sequence[torch.dtype]) -> list[Slot]:
         tensors = enumerate(zip(self.shards, self.dims, dtypes, strict=True))
-        slots = by_peer(
-            [slices(of_ranks, dim, index, dtype) for index, (of_ranks, dim, dtype) in tensors]
-        )
-        return [Slot(carrying(slot.message, self.copies)) for slot in slots]
+        pieces = [slices(shards, dim, index, dtype) for index, (shards, dim, dtype) in tensors]
+        return [Slot(carrying(slot.message, self.copies)) for slot in by_peer(pieces)]
 
 
 def promoted(descriptors: Iterable[Descriptor]) -> torch.dtype:
@@ -150,13 +153,13 @@ class GatheredStorage:
                 raise ValueError(f"dtype is {dtype}, but out is {out.dtype}")
         if _torch_private.is_shape_only(out):
             return out
-        layout, is_usual = self._layout, out.dtype == self.dtype
+        layout = self._layout
         if not layout.copies[self._index].rows:
             lengths = [shard.shape[self.dim] for shard in self.shards]
             for shard, part in zip(self.shards, out.detach().split(lengths, self.dim), strict=True):
                 shard.dequantize(out=part)
             return out
-        exchange = layout.exchange if is_usual else layout.decoding_to(out.dtype)
+        exchange = layout.exchange if out.dtype == self.dtype else layout.decoding_to(out.dtype)
         Job.decode(exchange, self._buffer, out, self._index)
         _torch_private.increment_version([out])
         return out
@@ -176,16 +179,14 @@ class GatheredStorage:
         index, layout, shards = self._index, self._layout, []
         sources = zip(layout.incoming, layout.exchange.offsets, layout.shards[index], strict=True)
         for (message, *_), start, sent in sources:
-            rows, columns = (
-                message.pieces[index].descriptor.view(self._buffer, start + message.offsets[index]),
-                None,
-            )
+            rows = columns = None
+            if layout.copies[index].rows:
+                piece = message.pieces[index]
+                rows = piece.descriptor.view(self._buffer, start + message.offsets[index])
             for position in range(len(layout.dims), len(message.pieces)):
                 if (piece := message.pieces[position]).tensor == index:
                     columns = piece.descriptor.view(self._buffer, start + message.offsets[position])
-            shards.append(
-                storage.joined(rows if layout.copies[index].rows else None, columns, sent.shape)
-            )
+            shards.append(storage.joined(rows, columns, sent.shape))
         return shards
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -118,9 +118,8 @@ class Plan:
         if count != (len(formats) if collective.is_list else None):
             given = f"a list of {count}" if count else "one tensor"
             raise ValueError(f"{self!r} was given {given}")
-        args = Arguments(
-            collective.comm, x, formats if count else formats[0], out, collective.needs_rows
-        )
+        fmt = formats if count else formats[0]
+        args = Arguments(collective.comm, x, fmt, out, collective.needs_rows)
         collective.adjust(args)
         if (args.descriptors, args.stored, args.device, args.is_list) != self._expects:
             given = _summary(args.descriptors, args.stored, args.device)

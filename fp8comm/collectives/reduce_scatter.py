@@ -188,10 +188,8 @@ class _Scatter(Reduction):
     def _build(self, out_dtypes: tuple[torch.dtype, ...]) -> Exchange:
         tensors = enumerate(zip(self._by_tensor, self.dims, self._in_dtypes, strict=True))
         messages = by_peer(
-            [
-                slices(pieces, dim, i, dtype or pieces[0].dtype)
-                for i, (pieces, dim, dtype) in tensors
-            ]
+            slices(pieces, dim, index, dtype or pieces[0].dtype)
+            for index, (pieces, dim, dtype) in tensors
         )
         stored = {index for index, dtype in enumerate(self._in_dtypes) if dtype is None}
         sums, local = Sums(out_dtypes, self.scaling), local_dtype(self.agreed)

@@ -32,6 +32,7 @@ class Reduction(Collective):
         ranks_per_node: int | None,
         dims: Sequence[int] = (),
     ) -> None:
+        self.adjust(args)
         recipe, (op_name, self.scaling) = args.checked(recipe), parse_op(op, args.comm.size)
         runtime.check_ranks_per_node(ranks_per_node)
         self.feedback, self.dims = feedback, dims
@@ -88,7 +89,7 @@ class Reduction(Collective):
     def _bind_feedback(self, with_peers: bool) -> None:
         """A loaded residual's length can be checked only after agreeing, so ranks agree again."""
         topology, agreed = self.network.topology, self.agreed
-        found = {agreed.calls[rank].residual_nodes: rank for rank in reversed(agreed.speaks_for)}
+        found = {agreed.calls[rank].residual_nodes: rank for rank in reversed(agreed.known_ranks)}
         for nodes, rank in found.items():
             if nodes and nodes.removesuffix(_UNCHECKED) != topology.fingerprint:
                 raise MismatchError(

@@ -19,7 +19,6 @@ from fp8comm.exchange.message import (
     slices,
     whole_tensors,
     wire_stamp,
-    with_columns,
 )
 from fp8comm.exchange.reduce import reduce_scatter
 from fp8comm.exchange.ring import ring_gather, ring_scatter

@@ -34,22 +34,22 @@ def all_gather(
         size = max(slot.message.nbytes for slot in incoming)
         room = network.room if size else 0
         slots = [slot._replace(offset=room + r * (room + size)) for r, slot in enumerate(incoming)]
-        first, relay = transfers.equal_slots(network, size, stamp=stamp), None
+        first, relays = transfers.equal_slots(network, size, stamp=stamp), list[Transfer]()
         nbytes = network.size * (room + size)
         traffic = traffic._replace(sent=size * others, between_nodes=round(size * exits))
     else:
         slots, nbytes = lay_out(incoming, 0)
-        first, relay = _spread(network, slots, stamp)
-        traffic = traffic.plus(transfers.sent(network, *filter(None, (first, relay))))
+        first, *relays = _spread(network, slots, stamp)
+        traffic = traffic.plus(transfers.sent(network, first, *relays))
 
     mine = [Slot(own, 0, slots[rank].offset)]
     steps, packs = tables.packing(mine, network.chunk_bytes, stored, stage_shift=stage_shift)
     if shared_scale:
         sharing, nbytes = _share_amax(network, mine[0], nbytes)
         steps += sharing
-    steps += transfers.pipeline(first, packs, tables.unpacking(slots, network.chunk_bytes), relay)
-    window_spec = transfers.node_window(network, nbytes)
-    return Exchange(nbytes, steps, traffic, tables.stages(mine), (), _offsets(slots), window_spec)
+    steps += transfers.pipeline(first, packs, tables.unpacking(slots, network.chunk_bytes), relays)
+    offsets, window_spec = [slot.offset for slot in slots], transfers.node_window(network, nbytes)
+    return Exchange(nbytes, steps, traffic, tables.stages(mine), (), offsets, window_spec)
 
 
 def broadcast(
@@ -63,21 +63,20 @@ def broadcast(
     if network.has_collectives:
         sends = [(peer, slot) for peer in network.peers if is_root]
         receives = [] if is_root else [(root, slot)]
-        remote, relay = transfers.remote_offsets(network), None
+        remote, relays = transfers.remote_offsets(network), list[Transfer]()
         first = transfers.transfer(
             network, Pattern.BROADCAST, sends, receives, remote=remote, stamp=stamp
         )
         traffic = traffic.plus(Traffic(sent.nbytes * copies, 0, sent.nbytes * far_copies, 0))
     else:
         nothing = Slot(Message([]))
-        first, relay = _spread(
-            network, [slot if r == root else nothing for r in range(network.size)], stamp
-        )
-        traffic = traffic.plus(transfers.sent(network, *filter(None, (first, relay))))
+        slots = [slot if rank == root else nothing for rank in range(network.size)]
+        first, *relays = _spread(network, slots, stamp)
+        traffic = traffic.plus(transfers.sent(network, first, *relays))
     mine = [slot] if is_root else []
     steps, packs = tables.packing(mine, network.chunk_bytes, stored)
     decodes = tables.unpacking([Slot(arriving)], network.chunk_bytes)
-    steps += transfers.pipeline(first, packs, decodes, relay)
+    steps += transfers.pipeline(first, packs, decodes, relays)
     window_spec = transfers.node_window(network, sent.nbytes)
     return Exchange(sent.nbytes, steps, traffic, tables.stages(mine), (), [0], window_spec)
 
@@ -121,10 +120,9 @@ def all_to_all(
 
     steps, packs = tables.packing(sent, network.chunk_bytes, stored)
     steps += transfers.pipeline(transfer, packs, tables.unpacking(received, network.chunk_bytes))
-    traffic = transfers.sent(network, transfer).plus(transfers.unquantized(network, sends))
-    return Exchange(
-        nbytes, steps, traffic, tables.stages(sent), (), _offsets(received), window_spec
-    )
+    traffic = transfers.sent(network, transfer, in_place_of=sends)
+    offsets = [slot.offset for slot in received]
+    return Exchange(nbytes, steps, traffic, tables.stages(sent), (), offsets, window_spec)
 
 
 def send_recv(
@@ -145,10 +143,9 @@ def send_recv(
     sends = [(peer, mine[0]) for peer in outgoing if peer != network.rank]
     transfer = transfers.transfer(network, pattern, sends, receives, tag)
     steps, packs = tables.packing(mine, network.chunk_bytes, stored)
-    traffic = transfers.sent(network, transfer).plus(transfers.unquantized(network, sends))
-    return Exchange(
-        nbytes, steps + transfers.pipeline(transfer, packs), traffic, tables.stages(mine)
-    )
+    steps += transfers.pipeline(transfer, packs)
+    traffic = transfers.sent(network, transfer, in_place_of=sends)
+    return Exchange(nbytes, steps, traffic, tables.stages(mine))
 
 
 def carried(network: Network, peer: int, message: Message) -> Exchange:
@@ -157,15 +154,16 @@ def carried(network: Network, peer: int, message: Message) -> Exchange:
     steps, packs = tables.packing(slots, 0)
     steps += transfers.interleaved(packs, tables.unpacking(slots, 0))
     sends = [(peer, slots[0])]
-    traffic = transfers.sent(network, transfers.transfer(network, Pattern.ONE_WAY, sends, []))
-    traffic = traffic.plus(transfers.unquantized(network, sends))
+    transfer = transfers.transfer(network, Pattern.ONE_WAY, sends, [])
+    traffic = transfers.sent(network, transfer, in_place_of=sends)
     return Exchange(message.nbytes, steps, traffic, tables.stages(slots))
 
 
-def _spread(
-    network: Network, slots: Sequence[Slot], stamp: int
-) -> tuple[Transfer, Transfer | None]:
-    """Point to point: a message enters each other node once, and is relayed there unchanged."""
+def _spread(network: Network, slots: Sequence[Slot], stamp: int) -> list[Transfer]:
+    """An all-gather by sends: a message enters each other node once, and is relayed there.
+
+    Returns the first transfer, and the relay if this rank takes part in one.
+    """
     rank, nodes, home = network.rank, network.topology, network.node
     neighbours = [peer for peer in home if peer != rank]
     counterparts = [nodes.counterpart(rank, node) for node in nodes.nodes if node is not home]
@@ -180,7 +178,7 @@ def _spread(
     sends = [(peer, slots[far]) for peer in neighbours for far in entering_here]
     receives = [(near, slots[far]) for near, far in entering_elsewhere]
     relay = transfers.transfer(network, Pattern.PAIRS, sends, receives, Tag.RELAY, stamp=stamp)
-    return first, relay if sends or receives else None
+    return [first, relay] if sends or receives else [first]
 
 
 def _share_amax(network: Network, own: Slot, start: int) -> tuple[list[Step], int]:
@@ -201,7 +199,3 @@ def _share_amax(network: Network, own: Slot, start: int) -> tuple[list[Step], in
     steps += transfers.pipeline(transfers.equal_slots(network, 4 * row, start))
     steps += [Largest(rows + i, network.size, row, at) for i, (at, has) in enumerate(amaxes) if has]
     return steps, start + 4 * row * network.size
-
-
-def _offsets(slots: Sequence[Slot]) -> list[int]:
-    return [slot.offset for slot in slots]

@@ -4,7 +4,7 @@ import bisect
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -53,7 +53,7 @@ class Chunk(NamedTuple):
 class Message:
     """Pieces in one buffer. Sizes and chunks follow from the descriptors, so both ends agree."""
 
-    def __init__(self, pieces: Sequence[Piece]) -> None:
+    def __init__(self, pieces: Iterable[Piece]) -> None:
         self.pieces = tuple(pieces)
         sizes = (piece.descriptor.sections.nbytes for piece in self.pieces)
         *self.offsets, self.nbytes = itertools.accumulate(sizes, initial=0)
@@ -139,18 +139,6 @@ def whole_tensors(descriptors: Iterable[Descriptor], first: int = 0) -> Message:
     return Message([Piece(whole, i, whole.dtype) for i, whole in enumerate(descriptors, first)])
 
 
-def with_columns(
-    message: Message, columns: Mapping[int, Descriptor], rows: Sequence[bool]
-) -> Message:
-    """`message`, then column-wise copies by tensor. Of its pieces, only those in `rows` travel."""
-    kept = (
-        piece if stays else Piece(piece.descriptor._replace(shape=(0,)), piece.tensor, piece.dtype)
-        for piece, stays in zip(message.pieces, rows, strict=True)
-    )
-    added = (Piece(copy, index, copy.dtype, is_columns=True) for index, copy in columns.items())
-    return Message([*kept, *added])
-
-
 def back_to_back(descriptors: Iterable[Descriptor], dtype: torch.dtype | None = None) -> Message:
     """The message whose pieces follow one another in one tensor, as `dtype` or as their own."""
     pieces, offset = [], 0
@@ -180,7 +168,7 @@ def shard_lengths(length: int, count: int) -> list[int]:
     return [max(0, min(full, length - index * full)) for index in range(count)]
 
 
-def by_peer(pieces_by_tensor: Sequence[Sequence[Piece]]) -> list[Slot]:
+def by_peer(pieces_by_tensor: Iterable[Sequence[Piece]]) -> list[Slot]:
     """One message for each peer, holding that peer's piece of every tensor."""
     return [Slot(Message(pieces)) for pieces in zip(*pieces_by_tensor, strict=True)]
 

@@ -65,9 +65,8 @@ def reduce_scatter(
     steps = [*level.steps, *first, *transfers.pipeline(transfer, packs, reduces)]
     traffic = level.traffic.plus(transfers.sent(network, transfer))
     traffic = traffic.plus(ring_traffic(network, messages))
-    window_spec = level.window_spec or transfers.node_window(
-        network, largest_buffer(messages, room)
-    )
+    largest = largest_buffer(messages, room)
+    window_spec = level.window_spec or transfers.node_window(network, largest)
     return Exchange(end, steps, traffic, level.stages, window_spec=window_spec)
 
 
@@ -163,8 +162,6 @@ def _summed(message: Message, unquantized: Message) -> Message:
     """`message` as it leaves the node: float32 sums, read from copies of `unquantized`."""
     pieces = zip(message.pieces, unquantized.pieces, unquantized.offsets, strict=True)
     return Message(
-        [
-            Piece(descriptor._replace(dtype=torch.float32), tensor, local.descriptor.dtype, offset)
-            for (descriptor, tensor, *_), local, offset in pieces
-        ]
+        Piece(descriptor._replace(dtype=torch.float32), tensor, local.descriptor.dtype, offset)
+        for (descriptor, tensor, *_), local, offset in pieces
     )

@@ -7,7 +7,7 @@ from fp8comm.exchange.exchange import Exchange
 from fp8comm.exchange.message import Slot, by_peer, lay_out, slices, whole_tensors
 from fp8comm.exchange.reduce import largest_buffer, ring_traffic
 from fp8comm.exchange.steps import LastPause, Pause, Post, Send, Sent, Step, Wait
-from fp8comm.exchange.tables import Chunks, Sums
+from fp8comm.exchange.tables import Sums
 from fp8comm.exchange.topology import Network
 from fp8comm.exchange.transfers import Addressed, Outbox, each_chunk, interleaved
 from fp8comm.kernels import OWN
@@ -42,7 +42,7 @@ def ring_gather(
             steps += [*interleaved(arrive, leave), Sent(rank, 0), *interleaved(decodes)]
         else:
             steps += interleaved(arrive, leave, decodes)
-    traffic = transfers.sent(network, *hops).plus(transfers.unquantized(network, sends))
+    traffic = transfers.sent(network, *hops, in_place_of=sends)
     offsets = [slot.offset for slot in slots]
     window_spec = transfers.node_window(network, nbytes)
     return Exchange(nbytes, steps, traffic, tables.stages(mine), (), offsets, window_spec)
@@ -73,7 +73,7 @@ def ring_scatter(network: Network, shards: Sequence[Descriptor]) -> Exchange:
     steps: list[Step] = [*map(Post, hops)]
     for target, slot, hop in zip(targets, sent, hops, strict=True):
         first, packs = tables.packing([slot], chunk_bytes)
-        pauses: Chunks = [[Pause(target, chunk)] for chunk in range(len(packs))]
+        pauses = [[Pause(target, chunk)] for chunk in range(len(packs))]
         steps += interleaved(pauses, [first], packs, each_chunk(Send, hop))
     offsets = [OWN if peer == rank else receives[peer].offset for peer in range(size)]
     reduces = tables.reducing(own, offsets, Sums((shards[0].dtype,)), chunk_bytes)

@@ -45,7 +45,7 @@ class Run:
         self,
         transport: Any,
         buffer: torch.Tensor,
-        kernels: Any = None,
+        kernels: Any,
         inputs: Sequence[Input] = (),
         outputs: Outputs = (),
         options: Sequence[PackOptions] = (),
@@ -53,15 +53,10 @@ class Run:
         measured: Callable[[int, int, torch.Tensor], None] | None = None,
         purpose: Purpose = UNNAMED,
     ) -> None:
-        self.purpose = purpose
+        self.transport, self.buffer, self.kernels = transport, buffer, kernels
+        self.options, self.purpose = options, purpose
         self.measured = measured
         """Is given the stage, the offset and the `kernels.squares` of all that is quantized."""
-        self.kernels, self.transport, self.buffer, self.options = (
-            kernels,
-            transport,
-            buffer,
-            options,
-        )
         self.packed = tuple.__new__(Packed, (buffer, buffer, buffer))  # Spares a Python call.
         self.tensors: list[Any] = [*inputs]
         for offset, nbytes, dtype in views:
@@ -167,9 +162,8 @@ class Copy(Step):
 
     def run(self, run: Run) -> None:
         given = run.tensors[self.tensor][self.piece]
-        self.descriptor.write(
-            given.columnwise if self.is_columns else given, run.buffer, self.offset
-        )
+        copy = given.columnwise if self.is_columns else given
+        self.descriptor.write(copy, run.buffer, self.offset)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

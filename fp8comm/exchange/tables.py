@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from fp8comm.exchange.exchange import Stage
-from fp8comm.exchange.message import Cut, Slot
+from fp8comm.exchange.message import Slot
 from fp8comm.exchange.steps import (
     BUFFER,
     Amax,
@@ -22,7 +22,8 @@ from fp8comm.exchange.steps import (
 from fp8comm.formats import Format
 from fp8comm.kernels import OWN, Peer, Segment, Table
 
-Chunks = list[list[Step]]
+Chunks = Sequence[Sequence[Step]]
+"""The steps of each chunk."""
 
 
 class Sums(NamedTuple):
@@ -166,17 +167,13 @@ def _segments(slots: Sequence[Slot], chunk_bytes: int) -> list[dict[_Kind, list[
     for slot in slots:
         for index, chunk in enumerate(slot.message.chunks(chunk_bytes)):
             kinds = chunks.setdefault(index, {})
-            for cut in (cut for cut in chunk.cuts if not cut.piece.is_columns):
-                kinds.setdefault(_kind(cut), []).append(
-                    shifted(cut.segment, slot.shift, slot.offset)
-                )
+            for piece, segment in chunk.cuts:
+                if not piece.is_columns:
+                    fmt, _, dtype = piece.descriptor
+                    wire_dtype = dtype if fmt.is_exact else piece.dtype
+                    kind = _Kind(piece.tensor, fmt, piece.dtype, wire_dtype)
+                    kinds.setdefault(kind, []).append(shifted(segment, slot.shift, slot.offset))
     return list(chunks.values())
-
-
-def _kind(cut: Cut) -> _Kind:
-    piece = cut.piece
-    fmt, _, wire_dtype = piece.descriptor
-    return _Kind(piece.tensor, fmt, piece.dtype, wire_dtype if fmt.is_exact else piece.dtype)
 
 
 def shifted(segment: Segment, shift: int, offset: int) -> Segment:

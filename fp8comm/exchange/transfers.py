@@ -85,17 +85,14 @@ def node_window(network: Network, nbytes: int) -> WindowSpec | None:
 
 
 def pipeline(
-    first: Transfer,
-    packs: Chunks | None = None,
-    decodes: Chunks | None = None,
-    relay: Transfer | None = None,
+    first: Transfer, packs: Chunks = (), decodes: Chunks = (), relays: Sequence[Transfer] = ()
 ) -> list[Step]:
     """Send each chunk once it is packed; pass it on and decode it once it has arrived."""
-    relaying = [each_chunk(kind, relay) for kind in (Send, Wait)] if relay else []
+    relaying = [each_chunk(kind, relay) for relay in relays for kind in (Send, Wait)]
     return [
-        *map(Post, filter(None, (first, relay))),
-        *interleaved(packs or [], each_chunk(Send, first)),
-        *interleaved(each_chunk(Wait, first), *relaying, decodes or []),
+        *map(Post, (first, *relays)),
+        *interleaved(packs, each_chunk(Send, first)),
+        *interleaved(each_chunk(Wait, first), *relaying, decodes),
     ]
 
 
@@ -109,18 +106,17 @@ def each_chunk(kind: type[Send | Wait], of: Transfer) -> Chunks:
     return [[kind(of, chunk)] for chunk in range(len(of.sends))]
 
 
-def sent(network: Network, *transfers: Transfer) -> Traffic:
-    """The bytes that the transfers send, in all and out of the node."""
+def sent(network: Network, *transfers: Transfer, in_place_of: Addressed = ()) -> Traffic:
+    """What the transfers send, beside the messages that torch would send in their own dtypes."""
     local = set(network.node)
     spans = [span for moved in transfers for chunk in moved.sends for span in chunk]
-    far = sum(span.nbytes for span in spans if span.peer not in local)
-    return Traffic(sent=sum(span.nbytes for span in spans), between_nodes=far)
-
-
-def unquantized(network: Network, sends: Sequence[tuple[int, Slot]]) -> Traffic:
-    """What sending these messages in their own dtypes would take."""
-    far = sum(slot.message.plain_bytes for peer, slot in sends if peer not in network.node)
-    return Traffic(0, sum(slot.message.plain_bytes for _, slot in sends), 0, far)
+    plain = [(peer, slot.message.plain_bytes) for peer, slot in in_place_of]
+    return Traffic(
+        sent=sum(span.nbytes for span in spans),
+        plain=sum(nbytes for _, nbytes in plain),
+        between_nodes=sum(span.nbytes for span in spans if span.peer not in local),
+        plain_between_nodes=sum(nbytes for peer, nbytes in plain if peer not in local),
+    )
 
 
 def _spans(slots: Addressed, chunk_bytes: int) -> dict[int, list[Span]]:

@@ -121,10 +121,8 @@ class Communicator:
             if not self.prefers_collectives:
                 return WorkerQueue(gloo, self.health)
         kind = StreamQueue if has_streams else Queue
-        transport = CollectiveTransport(
-            group, device, self.has_pairs(device), self.delivers(device)
-        )
-        return kind(transport, self.health)
+        has_pairs, delivers = self.has_pairs(device), self.delivers(device)
+        return kind(CollectiveTransport(group, device, has_pairs, delivers), self.health)
 
     def _may_map(self, device: torch.device, has_streams: bool) -> bool:
         """On the CPU even a rank that has it off takes part once, to tell the others."""

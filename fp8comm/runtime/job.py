@@ -168,9 +168,7 @@ class Job:
                         start(later)
                 yield step
             if isinstance(step, LastPause):
-                rest = [
-                    later for later in steps[done:] if not (is_whole and isinstance(later, Move))
-                ]
+                rest = [left for left in steps[done:] if not (is_whole and isinstance(left, Move))]
                 background(functools.partial(_run_steps, rest, run))
                 return
 

@@ -92,7 +92,7 @@ def lease(
         memory.lent += 1
         if peers.window.order:
             peers.window.order.acquire()
-        return Lease(peers.copying_by(copying), buffer, lane=lane)
+        return Lease(PeerTransport(backend, peers.window, copying), buffer, lane=lane)
 
     peers, guard = None, StreamGuard() if has_streams(backend.device) else None
     if memory and spec:

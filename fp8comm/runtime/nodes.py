@@ -1,10 +1,11 @@
 """Which node this rank is on."""
 
 import functools
-import hashlib
 import os
 import socket
 from pathlib import Path
+
+from fp8comm.transport import stamp_of
 
 RANKS_PER_NODE = "FP8COMM_RANKS_PER_NODE"
 NODE = "FP8COMM_NODE"
@@ -24,15 +25,10 @@ def ranks_per_node_override() -> int | None:
     return int(text)
 
 
-def node_id(global_rank: int) -> bytes:
-    """Eight bytes that are equal on the ranks of one node."""
+def node_id(global_rank: int) -> int:
+    """A hash that is equal on the ranks of one node."""
     override = ranks_per_node_override()
-    return _digest(f"#{global_rank // override}" if override else os.environ.get(NODE) or _host())
-
-
-@functools.lru_cache(maxsize=16)
-def _digest(name: str) -> bytes:
-    return hashlib.blake2b(os.fsencode(name), digest_size=8).digest()
+    return stamp_of(global_rank // override if override else os.environ.get(NODE) or _host())
 
 
 @functools.cache

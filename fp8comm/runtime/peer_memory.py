@@ -4,7 +4,6 @@ Every decision follows from what all ranks know, and from the order of their cal
 at the same call, and choose the same transport.
 """
 
-import functools
 import os
 import weakref
 from collections.abc import Hashable, Sequence
@@ -59,7 +58,8 @@ class PeerMemory:
     @property
     def nbytes(self) -> int:
         """This rank's share of the memory."""
-        return sum(window.memory.numel() for window in self._windows)
+        windows = [transport.window for transport in (*self._lanes.values(), *self._given)]
+        return sum(window.memory.numel() for window in windows + self._captured)
 
     def transport(self, need: WindowSpec | None, lane: Hashable = JOBS) -> PeerTransport | None:
         """None for sockets. It may map, so all ranks call it, in the order of the group's queue."""
@@ -105,12 +105,6 @@ class PeerMemory:
         self._journal = self._sockets.journal = None
         self._lanes, self._captured, self.obstacle = {}, [], "the group has been destroyed"
 
-    @property
-    def _windows(self) -> list[Window]:
-        return [
-            transport.window for transport in (*self._lanes.values(), *self._given)
-        ] + self._captured
-
     def _suits(self, need: WindowSpec) -> bool:
         if need.topology not in self._fits:
             assert self.nodes is not None
@@ -118,8 +112,8 @@ class PeerMemory:
         return self._fits[need.topology]
 
     def _map(self, need: WindowSpec, lane: Hashable) -> None:
-        group, device = self._sockets.group, self._sockets.device
-        if _streams.is_capturing(device):
+        sockets = self._sockets
+        if _streams.is_capturing(sockets.device):
             raise RuntimeError(
                 "peer memory cannot grow while a CUDA graph is captured; make the same call once "
                 "before capturing"
@@ -138,17 +132,17 @@ class PeerMemory:
         self.nodes = self.nodes or agreed.topology
         if self._is_stopped(agreed) or not self._suits(need):
             return
-        node = self.nodes.neighbours(group.rank())
-        timeout = functools.partial(_timeout, self._sockets)
+        node = self.nodes.neighbours(sockets.group.rank())
+        offers = {rank: agreed.calls[rank].note[2] for rank in node}
         try:
-            window.connect({rank: agreed.calls[rank].note[2] for rank in node}, timeout)
+            window.connect(offers, lambda: _torch_private.timeout(sockets.group, sockets.device))
         except (OSError, RuntimeError) as error:
             failure = str(error)
         if not self._is_stopped(self._report(nbytes, failure)):
             window.withdraw_offer()
-            self._sockets.journal = self._journal  # All ranks begin to note at the same transfer.
+            sockets.journal = self._journal  # All ranks begin to note at the same transfer.
             # Plans hold the transport, so it stays, and only its window is replaced.
-            self._lanes.setdefault(lane, PeerTransport(self._sockets, window)).window = window
+            self._lanes.setdefault(lane, PeerTransport(sockets, window)).window = window
             self._captured += [old] if old and old.order and old.order.is_captured else []
 
     def _new_window(self, nbytes: int) -> Window:
@@ -173,17 +167,14 @@ class PeerMemory:
             chosen, failure, _ = call.note
             if cause := f"{PEER_MEMORY} is 0" if chosen == "0" else failure:
                 causes.setdefault(cause, []).append(rank)
-        for cause, ranks in causes.items():
-            self._journal = self._sockets.journal  # Closes one that has never been used.
-            obstacle = f"on {_text.ranks(ranks)}, {cause}"
-            if self._setting == "1":
-                raise MismatchError(
-                    f"{PEER_MEMORY} is 1, but the ranks cannot map each other's memory: {obstacle}"
-                )
-            self.obstacle = obstacle
-            break
-        return bool(causes)
-
-
-def _timeout(sockets: Transport) -> float:
-    return _torch_private.timeout(sockets.group, sockets.device)
+        if not causes:
+            return False
+        self._journal = self._sockets.journal  # Closes one that has never been used.
+        cause, ranks = next(iter(causes.items()))
+        obstacle = f"on {_text.ranks(ranks)}, {cause}"
+        if self._setting == "1":
+            raise MismatchError(
+                f"{PEER_MEMORY} is 1, but the ranks cannot map each other's memory: {obstacle}"
+            )
+        self.obstacle = obstacle
+        return True

@@ -35,7 +35,7 @@ class CollectiveTransport(Transport):
     has_collectives = True
 
     def __init__(
-        self, group: dist.ProcessGroup, device: torch.device, has_pairs: bool, delivers: bool = True
+        self, group: dist.ProcessGroup, device: torch.device, has_pairs: bool, delivers: bool
     ) -> None:
         """`has_pairs` is whether the backend can send this device's tensors point to point.
 

@@ -20,10 +20,8 @@ class HostWindow(Window):
         header = _C.Signals.line_bytes * (group.size() + 1)
         self._start = (header // mmap.PAGESIZE + 1) * mmap.PAGESIZE
         self._file = SharedFile(self._start + nbytes)
-        self.memory, self.offer = (
-            self._file.memory[self._start :],
-            (self._file.offer, journal.offer),
-        )
+        self.memory = self._file.memory[self._start :]
+        self.offer = self._file.offer, journal.offer
 
     def connect(self, offers: Mapping[int, Any], timeout: Timeout) -> None:
         files = self._file.map_all({rank: offer for rank, (offer, _) in offers.items()})

@@ -46,9 +46,6 @@ class PeerTransport(Transport):
         if copying.use_ce is False:
             self._pull = functools.partial(_copy_by_kernel, copying.num_sm)
 
-    def copying_by(self, copying: Copying) -> "PeerTransport":
-        return PeerTransport(self._sockets, self.window, copying)
-
     def scratch(self, nbytes: int) -> torch.Tensor:
         memory = self.window.memory
         return memory if nbytes <= memory.numel() else self.allocate(nbytes)

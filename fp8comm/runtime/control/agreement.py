@@ -3,7 +3,6 @@
 If the calls differ, or one rank has a bad argument, all ranks raise, and the groups stay usable.
 """
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
@@ -15,7 +14,7 @@ from fp8comm.runtime.control.frames import Call, Setting
 from fp8comm.runtime.control.verdict import Agreement, footprint_of, judge
 from fp8comm.runtime.health import MismatchError
 from fp8comm.runtime.profiling import profiled
-from fp8comm.transport import Transport
+from fp8comm.transport import Transport, stamp_of
 
 if TYPE_CHECKING:  # A communicator's peer memory imports this module.
     from fp8comm.runtime.communicator import Communicator
@@ -62,8 +61,7 @@ class Agreeing:
             agreed = _compare(comm, call)
         else:
             listed = tuple(details.items())
-            digest = hashlib.sha256(repr(listed).encode()).hexdigest()[:16]
-            agreed = _compare(comm, call._replace(note=digest))
+            agreed = _compare(comm, call._replace(note=f"{stamp_of(listed):016x}"))
             if len(set(digests := [theirs.note for theirs in agreed.calls])) > 1:
                 _compare(comm, Call(call.operation, listed))
                 agreed.require_equal("order of parameters (as a hash)", digests)

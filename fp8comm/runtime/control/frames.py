@@ -16,7 +16,7 @@ from fp8comm.wire import Descriptor
 
 # The size and the header never change, so that any two releases can tell that they differ.
 FRAME_BYTES = 512
-_HEADER = struct.Struct("<32s8sQ")  # Version, node, length of the JSON body that follows.
+_HEADER = struct.Struct("<32sQQ")  # Version, node, length of the JSON body that follows.
 
 _MAX_CAUSE = 2000
 _AGREEING = Purpose("the comparison of a call", 0)
@@ -53,7 +53,7 @@ def refusal(operation: str, error: Exception) -> Call:
     return Call(operation, refusal=("got a bad argument" if is_argument else "failed", cause))
 
 
-def encode(call: Call, node: bytes = b"") -> bytes:
+def encode(call: Call, node: int = 0) -> bytes:
     """The call as bytes: `FRAME_BYTES` of them, or more if its body needs it."""
     body = json.dumps(call._replace(tensors=tuple(map(_to_json, call.tensors)))).encode()
     header = _HEADER.pack(_version.__version__.encode(), node, len(body))
@@ -100,7 +100,7 @@ def version(start: bytes) -> str:
     return _HEADER.unpack_from(start)[0].rstrip(b"\0").decode(errors="replace")
 
 
-def node(start: bytes) -> bytes:
+def node(start: bytes) -> int:
     return _HEADER.unpack_from(start)[1]
 
 

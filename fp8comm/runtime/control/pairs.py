@@ -7,8 +7,7 @@ import torch
 from fp8comm import _streams, _torch_private, _version
 from fp8comm.runtime.control import frames
 from fp8comm.runtime.control.frames import FRAME_BYTES, Call
-from fp8comm.runtime.control.verdict import raise_refusals
-from fp8comm.runtime.health import MismatchError
+from fp8comm.runtime.control.verdict import raise_refusals, require_one_version
 from fp8comm.transport import Pattern, Span, Tag, Transfer
 
 if TYPE_CHECKING:  # A communicator's peer memory imports this package.
@@ -55,13 +54,11 @@ class Pair:
         theirs = self._move(mine[:FRAME_BYTES], 0 if self.src is None else FRAME_BYTES)
         rest = frames.length(theirs) - FRAME_BYTES if theirs else 0
         theirs += self._move(mine[FRAME_BYTES:], rest)
-        if theirs and frames.version(theirs) != _version.__version__:
-            there, here = (self.comm.global_ranks[rank] for rank in (self.src, self.comm.rank))
-            raise MismatchError(
-                f"fp8comm needs the same version on all ranks, but rank {there} has "
-                f"{frames.version(theirs)} and rank {here} has {_version.__version__}"
-            )
-        return frames.decode(theirs) if theirs else Call("")
+        if not theirs:
+            return Call("")
+        ends = [self.comm.global_ranks[rank] for rank in (self.src, self.comm.rank)]
+        require_one_version(ends, [frames.version(theirs), _version.__version__])
+        return frames.decode(theirs)
 
     def receive(self) -> Call:
         """The call of `src`; a refusal raises `MismatchError`. Run it on `queue()`."""

@@ -22,8 +22,8 @@ class Agreement:
     calls: Sequence[Call]
     topology: Topology
     global_ranks: Sequence[int]
-    speaks_for: Sequence[int]
-    """The ranks whose calls are known, and not assumed."""
+    known_ranks: Sequence[int]
+    """The ranks whose calls are known. With `agree=False`, the others' are only assumed."""
     footprint: int = 0
     """Roughly the bytes of memory that it takes in a communicator's cache."""
 
@@ -52,7 +52,7 @@ class Agreement:
         return () if dim is None else tuple(shard.shape[dim] for shard in shards)
 
     def check_out_shapes(self, shapes_on: Callable[[int], Sequence[tuple[int, ...]]]) -> None:
-        for rank in self.speaks_for:
+        for rank in self.known_ranks:
             call = self.calls[rank]
             needed_shapes = shapes_on(rank) if call.out_shapes else ()
             for given, needed in zip(call.out_shapes, needed_shapes, strict=True):
@@ -65,7 +65,7 @@ class Agreement:
 
 def judge(all_frames: Sequence[bytes], global_ranks: Sequence[int]) -> Agreement:
     """Raise `MismatchError` for a refusal, or if versions, operations or settings differ."""
-    _require_equal("fp8comm", "version", global_ranks, map(frames.version, all_frames))
+    require_one_version(global_ranks, map(frames.version, all_frames))
     calls = list(map(decode := functools.cache(frames.decode), all_frames))
     raise_refusals(calls, global_ranks)
     _require_equal("fp8comm", "operation", global_ranks, (call.operation for call in calls))
@@ -79,19 +79,21 @@ def judge(all_frames: Sequence[bytes], global_ranks: Sequence[int]) -> Agreement
     return agreement
 
 
+def require_one_version(global_ranks: Sequence[int], versions: Iterable[str]) -> None:
+    _require_equal("fp8comm", "version", global_ranks, versions)
+
+
 def raise_refusals(calls: Iterable[Call], global_ranks: Sequence[int]) -> None:
     """Raise `MismatchError` if any of these ranks' calls is a refusal."""
-    causes = _by_value(
-        global_ranks, (call.refusal and (call.operation, *call.refusal) for call in calls)
-    )
-    causes.pop(None, None)
-    if causes:
-        raise MismatchError(
-            "; ".join(
-                f"{operation} {outcome} on {_text.ranks(ranks)}: {cause}"
-                for (operation, outcome, cause), ranks in list(causes.items())[:_MAX_LISTED]
-            )
-        )
+    refusals = (call.refusal and (call.operation, *call.refusal) for call in calls)
+    holders = _by_value(global_ranks, refusals)
+    holders.pop(None, None)
+    found = [
+        f"{operation} {outcome} on {_text.ranks(ranks)}: {cause}"
+        for (operation, outcome, cause), ranks in holders.items()
+    ]
+    if found:
+        raise MismatchError("; ".join(found[:_MAX_LISTED]))
 
 
 def footprint_of(calls: Iterable[Call]) -> int:
