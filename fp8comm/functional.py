@@ -224,9 +224,9 @@ _torch_private.declare_effect(_keep)
 
 
 def _kept(result: torch.Tensor) -> torch.Tensor:
-    """The compiler drops a call whose result is empty, though the other ranks wait for it.
+    """Stop the compiler from dropping a collective with an empty result, for which peers wait.
 
-    The collectives cannot have the effect themselves: torch then fails to recompute them.
+    `_keep` declares a side effect. A collective that did so itself could not be recomputed.
     """
     from torch.fx.experimental.symbolic_shapes import guard_or_false  # It is slow to import.
 

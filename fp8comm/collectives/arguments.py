@@ -169,7 +169,7 @@ def share_memory(inputs: Sequence[Input], outs: Sequence[torch.Tensor]) -> bool:
 
 
 def warn_if_no_smaller(comm: Communicator, pieces: Iterable[Descriptor]) -> None:
-    """Call it once the exchange is under way: a warning may be raised as an error."""
+    """Warn if quantizing saves no bytes. Call it after sending: a warning may be an error."""
     for piece in pieces if comm.size > 1 else ():
         if not piece.format.is_exact and 0 < piece.plain_bytes <= piece.sections.nbytes:
             comm.warn_once(

@@ -45,7 +45,7 @@ class Collective:
         self.lease = SCRATCH
 
     def adjust(self, args: Arguments) -> None:
-        """Normalize a later call's arguments as those that built the plan were."""
+        """Normalize a call's arguments in place, so that a plan can compare them with its own."""
 
     def inputs(self, args: Arguments) -> list[Input]:
         return args.inputs()
@@ -66,7 +66,7 @@ class Plan:
     def __init__(self, collective: Collective, example: Arguments) -> None:
         self._collective, self._exchange = collective, collective.exchange
         self._expects = (example.descriptors, example.stored, example.device, example.is_list)
-        self._lent: Handle[Any] | None = None
+        self._unread: Handle[Any] | None = None
         _, shape, self._dtype = example.descriptors[0]
         is_single = not (example.is_list or example.stored)
         self._shape = shape if is_single else None
@@ -101,13 +101,13 @@ class Plan:
             inputs, outs = [x], [out]
         else:
             inputs, outs = self._checked(x, out)
-        if self._lent is not None and not self._lent._waited:
+        if self._unread is not None and not self._unread._waited:
             raise RuntimeError(
                 f"this call would overwrite the result of the last call of {self!r}, which has "
                 "not been waited on; wait first, pass out=, or use two plans"
             )
         result = collective.run(x, inputs, outs, async_op)
-        self._lent = result if async_op and not outs else None
+        self._unread = result if async_op and not outs else None
         if collective.counters[0].calls == 1:
             collective.warn()
         return result

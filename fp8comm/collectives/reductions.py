@@ -43,7 +43,7 @@ class Reduction(Collective):
             call = call._replace(residual_nodes=self._check_feedback(feedback, args))
         self.agreed = ranks.agree(call)
         super().__init__(args, recipe, self.agreed.topology, ranks_per_node)
-        self._is_blind = not ranks.with_peers and not ranks_per_node
+        self._assumes_nodes = not ranks.with_peers and not ranks_per_node
         self.lay_out(args)
         self._bind_feedback(ranks.with_peers)
 
@@ -67,7 +67,7 @@ class Reduction(Collective):
 
     def warn(self) -> None:
         super().warn()
-        if self._is_blind and self.comm.may_span_unseen_nodes():
+        if self._assumes_nodes and self.comm.may_span_unseen_nodes():
             self.comm.warn_once(
                 "unseen nodes",
                 "this group spans nodes, but with agree=False it sums as if on one, which sends "

@@ -17,7 +17,10 @@ from fp8comm.exchange.tables import shifted
 from fp8comm.kernels import OWN, Home, Peer, Table
 
 _MAX_ROWS_WITH_TAILS = 16
-"""Tails cost a table a segment for each peer and tensor, so larger groups pad whole tensors."""
+"""A short tensor's padded end, its tail, is copied apart in groups of up to this size.
+
+Tails add a segment for each peer and tensor to a table, so larger groups pad whole tensors.
+"""
 
 
 @dataclasses.dataclass(frozen=True)

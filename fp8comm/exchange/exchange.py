@@ -97,7 +97,7 @@ class Exchange:
         return not self.stages[0].slots[0].message.pieces[position].descriptor.format.is_exact
 
     def position_at(self, stage: int, offset: int) -> int:
-        """Which piece of a message lies at this byte of a stage, if each piece is in one run."""
+        """The index, in its message, of the contiguous piece at this byte of a stage's tensor."""
         places = self._places[stage]
         return places[bisect.bisect(places, (offset + 1,)) - 1][1]
 

@@ -67,7 +67,7 @@ class Network(NamedTuple):
     topology: Topology
     chunk_bytes: int = 0
     has_collectives: bool = True
-    """Like `chunk_bytes`, it is copied from the transport."""
+    """This and `chunk_bytes` are the `Transport` attributes of the same names."""
 
     @property
     def size(self) -> int:

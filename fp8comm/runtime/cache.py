@@ -13,7 +13,7 @@ _ALWAYS_KEPT = 4  # What one call needs, however large it is.
 
 
 class Cache:
-    """Drops what was used longest ago. A value gives its size as `footprint`."""
+    """A least-recently-used cache. A value may state its size in bytes as `footprint`."""
 
     def __init__(self) -> None:
         self.nbytes = 0

@@ -27,7 +27,7 @@ class Communicator:
         self.global_ranks, self.backends = _torch_private.group_members(group)
         self.cache, self.health = Cache(), Health()
         self.prefers_collectives = False
-        """Whether CPU tensors go the way of NCCL's, even on gloo."""
+        """Whether CPU tensors use `CollectiveTransport`, as on NCCL, and not gloo's sends."""
         self.detected: Topology | None = None
         """Set by `detect_topology` alone, which all ranks call together."""
         self.agreements = 0
@@ -49,7 +49,7 @@ class Communicator:
 
     @property
     def control_device(self) -> torch.device:
-        """Where descriptors travel. It must not depend on an argument, which may be wrong."""
+        """The device for frames. It must not depend on a call's arguments, which may be bad."""
         return self.device_of_type("cpu" if "cpu" in self.backends else "cuda")
 
     def device_of_type(self, kind: str | None) -> torch.device:
@@ -59,7 +59,7 @@ class Communicator:
         return self._gpu or torch.device("cuda", torch.cuda.current_device())
 
     def adopt(self, model_device: torch.device) -> None:
-        """A model shows which GPU is this rank's, even if nobody has made that one current."""
+        """Take the model's GPU as this rank's, since it may not be the current device."""
         if self._gpu is None and model_device.type == "cuda" and model_device.index is not None:
             self._gpu = model_device
 
@@ -78,7 +78,7 @@ class Communicator:
         return self.global_ranks.index(global_rank)
 
     def queue(self, device: torch.device, peers: Hashable = None) -> Queue:
-        """The queue of the collectives, or another for each name of a kind of send or receive."""
+        """The collectives' queue; or with `peers`, that of the sends and receives so named."""
         has_streams = _streams.has_streams(device)
         key = (device, peers, has_streams, self.prefers_collectives)
         if key not in self._queues:
@@ -125,7 +125,7 @@ class Communicator:
         return kind(CollectiveTransport(group, device, has_pairs, delivers), self.health)
 
     def _may_map(self, device: torch.device, has_streams: bool) -> bool:
-        """On the CPU even a rank that has it off takes part once, to tell the others."""
+        """Whether to try peer memory. A CPU rank that has it off must still tell the others."""
         is_real = self.backends.get(device.type) in ("gloo", "nccl")
         return is_real and self.size > 1 and not (has_streams and setting() in ("", "0"))
 

@@ -24,7 +24,7 @@ class Errors:
     """The squared errors that one set of hooks has measured, by name, side and stage."""
 
     numbers: Mapping[dist.ProcessGroup, int] = types.MappingProxyType({})
-    """Each group's count of agreements at registration. It tells these hooks from all others."""
+    """Each group's count of agreements at registration, which identifies the hooks in stamps."""
 
     def __init__(self) -> None:
         self._blocks = 0  # Not thread-local: CUDA's backward runs on another thread.
@@ -64,7 +64,7 @@ class Errors:
 
 
 class Meter(NamedTuple):
-    """Says whose values an exchange sends: one name for each piece of a message, or one for all."""
+    """Where to record a job's error: a name for each piece of a message, or one for all."""
 
     errors: Errors
     side: str

@@ -19,7 +19,7 @@ class FeedbackStep(NamedTuple):
     """Error feedback's part in one job."""
 
     advance: Callable[[Sequence[PackOptions]], Sequence[PackOptions]]
-    """Gives each stage's options their residual. The job calls it, so earlier jobs are done."""
+    """Adds the residual to each stage's options. Called when the job runs, after earlier jobs."""
     tensors: Sequence[torch.Tensor]
 
 
@@ -140,7 +140,7 @@ class ErrorFeedback:
         return torch.full((1,), scale, dtype=torch.float32, device=device)
 
     def _step(self, sizes: Sequence[int], device: torch.device) -> FeedbackStep:
-        """Reads the loss scale now. `sizes` has 0 for a stage that needs no residual."""
+        """The next job's feedback, at the current loss scale. `sizes` are the stages' residuals."""
         scale = self._current_scale(device)
         advance = functools.partial(self._advance, scale, sizes)
         return FeedbackStep(advance, [scale, *self._state.values()])

@@ -44,7 +44,7 @@ class Job:
         outs: In any strides. Without them, the results stay in the lease's buffer, for `decode`.
         in_place: Whether `outs` may share memory with the inputs, which must outlast a failure.
         meter: Takes the error of what is quantized, while that is being measured.
-        purpose: The job fails if a peer's has another. A `meter`'s names take its place.
+        purpose: Stamped on its transfers, which fail if a peer's differs. `meter` overrides it.
     """
 
     def __init__(

@@ -37,7 +37,7 @@ class Lease(NamedTuple):
     def claim(
         self, queue: Queue, exchange: Exchange, outs: Sequence[torch.Tensor]
     ) -> tuple[Transport, torch.Tensor]:
-        """For the job that is running. It may map memory, which all ranks do in queue order."""
+        """The running job's transport and buffer. It may map, as all ranks do in queue order."""
         transport, buffer, guard, _ = self
         if transport is None and exchange.window_spec and queue.peer_memory:
             transport = queue.peer_memory.transport(exchange.window_spec)

@@ -40,8 +40,8 @@ def setting() -> str:
 
 
 class PeerMemory:
-    def __init__(self, sockets: Transport, global_ranks: Sequence[int]) -> None:
-        self._sockets, self._global_ranks, self._setting = sockets, global_ranks, setting()
+    def __init__(self, backend: Transport, global_ranks: Sequence[int]) -> None:
+        self._backend, self._global_ranks, self._setting = backend, global_ranks, setting()
         self._lanes: dict[Hashable, PeerTransport] = {}
         self._given = weakref.WeakSet[PeerTransport]()
         self._captured: list[Window] = []
@@ -62,14 +62,17 @@ class PeerMemory:
         return sum(window.memory.numel() for window in windows + self._captured)
 
     def transport(self, need: WindowSpec | None, lane: Hashable = JOBS) -> PeerTransport | None:
-        """None for sockets. It may map, so all ranks call it, in the order of the group's queue."""
+        """The lane's transport, or None if peer memory cannot serve `need`.
+
+        It may map a new window, so all ranks must call it, in the order of the group's queue.
+        """
         if need is not None and self.must_map(need, lane):
             with _torch_private.real_tensors(), torch.inference_mode(False):
                 self._map(need, lane)
         return self.mapped(need, lane)
 
     def own_transport(self, need: WindowSpec) -> PeerTransport | None:
-        """Like `transport`, with a window that is the caller's to keep, and gets all bytes."""
+        """Like `transport`, with a new window that the caller keeps. Arriving bytes land in it."""
         found = self.transport(need, lane := object())
         if found:
             found.copying = Copying(use_ce=True)
@@ -102,18 +105,19 @@ class PeerMemory:
         for transport in (*self._lanes.values(), *self._given):
             transport.window = ClosedWindow()
         self._given.clear()
-        self._journal = self._sockets.journal = None
+        self._journal = self._backend.journal = None
         self._lanes, self._captured, self.obstacle = {}, [], "the group has been destroyed"
 
     def _suits(self, need: WindowSpec) -> bool:
+        """Whether the ranks that `need` takes to share a node really do."""
         if need.topology not in self._fits:
             assert self.nodes is not None
             self._fits[need.topology] = need.topology.refines(self.nodes)
         return self._fits[need.topology]
 
     def _map(self, need: WindowSpec, lane: Hashable) -> None:
-        sockets = self._sockets
-        if _streams.is_capturing(sockets.device):
+        backend = self._backend
+        if _streams.is_capturing(backend.device):
             raise RuntimeError(
                 "peer memory cannot grow while a CUDA graph is captured; make the same call once "
                 "before capturing"
@@ -130,23 +134,23 @@ class PeerMemory:
 
         agreed = self._report(nbytes, failure, window and window.offer)
         self.nodes = self.nodes or agreed.topology
-        if self._is_stopped(agreed) or not self._suits(need):
+        if self._any_rank_failed(agreed) or not self._suits(need):
             return
-        node = self.nodes.neighbours(sockets.group.rank())
+        node = self.nodes.neighbours(backend.group.rank())
         offers = {rank: agreed.calls[rank].note[2] for rank in node}
         try:
-            window.connect(offers, lambda: _torch_private.timeout(sockets.group, sockets.device))
+            window.connect(offers, lambda: _torch_private.timeout(backend.group, backend.device))
         except (OSError, RuntimeError) as error:
             failure = str(error)
-        if not self._is_stopped(self._report(nbytes, failure)):
+        if not self._any_rank_failed(self._report(nbytes, failure)):
             window.withdraw_offer()
-            sockets.journal = self._journal  # All ranks begin to note at the same transfer.
+            backend.journal = self._journal  # All ranks begin to note at the same transfer.
             # Plans hold the transport, so it stays, and only its window is replaced.
-            self._lanes.setdefault(lane, PeerTransport(sockets, window)).window = window
+            self._lanes.setdefault(lane, PeerTransport(backend, window)).window = window
             self._captured += [old] if old and old.order and old.order.is_captured else []
 
     def _new_window(self, nbytes: int) -> Window:
-        group, device = self._sockets.group, self._sockets.device
+        group, device = self._backend.group, self._backend.device
         if _streams.has_streams(device):
             return SymmetricWindow(group, device, nbytes)
         self._journal = self._journal or Journal()
@@ -159,9 +163,10 @@ class PeerMemory:
         if self._setting not in ("", "0", "1"):
             error = ValueError(f"{PEER_MEMORY} must be 0, 1 or unset, but is {self._setting!r}")
             call = refusal(call.operation, error)
-        return compare_on(self._sockets, self._global_ranks, call)
+        return compare_on(self._backend, self._global_ranks, call)
 
-    def _is_stopped(self, agreed: Agreement) -> bool:
+    def _any_rank_failed(self, agreed: Agreement) -> bool:
+        """If so, mapping ends for good, or raises where the user demands peer memory."""
         causes: dict[str, list[int]] = {}
         for rank, call in zip(self._global_ranks, agreed.calls, strict=True):
             chosen, failure, _ = call.note
@@ -169,7 +174,7 @@ class PeerMemory:
                 causes.setdefault(cause, []).append(rank)
         if not causes:
             return False
-        self._journal = self._sockets.journal  # Closes one that has never been used.
+        self._journal = self._backend.journal  # Closes one that has never been used.
         cause, ranks = next(iter(causes.items()))
         obstacle = f"on {_text.ranks(ranks)}, {cause}"
         if self._setting == "1":

@@ -35,7 +35,7 @@ class _Live(NamedTuple):
 
 
 class Residuals:
-    """`template` supplies the dtype and the loss scale."""
+    """Residuals by tensor name, with the dtype and the loss scale of `template`."""
 
     def __init__(self, template: ErrorFeedback) -> None:
         template._check("the hooks")
@@ -53,7 +53,7 @@ class Residuals:
     def step(
         self, names: tuple[str, ...], exchange: Exchange, device: torch.device
     ) -> FeedbackStep | None:
-        """For a reduction whose messages have one piece for each of `names`."""
+        """The next job's feedback. Each message has one piece for each of `names`."""
         if all(stage.format.is_exact for stage in exchange.stages):
             return None
         if is_capturing(device) and not self._is_assembled(names, exchange):

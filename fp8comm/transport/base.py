@@ -115,7 +115,7 @@ class Transport:
         raise NotImplementedError
 
     def wait(self, posted: Any, chunk: int) -> None:
-        """Until the chunk has arrived; for the last one, also until all that was sent has left."""
+        """Wait for a chunk to arrive; after the last one, also for all sends to finish."""
 
     def disconnect(self) -> None:
         """Make every wait on this group fail at once, here and on the peers, where that can be."""

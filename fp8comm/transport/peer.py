@@ -36,12 +36,12 @@ class Copying(NamedTuple):
 
 
 class PeerTransport(Transport):
-    """Transfers that leave the node go through `sockets`, whose schedule all exchanges follow."""
+    """Moves bytes through `window`, and hands transfers that leave the node to `backend`."""
 
-    def __init__(self, sockets: Transport, window: Window, copying: Copying = Copying()) -> None:  # noqa: B008
-        super().__init__(sockets.group, sockets.device)
-        self.has_collectives, self._rank = sockets.has_collectives, sockets.group.rank()
-        self._sockets, self.window, self.copying = sockets, window, copying
+    def __init__(self, backend: Transport, window: Window, copying: Copying = Copying()) -> None:  # noqa: B008
+        super().__init__(backend.group, backend.device)
+        self.has_collectives, self._rank = backend.has_collectives, backend.group.rank()
+        self._backend, self.window, self.copying = backend, window, copying
         self._pull: Any = torch.Tensor.copy_
         if copying.use_ce is False:
             self._pull = functools.partial(_copy_by_kernel, copying.num_sm)
@@ -52,12 +52,12 @@ class PeerTransport(Transport):
 
     def post(self, transfer: Transfer, buffer: torch.Tensor, purpose: Purpose = UNNAMED) -> Any:
         if transfer.remote_offsets is None:
-            return None, self._sockets.post(transfer, buffer, purpose), 0, purpose
+            return None, self._backend.post(transfer, buffer, purpose), 0, purpose
         if "peer" not in transfer.prepared:
             transfer.prepared["peer"] = _script(transfer, self._rank)
         stamp = (transfer.stamp or 0) ^ purpose.stamp
         self.window.signals.sign(stamp)
-        if journal := self._sockets.journal:
+        if journal := self._backend.journal:
             journal.ring.note(stamp)
             journal.purpose = purpose
         return transfer.prepared["peer"], buffer, stamp, purpose
@@ -65,7 +65,7 @@ class PeerTransport(Transport):
     def send(self, posted: Any, chunk: int) -> None:
         (script, buffer, *_), window = posted, self.window
         if script is None:
-            self._sockets.send(buffer, chunk)
+            self._backend.send(buffer, chunk)
             return
         if buffer is not window.memory:
             for start, end in script.sent[chunk]:
@@ -76,7 +76,7 @@ class PeerTransport(Transport):
     def wait(self, posted: Any, chunk: int) -> None:
         (script, buffer, stamp, purpose), window = posted, self.window
         if script is None:
-            self._sockets.wait(buffer, chunk)
+            self._backend.wait(buffer, chunk)
             return
         for peer, remote, spans in script.sources[chunk]:
             window.signals.take(peer, FIRST_CHUNK + chunk)
@@ -110,7 +110,7 @@ Ranges = list[tuple[int, int]]
 
 
 class _Script(NamedTuple):
-    """A transfer by chunk and peer. Each rank begins with the next, so that they spread out."""
+    """A transfer's spans by chunk and peer. Peers start at rank + 1, which spreads the reads."""
 
     sent: list[Ranges]
     readers: list[list[int]]
