@@ -37,21 +37,17 @@ _OPTION_BITS = (
 
 
 class _Section(NamedTuple):
+    """Where one part of the row-wise or the column-wise copy lies in a message."""
+
+    side: str
+    part: str
     start: int
     stop: int
     dtype: torch.dtype
     shape: tuple[int, ...]
 
-
-class _Header(NamedTuple):
-    version: int
-    format: Format
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    copies: int
-
-
-_Sections = dict[tuple[str, str], _Section]
+    def of(self, message: torch.Tensor) -> torch.Tensor:
+        return message[self.start : self.stop].view(self.dtype).view(self.shape)
 
 
 def serialize(quantized: QuantizedTensorStorage | QuantizedTensor) -> torch.Tensor:
@@ -63,21 +59,21 @@ def serialize(quantized: QuantizedTensorStorage | QuantizedTensor) -> torch.Tens
     Returns:
         A new one-dimensional uint8 tensor, on the storage's device.
     """
-    storage = storages.require_storage(quantized, "serialize")
+    storage = storages.as_storage(quantized) or storages.own_storage(quantized, "serialize")
     if is_shape_only(storage._parts()[0]):
         raise ValueError("a fake storage, or one on the meta device, has no bytes to serialize")
     fmt, shape, dtype = storage.format, tuple(storage.shape), storage._dtype
     held = {"rows": storage._rowwise(), "columns": storage.columnwise}
     copies = _COPIES.index(tuple(side for side in held if held[side]))
     sections = _sections(fmt, shape, dtype, copies)
-    size = _size(sections) + _CHECKSUM.size
+    size = sections[-1].stop + _CHECKSUM.size
     message = torch.empty(size, dtype=torch.uint8, device=storage.device)
     header = _to_tensor(_header(fmt, shape, dtype, copies))
     end = len(header)
     message[:end] = header
-    for (side, name), section in sections.items():
+    for section in sections:
         message[end : section.start] = 0
-        _view(message, section).copy_(getattr(held[side], name))
+        section.of(message).copy_(getattr(held[section.side], section.part))
         end = section.stop
     message[end:] = _to_tensor(_checksum(message[:end]))
     return message
@@ -96,7 +92,7 @@ def deserialize(message: torch.Tensor | bytes | bytearray | memoryview) -> Quant
     head = message[: _SHAPE_OFFSET + 8 * MAX_DIMS].cpu().numpy().tobytes()
     version, fmt, shape, dtype, copies = _parse_header(head)
     sections = _sections(fmt, shape, dtype, copies)
-    end, has_checksum = _size(sections), version >= 3
+    end, has_checksum = sections[-1].stop, version >= 3
     size = end + _CHECKSUM.size * has_checksum
     if len(message) != size:
         problem = "is truncated" if len(message) < size else "has bytes after its end"
@@ -110,18 +106,10 @@ def deserialize(message: torch.Tensor | bytes | bytearray | memoryview) -> Quant
             f"the message is damaged: the checksum of its {size} bytes, {fmt} of shape {shape}, "
             "does not match; use another copy of it"
         )
-    parts = {key: _view(message, section) for key, section in sections.items()}
-    held = {
-        side: storages.build_storage(
-            fmt,
-            size,
-            dtype,
-            parts[side, "data"],
-            parts[side, "scale_inv"],
-            parts.get((side, "amax")),
-        )
-        for side, size in _shapes(shape, copies).items()
-    }
+    held = {}
+    for side, side_shape in _shapes(shape, copies).items():
+        parts = {section.part: section.of(message) for section in sections if section.side == side}
+        held[side] = storages.build_storage(fmt, side_shape, dtype, **parts)
     return storages.joined(held.get("rows"), held.get("columns"), shape)
 
 
@@ -159,7 +147,8 @@ def _header(fmt: Format, shape: tuple[int, ...], dtype: torch.dtype, copies: int
     return fields + struct.pack("<I", zlib.crc32(fields + sizes)) + sizes
 
 
-def _parse_header(head: bytes) -> _Header:
+def _parse_header(head: bytes) -> tuple[int, Format, tuple[int, ...], torch.dtype, int]:
+    """The version, followed by what `_header` was given."""
     if not _MAGIC.startswith(head[:4]):
         hint = "; torch.load opens what torch.save wrote" if head.startswith(b"PK") else ""
         raise ValueError(
@@ -195,7 +184,7 @@ def _parse_header(head: bytes) -> _Header:
             )
     shape = struct.unpack_from(f"<{ndim}Q", head, _SHAPE_OFFSET)
     fmt = _parse_format(_FORMATS[format_code], options)
-    return _Header(version, fmt, shape, _DTYPES[dtype_code], copies)
+    return version, fmt, shape, _DTYPES[dtype_code], copies
 
 
 def _parse_format(default: Format, bits: int) -> Format:
@@ -212,28 +201,20 @@ def _shapes(shape: tuple[int, ...], copies: int) -> dict[str, tuple[int, ...]]:
     return {side: shape if side == "rows" else as_matrix(shape)[::-1] for side in _COPIES[copies]}
 
 
-def _sections(fmt: Format, shape: tuple[int, ...], dtype: torch.dtype, copies: int) -> _Sections:
-    sections, end = {}, _SHAPE_OFFSET + 8 * len(shape)
+def _sections(
+    fmt: Format, shape: tuple[int, ...], dtype: torch.dtype, copies: int
+) -> list[_Section]:
+    sections, end = [], _SHAPE_OFFSET + 8 * len(shape)
     for side, size in _shapes(shape, copies).items():
         data_shape, scale_shape = storages.part_shapes(fmt, size, dtype)
-        parts = {"amax": (torch.float32, (1,))} if fmt.stores_amax else {}
-        for name, (part_dtype, part_shape) in {
-            **parts,
-            "scale_inv": (fmt.scale_dtype, scale_shape),
-            "data": (torch.uint8, data_shape),
-        }.items():
+        parts = [("scale_inv", fmt.scale_dtype, scale_shape), ("data", torch.uint8, data_shape)]
+        if fmt.stores_amax:
+            parts.insert(0, ("amax", torch.float32, (1,)))
+        for part, part_dtype, part_shape in parts:
             start = ceil_div(end, _ALIGNMENT) * _ALIGNMENT
             end = start + math.prod(part_shape) * part_dtype.itemsize
-            sections[side, name] = _Section(start, end, part_dtype, part_shape)
+            sections.append(_Section(side, part, start, end, part_dtype, part_shape))
     return sections
-
-
-def _size(sections: _Sections) -> int:
-    return max(section.stop for section in sections.values())
-
-
-def _view(message: torch.Tensor, section: _Section) -> torch.Tensor:
-    return message[section.start : section.stop].view(section.dtype).view(section.shape)
 
 
 def _to_tensor(raw: bytes | bytearray | memoryview) -> torch.Tensor:

@@ -54,7 +54,7 @@ class Descriptor(NamedTuple):
         scales = scales.view(fmt.scale_dtype).view(fmt.scale_shape(self.shape))
         amax = None
         if fmt.stores_amax and sections.nbytes:
-            amax = self.amax_slot(buffer, offset)
+            amax = buffer.narrow(0, offset + sections.amax_offset, 4).view(torch.float32)
         elif fmt.stores_amax:
             amax = buffer.new_zeros(1, dtype=torch.float32)
         return assemble(fmt, torch.Size(self.shape), self.dtype, data, scales, amax)
@@ -64,9 +64,6 @@ class Descriptor(NamedTuple):
         for part in ("data", "scale_inv", "amax"):
             if getattr(target, part) is not None:
                 getattr(target, part).copy_(getattr(storage, part))
-
-    def amax_slot(self, buffer: torch.Tensor, offset: int) -> torch.Tensor:
-        return buffer.narrow(0, offset + self.sections.amax_offset, 4).view(torch.float32)
 
     def to_json(self) -> list[Any]:
         dtype = str(self.dtype).removeprefix("torch.")

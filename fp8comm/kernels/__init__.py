@@ -1,8 +1,7 @@
 """Four kernels over plain tensors: `amax`, `pack`, `unpack` and `reduce`.
 
 `reference` defines what they compute, and `native` computes the same bytes fast. `operands`
-has three more, which lay a matrix out for a matmul, and `changes` those that keep two copies
-of some weights equal.
+has the kernels that lay a matrix out for a matmul, and `changes` has those of weight sync.
 """
 
 import torch
@@ -10,8 +9,7 @@ import torch
 from fp8comm.kernels import arithmetic, changes, checks, native, reference
 from fp8comm.kernels.backends import backend, use_backend
 from fp8comm.kernels.checks import check_buffer
-from fp8comm.kernels.memory import empty
-from fp8comm.kernels.native import prepare
+from fp8comm.kernels.native import empty, prepare
 from fp8comm.kernels.operands import pack_columns, swizzled, transpose, unswizzled
 from fp8comm.kernels.reference import measure, squares
 from fp8comm.kernels.table import (

@@ -12,6 +12,7 @@ from fp8comm.formats import ELEMENT_MAX, Format
 from fp8comm.kernels import cubic, rotated, stochastic
 
 FLT_MAX = torch.finfo(torch.float32).max
+NV_RANGE = ELEMENT_MAX["e4m3"] * ELEMENT_MAX["e2m1"]  # The amax at which NVFP4's tensor scale is 1.
 
 _FP8_DTYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 _FP8_NAN = 0x7F
@@ -76,7 +77,7 @@ def decode(
         dec = _power_of_two(scales.int() - 127).masked_fill(scales == _SCALE_NAN["mx"], math.nan)
     elif fmt.rule == "nv":
         assert tensor_amax is not None
-        dec = _decode_elements("e4m3", scales) * divide(1.0, nv_tensor_scale(tensor_amax))
+        dec = _decode_elements("e4m3", scales) * nv_decode_factor(tensor_amax)
     elif fmt.rule == "bf16":
         dec = _bf16_dec(fmt, scales)
     else:
@@ -149,18 +150,18 @@ def _mx_scales(fmt: Format, amax: torch.Tensor) -> tuple[torch.Tensor, torch.Ten
 def _nv_scales(
     amax: torch.Tensor, tensor_amax: torch.Tensor, round_up: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    tensor_scale = nv_tensor_scale(tensor_amax)
+    tensor_scale = _fill_range(NV_RANGE, tensor_amax)
     wanted = (amax * (tensor_scale * constant(1 / 6, amax))).clamp(max=ELEMENT_MAX["e4m3"])
     scales = _encode_elements("e4m3", wanted)
     if round_up:
-        # A scale that rounded down clips its block's largest value, which no dice can undo.
+        # A scale that rounded down clips its block's largest value, and biases random rounding.
         scales = scales + (_decode_elements("e4m3", scales) < wanted)
     dec = _decode_elements("e4m3", scales) * divide(1.0, tensor_scale)
     return scales, divide(1.0, dec).clamp(max=FLT_MAX)
 
 
-def nv_tensor_scale(tensor_amax: torch.Tensor) -> torch.Tensor:
-    return _fill_range(ELEMENT_MAX["e4m3"] * ELEMENT_MAX["e2m1"], tensor_amax)
+def nv_decode_factor(tensor_amax: torch.Tensor) -> torch.Tensor:
+    return divide(1.0, _fill_range(NV_RANGE, tensor_amax))
 
 
 def _fill_range(limit: float, amax: torch.Tensor) -> torch.Tensor:
@@ -215,7 +216,7 @@ def unpack_nibbles(data: torch.Tensor, cols: int) -> torch.Tensor:
 
 
 def _mark_blocks(fmt: Format, scales: torch.Tensor, nonfinite: torch.Tensor) -> torch.Tensor:
-    """An element type without NaN propagates it through the block's scale."""
+    """Give each block that holds NaN or Inf a NaN scale, for element types that have no NaN."""
     if fmt.nonfinite == "zero":
         return scales
     return scales.masked_fill(_block_max(fmt, nonfinite.float()) > 0, _SCALE_NAN[fmt.rule])

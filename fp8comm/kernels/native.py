@@ -1,10 +1,13 @@
-"""The compiled kernels. The module does not link torch, so it gets pointers and sizes."""
+"""Calls into the compiled module. It does not link torch, so it gets pointers and sizes."""
 
 import functools
+import os
+from collections.abc import Sequence
 
 import torch
 
 from fp8comm import _C
+from fp8comm._torch_private import is_real
 from fp8comm.formats import Format, as_matrix
 from fp8comm.kernels import cuda
 from fp8comm.kernels.table import NO_OPTIONS, Messages, Packed, PackOptions, Plain, Table
@@ -15,6 +18,20 @@ _DTYPES = {
     torch.bfloat16: _C.DType.bfloat16,
     torch.uint8: _C.DType.bytes,
 }
+# Enough to hold one aligned huge page, wherever it starts.
+_MIN_HUGE_BYTES = 4 << 20
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """`torch.empty`; on the CPU, in huge pages if it is large, as NumPy's arrays are.
+
+    Faulting fresh memory in by 4 KiB takes several times as long as decoding into it.
+    """
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    is_large = tensor.is_cpu and is_real(tensor) and tensor.nbytes >= _MIN_HUGE_BYTES
+    if is_large and os.environ.get("FP8COMM_HUGE_PAGES") != "0":
+        _C.cpu.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
 
 
 def runs_on(device: torch.device) -> bool:
@@ -26,12 +43,7 @@ def unpack(table: Table, packed: Messages, out: Plain) -> None:
 
 
 def reduce(
-    table: Table,
-    packed: Messages,
-    own: Plain,
-    out: torch.Tensor,
-    factor: float,
-    divisor: float,
+    table: Table, packed: Messages, own: Plain, out: torch.Tensor, factor: float, divisor: float
 ) -> None:
     sums = (out.data_ptr(), _DTYPES[out.dtype], factor, divisor)
     _run(_C.Kernel.reduce, table, own, packed, NO_OPTIONS, sums)
@@ -65,7 +77,7 @@ def _run(
     options: PackOptions = NO_OPTIONS,
     sums: tuple[int, _C.DType, float, float] | None = None,
 ) -> None:
-    # The usual launch calls no other Python function, which a small message would notice.
+    # Helpers are inlined here: each Python call adds noticeably to the time of a small launch.
     data, scales, amax = (packed[0], None, None) if isinstance(packed, list) else packed
     operands = _C.Operands(
         0 if isinstance(plain, list) else plain.data_ptr(),

@@ -13,12 +13,12 @@ BLOCK = 64
 _SIGN_BITS = 0x660FC3AA3396A5FF
 _SIGNS = [1.0 - 2 * (_SIGN_BITS >> index & 1) for index in range(BLOCK)]
 
-# For each width: the fine value that a block's largest gets, and how many bits of it a step drops.
-# Two bits do better if the largest is clipped.
+# Rotated values first become *fine* integers, whose top bits are the code. For each code width: the
+# fine value of a block's largest, and the low bits to drop. Two bits do better if that is clipped.
 _GRIDS = {8: (4080.0, 5), 6: (4080.0, 7), 4: (4080.0, 9), 2: (2688.0, 10)}
-# Stored scales count in this many fine values, so they are about the size of that largest value.
+# A stored scale is the worth of this many fine units: about the block's largest rotated value.
 _SCALE_UNIT = 4096
-# A block below its reciprocal is multiplied by this, so that the encode factor is finite.
+# A block whose amax is below 1 / _BOOST is scaled up by this, to keep the encode factor finite.
 _BOOST = 2.0**64
 
 

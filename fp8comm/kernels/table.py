@@ -36,7 +36,7 @@ class Segment(NamedTuple):
 
 
 class Peer(NamedTuple):
-    """One repetition of all segments, shifted in the plain tensor and in each packed section."""
+    """One rank's copy of all the segments: byte offsets that are added to each segment's own."""
 
     tensor_offset: int = 0
     packed_offset: int = 0
@@ -85,7 +85,7 @@ class Table:
     peers: tuple[Peer, ...] = (Peer(),)
     addends: tuple[int, ...] = (0,)
     homes: tuple[Home, ...] = ()
-    """One for each segment, or none. With them, the plain tensor is a list."""
+    """Empty, or a `Home` for each segment if the kernel gets a list of plain tensors."""
     peer_stride: int = 1
     max_sms: int = 0
     """The most SMs that a CUDA launch may use; 0 is all."""
@@ -152,14 +152,8 @@ class Table:
         )
 
     def sum_extent(self, itemsize: int) -> int:
-        return self._sum_extents[itemsize]
-
-    @functools.cached_property
-    def _sum_extents(self) -> dict[int, int]:
-        return {
-            itemsize: max(s.sum_offset + s.rows * s.cols * itemsize for s in self.segments)
-            for itemsize in (1, 2, 4, 8)
-        }
+        """How many bytes of its output `reduce` reaches, for elements of `itemsize` bytes."""
+        return max(part.sum_offset + part.rows * part.cols * itemsize for part in self.segments)
 
 
 class Packed(NamedTuple):
@@ -174,7 +168,7 @@ class Packed(NamedTuple):
 
 
 Plain = torch.Tensor | list[torch.Tensor]
-"""The plain tensor, or those that a table's homes name."""
+"""The unquantized tensor; a list of them if the table has `homes`."""
 
 Messages = Packed | list[torch.Tensor]
 """A list has a message for each of the table's peers, from which its `packed_offset` counts."""

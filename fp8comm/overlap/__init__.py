@@ -26,5 +26,5 @@ from fp8comm.overlap.matmul import (
     multiply_shards,
 )
 from fp8comm.overlap.pieces import Product, Split, matrix
-from fp8comm.overlap.scaled import say_once
+from fp8comm.overlap.scaled import warn_of_decoding
 from fp8comm.overlap.scatter import reduce

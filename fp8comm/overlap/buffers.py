@@ -86,7 +86,7 @@ class Userbuffers:
             )
 
     def _largest_shard(self, size: int) -> int:
-        """Twice an even share, which bounds `Shard`'s pieces if tokens are no fewer than ranks."""
+        """Tokens to reserve for each rank: twice an even share, which covers uneven `Shard`s."""
         return min(self._max_tokens, 2 * ceil_div(self._max_tokens, size))
 
     @contextlib.contextmanager

@@ -115,7 +115,7 @@ class OverlapConfig(Mapping[str, Entry]):
     def _routes(self, layer: str, activations: Format | None, grads: Format | None) -> Routes:
         forward, backward, wgrad = self._deciding(layer)
         ahead, back = forward.format_for(activations), backward.format_for(grads)
-        # The weight gradient's gather sends what another already has, unless told otherwise.
+        # By default, the wgrad gather uses the format in which the same tensor was first gathered.
         style, same = (activations, ahead) if layer in COLUMN_LAYERS else (grads, back)
         again = wgrad.format_for(style) if wgrad.sets_format else same
         return Routes(
@@ -125,7 +125,7 @@ class OverlapConfig(Mapping[str, Entry]):
         )
 
     def _deciding(self, layer: str) -> tuple[Entry, Entry, Entry]:
-        """The entries behind a layer's `Routes`, in their order."""
+        """The entries that configure a layer's forward, backward and wgrad routes, in order."""
         fprop, dgrad, wgrad = (self[f"{layer}_{stage}"] for stage in ("fprop", "dgrad", "wgrad"))
         if layer in COLUMN_LAYERS and dgrad.collective == GATHER:
             return fprop, wgrad, dgrad

@@ -68,7 +68,7 @@ class Entry:
 
 
 def parse(name: str, options: object) -> Entry:
-    """Raises `ValueError`, without the entry's name."""
+    """Build an entry from its keys. The caller adds the entry's name to a `ValueError`."""
     if not isinstance(options, Mapping | None):
         raise ValueError(f"expected keys such as 'method: bulk', but got {shown(options)}")
     given = {}

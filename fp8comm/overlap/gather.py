@@ -18,11 +18,11 @@ from fp8comm.runtime import Handle, Job, record_stock
 from fp8comm.storage import QuantizedTensorStorage, Recipe
 
 Arrivals = Iterator[tuple[Region | None, Sequence[int]]]
-"""After each wait: any region that may now be multiplied, and the ranks whose shards are whole."""
+"""Waits for data; yields a region ready to multiply, if any, and the ranks that just completed."""
 
 
 class Gathering(NamedTuple):
-    """An all-gather under way. Follow it once, by `regions`, `shards` or `wait`."""
+    """An all-gather under way. Consume it once, with `regions`, `shards` or `wait`."""
 
     values: torch.Tensor
     """The decoded concatenation. Only what `regions` has yielded is ready."""
@@ -47,7 +47,7 @@ class Gathering(NamedTuple):
         return self.values
 
     def shard(self, rank: int) -> QuantizedTensorStorage:
-        """A view of a buffer that a later call may reuse. A peer's needs `keeps_buffers`."""
+        """View a shard in the reusable buffer. To use a peer's later, set `Jobs.keeps_buffers`."""
         return self.descriptors[rank].view(self.buffer, self.offsets[rank])
 
 
@@ -94,7 +94,7 @@ def _all_at_once(handle: Handle[None] | None, size: int) -> Arrivals:
 def _around_ring(
     pauses: Iterator[Pause], shards: Shards, split: Split, chunk_bytes: int, tuning: Tuning
 ) -> Arrivals:
-    """Chunk by chunk; or with `aggregate`, two adjacent shards at a time."""
+    """Yield a ring's arrivals chunk by chunk, or with `aggregate` two adjacent shards at a time."""
     held = None
     for pause in pauses:
         shard, chunks = split.region(pause.rank), chunk_regions(shards[pause.rank], chunk_bytes)

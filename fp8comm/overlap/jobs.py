@@ -61,7 +61,7 @@ class Jobs:
         return self._started[-1][1]
 
     def pauses(self, job: Job, tuning: Tuning) -> Iterator[Pause]:
-        """Run `job` pause by pause, with its transfers in the background."""
+        """Run a ring's `job`, yielding wherever the caller may multiply while transfers go on."""
         return job.pauses(lambda transfers: self.submit(transfers, tuning))
 
     def beside(self, work: Callable[[], object] | None) -> None:
@@ -84,11 +84,11 @@ class Jobs:
         route: Route,
         out: torch.Tensor,
     ) -> Lease:
-        """Memory until the call ends, for any one of `exchanges`, whose shards are like `shard`."""
+        """A buffer that fits each of `exchanges`, and is released when the call ends."""
         nbytes = capacity = max(exchange.nbytes for exchange in exchanges)
         specs = [exchange.window_spec for exchange in exchanges if exchange.window_spec]
         owner = self._spare if route.method == RING and not self.keeps_buffers else None
-        if self._buffers is not None:  # They reserve enough for their `max_tokens`.
+        if self._buffers is not None:  # Size them for the same exchange with `max_tokens` tokens.
             owner, size = self._buffers, self.comm.size
             most = shard._replace(shape=(owner._largest_shard(size), shard.shape[-1]))
             largest = self.exchange(build, (most,) * size, 0)

@@ -25,14 +25,14 @@ from fp8comm.wire import Descriptor
 Products = TypeVar("Products", torch.Tensor, list[torch.Tensor])
 Fmt = FormatLike | None
 Linears = Sequence[tuple[Any, torch.Tensor | None]]
-"""Each a K×N weight and a bias."""
-Shards = tuple[storage.QuantizedTensorStorage, ...]
+"""Pairs of a K×N weight and its bias."""
+Storages = tuple[storage.QuantizedTensorStorage, ...]
 
 
 @overload
 def all_gather_matmul(
     x: Value, weight: Products, fmt: Fmt = ..., *, return_shards: Literal[True], **options: Any
-) -> tuple[Products, Shards]: ...
+) -> tuple[Products, Storages]: ...
 @overload
 def all_gather_matmul(
     x: Value, weight: storage.QuantizedTensorStorage, fmt: Fmt = ..., **options: Any
@@ -51,7 +51,7 @@ def all_gather_matmul(  # type: ignore[misc]
     return_shards: bool = False,
     group: dist.ProcessGroup | None = None,
     agree: bool = True,
-) -> torch.Tensor | list[torch.Tensor] | tuple[torch.Tensor | list[torch.Tensor], Shards]:
+) -> torch.Tensor | list[torch.Tensor] | tuple[torch.Tensor | list[torch.Tensor], Storages]:
     """`all_gather(x, fmt, dim=dim).dequantize() @ weight`, multiplying while the shards travel.
 
     Args:
@@ -80,8 +80,8 @@ def all_gather_matmul(  # type: ignore[misc]
         source, shard = describe(x, fmt, "x")
         comm.check_device(source.device)
         weights: Sequence[Any] = weight if isinstance(weight, list | tuple) else [weight]
-        quantized = [storage.as_operand(matrix) for matrix in weights]
-        _check_operands(source, weights, quantized, x)
+        operands = [storage.as_operand(w) or storage.check_input(w, "weight") for w in weights]
+        _check_operands(source, operands, (x, *weights))
         dim = _token_dim(dim, shard.shape)
         if method == PIPELINE:
             raise ValueError(f"pipeline splits a reduce-scatter; a gather takes {RING} or {BULK}")
@@ -98,16 +98,15 @@ def all_gather_matmul(  # type: ignore[misc]
     channel = Channel(comm, agreed.topology, buffers)
     with profiled(call.operation), overlapping(channel, source.device) as jobs:
         jobs.keeps_buffers = return_shards
-        route, decodes = Route(shard.format, method), not any(quantized)
+        is_plain = [isinstance(operand, torch.Tensor) for operand in operands]
+        route, decodes = Route(shard.format, method), all(is_plain)
         gathering = all_gather(jobs, source, split, route, decodes=decodes)
         jobs.beside(beside)
-        linears = [
-            (stored or plain, None) for stored, plain in zip(quantized, weights, strict=True)
-        ]
+        linears = [(operand, None) for operand in operands]
         if decodes:
             outs = multiply_arrivals(gathering, linears)
         else:
-            outs = multiply_shards(gathering, split, linears, not all(quantized))
+            outs = multiply_shards(gathering, split, linears, any(is_plain))
     result = outs if weights is weight else outs[0]
     return (result, tuple(map(gathering.shard, range(comm.size)))) if return_shards else result
 
@@ -145,7 +144,7 @@ def matmul_reduce_scatter(
     with agreeing(comm, "matmul_reduce_scatter", agree) as ranks:
         storage.check_input(x, "x")
         comm.check_device(x.device)
-        _check_operands(x, [weight], [None], x)
+        _check_operands(x, [storage.check_input(weight, "weight")], (x, weight))
         dim = _token_dim(dim, x.shape)
         entries.check_spelling("method", method, (PIPELINE, RING, BULK))
         if method == PIPELINE:
@@ -213,13 +212,8 @@ def _token_dim(dim: int, shape: Sequence[int]) -> int:
     return operator.index(dim) % ndim
 
 
-def _check_operands(
-    x: Any, weights: Sequence[Any], quantized: Sequence[Any], original: Any
-) -> None:
-    for given, stored in zip(weights, quantized, strict=True):
-        weight = stored or given
-        if stored is None:
-            storage.check_input(weight, "weight")
+def _check_operands(x: Any, weights: Sequence[Any], as_given: Sequence[object]) -> None:
+    for weight in weights:
         if len(weight.shape) != 2 or weight.shape[:1] != x.shape[-1:]:
             raise ValueError(
                 f"x of shape {tuple(x.shape)} cannot be multiplied by a weight of shape "
@@ -230,9 +224,7 @@ def _check_operands(
                 f"the matmul runs in the dtype and on the device of x ({x.dtype}, {x.device}), "
                 f"but weight is {weight.dtype} on {weight.device}"
             )
-    if torch.is_grad_enabled() and any(
-        getattr(t, "requires_grad", False) for t in (original, *weights)
-    ):
+    if torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in as_given):
         raise ValueError(
             "autograd cannot follow this function; call it under torch.no_grad(), or use "
             "fp8comm.ColwiseParallel and fp8comm.RowwiseParallel, which have a backward"
@@ -240,7 +232,7 @@ def _check_operands(
 
 
 def _sizing(buffers: object, beside: object) -> dict[str, Any]:
-    """Checks both arguments; returns what the ranks must agree on."""
+    """Check `buffers` and `beside`, and return the setting that all ranks must share."""
     if beside is not None and not callable(beside):
         raise TypeError(f"beside must be a function, but is {type(beside).__name__}")
     if buffers is None:

@@ -16,7 +16,7 @@ Shards = tuple[Descriptor, ...]
 
 
 class Region(NamedTuple):
-    """Some of the tokens: each cut is a dim, a start and a length. It fits tensors of any width."""
+    """A range of tokens, as `narrow` arguments. It applies to a matmul's input and output."""
 
     cuts: tuple[tuple[int, int, int], ...] = ()
 
@@ -76,12 +76,13 @@ class Product(NamedTuple):
         return self._example.new_empty(shape)
 
     def select(self, tokens: Callable[[torch.Tensor], torch.Tensor]) -> "Product":
-        is_by_token = self.addend is not None and self.addend.dim() > 1
-        addend = tokens(self.addend) if self.addend is not None and is_by_token else self.addend
+        addend = self.addend
+        if addend is not None and addend.dim() > 1:  # A bias is the same for all tokens.
+            addend = tokens(addend)
         return Product([(tokens(x), weight) for x, weight in self.terms], addend)
 
     def compute(self, out: torch.Tensor | None = None, tuning: Tuning = UNTUNED) -> torch.Tensor:
-        """In the operands' dtype: autocast leaves calls with `out=` alone."""
+        """Multiply in the operands' dtype, even under autocast, which skips calls with `out=`."""
         if out is None:
             out = self.new_empty(self.shape)
         if not self.terms:
@@ -106,7 +107,7 @@ class Product(NamedTuple):
 
 
 def matrix(tensor: torch.Tensor) -> torch.Tensor:
-    """Tokens × features."""
+    """Flatten all dimensions but the last, giving tokens × features."""
     return tensor.reshape(as_matrix(tensor.shape))
 
 

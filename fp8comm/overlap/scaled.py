@@ -6,6 +6,7 @@ import torch
 from torch.nn.functional import ScalingType, SwizzleType, pad
 
 from fp8comm import _streams, _text, _torch_private, kernels, storage
+from fp8comm._torch_private import ScaledOperand
 from fp8comm.formats import Format, as_matrix
 from fp8comm.overlap.pieces import Product, matrix
 from fp8comm.overlap.tuning import Tuning
@@ -32,7 +33,7 @@ class QuantizedWeight:
         if not (out.numel() and x.shape[-1]) or _torch_private.is_shape_only(out):
             out.zero_()
         elif obstacle := _obstacle(x, self._weight, out.dtype):
-            say_once(obstacle)
+            warn_of_decoding(obstacle)
             Product([(x.dequantize(out.dtype), self.decoded)]).compute(out, tuning)
         else:
             assert self._weight.columnwise is not None
@@ -54,7 +55,7 @@ class QuantizedWeight:
         return columns.swizzled_scales() if columns and columns.format.has_swizzled_scales else None
 
 
-def say_once(obstacle: str) -> None:
+def warn_of_decoding(obstacle: str) -> None:
     if obstacle not in _warned:
         _warned.add(obstacle)
         _text.warn(f"this matmul decodes its quantized operands first, since {obstacle}")
@@ -62,7 +63,7 @@ def say_once(obstacle: str) -> None:
 
 def operands(
     a: QuantizedTensorStorage, b: QuantizedTensorStorage, b_swizzled: torch.Tensor | None = None
-) -> tuple[_torch_private.ScaledOperand, _torch_private.ScaledOperand]:
+) -> tuple[ScaledOperand, ScaledOperand]:
     """What `torch.nn.functional.scaled_mm` takes for `a @ b.t()`."""
     by_row = not (a.format.has_single_scale and b.format.has_single_scale)
     first, second = _operand(a, by_row, None), _operand(b, by_row, b_swizzled)
@@ -73,33 +74,27 @@ def operands(
 
 def _operand(
     q: QuantizedTensorStorage, by_row: bool, swizzled: torch.Tensor | None
-) -> _torch_private.ScaledOperand:
-    fmt, scales, rows = q.format, q.scale_inv, as_matrix(q.shape)[0]
-    made = functools.partial(
-        _torch_private.ScaledOperand, matrix(q.data).view(_ELEMENTS[fmt.element])
-    )
+) -> ScaledOperand:
+    fmt, scales = q.format, q.scale_inv
+    codes = matrix(q.data).view(_ELEMENTS[fmt.element])
     if fmt.has_swizzled_scales:
-        scales, tiled = (
-            q.swizzled_scales() if swizzled is None else swizzled,
-            SwizzleType.SWIZZLE_32_4_4,
-        )
+        scales = q.swizzled_scales() if swizzled is None else swizzled
+        tiled = SwizzleType.SWIZZLE_32_4_4
         if q.amax is None:
-            return made([scales.view(torch.float8_e8m0fnu)], [ScalingType.BlockWise1x32], [tiled])
-        whole = kernels.arithmetic.divide(1.0, kernels.arithmetic.nv_tensor_scale(q.amax))
+            scales = scales.view(torch.float8_e8m0fnu)
+            return ScaledOperand(codes, [scales], [ScalingType.BlockWise1x32], [tiled])
+        levels = [scales.view(torch.float8_e4m3fn), kernels.arithmetic.nv_decode_factor(q.amax)]
         recipes = [ScalingType.BlockWise1x16, ScalingType.TensorWise]
-        return made(
-            [scales.view(torch.float8_e4m3fn), whole], recipes, [tiled, SwizzleType.NO_SWIZZLE]
-        )
+        return ScaledOperand(codes, levels, recipes, [tiled, SwizzleType.NO_SWIZZLE])
+    recipe = ScalingType.TensorWise
     if fmt.block_rows > 1:
-        return made(
-            [pad(scales, (0, -scales.shape[1] % 4)).t()], [ScalingType.BlockWise128x128], []
-        )
-    if fmt.block_cols:
+        scales, recipe = pad(scales, (0, -scales.shape[1] % 4)).t(), ScalingType.BlockWise128x128
+    elif fmt.block_cols:
         by_block = scales.new_empty(scales.shape[::-1]).copy_(scales.t())
-        return made([by_block.t()], [ScalingType.BlockWise1x128], [])
-    if by_row:
-        return made([scales.expand(rows, 1).contiguous()], [ScalingType.RowWise], [])
-    return made([scales], [ScalingType.TensorWise], [])
+        scales, recipe = by_block.t(), ScalingType.BlockWise1x128
+    elif by_row:
+        scales, recipe = scales.expand(len(codes), 1).contiguous(), ScalingType.RowWise
+    return ScaledOperand(codes, [scales], [recipe], [])
 
 
 def _obstacle(
@@ -128,7 +123,7 @@ def _obstacle(
 
 @functools.cache
 def _has_kernel(first: Format, second: Format, dtype: torch.dtype, device: torch.device) -> bool:
-    """That depends on the GPU, on torch and on cuBLAS, so it is tried, and its result compared."""
+    """Whether a trial scaled matmul is right. Support depends on the GPU, torch and cuBLAS."""
     if not {first.element, second.element} <= set(_ELEMENTS):
         return False
     if _streams.is_capturing(device):
@@ -137,9 +132,8 @@ def _has_kernel(first: Format, second: Format, dtype: torch.dtype, device: torch
     for fmt, rows in ((first, 128), (second, 256)):
         x = torch.randn(rows, 512, generator=generator, dtype=torch.float32, device="cpu")
         # Blocks of different sizes show a scale that is read from the wrong place.
-        x *= 2.0 ** (
-            (torch.arange(rows, device="cpu")[:, None] + torch.arange(512, device="cpu") // 16) % 3
-        )
+        row, col = torch.arange(rows, device="cpu")[:, None], torch.arange(512, device="cpu")
+        x *= 2.0 ** ((row + col // 16) % 3)
         stored.append(storage.quantize(x, fmt))
     a, b = stored
     expected = (a.dequantize().double() @ b.dequantize().double().t()).float()

@@ -36,7 +36,7 @@ def reduce_scatter(jobs: Jobs, product: Product, split: Split, route: Route) -> 
 def reduce(jobs: Jobs, product: Product, split: Split | None, route: Route) -> torch.Tensor:
     """A reduce-scatter, or without `split` an all-reduce.
 
-    That scatters whole tokens, so that no block spans two, and gathers the quantized sums.
+    The all-reduce scatters by whole tokens, so that no block is cut, and then gathers the sums.
     """
     if split:
         return reduce_scatter(jobs, product, split, route)
@@ -69,7 +69,7 @@ def _pipeline(
     scatters = [jobs.exchange(_bulk, shards, dim) for shards in rounds]
     # Jobs run one at a time, so all rounds can use the same bytes.
     lease = jobs.lease(_bulk, rounds[0][0], scatters, route, out)
-    # A bulk sum's matmul comes before it, and runs beside an earlier collective.
+    # With `bulk`, the matmul overlaps the previous collective, so it takes that one's tuning.
     tuning = jobs.tuning if route.method == BULK else route.tuning
     for index, scatter in enumerate(scatters):
         regions = [split.region(peer).then(part.region(index)) for peer, part in enumerate(parts)]

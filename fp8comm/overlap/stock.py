@@ -1,4 +1,4 @@
-"""torch's own collectives, for a side without a format. Shards are padded to one length."""
+"""torch's own collectives, for routes without a format. Each returns the bytes a ring sends."""
 
 import torch
 import torch.distributed as dist
@@ -7,14 +7,11 @@ from fp8comm.overlap.pieces import Split
 
 
 def all_gather(group: dist.ProcessGroup, x: torch.Tensor, split: Split, out: torch.Tensor) -> int:
-    """All three return the bytes that a ring would send."""
     mine = _padded(x, split)
     shards = [torch.empty_like(mine) for _ in split.lengths]
     if mine.numel():
         dist.all_gather(shards, mine, group=group)
-    trimmed = [
-        padded.narrow(split.dim, 0, n) for padded, n in zip(shards, split.lengths, strict=True)
-    ]
+    trimmed = [part.narrow(split.dim, 0, n) for part, n in zip(shards, split.lengths, strict=True)]
     torch.cat(trimmed, split.dim, out=out)
     return mine.nbytes * (group.size() - 1)
 
@@ -37,6 +34,7 @@ def all_reduce(group: dist.ProcessGroup, x: torch.Tensor) -> int:
 
 
 def _padded(shard: torch.Tensor, split: Split) -> torch.Tensor:
+    """Pad a shard to the longest one's length, since torch needs equal sizes."""
     missing = max(split.lengths) - shard.shape[split.dim]
     padding = (0, 0) * (shard.dim() - 1 - split.dim) + (0, missing)
     return (torch.nn.functional.pad(shard, padding) if missing else shard).contiguous()

@@ -24,7 +24,7 @@ class Tuning(NamedTuple):
 
     @staticmethod
     def taken_from(given: dict[str, int], is_ring: bool, is_gather: bool) -> "Tuning":
-        """Removes the keys that have an effect. SM counts default to Transformer Engine's."""
+        """Pop from `given` the keys that have an effect. Defaults are Transformer Engine's."""
 
         def take(key: str, valid: range) -> int | None:
             return given.pop(key) if given.get(key, valid.stop) in valid else None
@@ -41,7 +41,7 @@ class Tuning(NamedTuple):
 
     @contextlib.contextmanager
     def multiplying(self, device: torch.device) -> Iterator[None]:
-        """Spans a matmul. Its output is allocated before, so that it is the caller's stream's."""
+        """Tune a matmul. Allocate its output first, so that the caller's stream owns it."""
         with contextlib.ExitStack() as stack:
             if self.sm_margin and _streams.has_streams(device):
                 sms = torch.cuda.get_device_properties(device).multi_processor_count

@@ -24,14 +24,13 @@ from fp8comm.storage.classes import (
     build_storage,
     joined,
 )
-from fp8comm.storage.columns import fill_columns, with_transposed_codes
-from fp8comm.storage.conversion import as_operand, as_storage, require_storage
+from fp8comm.storage.conversion import as_operand, as_storage
 from fp8comm.storage.layout import MAX_DIMS, SeamError, describe_block, part_shapes, tensor_amax
 from fp8comm.storage.modules import quantize_linear_weights
-from fp8comm.storage.quantizing import quantize, quantize_shard
+from fp8comm.storage.quantizing import fill_columns, quantize, quantize_shard, with_transposed_codes
 from fp8comm.storage.recipe import Recipe, Scale
 from fp8comm.storage.seams import merge, narrow
 from fp8comm.storage.state import DelayedScaling, StochasticRounding
-from fp8comm.storage.tensor import QuantizedTensor
+from fp8comm.storage.tensor import QuantizedTensor, own_storage
 from fp8comm.storage.torchao import from_torchao, to_torchao
 from fp8comm.storage.transformer_engine import from_transformer_engine, to_transformer_engine

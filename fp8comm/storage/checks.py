@@ -17,9 +17,11 @@ _WAYS_OUT = {
 }
 
 
-def check_input(x: object, what: str) -> None:
-    """Raise unless `x` is a dense float32, float16 or bfloat16 tensor that holds its own data."""
-    check_dtype(require_plain(x, what).dtype, what)
+def check_input(x: object, what: str) -> torch.Tensor:
+    """`x`, if it is a dense float32, float16 or bfloat16 tensor that holds its own data."""
+    x = require_plain(x, what)
+    check_dtype(x.dtype, what)
+    return x
 
 
 def require_plain(x: object, what: str) -> torch.Tensor:
@@ -50,8 +52,7 @@ def require_plain(x: object, what: str) -> torch.Tensor:
 
 def check_out(out: object, shape: Sequence[int], device: torch.device) -> None:
     """Raise unless values of this shape can be written to `out`, in any float dtype and strides."""
-    check_input(out, "out")
-    assert isinstance(out, torch.Tensor)
+    out = check_input(out, "out")
     if out.shape != tuple(shape):
         raise ValueError(f"out must have shape {tuple(shape)}, but has {tuple(out.shape)}")
     if out.device != device:

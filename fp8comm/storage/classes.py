@@ -1,6 +1,5 @@
 """Quantized bytes and their scales, with the shape and dtype that they stand for."""
 
-import copy
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +12,7 @@ from fp8comm._torch_private import is_shape_only
 from fp8comm.formats import TABLE, Format, FormatLike, as_matrix, check_dtype, get_format
 from fp8comm.storage import checks, layout
 
-# Version 2 has a column-wise copy. Without one, earlier releases can open what is written.
+# Version 2 adds the column-wise copy. A storage without one is saved as version 1, for old readers.
 _PICKLE_VERSION = 2
 
 
@@ -152,8 +151,8 @@ class QuantizedTensorStorage:
 
         Where there was no column-wise copy, the result has only that.
         """
-        rows = self._rowwise() and self._rowwise().view(as_matrix(self.shape))
-        return joined(self.columnwise, rows, torch.Size(as_matrix(self.shape)[::-1]))
+        rows, matrix = self._rowwise(), as_matrix(self.shape)
+        return joined(self.columnwise, rows and rows.view(matrix), matrix[::-1])
 
     def swizzled_scales(self) -> torch.Tensor:
         """New flat uint8 scales, as torch's `scaled_mm` and cuBLAS take those of MX and NVFP4.
@@ -201,7 +200,8 @@ class QuantizedTensorStorage:
                 parts = tuple(part.to(device, non_blocking=non_blocking) for part in parts)
             return assemble(storage.format, storage.shape, dtype, *parts)
 
-        return self._map_copies(moved)
+        rows, columns = self._rowwise(), self.columnwise
+        return joined(rows and moved(rows), columns and moved(columns), self.shape)
 
     def clone(self) -> "QuantizedTensorStorage":
         """A copy with parts of its own."""
@@ -243,21 +243,16 @@ class QuantizedTensorStorage:
         return own + self.columnwise._parts() if self.columnwise else own
 
     def _rowwise(self) -> Any:
-        """This storage without its column-wise copy; None if it has no other."""
+        """The row-wise copy alone, or None if the storage has only a column-wise one."""
         if self.columnwise is None:
             return self
         return assemble(self.format, self.shape, self._dtype, self.data, self.scale_inv, self.amax)
 
     def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "QuantizedTensorStorage":
-        return self._map_copies(
-            lambda storage: assemble(
-                storage.format, storage.shape, storage._dtype, *map(change, storage._parts())
-            )
-        )
-
-    def _map_copies(self, change: Callable[[Any], Any]) -> "QuantizedTensorStorage":
+        """A storage of the same layout, with `change` applied to every part of both copies."""
         rows, columns = (
-            storage and change(storage) for storage in (self._rowwise(), self.columnwise)
+            side and assemble(side.format, side.shape, side._dtype, *map(change, side._parts()))
+            for side in (self._rowwise(), self.columnwise)
         )
         return joined(rows, columns, self.shape)
 
@@ -408,8 +403,8 @@ def build_storage(
     shape: Sequence[int],
     dtype: torch.dtype,
     data: torch.Tensor,
-    scale_inv: torch.Tensor | None,
-    amax: torch.Tensor | None,
+    scale_inv: torch.Tensor | None = None,
+    amax: torch.Tensor | None = None,
 ) -> QuantizedTensorStorage:
     """The format's storage over these parts, which are checked and may view a larger buffer."""
     return _CLASSES[fmt.name](
@@ -440,14 +435,14 @@ def joined(
     columns: QuantizedTensorStorage | None,
     shape: Sequence[int],
 ) -> QuantizedTensorStorage:
-    """The storage of `shape` that has these two copies, at least one. They are checked to fit."""
+    """One storage from a row-wise and a column-wise copy, of which one may be None."""
     if rows is None:
         assert columns is not None
         return ColumnwiseStorage(shape=shape, columnwise=columns)
     if columns is None:
         return rows
-    both = copy.copy(rows._rowwise())
-    both.columnwise = columns
+    parts = rows.data, rows.scale_inv, rows.amax
+    both = assemble(rows.format, rows.shape, rows._dtype, *parts, columnwise=columns)
     both._check_columnwise(rows.device)
     return both
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from fp8comm.storage.classes import QuantizedTensorStorage
-from fp8comm.storage.tensor import QuantizedTensor, QuantizedView, own_storage
+from fp8comm.storage.tensor import QuantizedTensor, QuantizedView
 from fp8comm.storage.torchao import from_torchao, torchao_class
 from fp8comm.storage.transformer_engine import from_transformer_engine, is_transformer_engines
 
@@ -30,7 +30,3 @@ def as_operand(obj: Any) -> QuantizedTensorStorage | None:
     if torchao_class(obj) and obj.dim() == 2 and not obj.qdata.is_contiguous():
         return from_torchao(obj.t()).t()
     return as_storage(obj)
-
-
-def require_storage(obj: object, caller: str) -> QuantizedTensorStorage:
-    return as_storage(obj) or own_storage(obj, caller)

@@ -79,7 +79,7 @@ def describe_block(fmt: Format) -> str:
 
 
 def _block_run(fmt: Format, shape: Shape) -> int | None:
-    """The blocks' length, if they cut the flattened tensor at regular intervals."""
+    """Elements per block, if all blocks are equal, contiguous stretches of memory; else None."""
     rows, cols = as_matrix(shape)
     height = min(fmt.block_rows or rows, rows)
     width = min(fmt.block_cols or cols, cols)

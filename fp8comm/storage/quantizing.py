@@ -1,14 +1,13 @@
-"""From a plain tensor to a storage."""
+"""Writes a storage's row-wise and column-wise copies."""
 
 import torch
 from torch.autograd.graph import increment_version
 
 from fp8comm import kernels
 from fp8comm._torch_private import is_shape_only
-from fp8comm.formats import Format, FormatLike, get_format
+from fp8comm.formats import Format, FormatLike, as_matrix, get_format
 from fp8comm.storage import checks, layout
-from fp8comm.storage.classes import QuantizedTensorStorage, allocate
-from fp8comm.storage.columns import fill_columns
+from fp8comm.storage.classes import QuantizedTensorStorage, allocate, joined
 from fp8comm.storage.recipe import Recipe, Scale
 from fp8comm.storage.state import StochasticRounding
 
@@ -73,6 +72,30 @@ def quantize_shard(x: torch.Tensor, fmt: Format, amax: float) -> QuantizedTensor
     return out
 
 
+def fill_columns(
+    out: QuantizedTensorStorage,
+    x: torch.Tensor,
+    rows: QuantizedTensorStorage,
+    key: torch.Tensor | None = None,
+) -> None:
+    """Write the column-wise copy of the contiguous `x`, whose row-wise copy is `rows`."""
+    if out.format.transposes_codes:
+        _transpose(rows, out)
+        return
+    if out.amax is not None and rows.amax is not None:
+        out.amax.copy_(rows.amax)
+    kernels.pack_columns(out.format, x, kernels.Packed(out.data, out.scale_inv, out.amax), key)
+
+
+def with_transposed_codes(rows: QuantizedTensorStorage) -> QuantizedTensorStorage:
+    """Add a column-wise copy, for a format that `transposes_codes`."""
+    shape = torch.Size(as_matrix(rows.shape)[::-1])
+    columns = allocate(rows.format, shape, rows._dtype, rows.device)
+    if not is_shape_only(columns.data):
+        _transpose(rows, columns)
+    return joined(rows, columns, rows.shape)
+
+
 def _encode(x: torch.Tensor, out: QuantizedTensorStorage, options: kernels.PackOptions) -> None:
     if x.numel() == 0:
         if out.amax is not None:
@@ -85,6 +108,15 @@ def _encode(x: torch.Tensor, out: QuantizedTensorStorage, options: kernels.PackO
             packed = packed._replace(amax=x.new_empty(1, dtype=torch.float32))
         kernels.amax(table, x, packed, options)
     kernels.pack(table, x, packed, options)
+
+
+def _transpose(source: QuantizedTensorStorage, out: QuantizedTensorStorage) -> None:
+    fmt, (down, across) = source.format, source.scale_inv.shape
+    bits = 8 * source._dtype.itemsize if fmt.is_exact else fmt.code_bits
+    kernels.transpose(source.data, out.data, *as_matrix(source.shape), bits)
+    kernels.transpose(source.scale_inv, out.scale_inv, down, across, 8 * fmt.scale_dtype.itemsize)
+    if out.amax is not None and source.amax is not None:
+        out.amax.copy_(source.amax)
 
 
 def _check_reusable(out: object, x: torch.Tensor, fmt: Format, columnwise: bool) -> None:

@@ -13,8 +13,8 @@ from fp8comm._torch_private import is_shape_only
 from fp8comm.formats import Format, as_matrix
 from fp8comm.storage import layout
 from fp8comm.storage.classes import QuantizedTensorStorage, allocate, assemble, joined
-from fp8comm.storage.columns import with_transposed_codes
 from fp8comm.storage.layout import SeamError
+from fp8comm.storage.quantizing import with_transposed_codes
 
 
 def merge(shards: Sequence[QuantizedTensorStorage], dim: int) -> QuantizedTensorStorage:
@@ -49,7 +49,7 @@ def _merge_columns(
         if runs == 1:
             return _merge_rows(filled, 1).to(dtype)
         if filled[0].format.transposes_codes:
-            # Viewing tiles by run would move them, so these are joined as rows.
+            # The view below would move square tiles, so transpose back and merge row-wise.
             rows = [with_transposed_codes(shard).columnwise for shard in filled]
             own = (shard.shape for shard in shards if shard.shape.numel())
             merged = _merge_rows(list(map(QuantizedTensorStorage.view, rows, own)), dim)  # type: ignore[arg-type]
@@ -104,7 +104,7 @@ def narrow(
         if 0 < seam < whole[dim]:
             _check_seam(fmt, whole, dim, seam, "cut")
 
-    # What lies before the cut tells where the piece starts within each row of a part.
+    # The piece starts where the payload and scales of `0 : start` would end.
     before = (*whole[:dim], start, *whole[dim + 1 :])
     data_before, scales_before = layout.part_shapes(fmt, before, dtype)
     data_shape, scale_shape = layout.part_shapes(fmt, shape, dtype)
@@ -120,7 +120,7 @@ def _has_block_scales(fmt: Format) -> bool:
 
 
 def _rows(part: torch.Tensor, storage: QuantizedTensorStorage, dim: int) -> torch.Tensor:
-    """A part as a matrix, each row of which holds `dim` and all later dimensions."""
+    """View the payload or scales as a matrix with a row for each index before `dim`."""
     if part is storage.scale_inv and dim == len(storage.shape) - 1:
         return part  # Several rows of a tile share one row of scales.
     return part.view(math.prod(storage.shape[:dim]), -1)
@@ -137,7 +137,7 @@ def _check_seam(fmt: Format, shape: torch.Size, dim: int, seam: int, verb: str) 
         return
     if dim < len(shape) - 1:
         step = fmt.block_rows // math.gcd(fmt.block_rows, math.prod(shape[dim + 1 : -1]))
-        # Tiles run on from one index of the leading dimensions to the next: the end is a seam too.
+        # Tiles continue across the leading dimensions, so the end of `dim` must be aligned too.
         repeats = math.prod(shape[:dim]) > 1
         if repeats and seam % step == 0:
             seam = shape[dim]

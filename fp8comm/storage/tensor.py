@@ -13,8 +13,7 @@ from fp8comm._torch_private import tree_map_only
 from fp8comm.formats import DTYPES, Format, as_matrix
 from fp8comm.storage import layout
 from fp8comm.storage.classes import QuantizedTensorStorage, allocate, assemble
-from fp8comm.storage.columns import fill_columns
-from fp8comm.storage.quantizing import quantize
+from fp8comm.storage.quantizing import fill_columns, quantize
 from fp8comm.storage.values import read_strided
 
 aten = torch.ops.aten
@@ -234,10 +233,8 @@ class QuantizedView(_Wrapper):
     def _transposed_storage(self) -> QuantizedTensorStorage | None:
         """This view as a storage, if it is the transpose of a whole matrix."""
         source = self._source()
-        is_turned = (
-            self.dim() == 2 and self.shape == source.shape[::-1] and self.t().is_contiguous()
-        )
-        return source.t() if is_turned else None
+        is_reversed = self.dim() == 2 and self.shape == source.shape[::-1]
+        return source.t() if is_reversed and self.t().is_contiguous() else None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return self.dequantize().detach()
@@ -247,7 +244,7 @@ class QuantizedView(_Wrapper):
 
 
 def own_storage(obj: object, caller: str) -> QuantizedTensorStorage:
-    """The storage of a storage or a `QuantizedTensor`."""
+    """Unwrap a `QuantizedTensor`, pass a storage through, and raise for anything else."""
     if isinstance(obj, QuantizedTensor):
         return obj.quantized_storage
     if isinstance(obj, QuantizedView):
@@ -333,7 +330,7 @@ def _view(func: Any, base: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _convert(func: Any, source: _Wrapper, **options: Any) -> Any:
-    """`clone` and `to`."""
+    """Handle `clone` and `to`, keeping the result quantized where it can be."""
     dtype = options.get("dtype") or source.dtype
     if not _stays_quantized(source, dtype, options):
         return NotImplemented
@@ -387,7 +384,7 @@ def _overwrite(target: QuantizedTensorStorage, source: torch.Tensor, non_blockin
 
 
 def _check_unchanged_by(fmt: Format, values: torch.Tensor) -> None:
-    """DDP sends decoded values, which some formats do not give back when quantized again."""
+    """Raise if requantizing would alter the decoded weight that DDP has broadcast."""
     again = quantize(values, fmt).dequantize()
     if not torch.allclose(again, values, rtol=0, atol=0, equal_nan=True):
         raise RuntimeError(

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
-from fp8comm.formats import ELEMENT_MAX, as_matrix, get_format
-from fp8comm.kernels import arithmetic
+from fp8comm.formats import as_matrix, get_format
+from fp8comm.kernels import unswizzled
+from fp8comm.kernels.arithmetic import FLT_MAX, NV_RANGE, nv_decode_factor
 from fp8comm.storage.classes import QuantizedTensorStorage, build_storage
 from fp8comm.storage.tensor import QuantizedTensor, own_storage
 
@@ -15,7 +16,6 @@ _MX_FORMATS = {
     torch.float4_e2m1fn_x2: get_format("mxfp4"),
 }
 _MX_ELEMENTS = {fmt.element: dtype for dtype, fmt in _MX_FORMATS.items()}
-_NV_RANGE = ELEMENT_MAX["e4m3"] * ELEMENT_MAX["e2m1"]
 
 
 def from_torchao(tensor: Any) -> QuantizedTensorStorage:
@@ -50,9 +50,7 @@ def from_torchao(tensor: Any) -> QuantizedTensorStorage:
     rows, cols = fmt.scale_shape(tensor.shape)
     scales = tensor.scale.view(torch.uint8)
     if tensor.is_swizzled_scales:
-        from torchao.prototype.mx_formats.utils import from_blocked
-
-        scales = from_blocked(scales.contiguous(), rows, cols)
+        scales = unswizzled(scales, rows, cols)[:rows, :cols]
     scales = scales.reshape(rows, cols).contiguous()
     amax = _amax_for(tensor.per_tensor_scale, tensor.device) if fmt.stores_amax else None
     data = tensor.qdata.view(torch.uint8)
@@ -97,7 +95,7 @@ def to_torchao(quantized: QuantizedTensorStorage | QuantizedTensor) -> torch.Ten
             scales.view(torch.float8_e4m3fn),
             block_size=fmt.block_cols,
             orig_dtype=storage._dtype,
-            per_tensor_scale=_tensor_scale(storage.amax).view(()),
+            per_tensor_scale=nv_decode_factor(storage.amax).view(()),
         )
     element = _MX_ELEMENTS[fmt.element]
     return MXTensor(
@@ -120,23 +118,19 @@ def torchao_class(obj: object) -> str | None:
     return None
 
 
-def _tensor_scale(amax: torch.Tensor) -> torch.Tensor:
-    return arithmetic.divide(1.0, arithmetic.nv_tensor_scale(amax))
-
-
 def _amax_for(tensor_scale: torch.Tensor | None, device: torch.device) -> torch.Tensor:
     """torchao keeps the tensor's decode factor; we keep the amax from which that follows."""
     if tensor_scale is None:
-        return torch.full((1,), _NV_RANGE, dtype=torch.float32, device=device)
+        return torch.full((1,), NV_RANGE, dtype=torch.float32, device=device)
     if tensor_scale.numel() != 1:
         raise ValueError(
             f"nvfp4 has one tensor scale, but this NVFP4Tensor has {tensor_scale.numel()}, "
             "one for each expert; convert the experts one by one"
         )
     wanted = tensor_scale.detach().to(device, torch.float32).reshape(1)
-    # Three roundings lie between the two, so take the neighbour that comes back closest.
-    estimate = (wanted * _NV_RANGE).clamp(max=arithmetic.FLT_MAX)
+    # Going from amax to factor rounds three times, so take the best of the nearby floats.
+    estimate = (wanted * NV_RANGE).clamp(max=FLT_MAX)
     ulps = torch.arange(-3, 4, dtype=torch.int32, device=device)
     nearby = (estimate.view(torch.int32) + ulps).view(torch.float32)
-    misses = (_tensor_scale(nearby) - wanted).abs().nan_to_num(nan=torch.inf)
+    misses = (nv_decode_factor(nearby) - wanted).abs().nan_to_num(nan=torch.inf)
     return nearby.gather(0, misses.argmin(0, keepdim=True))

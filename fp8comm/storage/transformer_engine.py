@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 from fp8comm import kernels
-from fp8comm.formats import ELEMENT_MAX, Format, as_matrix, ceil_div, get_format
+from fp8comm.formats import Format, as_matrix, get_format
 from fp8comm.storage.classes import QuantizedTensorStorage, build_storage, joined
 from fp8comm.storage.tensor import QuantizedTensor, own_storage
 
@@ -75,19 +75,15 @@ def to_transformer_engine(quantized: QuantizedTensorStorage | QuantizedTensor) -
         ImportError: If Transformer Engine is not installed.
     """
     storage: Any = own_storage(quantized, "to_transformer_engine")
-    fmt, shape, rows, columns = (
-        storage.format,
-        storage.shape,
-        storage._rowwise(),
-        storage.columnwise,
-    )
+    fmt, shape = storage.format, storage.shape
+    rows, columns = storage._rowwise(), storage.columnwise
     kind = _kind_of(fmt, tuple(shape))
     try:
         import transformer_engine.pytorch as te
     except ImportError as error:
         raise ImportError("to_transformer_engine needs transformer_engine[pytorch]") from error
 
-    # Version 2.15 has the element types only in its compiled half.
+    # Version 2.15 has the element types only in its C++ extension.
     types = getattr(te, "DType", None) or importlib.import_module("transformer_engine_torch").DType
     element = next(getattr(types, name) for name in _ELEMENTS if _ELEMENTS[name] == fmt.element)
     usage = {"rowwise": rows is not None, "columnwise": columns is not None}
@@ -131,13 +127,9 @@ def _class_names(obj: object) -> list[str]:
 
 def _read(tensor: Any, kind: str) -> QuantizedTensorStorage:
     fmt = _format_of(tensor, kind)
-    row_data: Any
-    column_data: Any
     if kind == _FP8:
-        row_data, column_data = (
-            tensor._data,
-            None if tensor._transpose_invalid else tensor._transpose,
-        )
+        row_data = tensor._data
+        column_data: Any = None if tensor._transpose_invalid else tensor._transpose
     else:
         row_data, column_data = tensor._rowwise_data, tensor._columnwise_data
     if row_data is None and column_data is None:
@@ -193,32 +185,27 @@ def _check_nvfp4(tensor: Any) -> None:
     largest_scale = getattr(tensor, "_nvfp4_e4m3_max", 0)
     has_columns, quantizer = tensor._columnwise_data is not None, tensor._quantizer
     drop = "drop that copy with update_usage(rowwise_usage=True, columnwise_usage=False)"
-    for is_so, cause in (
-        (
-            getattr(tensor, "_row_scaled_nvfp4", False),
-            "has an amax for each row (row_scaled_nvfp4)",
-        ),
-        (scale_type != "kFloat8E4M3", f"has {scale_type} scales"),
-        (largest_scale not in (0, 448), f"has nvfp4_e4m3_max={largest_scale}"),
-        (
-            has_columns and quantizer is None,
-            f"has no quantizer to say whether its column-wise copy has a random "
-            f"Hadamard transform; {drop}",
-        ),
-        (
-            has_columns and quantizer is not None and quantizer.with_rht,
-            f"has a random Hadamard transform (with_rht) in its column-wise copy; {drop}",
-        ),
-    ):
-        if is_so:
-            raise ValueError(f"nvfp4 cannot hold this {_NVFP4}, which {cause}")
+    if getattr(tensor, "_row_scaled_nvfp4", False):
+        cause = "an amax for each row (row_scaled_nvfp4)"
+    elif scale_type != "kFloat8E4M3":
+        cause = f"{scale_type} scales"
+    elif largest_scale not in (0, 448):
+        cause = f"nvfp4_e4m3_max={largest_scale}"
+    elif has_columns and quantizer is None:
+        cause = (
+            "no quantizer to say whether its column-wise copy has a random Hadamard transform; "
+            f"{drop}"
+        )
+    elif has_columns and quantizer.with_rht:
+        cause = f"a random Hadamard transform (with_rht) in its column-wise copy; {drop}"
+    else:
+        return
+    raise ValueError(f"nvfp4 cannot hold this {_NVFP4}, which has {cause}")
 
 
 def _amax(tensor: Any, side: str, device: torch.device) -> torch.Tensor:
     if getattr(tensor._quantizer, "disable_second_level_scale", False):
-        # The amax that makes the tensor's scale 1.
-        largest = ELEMENT_MAX["e4m3"] * ELEMENT_MAX["e2m1"]
-        return torch.full((1,), largest, dtype=torch.float32, device=device)
+        return torch.full((1,), kernels.arithmetic.NV_RANGE, dtype=torch.float32, device=device)
     amax = getattr(tensor, f"_amax_{side}")
     if amax is None:
         raise ValueError(f"this {_NVFP4} has {side} data, but no _amax_{side}")
@@ -231,10 +218,10 @@ def _scales(tensor: Any, fmt: Format, side: str, shape: tuple[int, ...]) -> torc
     scales, (down, across) = getattr(tensor, name), fmt.scale_shape(shape)
     if scales is not None and not down * across:
         return scales.new_empty((0, 0), dtype=fmt.scale_dtype)
-    padded = _padded_shape(fmt, shape)
+    padded, bare = _padded_shape(fmt, shape), _bare_shape(fmt, shape)
     is_swizzled = fmt.has_swizzled_scales and tensor._with_gemm_swizzled_scales
-    is_turned = fmt.rule == "mx" and side == "columnwise" and not is_swizzled
-    wanted, bare = (size[::-1] if is_turned else size for size in (padded, _bare_shape(fmt, shape)))
+    is_transposed = fmt.rule == "mx" and side == "columnwise" and not is_swizzled
+    wanted, bare = (padded[::-1], bare[::-1]) if is_transposed else (padded, bare)
     found = None if scales is None else tuple(scales.shape)
     if is_swizzled or fmt.has_single_scale:
         if found is None or math.prod(found) != math.prod(wanted):
@@ -250,7 +237,7 @@ def _scales(tensor: Any, fmt: Format, side: str, shape: tuple[int, ...]) -> torc
         return (scales if fmt.block_rows > 1 else scales.t())[:down, :across]
     scales = scales.view(torch.uint8)
     scales = kernels.unswizzled(scales, *padded) if is_swizzled else scales
-    return (scales.t() if is_turned else scales)[:: fmt.block_rows][:down, :across]
+    return (scales.t() if is_transposed else scales)[:: fmt.block_rows][:down, :across]
 
 
 def _bare_shape(fmt: Format, shape: tuple[int, ...]) -> tuple[int, int]:
@@ -262,19 +249,16 @@ def _bare_shape(fmt: Format, shape: tuple[int, ...]) -> tuple[int, int]:
 
 
 def _padded_shape(fmt: Format, shape: tuple[int, ...]) -> tuple[int, int]:
-    def up(size: int, multiple: int) -> int:
-        return ceil_div(size, multiple) * multiple
-
     if fmt.has_single_scale:
         return 1, 1
     outer, inner = _bare_shape(fmt, shape)
-    return up(outer, 128) if fmt.has_swizzled_scales else outer, up(inner, 4)
+    return outer + (-outer % 128 if fmt.has_swizzled_scales else 0), inner + -inner % 4
 
 
 def _padded_scales(copy: QuantizedTensorStorage) -> torch.Tensor:
     fmt, scales = copy.format, copy.scale_inv
     if fmt.has_swizzled_scales:
-        scales = scales.repeat_interleave(fmt.block_rows, dim=0)  # It keeps a tile's for each row.
+        scales = scales.repeat_interleave(fmt.block_rows, dim=0)  # One copy for each row of a tile.
     elif fmt.block_rows == 1:
         scales = scales.t()
     padded = scales.new_zeros(_padded_shape(fmt, tuple(copy.shape)))

@@ -80,8 +80,10 @@ def _uploaded(device: torch.device, *columns: Array) -> torch.Tensor:
 def _window(target: Target) -> Shape:
     """The C++ `Window`: which words of the box the target's tensor holds, and their strides."""
     x = target.tensor
-    found = x is not None and _overlap(target.box, target.origin, x.shape, x.stride(), x.dtype)
-    return (x.data_ptr() + found[0], *found[1:]) if x is not None and found else _NOWHERE
+    if x is None:
+        return _NOWHERE
+    found = _overlap(target.box, target.origin, x.shape, x.stride(), x.dtype)
+    return (x.data_ptr() + found[0], *found[1:]) if found else _NOWHERE
 
 
 @functools.lru_cache(maxsize=4096)

@@ -73,8 +73,7 @@ def apply(deliveries: Deliveries, outcomes: Tensor | None) -> None:
             held, places, is_inside = _locate(target, index + first)
             of_held = _checksum_held(index[is_inside], held[places].long() % 256**width)
         if read is not None and target.tensor is not None:
-            index, steps, words = read
-            held, places, is_inside = _locate(target, index + first)
+            held, places, is_inside = _locate(target, read[0] + first)
             index, steps, words = (column[is_inside] for column in read)
             before = held[places].long() % 256**width
             after = torch.where(steps == 0, words, before + steps) % 256**width
@@ -122,15 +121,12 @@ def _read(
     index = (marked - _arange(changes, record)) * PAGE_WORDS + pairs[::2]
     if (index >= length).any() or (index.diff() <= 0).any():
         return None
-    return (
-        index,
-        steps,
-        torch.zeros_like(index).masked_scatter(steps == 0, _to_words(escaped, width)),
-    )
+    words = torch.zeros_like(index).masked_scatter(steps == 0, _to_words(escaped, width))
+    return index, steps, words
 
 
 def _locate(target: Target, index: Tensor) -> tuple[Tensor, tuple[Tensor, ...], Tensor]:
-    """The target's tensor as words, where the box's words `index` lie in it, and which do."""
+    """The target viewed as words, the coordinates of `index` in it, and a mask of those inside."""
     assert target.tensor is not None
     held = target.tensor.detach().unsqueeze(-1).view(_INTEGERS[word_bytes(target.tensor.dtype)])
     in_box = torch.unravel_index(index, (*target.box, held.shape[-1]))

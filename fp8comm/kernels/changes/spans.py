@@ -34,9 +34,9 @@ class Source(NamedTuple):
 
 
 class Target(NamedTuple):
-    """Where a run goes. It starts at word `start` of a box, in which `tensor` lies at `origin`.
+    """Where a run is written: from word `start` on, in a row-major array of shape `box`.
 
-    What falls outside `tensor` is left out, and without one everything is.
+    `tensor` holds the part of that array that begins at `origin`. Other words are skipped.
     """
 
     run: int

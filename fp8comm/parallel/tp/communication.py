@@ -143,7 +143,7 @@ class ModuleCall:
         if not self.module.options.scaled_matmul or fmt is None or fmt.is_exact:
             return None
         if self.split.dim == x.dim() - 1:
-            overlap.say_once("its input is split along the features, and not the tokens")
+            overlap.warn_of_decoding("its input is split along the features, and not the tokens")
             return None
         return fmt
 
