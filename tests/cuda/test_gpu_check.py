@@ -216,7 +216,7 @@ def test_offline_the_tests_of_transformer_engine_start_no_pip(tmp_path, monkeypa
     monkeypatch.setenv("FP8COMM_CUDA", "1")
     monkeypatch.setattr(engine, "IS_REAL", False)
     monkeypatch.delattr(subprocess, "Popen")
-    with pytest.raises(pytest.skip.Exception), engine.loaded(tmp_path):
+    with pytest.raises(pytest.skip.Exception), engine.loaded(tmp_path, "2.15.0"):
         pass
 
 
@@ -255,12 +255,18 @@ def test_only_results_for_the_same_sources_and_gpu_are_kept(tmp_path):
     for name in ("builder", "csrc", "docs", "fp8comm", "tests/distributed"):
         (root / name).mkdir(parents=True)
     shutil.copytree(ROOT / "launch", root / "launch")
-    for name in ("setup.py", "pyproject.toml", "README.md", "csrc/kernel.cu"):
+    for name in (
+        "setup.py",
+        "pyproject.toml",
+        "README.md",
+        "csrc/kernel.cu",
+        "fp8comm/__init__.py",
+    ):
         (root / name).touch()
-    for name in ("demo", "activations"):
+    for name, path in {"demo": "launch/demo.py", "activations": "fp8comm/__main__.py"}.items():
         code = f"import os; print({name!r}, file=open({str(ran)!r}, 'a'))\n"
         code += "assert os.environ['FP8COMM_TEST_OFFLINE'] and os.environ['PIP_NO_INDEX']"
-        (root / f"launch/{name}.py").write_text(code)
+        (root / path).write_text(code)
     (tmp_path / "torch.py").write_text(STAND_IN_TORCH)
 
     def stages_run(*arguments, gpu="H100"):

@@ -37,7 +37,7 @@ OTHERS |= {"find_changes", "join_records", "apply_changes"}
 
 def opcodes_on(architecture, names=()):
     """For each of these kernels or of all, its instructions' names, one to a line."""
-    texts = disassemble(built_for(architecture), names)
+    texts = disassemble(built_for(architecture), tuple(names))
     return {name: "\n".join(each.opcode for each in parse(texts[name])) for name in texts}
 
 

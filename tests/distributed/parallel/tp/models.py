@@ -102,10 +102,15 @@ def expected(tokens, batch=2):
     return results(model, x, y)
 
 
+def device_of(mesh):
+    """Not the bare name: under the stream checker, "cpu" means the host."""
+    return torch.device(mesh.device_type)
+
+
 def step(model, mesh, tokens, layout, batch=2):
     """One forward and backward pass on DTensors of this layout, or on plain tensors for None."""
     model.zero_grad()
-    x, grad = (each.to(mesh.device_type) for each in data(tokens, batch))
+    x, grad = (each.to(device_of(mesh)) for each in data(tokens, batch))
     if layout is not None:
         x, grad = (distribute_tensor(t, mesh, [layout], src_data_rank=None) for t in (x, grad))
     y = model(x.requires_grad_())

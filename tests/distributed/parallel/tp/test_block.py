@@ -53,7 +53,7 @@ def parallelized(body, mesh, layout=Shard(1), column=fp8comm.ColwiseParallel, **
     )
     row = fp8comm.RowwiseParallel(output_layouts=layout, use_local_output=False)
     plan = {"": prepare, "[qkv]": column(**formats), "proj": row}
-    return parallelize_module(Block(body).to(mesh.device_type), mesh, plan)
+    return parallelize_module(Block(body).to(models.device_of(mesh)), mesh, plan)
 
 
 def alone(body):
@@ -99,14 +99,14 @@ def test_a_write_to_the_input_is_seen(mode, local, world, rank, size):
 
     block, (x, _) = parallelized(body, world, use_local_output=local), models.data(13)
     with mode():
-        y = block(oracle.pieces(x, size, 1)[rank].to(world.device_type).clone()).to_local()
+        y = block(oracle.pieces(x, size, 1)[rank].to(models.device_of(world)).clone()).to_local()
         truth = oracle.pieces(Block(body)(x), size, 1)[rank]
     assert oracle.relative_error(y, truth) < 1e-6
 
 
 def test_a_projection_that_is_not_called_gets_no_gradient(world):
     block = parallelized(lambda block, x: block.proj(block.q(x)), world, overlap={})
-    block(models.data(6)[0].to(world.device_type)).to_local().sum().backward()
+    block(models.data(6)[0].to(models.device_of(world))).to_local().sum().backward()
     assert block.q.weight.grad is not None and block.k.weight.grad is None
 
 

@@ -188,7 +188,7 @@ def test_the_weight_gradient_gathers_again_only_in_another_format(wgrad, gathers
     module = parallelize_module(linear(world.device_type, (36, 64)), world, style)
     x = oracle.values(1, (4 * size, 36 // size), torch.float32)
     grads = oracle.everyone(size, (4, 64), torch.float32)
-    y = module(x.to(world.device_type).requires_grad_())
+    y = module(x.to(models.device_of(world)).requires_grad_())
     with fp8comm.count() as sent:
         y.backward(grads[world.get_local_rank()].to(y.device))
     assert sent.calls == gathers

@@ -57,7 +57,9 @@ def test_a_side_without_a_format_is_left_to_torch(sides, world):
 def test_uneven_local_tensors_exchange_their_lengths(overlap, mesh, rank, size):
     # torch's SequenceParallel gives each rank's DTensor another global shape here.
     model, _ = registered(mesh, plan=models.sequence_plan(local=True), overlap=OVERLAPS[overlap])
-    x, grad = (oracle.pieces(each, size, 1)[rank].to(mesh.device_type) for each in models.data(7))
+    x, grad = (
+        oracle.pieces(each, size, 1)[rank].to(models.device_of(mesh)) for each in models.data(7)
+    )
     y = model(x.requires_grad_())
     y.backward(grad)
     truth = expected(7).copy()
@@ -83,7 +85,7 @@ def test_overlap_on_and_off_give_the_same_bits(fmt, layout, world):
             "fc1": parallel.ColwiseParallel(input_layouts=layout),
             "fc2": parallel.RowwiseParallel(output_layouts=layout, use_local_output=not layout),
         }
-        model.to(world.device_type)
+        model.to(models.device_of(world))
         fp8comm.register_tp(model, world, plan, activations=fmt, grads=fmt, overlap=overlap)
         return step(model, world, 37, layout)
 
@@ -169,7 +171,7 @@ def test_a_copied_model_gives_the_same_result(world):
 def test_passes_in_flight_do_not_share_the_buffers(world):
     model, _ = registered(world, "mxfp8", models.sequence_plan(True), overlap={}, max_tokens=26)
     batches = [
-        [t.chunk(2, 1)[dist.get_rank()].to(world.device_type) for t in models.data(n, seed=n)]
+        [t.chunk(2, 1)[dist.get_rank()].to(models.device_of(world)) for t in models.data(n, seed=n)]
         for n in (13, 8)
     ]
 
