@@ -80,6 +80,9 @@ class AllGather(UnitCollective):
             return self._call_stock(
                 x, output_tensor=out, input_tensor=x, group=group, async_op=async_op
             )
+        if async_op and (buffer := deferred(x)):
+            # The user's code runs before the shards are packed, and may change them.
+            buffer.tensors = [shard.clone() for shard in buffer.tensors]
         return self._gather(communicator(group), x, out, async_op)
 
     def _gather(

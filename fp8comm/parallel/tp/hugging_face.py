@@ -10,7 +10,6 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, parallel
 
-from fp8comm import _text
 from fp8comm.overlap import check_spelling
 
 _GATHERS = parallel.ColwiseParallel(output_layouts=Replicate())
@@ -37,10 +36,10 @@ class FunctionStyle(parallel.ParallelStyle):
     """Calls `function(argument, module, mesh, src_data_rank)` on the modules that it matches."""
 
     def __init__(self, function: Callable[..., object], argument: object) -> None:
-        self._function, self._argument = function, argument
+        self._function, self.argument = function, argument
 
     def _apply(self, module: nn.Module, device_mesh: Any) -> nn.Module:
-        self._function(self._argument, module, device_mesh, self.src_data_rank)
+        self._function(self.argument, module, device_mesh, self.src_data_rank)
         return module
 
 
@@ -72,23 +71,6 @@ def _check_supported(style: str) -> None:
             raise ValueError(
                 f"Hugging Face's style {style!r} {purpose}, which register_tp does not support; "
                 "leave that whole block out of the plan, or give it a ParallelStyle"
-            )
-
-
-def restore_ties(model: nn.Module, before: Mapping[str, nn.Parameter], plan: Any) -> None:
-    """Tie and freeze parameters as they were `before`, which torch's styles undo in sharding."""
-    # A plan without Hugging Face's embeddings does what `parallelize_module` does, with a warning.
-    ties = any(str(style).startswith("embedding_") for style in plan.values())
-    owners: dict[nn.Parameter, tuple[str, Any]] = {}
-    for name, new in list(model.named_parameters(remove_duplicate=False)):
-        old, (path, _, attribute) = before.get(name, new), name.rpartition(".")
-        first_name, first = owners.setdefault(old, (name, new.requires_grad_(old.requires_grad)))
-        if ties and getattr(first, "placements", None) == getattr(new, "placements", None):
-            model.get_submodule(path).register_parameter(attribute, first)
-        elif new is not first:
-            _text.warn(
-                f"the plan unties {name} from {first_name}; to keep them one parameter, shard "
-                "both along dim 0, and give the embedding the style 'embedding_rowwise'"
             )
 
 

@@ -17,7 +17,7 @@ from fp8comm.parallel import registration
 from fp8comm.parallel.handle import Hooks, Row
 from fp8comm.parallel.routers import routers
 from fp8comm.parallel.selection import Names, exact_like
-from fp8comm.parallel.tp import hugging_face, styles
+from fp8comm.parallel.tp import hugging_face, styles, ties
 from fp8comm.parallel.tp.communication import SIDES, Communication, Options, Overlap
 from fp8comm.runtime import agreeing, communicator
 from fp8comm.storage import StochasticRounding
@@ -144,6 +144,7 @@ def register_tp(
         entries = plan if isinstance(plan, Mapping) else {"": plan}
         matches = _match(model, mesh, entries, options, layers or {})
         earlier = _installed_earlier(model, matches)
+        ties.check(model, {match.module: match.style for match in matches})
         routes = {
             f"{name} ({type(style).__name__})": communication.spelled if communication else "stock"
             for name, _, style, communication in matches
@@ -161,7 +162,7 @@ def register_tp(
             ours.install(communication)
         elif earlier is None:
             parallel.parallelize_module(module, mesh, style, src_data_rank=src_data_rank)
-    hugging_face.restore_ties(model, before, entries)
+    ties.restore(model, before)
     if not hooks._installed:
         _text.warn(
             "register_tp: the plan gives no nn.Linear a ColwiseParallel or RowwiseParallel, so the "

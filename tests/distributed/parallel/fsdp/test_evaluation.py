@@ -1,5 +1,7 @@
 """Outside a training step, a model's `parameters()` are its true weights."""
 
+import threading
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +9,8 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 import fp8comm
+from fp8comm import _streams
+from fp8comm.runtime import communicator
 from tests.distributed.parallel.fsdp import models
 from tests.distributed.parallel.fsdp.models import Language, assert_same
 
@@ -113,6 +117,25 @@ def test_a_prefetch_for_training_is_quantized_and_used(device):
     model.unshard(async_op=True).wait()
     models.loss_of(model, device)
     assert (hooks.counters.calls, hooks.counters.stock_bytes) == (3, 0)
+
+
+def test_a_prefetch_takes_the_shards_as_they_are_at_its_call(device):
+    results = []
+    for overwrites in (False, True):
+        model, _ = hooked(device, KEPT)
+        shards, gate = [held.to_local() for held in model.parameters()], threading.Event()
+        if not _streams.has_streams(device):  # Holds back the thread that packs.
+            communicator(None).queue(device).start(gate.wait)
+        pending = model.unshard(async_op=True)
+        for shard in shards * overwrites:
+            shard.detach().zero_()
+        gate.set()
+        pending.wait()
+        results.append(
+            {n: p.detach() for n, p in model.named_parameters() if type(p) is not DTensor}
+        )
+    assert results[0]
+    assert_same(*results)
 
 
 def test_a_reentrant_checkpoint_is_no_evaluation(device):

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from transformers.distributed.tensor_parallel import ALL_PARALLEL_STYLES
 
 import fp8comm
@@ -47,10 +49,27 @@ def test_a_frozen_norm_stays_frozen(world, device):
     assert not attention.q_norm.weight.requires_grad and attention.k_norm.weight.requires_grad
 
 
-def test_a_plan_that_unties_the_embedding_is_warned_of(world, device):
+@pytest.mark.parametrize("embedding", [{}, {"model.embed_tokens": "embedding_colwise"}], ids=str)
+def test_a_plan_that_would_untie_a_trainable_weight_changes_nothing(embedding, world, device):
     model = build(device, tie_word_embeddings=True)
-    with pytest.warns(UserWarning, match=r"unties lm_head\.weight from model\.embed_tokens"):
-        fp8comm.register_tp(model, world, {"lm_head": "colwise_gather_output"})
+    plan, weight = embedding | {"lm_head": "colwise_gather_output"}, model.lm_head.weight
+    with pytest.raises(fp8comm.MismatchError, match=r"untie lm_head\.weight from model\.embed_"):
+        fp8comm.register_tp(model, world, plan)
+    assert model.lm_head.weight is model.model.embed_tokens.weight is weight
+    weight.requires_grad_(False)
+    fp8comm.register_tp(model, world, plan)
+    assert model.lm_head.weight.full_tensor().equal(weight)
+
+
+def test_torchs_styles_keep_a_tied_weight_tied(world, device):
+    model, alone = (build(device, tie_word_embeddings=True) for _ in range(2))
+    plan = {
+        "model.embed_tokens": RowwiseParallel(input_layouts=Replicate()),
+        "lm_head": ColwiseParallel(output_layouts=Replicate()),
+    }
+    fp8comm.register_tp(model, world, plan, **EXACT)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    models.assert_close(backward(model, 0), backward(alone, 0), 2e-5)
 
 
 @pytest.mark.parametrize("name", list(ALL_PARALLEL_STYLES))
