@@ -102,6 +102,7 @@ def _install():
     module.cpu.instruction_set = lambda: "shim"
     module.cpu.set_instruction_set = lambda name: None
 
+    from fp8comm import kernels
     from fp8comm.kernels import cuda, native
 
     launching, original_run = threading.local(), native._run
@@ -118,7 +119,7 @@ def _install():
     for name in ("amax", "pack"):
         setattr(native, name, functools.partial(remember_table, getattr(module.Kernel, name)))
     module.cpu.run_job = lambda job, threads: cuda.run_job(job, torch.device("cpu"))
-    native.prepare = lambda table, device: cuda.prepare(table, native._compiled(table), device)
+    kernels.prepare = lambda table, device: cuda.prepare(table, native._compiled(table), device)
     for name in ("amax", "pack", "unpack", "reduce", "pack_columns", "transpose", "swizzle"):
         setattr(native, name, _with_tight_bounds(getattr(native, name)))
     cuda.torch = types.SimpleNamespace(**vars(torch))
