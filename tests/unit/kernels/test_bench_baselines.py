@@ -16,7 +16,8 @@ def formats_with(baseline, path):
 def test_torchao_is_compared_wherever_it_has_the_format_and_plotted(bench, tmp_path):
     results, plot = tmp_path / "out.json", tmp_path / "out.svg"
     assert bench("torchao", "--json", results, "--plot", plot) == 0
-    assert formats_with("torchao", results) == set(FORMAT_NAMES) - {"nvfp4_tile", "exact", *ROTATED}
+    only_ours = {"int8_cubic", "nvfp4_tile", "exact", *ROTATED}
+    assert formats_with("torchao", results) == set(FORMAT_NAMES) - only_ours
     assert all(label in plot.read_text() for label in ("torchao", "nvfp4_tile", "reduce"))
 
 
