@@ -27,10 +27,11 @@ def register_wrapper(wrapper: Any, inner: Any) -> None:
     # Compiled code is cached by this name, so it should be the same in every run.
     name = f"{stem}-fp8comm-{next(_wrapper_numbers.setdefault(inner, itertools.count()))}"
     custom = dist.ProcessGroup.BackendType.CUSTOM
+    # First, since registering a backend gives it the wrapper's device.
+    wrapper.bound_device_id, wrapper._name = inner.bound_device_id, name
     for device in inner._device_types:
         kind = kinds.get(_backend(inner, device.type).name(), custom)
         wrapper._register_backend(device, kind, inner._get_backend(device))
-    wrapper.bound_device_id, wrapper._name = inner.bound_device_id, name
     _c10d._register_process_group(name, wrapper)
     if inner not in world.pg_map:
         return

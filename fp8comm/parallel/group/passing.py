@@ -11,7 +11,7 @@ import torch.distributed as dist
 from fp8comm import _streams
 from fp8comm._torch_private import group as torch_group
 from fp8comm.parallel.group.works import Works
-from fp8comm.runtime import Counters, Handle, Queue, record_stock
+from fp8comm.runtime import Counters, Handle, Queue, communicator, record_stock
 
 
 @torch_group.never_compiled
@@ -27,17 +27,35 @@ class PassingGroup(dist.ProcessGroup):
 
     def _pass(self, method: str, nbytes: float, *args: Any, **kwargs: Any) -> dist.Work:
         call = functools.partial(getattr(self.inner, method), *args, **kwargs)
+        is_async = all(getattr(given, "asyncOp", True) for given in (*args, *kwargs.values()))
         # NCCL finishes a group's calls in order, so some callers wait only for their last.
         for queue, last in self._background.items():
             if last._pending is None or last._pending.joined:
                 continue
-            if all(getattr(given, "asyncOp", True) for given in (*args, *kwargs.values())):
+            if is_async:
                 call = functools.partial(_call_on_side_stream, queue, call)
             else:
                 last.wait()
         work = call()
+        if is_async and method != "barrier":
+            self._order_later_jobs_behind(work, args)
         record_stock(int(nbytes), (self.counters,))
         return self._started(work)
+
+    def _order_later_jobs_behind(self, work: dist.Work, tensors: Any) -> None:
+        """On NCCL, a later call may read this one's result before anyone has waited for it."""
+        while isinstance(tensors, list | tuple):
+            tensors = next((item for item in tensors if not isinstance(item, list) or item), None)
+        if not (isinstance(tensors, torch.Tensor) and _streams.has_streams(tensors.device)):
+            return
+        comm, device = communicator(self.inner), tensors.device
+        if comm.has_pairs(device):  # gloo keeps no order, and its future would block the host.
+            # Unlike the work's own wait, the future's leaves the caller's tensors held.
+            wait = work.get_future().wait
+            if _streams.is_capturing(device):  # A capture must not end with a stream left out.
+                wait()
+            else:
+                comm.queue(device).start(wait)
 
     def _note_background_job(self, queue: Queue, handle: Handle[None]) -> None:
         # A handle of its own, which keeps none of the job's tensors alive.

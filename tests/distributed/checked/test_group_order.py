@@ -28,6 +28,19 @@ def test_waiting_for_a_later_call_that_passes_through_is_enough(last, async_op):
         x.sum()
 
 
+@pytest.mark.parametrize("async_op", [False, True])
+def test_a_quantized_call_may_read_what_an_earlier_one_that_passed_through_writes(async_op):
+    with checker.checking():
+        group, x = fp8comm.QuantizedGroup(all_reduce="mxfp8", min_bytes=64), values()
+        first = dist.all_reduce(x, dist.ReduceOp.MAX, group, async_op=True)
+        second = dist.all_reduce(x, group=group, async_op=async_op)
+        if async_op:
+            second.wait()
+        x.sum()
+        first.wait()
+    assert group.counters.calls == 1
+
+
 def test_a_call_that_torch_refuses_leaves_the_group_usable():
     group = fp8comm.QuantizedGroup(all_reduce="mxfp8", min_bytes=64)
     work = dist.all_reduce(values(), group=group, async_op=True)
