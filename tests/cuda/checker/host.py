@@ -142,6 +142,11 @@ def from_values(original, *args, **kwargs):
     return result
 
 
+def new_tensor(original, tensor, *args, **kwargs):
+    result = original(tensor, *args, **kwargs)
+    return take(result) if holds(tensor) and "device" not in kwargs else result
+
+
 def pin_memory(tensor):
     """Stands for the upload that follows too, since `.to(device)` does nothing here."""
     if streams.is_capturing():

@@ -58,6 +58,7 @@ def install():
     _wrap(torch.Tensor, "to", host.to)
     _wrap(torch.Tensor, "tolist", host.tolist)
     _wrap(torch.Tensor, "numpy", host.numpy)
+    _wrap(torch.Tensor, "new_tensor", host.new_tensor)
     torch.Tensor.device, gradients._CPU = property(host.device_of), host.DEVICE
     torch.utils._device._device_constructors()  # `with torch.device(...)` must know the originals.
     _wrap(torch, "tensor", host.from_values)
