@@ -14,6 +14,7 @@ _COMPOSITE = torch._C.DispatchKey.CompositeExplicitAutograd
 _ONLY_SHAPES = ("aten::new_", "aten::_unsafe_view", "aten::set_", "aten::resize_", "aten::sym_")
 _TAKE_HOST_INDICES = ("index", "index_put", "index_put_", "_index_put_impl_")
 _COPY = torch.ops.aten.copy_.default
+_WRAP_NUMBER = torch.ops.aten.scalar_tensor.default
 
 
 class Operators(TorchDispatchMode):
@@ -54,7 +55,8 @@ def _run(op, args, kwargs):
         return result
     here = faults.place()
     made = [each for each in _tracked(result) if not memory.is_known(each.untyped_storage())]
-    if given and all(host.holds(tensor) for tensor, _ in given):
+    # `where` wraps Python numbers for its condition's device, and the host's scalars suit both.
+    if op is _WRAP_NUMBER or (given and all(host.holds(tensor) for tensor, _ in given)):
         for tensor in made:
             host.take(tensor)
         return result
