@@ -68,18 +68,19 @@ def distilgpt2(device):
     tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     text = "".join(pydoc_data.topics.topics.values())[:40000]
     tokens = torch.tensor(tokenizer.encode(text, verbose=False)[:4096]).view(2, 4, 4, 128)
-    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    return sharded(model, device), tokens[dist.get_rank()].to(device)
+    # In training mode, since an evaluation would gather the root's weights exactly.
+    dropouts = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **dropouts)
+    return sharded(model.train(), device), tokens[dist.get_rank()].to(device)
 
 
 @pytest.mark.slow
-def test_distilgpt2_evaluates_within_half_a_percent(distilgpt2, size):
+def test_distilgpt2s_loss_stays_within_half_a_percent(distilgpt2, size):
     model, batches = distilgpt2
 
     def evaluate(**options):
         hooks = fp8comm.register_fsdp(model, **options)
-        with torch.no_grad():
-            total = sum(model(batch, labels=batch).loss for batch in batches)
+        total = sum(model(batch, labels=batch).loss.detach() for batch in batches)
         hooks.remove()
         dist.all_reduce(total)
         return total.item() / len(batches) / size
