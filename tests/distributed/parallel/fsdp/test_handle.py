@@ -33,7 +33,8 @@ def tapped(monkeypatch):
         stock = getattr(owner, name)
 
         def call(*args, **kwargs):
-            sizes.append(measure(*args))
+            if (nbytes := measure(*args)) is not None:
+                sizes.append(nbytes)
             return stock(*args, **kwargs)
 
         monkeypatch.setattr(owner, name, call)
@@ -46,7 +47,7 @@ def tapped(monkeypatch):
     def on_socket(group, tensors, peer, tag):
         nbytes = tensors[0].nbytes
         if communicator(group).prefers_collectives:  # A batch's stamps are messages of their own.
-            return 0 if nbytes == STAMP_BYTES else nbytes
+            return None if nbytes == STAMP_BYTES else nbytes
         return nbytes - STAMP_BYTES * (tag in list(Tag))
 
     send = Send.run
