@@ -76,7 +76,8 @@ finish() {
     exit "$status"
 }
 
-pytest=(python -m pytest -q --with-mpi)
+# With the usual capture, the last words of a rank that aborts would be lost.
+pytest=(python -m pytest -q --with-mpi --capture=sys)
 if ((is_quick)); then
     run "2 ranks" mpiexec -n 2 "${pytest[@]}" --ranks 2 \
         tests/distributed/collectives/test_{all_gather,reduce_scatter,plans}.py
