@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Measures the timed figures of docs/performance.md. Run it on an idle machine.
 #
-#   launch/figures.sh [part ...]    by default all parts: about 27 minutes on 2 cores
+#   launch/figures.sh [part ...]    by default all parts: half an hour or more on 2 cores
 #
 # Each part's output and JSON go to build/figures. It then rewrites that page's tables and the plot,
 # docs/collectives.png. RESULTS= and DOCS= name other folders.
