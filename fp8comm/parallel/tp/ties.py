@@ -33,7 +33,7 @@ def check(model: nn.Module, styles: Mapping[nn.Module, Any]) -> None:
 
 def restore(model: nn.Module, before: Mapping[str, nn.Parameter]) -> None:
     """After sharding: tie and freeze the parameters as they were `before`."""
-    firsts: dict[nn.Parameter, tuple[str, nn.Parameter]] = {}
+    firsts: dict[nn.Parameter, tuple[str, Any]] = {}
     for name, new in list(model.named_parameters(remove_duplicate=False)):
         old, (path, _, attribute) = before.get(name, new), name.rpartition(".")
         first_name, first = firsts.setdefault(old, (name, new.requires_grad_(old.requires_grad)))
