@@ -52,6 +52,7 @@ class GlooTransport(Transport):
         # An abandoned transfer stays here for good: a peer may still write to its buffer.
         self._in_flight: dict[int, object] = {}
         self._scratch: torch.Tensor | None = None
+        self._spare_envelopes: list[torch.Tensor] = []
 
     def scratch(self, nbytes: int) -> torch.Tensor:
         # Fresh pages cost several copies' time.
@@ -70,14 +71,14 @@ class GlooTransport(Transport):
         if self.journal and transfer.tag is not Tag.RELAY:  # Not every rank has a relay.
             self.journal.ring.note((transfer.stamp or 0) ^ purpose.stamp)
         group, incoming = self._group() or self.group, transfer.prepared["gloo"][1]
-        arriving, works = list[torch.Tensor](), [list[dist.Work]() for _ in incoming.payloads]
+        envelopes, works = list[torch.Tensor](), [list[dist.Work]() for _ in incoming.payloads]
         opening = list[dist.Work]()
-        posted = group, transfer, buffer, purpose, arriving, opening, works
+        posted = group, transfer, buffer, purpose, envelopes, opening, works
         self._in_flight[id(works)] = posted
         # Receives go first: otherwise gloo often runs half duplex.
         for peer, *_ in incoming.envelopes:
-            arriving.append(buffer.new_empty(STAMP_BYTES + _MAX_ENCLOSED_BYTES))
-            opening.append(group.recv(arriving[-1:], peer, transfer.tag))
+            envelopes.append(self._envelope())
+            opening.append(group.recv(envelopes[-1:], peer, transfer.tag))
         for spans, receiving in zip(incoming.payloads, works, strict=True):
             for (peer, offset, nbytes), stamp in spans:
                 tag = _payload_tag(transfer, stamp ^ purpose.stamp)
@@ -85,10 +86,11 @@ class GlooTransport(Transport):
         return posted
 
     def send(self, posted: Any, chunk: int) -> None:
-        group, transfer, buffer, purpose, *_, (*_, last_works) = posted
+        group, transfer, buffer, purpose, envelopes, _, (*_, last_works) = posted
         outgoing, header = transfer.prepared["gloo"][0], STAMP_BYTES * (transfer.stamp is not None)
         for peer, stamp, offset, nbytes in () if chunk else outgoing.envelopes:
-            envelope = buffer.new_empty(header + nbytes)
+            envelopes.append(self._envelope())  # After those that arrive.
+            envelope = envelopes[-1].narrow(0, 0, header + nbytes)
             if header:
                 _Stamp.from_address(envelope.data_ptr()).value = stamp ^ purpose.stamp | MARK
             ctypes.memmove(envelope.data_ptr() + header, buffer.data_ptr() + offset, nbytes)
@@ -98,11 +100,11 @@ class GlooTransport(Transport):
             last_works.append(group.send([buffer.narrow(0, offset, nbytes)], peer, tag))
 
     def wait(self, posted: Any, chunk: int) -> None:
-        _, transfer, buffer, purpose, arriving, opening, works = posted
+        _, transfer, buffer, purpose, envelopes, opening, works = posted
         incoming, header = transfer.prepared["gloo"][1], STAMP_BYTES * (transfer.stamp is not None)
         for index, (peer, stamp, offset, nbytes) in enumerate(() if chunk else incoming.envelopes):
             opening[index].wait(self._timeout)
-            start = arriving[index].data_ptr()
+            start = envelopes[index].data_ptr()
             if header and _Stamp.from_address(start).value != stamp ^ purpose.stamp | MARK:
                 raise RuntimeError(diverged(purpose, peer))
             ctypes.memmove(buffer.data_ptr() + offset, start + header, nbytes)
@@ -110,6 +112,16 @@ class GlooTransport(Transport):
             work.wait(self._timeout)
         if chunk == len(works) - 1:
             del self._in_flight[id(works)]
+            self._spare_envelopes += envelopes
+
+    def _envelope(self) -> torch.Tensor:
+        """Memory for one envelope. A plan's calls reuse it, and so allocate nothing."""
+        try:
+            return self._spare_envelopes.pop()
+        except IndexError:
+            nbytes = STAMP_BYTES + _MAX_ENCLOSED_BYTES
+            with torch.inference_mode(False):
+                return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
 
     def disconnect(self) -> None:
         # gloo cannot cancel a wait, but it closes all of a group's connections when one times out.
