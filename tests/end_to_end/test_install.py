@@ -68,7 +68,7 @@ def test_pip_installs_the_last_commit_and_an_extra_compiles_nothing(run, tmp_pat
     use_the_package(run, tmp_path)
     again = "-v", "--no-deps", "--force-reinstall", "--no-cache-dir"
     assert "Compiling 0 of" in run(
-        "env/bin/pip", "install", *again, f"fp8comm[plot] @ git+file://{ROOT}"
+        "env/bin/pip", "install", *again, f"fp8comm[plot] @ git+file://localhost{ROOT}"
     )
 
 
