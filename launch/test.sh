@@ -103,9 +103,8 @@ run "in peer memory under the stream checker" \
 
 for ranks in 2 3; do
     # The checker makes tests several times slower, so the longest files wait for --slow.
-    left_out=(tp/test_{compile,llama}.py)
-    ((ranks == 2)) || left_out+=(tp/test_{hugging_face,styles}.py)
-    ((ranks == 2)) || left_out+=(fsdp/test_{against_stock,buffers,differences}.py)
+    left_out=(tp/test_{compile,llama,hugging_face}.py)
+    ((ranks == 2)) || left_out+=(tp fsdp/test_{against_stock,buffers,differences}.py)
     ((!is_slow)) || left_out=()
     run "$ranks ranks under the stream checker" \
         env CUDA_VISIBLE_DEVICES= mpiexec -n "$ranks" "${pytest[@]}" \
