@@ -23,7 +23,7 @@ from fp8comm.cli.world import World, join, say
 from fp8comm.formats import FORMAT_NAMES
 
 WARM_UP_STEPS = 20
-TRAINING_STEPS = 120
+TRAINING_STEPS = 60
 
 
 def main() -> None:
