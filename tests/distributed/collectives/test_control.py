@@ -47,9 +47,8 @@ def test_a_lone_rank_keeps_its_note_and_its_error():
         raise KeyError
 
 
-def test_frames_arrive_in_order_and_a_refusal_raises(rank, size):
-    if size < 2:
-        pytest.skip("needs a pair")
+@pytest.mark.ranks(2, 3)
+def test_frames_arrive_in_order_and_a_refusal_raises(rank):
     comm, long = communicator(None), Call("push", note="x" * 2000)
     if rank == 0:
         for call in (long, refusal("push", KeyError("lost")), Call("push", note=3)):
