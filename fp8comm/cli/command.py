@@ -10,6 +10,7 @@ from fp8comm.cli import doctor
 from fp8comm.cli.bench import (
     activations,
     collectives,
+    ddp,
     fsdp,
     kernels,
     memory,
@@ -21,7 +22,19 @@ from fp8comm.cli.bench import (
 )
 from fp8comm.cli.bench.report import WrongResult
 
-BENCHMARKS = kernels, collectives, traffic, memory, plans, overlap, fsdp, activations, weights, push
+BENCHMARKS = (
+    kernels,
+    collectives,
+    traffic,
+    memory,
+    plans,
+    overlap,
+    fsdp,
+    ddp,
+    activations,
+    weights,
+    push,
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -164,7 +164,7 @@ class Hooks:
         return {}
 
     def _entries_new_to_the_default(self) -> Iterator[old_defaults.Path]:
-        """Where `_state` may have entries that a state saved under the old default lacks."""
+        """Where `_state` may have entries that an earlier release's state lacks."""
         return iter(())
 
     def _load(self, state: Mapping[str, Any]) -> None:

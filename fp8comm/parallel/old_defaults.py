@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fp8comm.formats import Format, get_format
-from fp8comm.parallel.selection import stretches
+from fp8comm.parallel.shares import by_rows
 
 Path = tuple[str, ...]
 """The keys that lead to one parameter's entry in a rank's state."""
@@ -23,7 +23,7 @@ def had_no_state(fmt: Format, shape: Sequence[int], dtype: torch.dtype, parts: i
     """Whether a tensor sent in this many `parts` is quantized now, but used to be exact."""
     if fmt != get_format(_NEW):
         return False
-    old, new = stretches([(get_format(_OLD), shape), (fmt, shape)], dtype, parts)
+    old, new = (by_rows(default, shape, dtype, parts) for default in (get_format(_OLD), fmt))
     return old.format.is_exact and not new.format.is_exact
 
 

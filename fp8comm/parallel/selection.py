@@ -4,13 +4,12 @@ import dataclasses
 import difflib
 import fnmatch
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import nn
 
-from fp8comm.exchange import Stretch
-from fp8comm.formats import DTYPES, Format, FormatLike, ceil_div, get_format
+from fp8comm.formats import DTYPES, Format, FormatLike, get_format
 from fp8comm.wire import Descriptor
 
 Overrides = Mapping[str, FormatLike] | Callable[[str, nn.Parameter], FormatLike | None]
@@ -120,20 +119,6 @@ def describe(fmt: Format, shape: Sequence[int], dtype: torch.dtype) -> Descripto
     if not fmt.is_exact and quantized.sections.nbytes < quantized.plain_bytes:
         return quantized
     return Descriptor(exact_like(fmt), (elements,), dtype)
-
-
-def stretches(
-    gradients: Iterable[tuple[Format, Sequence[int]]], dtype: torch.dtype, ranks: int
-) -> tuple[Stretch, ...]:
-    """How gradients of these formats and shapes, back to back in one buffer, are all-reduced."""
-    parts, start = [], 0
-    for fmt, shape in gradients:
-        rows, *rest = shape or (1,)
-        shard = describe(fmt, (ceil_div(rows, ranks), *rest), dtype)
-        length = rows if len(shard.shape) > 1 else math.prod(shape)
-        parts.append(Stretch(shard.format, 0, start, length, shard.shape[1:]))
-        start += math.prod(shape)
-    return tuple(parts)
 
 
 def all_reduce_bytes(nbytes: int, ranks: int) -> int:

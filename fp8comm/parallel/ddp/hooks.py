@@ -4,7 +4,7 @@
 
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,12 +14,13 @@ from fp8comm import _torch_private, exchange
 from fp8comm.collectives import parse_op
 from fp8comm.exchange import Exchange, Sums, Topology
 from fp8comm.formats import Format
-from fp8comm.parallel import old_defaults
+from fp8comm.parallel import old_defaults, shares
+from fp8comm.parallel.ddp import saved_residuals
 from fp8comm.parallel.gradients import Gradients, Lossy
 from fp8comm.parallel.handle import Hooks, Row
 from fp8comm.parallel.registration import changed_internals
-from fp8comm.parallel.selection import Named, all_reduce_bytes, stretches
-from fp8comm.runtime import Communicator, Meter, lease, record_stock
+from fp8comm.parallel.selection import Named, all_reduce_bytes
+from fp8comm.runtime import Communicator, Meter, Residual, record_stock
 
 
 class HookState:
@@ -76,6 +77,15 @@ def _hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[tor
     return work.get_future().then(lambda future: future.value()[0])
 
 
+class _Part(NamedTuple):
+    """Adjacent gradients of a bucket, which one exchange averages."""
+
+    members: Sequence[Named]
+    elements: slice
+    average: Exchange
+    meter: Meter
+
+
 class DDPHooks(Hooks):
     def __init__(
         self,
@@ -84,13 +94,23 @@ class DDPHooks(Hooks):
         nodes: Topology,
         formats: Mapping[Named, Format | None],
         gradients: Gradients,
+        bucket_bytes: int,
     ) -> None:
         super().__init__(comm.group)
         self._hook_state, self._comm, self._nodes = state, comm, nodes
-        self._formats, self._gradients = formats, gradients
+        self._formats, self._gradients, self._bucket_bytes = formats, gradients, bucket_bytes
         self._quantized = {named: fmt for named, fmt in formats.items() if fmt}
         self._by_id = {id(named.parameter): named for named in self._quantized}
-        self._buckets: dict[int, tuple[tuple[int, ...], tuple[str, ...], Exchange]] = {}
+        self._by_rows = {
+            named: shares.by_rows(fmt, named.parameter.shape, named.parameter.dtype, comm.size)
+            for named, fmt in self._quantized.items()
+        }
+        trainable = _trainable(self._quantized)  # The ranks have compared only these.
+        divided = shares.balanced([self._by_rows[named] for named in trainable], comm.size)
+        self._divisions = self._by_rows | dict(zip(trainable, divided, strict=True))
+        self._buckets: dict[int, tuple[tuple[int, ...], list[_Part]]] = {}
+        self._owed: dict[Named, Residual] = {}
+        """Loaded residuals that are laid out by rows, though their gradients no longer are."""
         state.hooks = self
 
     def rows(self) -> list[Row]:
@@ -114,37 +134,62 @@ class DDPHooks(Hooks):
             nbytes = flat.numel() * flat.itemsize
             record_stock(all_reduce_bytes(nbytes, self._comm.size), [self.counters])
             return None
-        is_first = not self._buckets
-        is_new = self._buckets.get(bucket.index(), [None])[0] != identity
-        if is_new:
+        known, parts = self._buckets.get(bucket.index(), (None, ()))
+        if known != identity:
             members = [self._by_id[key] for key in identity]
             _check_bucket(bucket, members)
-            names = tuple(named.name for named in members)
-            self._buckets[bucket.index()] = identity, names, self._lay_out(members)
-        _, names, average = self._buckets[bucket.index()]
-        if divisor != self._comm.size:  # Under `join`, once some ranks have run out of input.
-            average = self._lay_out([self._by_id[key] for key in identity], divisor)
+            parts = [*self._parts(members)]
+            self._buckets[bucket.index()] = identity, parts
         queue = self._comm.queue(flat.device)
-        # The first step's bucket holds the whole model: too much to keep as scratch or peer memory.
-        memory = lease(queue, average, private=is_new, may_map=not is_first)
-        meter = Meter(self._errors, "grads", names)
-        job = self._gradients.job(queue, average, meter, flat, flat, memory)
-        done = job.submit("ddp_all_reduce", None, True, [self.counters]).work().get_future()
-        return done.then(lambda future: future.value()[0])
+        for part in parts:
+            x, average = flat[part.elements] if parts[1:] else flat, part.average
+            if divisor != self._comm.size:  # Under `join`, once some ranks have run out of input.
+                average = self._lay_out(part.members, divisor)
+            job = self._gradients.job(queue, average, part.meter, x, x)
+            if self._owed:
+                self._add_owed(part.members, x, divisor)
+            handle = job.submit("ddp_all_reduce", None, True, [self.counters])
 
-    def _lay_out(self, members: Sequence[Named], divisor: int | None = None) -> Exchange:
+        def whole_bucket(done: torch.futures.Future[Any]) -> torch.Tensor:
+            done.value()  # Jobs run in order, and one that fails makes all later ones fail.
+            return flat
+
+        return handle.work().get_future().then(whole_bucket)
+
+    def _parts(self, members: Sequence[Named]) -> Iterator[_Part]:
+        start = 0
+        for run in _within_cap(members, self._bucket_bytes):
+            end = start + sum(named.parameter.numel() for named in run)
+            meter = Meter(self._errors, "grads", tuple(named.name for named in run))
+            yield _Part(run, slice(start, end), self._lay_out(run), meter)
+            start = end
+
+    def _lay_out(
+        self, members: Sequence[Named], divisor: int | None = None, by_rows: bool = False
+    ) -> Exchange:
         comm, dtype = self._comm, members[0].parameter.dtype
         network = comm.network(comm.queue(members[0].parameter.device), self._nodes)
-        gradients = ((self._quantized[named], named.parameter.shape) for named in members)
-        parts = stretches(gradients, dtype, comm.size)
+        divisions = self._by_rows if by_rows else self._divisions
+        parts = shares.in_one_buffer([divisions[named] for named in members], comm.size)
         sums = Sums((dtype,), parse_op("avg", divisor or comm.size)[1])
         return comm.cache.get(
             (network, parts, sums),
             lambda: exchange.all_reduce(network, parts, [dtype], sums, dtype),
         )
 
+    def _add_owed(self, members: Sequence[Named], flat: torch.Tensor, divisor: int) -> None:
+        assert self._gradients.residuals
+        scale = self._gradients.residuals._template._current_scale(flat.device)
+        gradients = flat.split([named.parameter.numel() for named in members])
+        for named, gradient in zip(members, gradients, strict=True):
+            if named in self._owed:
+                values, old_scale = (tensor.to(flat.device) for tensor in self._owed.pop(named))
+                place = self._by_rows[named], self._nodes, self._comm.rank
+                owed = saved_residuals.as_gradient(values, *place, divisor)
+                gradient.add_(owed.mul_(scale / old_scale))
+
     def _uninstall(self) -> None:
-        self._hook_state.hooks = None
+        self._hook_state.hooks, self._owed = None, {}
         self._gradients.clear()
 
     @property
@@ -155,24 +200,74 @@ class DDPHooks(Hooks):
         return {named.name: named.parameter for named in _trainable(self._formats)}
 
     def _state(self) -> dict[str, Any]:
-        return self._gradients.state(self._lossy(), self._nodes.fingerprint)
+        state = self._gradients.state(self._lossy(), self._nodes.fingerprint)
+        for named in self._balanced_with_residuals():
+            saved = state["residuals"][named.name]
+            entries = state.setdefault(saved_residuals.KEY, {})
+            if owed := self._owed.get(named):
+                saved.update(values=owed.values.clone(), loss_scale=owed.loss_scale.clone())
+            else:
+                length, division = self._lossy_of(named, True).elements, self._divisions[named]
+                fitted = saved_residuals.fitted(saved["values"], length, division)
+                saved["values"], entries[named.name] = fitted
+        return state
 
     def _entries_new_to_the_default(self) -> Iterator[old_defaults.Path]:
+        yield (saved_residuals.KEY,)
         for named, fmt in self._quantized.items():
             held = named.parameter
             if old_defaults.had_no_state(fmt, held.shape, held.dtype, self._comm.size):
                 yield "residuals", named.name
 
     def _load(self, state: Mapping[str, Any]) -> None:
-        self._gradients.loader(state, self._lossy(), self._nodes.fingerprint)()
+        lossy, saved = self._lossy(), dict(state.get("residuals", {}))
+        entries, owing = dict(state.get(saved_residuals.KEY, {})), []
+        for named in self._balanced_with_residuals():
+            name, division = named.name, self._divisions[named]
+            if name in saved and name in entries:
+                found = saved[name], entries.pop(name), lossy[name].elements
+                saved[name] = saved_residuals.restored(name, *found, division)
+            elif name in saved:
+                lossy[name] = self._lossy_of(named, by_rows=True)
+                owing.append(named)
+        if other := entries.keys() & saved.keys() & lossy.keys():
+            raise ValueError(
+                f"the residual of {min(other)!r} was saved for another division of its gradient "
+                "among the ranks; do not load it"
+            )
+        state = {**state, "residuals": saved} if "residuals" in state else state
+        self._gradients.loader(state, lossy, self._nodes.fingerprint)()
+        if residuals := self._gradients.residuals:
+            self._owed = {named: residuals._parked.pop(named.name) for named in owing}
 
     def _lossy(self) -> dict[str, Lossy]:
+        return {named.name: self._lossy_of(named) for named in self._with_residuals()}
+
+    def _lossy_of(self, named: Named, by_rows: bool = False) -> Lossy:
+        return Lossy(self._lay_out([named], by_rows=by_rows), str(tuple(named.parameter.shape)))
+
+    def _with_residuals(self) -> list[Named]:
         members = _trainable(self._quantized) if self._gradients.residuals else ()
-        return {
-            named.name: Lossy(alone, str(tuple(named.parameter.shape)))
-            for named in members
-            if (alone := self._lay_out([named])).loses(0)
-        }
+        return [named for named in members if not self._divisions[named].format.is_exact]
+
+    def _balanced_with_residuals(self) -> list[Named]:
+        members = self._with_residuals()
+        return [named for named in members if self._divisions[named] != self._by_rows[named]]
+
+
+def _within_cap(members: Sequence[Named], cap: int) -> Iterator[Sequence[Named]]:
+    """A bucket's gradients, in runs that end as DDP's buckets do: once they have `cap` bytes.
+
+    The first step's bucket holds the whole model. In runs it needs no more memory than later
+    buckets, and equal layers share their exchanges. A bucket that DDP has capped stays whole.
+    """
+    sizes = [named.parameter.nbytes for named in members]
+    is_capped, start, filled = sum(sizes) - max(sizes) < cap, 0, 0
+    for end, nbytes in enumerate(sizes, 1):
+        filled += nbytes
+        if end == len(sizes) or (filled >= cap and not is_capped):
+            yield members[start:end]
+            start, filled = end, 0
 
 
 def _trainable(parameters: Iterable[Named]) -> list[Named]:

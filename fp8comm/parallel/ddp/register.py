@@ -78,7 +78,7 @@ def register_ddp(
             f"register_ddp: the gradients of {which} stay stock, since they are sparse, or not "
             "float32, float16 or bfloat16, or their all-reduce is delayed"
         )
-    return DDPHooks(state or HookState(ddp), comm, nodes, reduced, gradients)
+    return DDPHooks(state or HookState(ddp), comm, nodes, reduced, gradients, ddp.bucket_bytes_cap)
 
 
 def _unwrap(model: nn.Module) -> tuple[DistributedDataParallel, nn.Module]:

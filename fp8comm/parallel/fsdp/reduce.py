@@ -14,7 +14,8 @@ from fp8comm.formats import DTYPES
 from fp8comm.parallel.fsdp.buffers import ScatterBuffer, deferred, real
 from fp8comm.parallel.fsdp.collective import UnitCollective, check_size, flat_rows
 from fp8comm.parallel.registration import changed_internals
-from fp8comm.parallel.selection import all_reduce_bytes, stretches
+from fp8comm.parallel.selection import all_reduce_bytes
+from fp8comm.parallel.shares import balanced, by_rows, in_one_buffer
 from fp8comm.runtime import Communicator, communicator
 
 
@@ -138,9 +139,11 @@ class AllReduce(_Reduction):
 
     def _build(self, layout: _Layout) -> Exchange:
         comm, positions, dtype, scaling, *_ = layout
-        held = self.unit.parameters
-        gradients = ((self.formats[position], held[position].shard_shape) for position in positions)
-        parts = stretches(gradients, dtype, comm.size)
+        shards = zip(self.formats, self.unit.parameters, strict=True)
+        divided = [by_rows(fmt, held.shard_shape, dtype, comm.size) for fmt, held in shards]
+        if not self.gradients.residuals:  # Saved residuals are laid out by rows.
+            divided = balanced(divided, comm.size)
+        parts = in_one_buffer([divided[position] for position in positions], comm.size)
         network, sums = self._network(comm), Sums((dtype,), scaling)
         return comm.cache.get(
             (AllReduce, network, parts, sums),

@@ -20,6 +20,15 @@ def test_launches_do_not_depend_on_the_world_size(tmp_path, monkeypatch):
         assert 2 <= small["launches"] == odd["launches"] == large["launches"] < 8
 
 
+def test_the_ddp_hook_is_timed_in_ddps_buckets(tmp_path, monkeypatch):
+    monkeypatch.setattr("fp8comm.cli.bench.timing.MIN_ROUNDS", 1)
+    path = tmp_path / "ddp.json"
+    assert main(["bench", "ddp", "--ranks", "16", "--layers", "1", "--json", str(path)]) == 0
+    results = json.loads(path.read_text())["results"]
+    assert [(row["nodes"], row["buckets"]) for row in results] == [(16, 9), (2, 9)]
+    assert all(row["bucket_seconds"] > 0 for row in results)
+
+
 @pytest.mark.parametrize(
     "mxfp8, nvfp4, verdict",
     [
