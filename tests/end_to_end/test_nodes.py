@@ -41,6 +41,22 @@ def program(tmp_path):
     return write
 
 
+@pytest.fixture
+def rank_program(program):
+    """A program that starts its node's ranks as torchrun does, and runs `body` on each."""
+    torchrun = """
+        import subprocess
+        if "LOCAL_RANK" not in os.environ:
+            count = int(sys.argv[sys.argv.index("--nproc-per-node") + 1])
+            settings = [{**os.environ, "LOCAL_RANK": str(rank)} for rank in range(count)]
+            command = [os.environ["PYTHON_EXEC"], *sys.argv[-2:]]
+            ranks = [subprocess.Popen(command, env=setting) for setting in settings]
+            sys.exit(max(rank.wait() for rank in ranks))
+        rank = int(os.environ["LOCAL_RANK"])
+    """
+    return lambda body: program(textwrap.dedent(torchrun) + textwrap.dedent(body))
+
+
 def said(result):
     assert result.returncode == 0, result.stderr
     return sorted(map(json.loads, result.stdout.splitlines()))
@@ -115,8 +131,58 @@ def test_two_senders_share_the_receivers_link(nodes, program):
             link.sendall(bytes(2_000_000))
     """)
     ((nbytes, seconds),) = said(nodes("--nodes", 3, "--rate", "100mbit", "job", python=python))
-    # A busy machine can only be slower. The link lets a burst of 80 kB through at once.
-    assert nbytes == 4_000_000 and 8 * (nbytes - 80_000) / seconds <= 100e6
+    # A busy machine can only be slower. The link lets a burst of 25 kB through at once.
+    assert nbytes == 4_000_000 and 8 * (nbytes - 25_000) / seconds <= 100e6
+
+
+def test_each_rank_has_its_own_inner_limit_and_no_peer_memory(nodes, rank_program):
+    python = rank_program("""
+        names = "PEER_MEMORY", "BENCH_RATE", "BENCH_INNER_RATE"
+        settings = [os.environ[f"FP8COMM_{name}"] for name in names]
+        queue = os.popen("tc qdisc show dev inner0").read()
+        say(node, rank, os.readlink("/proc/self/ns/net"), queue, settings, sys.argv[1:])
+    """)
+    options = "--ranks-per-node=2,1", "--inner-rate=50mbit"
+    seen = said(nodes(*options, "--help me", "a b", python=python))
+
+    assert [row[:2] for row in seen] == [[0, 0], [0, 1], [1, 0]]
+    assert len({row[2] for row in seen}) == 3
+    for *_, queue, settings, arguments in seen:
+        assert "rate 50Mbit burst 20000b " in queue
+        assert settings == ["0", "1gbit", "50mbit"] and arguments == ["--help me", "a b"]
+
+
+def test_neighbours_take_the_inner_link_and_share_the_nodes_link(nodes, rank_program):
+    python = rank_program("""
+        def receive(server, senders):
+            peers = [server.accept()[0] for _ in range(senders)]
+            start = time.monotonic()
+            for peer in peers:
+                peer.send(b"!")
+            nbytes = sum(len(peer.makefile("rb").read()) for peer in peers)
+            say(nbytes, time.monotonic() - start)
+
+        def send(address, nbytes):
+            with connect(address) as link:
+                link.recv(1)
+                link.sendall(bytes(nbytes))
+
+        if node == 1:
+            receive(socket.create_server(("10.2.0.1", 5000)), 2)
+        elif rank == 0:
+            receive(socket.create_server(("10.1.0.1", 5000)), 1)
+            send("10.2.0.1", 1_000_000)
+        else:
+            send("10.1.0.1", 500_000)
+            send("10.2.0.1", 1_000_000)
+    """)
+    options = "--ranks-per-node", "2,1", "--rate", "100mbit", "--inner-rate", "20mbit"
+    result = nodes(*options, "job", python=python)
+
+    (near, near_seconds), (far, far_seconds) = said(result)
+    assert near == 500_000 and 8 * (near - 20_000) / near_seconds <= 20e6
+    assert far == 2_000_000 and 8 * (far - 25_000) / far_seconds <= 100e6
+    assert 2_000_000 < counters(result.stderr)[0][0] < 2_400_000
 
 
 def test_a_failing_node_gives_the_status_and_ends_everything(nodes, program, tmp_path):
@@ -184,6 +250,8 @@ def test_the_host_is_untouched_and_a_signal_leaves_nothing(nodes, nodes_script, 
         (["--rate", "1gbps", "job"], "such as 1gbit"),
         (["--rate", "0mbit", "job"], "from 1mbit"),
         (["--rate"], "needs a value"),
+        (["--inner-rate", "fast", "job"], "--inner-rate takes a value such as 1gbit"),
+        (["--inner-rate", "1gbit", "--no-python", "job"], "which --no-python prevents"),
     ],
 )
 def test_bad_options_are_refused(nodes_script, arguments, message):
@@ -192,12 +260,13 @@ def test_bad_options_are_refused(nodes_script, arguments, message):
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="the other tests already run without root")
-def test_it_needs_no_root(nodes, nodes_script):
+@pytest.mark.parametrize("options", [(), ("--inner-rate", "1gbit")])
+def test_it_needs_no_root(nodes, nodes_script, options):
     nobody = {"user": 65534, "group": 65534, "extra_groups": [], "cwd": "/"}
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o755)
         result = subprocess.run(
-            [shutil.copy(nodes_script, folder), "job"],
+            [shutil.copy(nodes_script, folder), *options, "job"],
             env={"PATH": os.defpath, "PYTHON": "echo"},
             capture_output=True,
             text=True,
