@@ -37,6 +37,15 @@ part_2x2_10gbit() {
         --sizes 32MiB --seconds 8 "$@"
 }
 part_2x2_sockets() { FP8COMM_PEER_MEMORY=0 part_2x2_10gbit "$@"; }
+# Each rank's share of the network is 100 Mbit/s.
+both_links() {
+    launch/nodes.sh --ranks-per-node 2 --rate 200mbit --inner-rate "$1" -m fp8comm bench collectives \
+        --device cpu --formats int8_cubic --sizes 12MiB --seconds 0 "${@:2}"
+}
+part_inner_fast() { both_links 400mbit "$@"; }
+part_inner_equal() { both_links 100mbit --collectives reduce_scatter "$@"; }
+part_inner_within() { part_inner_equal --within-nodes int8_cubic "$@"; }
+part_estimate() { python -m fp8comm bench estimate "$@"; }
 part_memory() { loopback -m fp8comm bench memory --device cpu --formats mxfp8 --seconds 0 "$@"; }
 part_fsdp() { launch/nodes.sh --rate 1gbit -m fp8comm bench fsdp --device cpu "$@"; }
 part_fsdp_16() { part_fsdp --tokens 16 --rounds 5 "$@"; }
@@ -59,7 +68,7 @@ part_plans() { python -m fp8comm bench plans "$@"; }
 
 parts=(kernels avx2 narrow torchao 1gbit 2x2 10gbit loopback memory overlap plans)
 parts+=(sockets 2x2_10gbit 2x2_sockets fsdp fsdp_16 fsdp_loopback fsdp_memory hsdp activations)
-parts+=(weights push)
+parts+=(inner_fast inner_equal inner_within estimate weights push)
 for part in "$@"; do
     declare -F "part_$part" >/dev/null || { echo "no part '$part' among ${parts[*]}" >&2 && exit 2; }
 done

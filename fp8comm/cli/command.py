@@ -11,6 +11,7 @@ from fp8comm.cli.bench import (
     activations,
     collectives,
     ddp,
+    estimate,
     fsdp,
     kernels,
     memory,
@@ -25,6 +26,7 @@ from fp8comm.cli.bench.report import WrongResult
 BENCHMARKS = (
     kernels,
     collectives,
+    estimate,
     traffic,
     memory,
     plans,

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import math
 import os
 import re
 from collections.abc import Callable
@@ -59,6 +60,16 @@ def size(text: str) -> int:
         limits = f"{_text.size(MIN_BYTES)} to {_text.size(MAX_BYTES)}"
         raise argparse.ArgumentTypeError(f"{text!r} is outside {limits}")
     return nbytes
+
+
+def rate(text: str) -> float:
+    """A link's bytes per second, from a rate as launch/nodes.sh takes it."""
+    if text == "none":
+        return math.inf
+    match = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]{1,3})?)([mg])bit", text.lower())
+    if not match or not float(match[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a rate such as 100mbit, 400gbit or none")
+    return float(match[1]) * {"m": 1e6, "g": 1e9}[match[2]] / 8
 
 
 def format_name(text: str) -> str:

@@ -27,6 +27,11 @@ FSDP_STEPS = (
     ("fsdp_16", "1 Gbit/s", 16),
     ("fsdp_loopback", "one host", 1),
 )
+BOTH_LINKS = {
+    "inner_fast": "4 times the network's",
+    "inner_equal": "the network's",
+    "inner_within": "the network's, with `within_nodes`",
+}
 FORMATS = ("int8_cubic", "mxfp8", "nvfp4", "int4_hadamard")
 
 Row = dict[str, object]
@@ -72,6 +77,28 @@ def collectives(results: Measurements) -> Iterator[Row]:
                 row[f"`{fmt}`"] = f"{duration(last['seconds'])} (**{times(last['speedup'])}**)"
             over_stock = times(sweeps["int8_cubic"][-1]["speedup_over_stock"])
             yield row | {"`int8_cubic` vs stock": over_stock}
+
+
+def estimates(results: Measurements) -> Iterator[Row]:
+    for result in results["estimate"]:
+        yield {
+            "in a node": result["inner_link"],
+            "a node's link": result["link"],
+            "gather": times(result["all_gather"]),
+            "reduce-scatter": times(result["reduce_scatter"]),
+            "with `within_nodes`": times(result["reduce_scatter_within_nodes"]),
+        }
+
+
+def both_links(results: Measurements) -> Iterator[Row]:
+    for part, rate in BOTH_LINKS.items():
+        for result in grouped(results[part], "format")["int8_cubic"]:
+            yield {
+                "a rank's inner rate": rate,
+                "collective": f"`{result['collective']}`",
+                "over the ring": times(result["speedup_over_ring"]),
+                "time, of the model's": times(result["times_model"]),
+            }
 
 
 def peer_memory(results: Measurements) -> Iterator[Row]:
@@ -248,6 +275,8 @@ def latency(results: Measurements) -> Iterator[Row]:
 
 def fill(page: str, results: Measurements) -> str:
     for rows in (
+        estimates,
+        both_links,
         hardware,
         collectives,
         peer_memory,

@@ -5,6 +5,8 @@ import json
 
 import pytest
 
+from fp8comm.cli import main
+
 
 @pytest.fixture
 def script(pytestconfig, monkeypatch):
@@ -21,6 +23,14 @@ def test_the_tables_of_bytes_show_what_the_layouts_send(script, page):
     scatter, gather = script("scale").tables()
     assert scatter in page("performance.md"), "paste in the output of launch/scale.py"
     assert gather in page("performance.md"), "paste in the output of launch/scale.py"
+
+
+def test_the_table_of_estimates_is_the_models(script, page, tmp_path):
+    assert main(["bench", "estimate", "--json", str(tmp_path / "estimate.json")]) == 0
+    tables, shown = script("helpers.figure_tables"), page("performance.md")
+    assert "<!-- estimates -->" in shown
+    expected = tables.fill(shown, tables.Measurements(tmp_path))
+    assert shown == expected, "run launch/figures.sh estimate"
 
 
 def test_new_figures_replace_their_own_table_and_nothing_else(script, page, tmp_path):

@@ -83,6 +83,22 @@ def test_the_doctor_sees_the_nodes(two_by_two):
     assert re.search(r"peer memory +in use within nodes", report)
 
 
+@pytest.mark.slow
+def test_with_an_inner_rate_the_benchmark_computes_the_ideal_ring(nodes, tmp_path):
+    result = nodes(
+        *("--rate", "2gbit", "--inner-rate", "500mbit", "--ranks-per-node", 2, "-m", "fp8comm"),
+        *("bench", "collectives", "--device", "cpu", "--sizes", "1MiB", "--seconds", 0),
+        *("--collectives", "reduce_scatter", "--formats", "mxfp8", "--json", tmp_path / "a.json"),
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    measured = json.loads((tmp_path / "a.json").read_text())
+    cost, (stock, _, row) = measured["settings"]["cost of a byte"], measured["results"]
+    assert 1 < cost < 1.05
+    assert row["ring_seconds"] == pytest.approx(cost * 3 / 8 * MIB / (500e6 / 8), rel=1e-3)
+    assert row["times_model"] == row["seconds"] / row["model_seconds"]
+    assert "model_seconds" not in stock
+
+
 def test_hsdp_sends_between_nodes_what_its_table_says(nodes, tmp_path):
     result = nodes(
         *("--rate", "none", "--ranks-per-node", 2, "-m", "fp8comm", "bench", "fsdp"),

@@ -2,7 +2,8 @@
 
 The baselines are stock torch.distributed, and `exact`, which is this library's transport without
 quantization. A gather's time includes decoding. On the CPUs of one host, MPI is timed too if mpi4py
-is installed.
+is installed. Given the rates of both links, it also computes an ideal bfloat16 ring's time, and
+what `fp8comm bench estimate` predicts.
 """
 
 import argparse
@@ -14,13 +15,12 @@ from typing import Any
 
 from fp8comm import _text
 from fp8comm.cli import options
-from fp8comm.cli.bench import mpi, report, timing, workload
+from fp8comm.cli.bench import cost_model, estimate, mpi, report, timing, workload
 from fp8comm.cli.bench.report import Result
-from fp8comm.cli.bench.workload import STOCK, Workload
+from fp8comm.cli.bench.workload import BASELINES, STOCK, Workload
 from fp8comm.cli.world import join
 from fp8comm.formats import FORMAT_NAMES
 
-BASELINES = (STOCK, "exact")
 COLUMNS: report.Columns = (
     ("collective", "collective", str),
     ("size", "size", _text.size),
@@ -33,6 +33,10 @@ COLUMNS: report.Columns = (
     ("vs exact", "speedup_over_exact", report.ratio),
     ("vs faster", "speedup", report.ratio),
     ("vs MPI", "speedup_over_mpi", report.ratio),
+    ("ideal ring", "ring_seconds", report.duration),
+    ("vs ring", "speedup_over_ring", report.ratio),
+    ("model", "model_seconds", report.duration),
+    ("time / model", "times_model", report.ratio),
 )
 LEGEND = """\
 size: each rank's input. Bandwidths count bfloat16 bytes, as nccl-tests would.
@@ -43,6 +47,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     workload.add_arguments(parser, sizes=("4KiB", "32KiB", "256KiB", "2MiB", "8MiB", "32MiB"))
     parser.add_argument("--unplanned", action="store_true", help="time plain calls, not plans")
     parser.add_argument("--no-mpi", action="store_true", help="do not time MPI")
+    parser.add_argument(
+        "--within-nodes", type=options.format_name, metavar="NAME", help="a sum's first hop"
+    )
+    estimate.add_rates(parser)
     options.add_shared(parser, seconds=2.0, plots=True)
     parser.add_argument("--title", help="of the plot; None is the settings")
 
@@ -50,10 +58,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     with join(args.device, needs_peers=True) as world, contextlib.ExitStack() as stack:
         mpi_ranks = None if args.no_mpi else stack.enter_context(mpi.started(world))
-        results: list[Result] = []
-        for work in workload.selected(world, args):
-            results += compare(work, args.formats, args.seconds, not args.unplanned, mpi_ranks)
         settings = {**world.settings, "calls": "plain" if args.unplanned else "planned"}
+        if args.within_nodes:
+            settings["within nodes"] = args.within_nodes
+        cluster, links = estimate.measure_cluster(world, args)
+        settings |= links
+        results: list[Result] = []
+        for work in workload.selected(world, args, args.within_nodes):
+            for row in compare(work, args.formats, args.seconds, not args.unplanned, mpi_ranks):
+                results.append({**row, **_computed(cluster, work, row)} if cluster else row)
         notes = LEGEND, "", *verdicts(results)
         report.publish(args, world.device, settings, COLUMNS, results, notes, _draw, "collective")
 
@@ -107,6 +120,18 @@ def compare(
             **speedups,
             "speedup": speedups[f"speedup_over_{faster}"],
         }
+
+
+def _computed(cluster: cost_model.Cluster, work: Workload, row: Result) -> Result:
+    """The ideal ring's time and the model's, beside a measured one."""
+    fmt, seconds = row["format"], row["seconds"]
+    ring = cost_model.ring(cluster, work.collective, work.total_bytes)
+    computed = {"ring_seconds": ring, "speedup_over_ring": ring / seconds}
+    if fmt in FORMAT_NAMES:
+        case = work.collective, work.total_bytes, fmt, work.within_nodes(fmt)
+        predicted = cost_model.quantized(cluster, *case)
+        computed |= {"model_seconds": predicted, "times_model": seconds / predicted}
+    return computed
 
 
 def _draw(axes: Any, results: Sequence[Result]) -> None:

@@ -52,7 +52,7 @@ def ratio(times: float) -> str:
 
 def publish(
     args: argparse.Namespace,
-    device: torch.device,
+    device: torch.device | None,
     settings: Mapping[str, Any],
     columns: Columns,
     results: Sequence[Result],
@@ -62,11 +62,12 @@ def publish(
 ) -> None:
     """Print the settings, the table and the notes, and write --json and --plot.
 
+    `device` is None for figures that were computed, and not measured.
     The plot has a panel for each value of `panel_key`, which `draw(axes, results)` fills.
     """
     if not is_first_rank():
         return
-    settings = {**settings, **_environment(device)}
+    settings = {**settings, **(_environment(device) if device else {})}
     title = ", ".join(f"{name}: {value}" for name, value in settings.items())
     print(title, "", _table(columns, results), "", *notes, sep="\n", flush=True)
     if args.json:

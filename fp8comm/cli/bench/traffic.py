@@ -64,8 +64,18 @@ def interface_bytes(world: World, interface: str, call: Callable[[], object]) ->
     barrier(world.device)
     call()
     barrier(world.device)
-    sent = world.gather(_sent_bytes(interface) - before)
-    return sum(sent[ranks[0]] for ranks in world.topology.nodes)
+    sent = _sent_bytes(interface) - before
+    # A node's ranks see one interface, unless they have network namespaces of their own.
+    seat = world.topology.neighbours(world.rank)[0], os.readlink("/proc/self/ns/net")
+    return sum(dict(reversed(world.gather((seat, sent)))).values())
+
+
+def cost_of_a_byte(world: World, interface: str) -> float:
+    """The bytes that cross between nodes for each byte of payload, with headers and ACKs."""
+    call = Workload(world, "all_gather", 1 << 20).call("exact")
+    with count() as counters:
+        seen = min(interface_bytes(world, interface, call) for _ in range(_CALLS))
+    return seen * _CALLS / sum(world.gather(counters.bytes_between_nodes))
 
 
 def _sent_bytes(interface: str) -> int:

@@ -19,6 +19,7 @@ from fp8comm.storage import quantize
 
 STOCK = "stock"
 """In place of a format: torch.distributed's own collective."""
+BASELINES = (STOCK, "exact")
 
 PLANS = {
     "all_gather": collectives.AllGatherPlan,
@@ -32,10 +33,16 @@ _WIDE, _NARROW = 1024, 128
 
 
 class Workload:
-    """A collective's input and output. `size` is each rank's input bytes, rounded up to rows."""
+    """A collective's input and output. `size` is each rank's input bytes, rounded up to rows.
 
-    def __init__(self, world: World, collective: str, size: int) -> None:
+    `within_nodes` is the format of a sum's first hop. The baselines do not take it.
+    """
+
+    def __init__(
+        self, world: World, collective: str, size: int, within_nodes: str | None = None
+    ) -> None:
         self.world, self.collective = world, collective
+        self._within_nodes = None if collective == "all_gather" else within_nodes
         width = _WIDE if size % (2 * _WIDE * world.size) == 0 or size > 1 << 20 else _NARROW
         rows = world.size * ceil_div(size, 2 * width * world.size)
         self._patterns = _patterns(world, width)
@@ -49,6 +56,9 @@ class Workload:
         trips = 2 if collective == "all_reduce" else 1
         self.ring_bytes = trips * self.total_bytes * (world.size - 1) / world.size
 
+    def within_nodes(self, fmt: str) -> str | None:
+        return None if fmt in BASELINES else self._within_nodes
+
     def call(
         self, fmt: str, *, planned: bool = True, group: dist.ProcessGroup | None = None
     ) -> Callable[[], object]:
@@ -61,6 +71,8 @@ class Workload:
             x, target, setup["op"] = out.copy_(x), {}, "avg"
         if fmt == STOCK:
             return functools.partial(_stock(name), *target.values(), x, group=group)
+        if within_nodes := self.within_nodes(fmt):
+            setup["within_nodes"] = within_nodes
         if planned:
             return functools.partial(PLANS[name](x, fmt, **setup), x, **target)
         return functools.partial(getattr(collectives, name), x, fmt, **setup, **target)
@@ -107,8 +119,9 @@ class Workload:
             return rounding
         sample = self._patterns[self.world.rank].float()
         with kernels.use_backend("reference"):
-            error = quantize(sample, fmt).dequantize() - sample
-        return rounding + 2 * (error.norm(dim=1) / sample.norm(dim=1)).max().item()
+            hops = filter(None, (self.within_nodes(fmt), fmt))
+            errors = [(quantize(sample, hop).dequantize() - sample).norm(dim=1) for hop in hops]
+        return rounding + 2 * sum((error / sample.norm(dim=1)).max().item() for error in errors)
 
 
 def add_arguments(parser: argparse.ArgumentParser, sizes: Sequence[str]) -> None:
@@ -120,10 +133,13 @@ def add_arguments(parser: argparse.ArgumentParser, sizes: Sequence[str]) -> None
     add("--sizes", type=options.size, default=defaults, metavar="BYTES", help="of a rank's input")
 
 
-def selected(world: World, args: argparse.Namespace) -> Iterator[Workload]:
+def selected(
+    world: World, args: argparse.Namespace, within_nodes: str | None = None
+) -> Iterator[Workload]:
     """Each chosen collective at each chosen size, the smallest first."""
     cases = itertools.product(dict.fromkeys(args.collectives), sorted(set(args.sizes)))
-    return (Workload(world, name, size) for name, size in report.progress(cases, "collectives"))
+    for name, size in report.progress(cases, "collectives"):
+        yield Workload(world, name, size, within_nodes)
 
 
 def _stock(collective: str) -> Callable[..., object]:

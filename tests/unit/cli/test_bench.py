@@ -66,6 +66,8 @@ def test_the_memory_gauge_sees_what_is_freed_again_and_forgets_earlier_peaks(dev
         (["collectives", "--formats", "mxpf8"], "did you mean 'mxfp8'"),
         (["collectives", "--sizes", "many"], "not a size such as"),
         (["collectives", "--seconds", "nan"], "outside 0 to 3600"),
+        (["estimate", "--rate", "0gbit"], "not a rate such as"),
+        (["estimate", "--nodes", "1", "--ranks-per-node", "1"], "one rank sends nothing"),
         (["memory", "--sizes", "65GiB"], "outside 256 B to 64.00 GiB"),
         (["traffic", "--json", "no/such/file.json"], "no folder"),
         (["plans", "--ranks", "0"], "outside 1 to 16384"),
