@@ -8,6 +8,7 @@ hand, as in a caching allocator. So the model's memory is never touched.
 import argparse
 import contextlib
 import functools
+import gc
 import itertools
 import statistics
 import tempfile
@@ -100,6 +101,7 @@ def _timed(
         )
         first, rebuilt = _buckets([*model], memory, memory.nbytes), [*model][::-1]
         later = _buckets(rebuilt, memory, ddp.bucket_bytes_cap)
+        gc.collect()  # Not the last run's garbage, in this one's time.
         times = [time.perf_counter()]
         hooks: Any = fp8comm.register_ddp(ddp, grads=args.format, ranks_per_node=per_node)
         times.append(time.perf_counter())
@@ -127,11 +129,13 @@ def _timed(
 
 def _buckets(weights: Sequence[torch.Tensor], memory: torch.Tensor, cap: int) -> list[object]:
     """Stand-ins for DDP's buckets, which cannot be built from Python."""
-    groups: list[list[torch.Tensor]] = [[]]
+    groups, filled = list[list[torch.Tensor]](), cap
     for weight in weights:
-        if sum(member.nbytes for member in groups[-1]) >= cap:
+        if filled >= cap:
             groups.append([])
+            filled = 0
         groups[-1].append(weight)
+        filled += weight.nbytes
 
     def bucket(index: int, members: list[torch.Tensor]) -> object:
         flat = memory[: sum(member.nbytes for member in members)].view(torch.bfloat16)
