@@ -116,8 +116,9 @@ done
     env CUDA_VISIBLE_DEVICES= mpiexec -n 2 "${pytest[@]}" --ranks 2 \
     --stream-checker tests/distributed/integrations
 
-run "replicas and FSDP across nodes under the stream checker" \
-    env CUDA_VISIBLE_DEVICES= mpiexec -n 4 "${pytest[@]}" --ranks 4 \
-    --stream-checker tests/distributed/parallel/fsdp/test_{buffers,replicas}.py
+run "sums, replicas and FSDP across nodes under the stream checker" \
+    env CUDA_VISIBLE_DEVICES= mpiexec -n 4 "${pytest[@]}" --ranks 4 --stream-checker \
+    tests/distributed/{checked,collectives/test_rounds.py} \
+    tests/distributed/parallel/fsdp/test_{buffers,replicas,within_nodes}.py
 
 finish

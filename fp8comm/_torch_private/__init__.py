@@ -27,7 +27,7 @@ def group_members(group: dist.ProcessGroup) -> tuple[list[int], dict[str, str]]:
         ranks, backends = dist.get_process_group_ranks(group), dict(pairs)
     else:
         ranks = list(range(group.size()))
-        backends = {kind.type: _backend(group, kind.type).name() for kind in group._device_types}
+        backends = {kind.type: backend_of(group, kind.type).name() for kind in group._device_types}
     return ranks, {
         kind: "nccl" if name.startswith("nccl") else name for kind, name in backends.items()
     }
@@ -51,7 +51,7 @@ def compares_calls(group: dist.ProcessGroup) -> bool:
 
 
 def timeout(group: dist.ProcessGroup, device: torch.device) -> float:
-    return _backend(group, device.type).options._timeout.total_seconds()
+    return backend_of(group, device.type).options._timeout.total_seconds()
 
 
 def is_in_ddp_broadcast() -> bool:
@@ -75,7 +75,7 @@ def sm_carveout(count: int) -> Iterator[None]:
         torch._C._set_sm_carveout_experimental(previous)
 
 
-def _backend(group: dist.ProcessGroup, device_type: str) -> Any:
+def backend_of(group: dist.ProcessGroup, device_type: str) -> Any:
     backend = group._get_backend(torch.device(device_type))
     return getattr(backend, "wrapped_pg", backend)
 

@@ -93,6 +93,8 @@ class FSDPUnit:
         """A process group for each dimension of the unit's mesh, the last dimension first."""
         self.reducing: tuple[int, ...] | None = None
         """During a reduction, after `listen`: the positions of the parameters with gradients."""
+        self.has_accumulated = False
+        """After `listen`: whether its last backward pass had the gradients' reduction off."""
 
     def read(self) -> None:
         """Read every private name, so that an incompatible torch fails now and not in a step."""
@@ -109,6 +111,7 @@ class FSDPUnit:
             vars(self._group).setdefault(_COMMS["replicas"], dist.all_reduce)
         _ = self.is_resharded, self.is_idle, self.is_in_backward, *map(self.comm, _COMMS)
         _ = self.is_gathered, self.outlasts_forward, self.forward_pass, self._group._to_sharded
+        _ = self._group.post_backward, self._group.reduce_grads
         _ = self._state._root_pre_forward, self._state._is_root, self._state._training_state
         _ = [parameter.shard for parameter in self.parameters]
 
@@ -163,7 +166,7 @@ class FSDPUnit:
         return any(hasattr(raw, "_fp8comm_unit") for raw in self._group.fsdp_params)
 
     def listen(self, before_unshard: Callable[[bool], None]) -> None:
-        """Patch FSDP so that `reducing` and `forward_pass` are kept up to date.
+        """Patch FSDP so that `reducing`, `has_accumulated` and `forward_pass` are kept up to date.
 
         `before_unshard(async_op)` is then called at each request for the unit's weights, even if
         they are still gathered.
@@ -171,13 +174,17 @@ class FSDPUnit:
         FSDPUnit._listening += 1
         for raw in self._group.fsdp_params:
             raw._fp8comm_unit = self
-        stock_unshard = self._group.unshard
+        stock_unshard, stock_post_backward = self._group.unshard, self._group.post_backward
 
         def unshard(async_op: bool = False) -> None:
             before_unshard(async_op)
             stock_unshard(async_op)
 
-        self._group.unshard = unshard
+        def post_backward(*args: Any) -> None:
+            stock_post_backward(*args)
+            self.has_accumulated = not self._group.reduce_grads
+
+        self._group.unshard, self._group.post_backward = unshard, post_backward
         for owner, name, wrapper in _wrapped():
             if not hasattr(stock := getattr(owner, name), "_fp8comm_wraps"):
                 setattr(owner, name, functools.wraps(stock)(wrapper(stock)))
@@ -187,7 +194,7 @@ class FSDPUnit:
         FSDPUnit._listening -= 1
         for raw in self._group.fsdp_params:
             del raw._fp8comm_unit
-        del self._group.unshard
+        del self._group.unshard, self._group.post_backward
         for owner, name, _ in () if FSDPUnit._listening else _wrapped():
             found = getattr(owner, name)
             # Another library may have wrapped ours since; `functools.wraps` copies the mark.

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from fp8comm._torch_private import _backend, group_name, is_real
+from fp8comm._torch_private import backend_of, group_name, is_real
 
 Class = TypeVar("Class", bound=type)
 _c10d: Any = dist.distributed_c10d
@@ -30,7 +30,7 @@ def register_wrapper(wrapper: Any, inner: Any) -> None:
     # First, since registering a backend gives it the wrapper's device.
     wrapper.bound_device_id, wrapper._name = inner.bound_device_id, name
     for device in inner._device_types:
-        kind = kinds.get(_backend(inner, device.type).name(), custom)
+        kind = kinds.get(backend_of(inner, device.type).name(), custom)
         wrapper._register_backend(device, kind, inner._get_backend(device))
     _c10d._register_process_group(name, wrapper)
     if inner not in world.pg_map:

@@ -15,7 +15,7 @@ from fp8comm.collectives.options import AllReduceOptions, Async, Blocking, Op
 from fp8comm.collectives.plan import Plan
 from fp8comm.collectives.reductions import Reduction, local_dtype
 from fp8comm.exchange import Exchange, Stretch, Sums
-from fp8comm.formats import ceil_div
+from fp8comm.formats import FormatLike, ceil_div
 from fp8comm.runtime import ErrorFeedback, Handle, agreeing, communicator
 from fp8comm.storage import Recipe, StochasticRounding
 
@@ -41,6 +41,7 @@ def all_reduce(
     op: Op = "sum",
     rounding: StochasticRounding | None = None,
     error_feedback: ErrorFeedback | None = None,
+    within_nodes: FormatLike | None = None,
     ranks_per_node: int | None = None,
     group: dist.ProcessGroup | None = None,
     async_op: bool = False,
@@ -53,7 +54,7 @@ def all_reduce(
     Args:
         x: A float32, float16 or bfloat16 tensor, or a list of them, which takes one exchange.
         fmt: The format on the wire, such as "mxfp8"; for a list, one or one for each tensor.
-        op, error_feedback: As for `reduce_scatter`.
+        op, error_feedback, within_nodes: As for `reduce_scatter`.
         rounding, ranks_per_node, group, async_op, agree: As for `all_gather`.
 
     Returns:
@@ -64,7 +65,7 @@ def all_reduce(
     """
     with agreeing(comm := communicator(group), _AllReduce.name, agree) as ranks:
         args, recipe = Arguments(comm, x, fmt), Recipe(None, rounding)
-        reduce = _AllReduce(ranks, args, op, recipe, error_feedback, ranks_per_node)
+        reduce = _AllReduce(ranks, args, op, recipe, error_feedback, within_nodes, ranks_per_node)
         result = reduce.run(x, args.inputs(), args.outs, async_op)
     reduce.warn()
     return result
@@ -84,12 +85,15 @@ class AllReducePlan(Plan):
         op: Op = "sum",
         rounding: StochasticRounding | None = None,
         error_feedback: ErrorFeedback | None = None,
+        within_nodes: FormatLike | None = None,
         ranks_per_node: int | None = None,
         group: dist.ProcessGroup | None = None,
     ) -> None:
         with agreeing(comm := communicator(group), _AllReduce.name) as ranks:
             args, recipe = Arguments(comm, x, fmt), Recipe(None, rounding)
-            reduce = _AllReduce(ranks, args, op, recipe, error_feedback, ranks_per_node)
+            reduce = _AllReduce(
+                ranks, args, op, recipe, error_feedback, within_nodes, ranks_per_node
+            )
             super().__init__(reduce, args)
 
     @overload

@@ -49,6 +49,7 @@ class GatherOptions(Sending, total=False):
 class AllReduceOptions(Sending, total=False):
     op: Op
     error_feedback: ErrorFeedback | None
+    within_nodes: Fmt
     ranks_per_node: int | None
     agree: bool
 

@@ -9,6 +9,7 @@ import torch
 from fp8comm import kernels
 from fp8comm.collectives.arguments import Arguments, Outs, warn_if_no_smaller
 from fp8comm.exchange import Exchange, Input, Topology, consecutive, direct
+from fp8comm.formats import Format
 from fp8comm.runtime import SCRATCH, Counters, Handle, Job, Lifetime, lease
 from fp8comm.storage import Recipe
 from fp8comm.transport import Purpose, stamp_of
@@ -30,7 +31,12 @@ class Collective:
     out_shapes: Sequence[tuple[int, ...]]
 
     def __init__(
-        self, args: Arguments, recipe: Recipe, topology: Topology, ranks_per_node: int | None = None
+        self,
+        args: Arguments,
+        recipe: Recipe,
+        topology: Topology,
+        ranks_per_node: int | None = None,
+        within_nodes: Format | None = None,
     ) -> None:
         self.comm = comm = args.comm
         self.queue = comm.queue(args.device)
@@ -39,13 +45,16 @@ class Collective:
         self.pieces: Iterable[Descriptor] = args.descriptors
         """One piece of each tensor, as it travels."""
         nodes = consecutive(comm.size, ranks_per_node) if ranks_per_node else topology
-        self.network = comm.network(self.queue, nodes)
+        self.network = comm.network(self.queue, nodes, within_nodes)
         # A plan sets these.
         self.counters: tuple[Counters, ...] = ()
         self.lease = SCRATCH
 
     def adjust(self, args: Arguments) -> None:
         """Normalize a call's arguments in place, so that a plan can compare them with its own."""
+
+    def connect(self) -> None:
+        """Connect the ranks as a first call would, which a CUDA graph's capture cannot."""
 
     def inputs(self, args: Arguments) -> list[Input]:
         return args.inputs()
@@ -77,6 +86,7 @@ class Plan:
         collective.new_job = functools.partial(collective.new_job, purpose=purpose)
         private, tables = collective.returns_buffer, self._exchange.tables
         collective.lease = lease(collective.queue, self._exchange, Lifetime.PLAN, private=private)
+        collective.connect()
         for outputs in (False, True) if collective.lease.buffer is None else ():
             tables += direct(self._exchange, outputs).tables  # These read the peers' memory.
         for table in tables:

@@ -15,6 +15,7 @@ from fp8comm.collectives.options import Async, Blocking, Op, ReduceScatterOption
 from fp8comm.collectives.plan import Inputs, Plan, Tensors
 from fp8comm.collectives.reductions import Reduction, local_dtype
 from fp8comm.exchange import Exchange, Input, Sums, by_peer, shard_lengths, slices
+from fp8comm.formats import FormatLike
 from fp8comm.runtime import ErrorFeedback, Handle, agreeing, communicator
 from fp8comm.storage import Recipe, Scale, StochasticRounding
 
@@ -49,12 +50,13 @@ def reduce_scatter(
     scale: Scale | None = None,
     rounding: StochasticRounding | None = None,
     error_feedback: ErrorFeedback | None = None,
+    within_nodes: FormatLike | None = None,
     ranks_per_node: int | None = None,
     group: dist.ProcessGroup | None = None,
     async_op: bool = False,
     agree: bool = True,
 ) -> torch.Tensor | list[torch.Tensor] | Handle[Any]:
-    """Sum `x` over the ranks in float32, and give each its piece. No value is quantized twice.
+    """Sum `x` over the ranks in float32, and give each its piece. Values are quantized once.
 
     Args:
         x: A float32, float16 or bfloat16 tensor, a storage, or a list of those, which takes one
@@ -64,6 +66,8 @@ def reduce_scatter(
         dim: Along which the sum is split, as `Shard` splits.
         out: Receives this rank's piece, in its own dtype.
         error_feedback: An `ErrorFeedback` that serves this reduction alone.
+        within_nodes: Where nodes have several ranks, a format for the hop within each, so that
+            values are quantized twice. With None they travel there as they are.
         scale, rounding, ranks_per_node, group, async_op, agree: As for `all_gather`.
 
     Returns:
@@ -74,7 +78,9 @@ def reduce_scatter(
     """
     with agreeing(comm := communicator(group), _Scatter.name, agree) as ranks:
         args, recipe = Arguments(comm, x, fmt, out), Recipe(scale, rounding)
-        scatter = _Scatter(ranks, args, op, recipe, error_feedback, ranks_per_node, args.dims(dim))
+        scatter = _Scatter(
+            ranks, args, op, recipe, error_feedback, within_nodes, ranks_per_node, args.dims(dim)
+        )
         result = scatter.run(x, scatter.first_inputs, args.outs, async_op)
     scatter.warn()
     return result
@@ -97,13 +103,16 @@ class ReduceScatterPlan(Plan):
         scale: Scale | None = None,
         rounding: StochasticRounding | None = None,
         error_feedback: ErrorFeedback | None = None,
+        within_nodes: FormatLike | None = None,
         ranks_per_node: int | None = None,
         group: dist.ProcessGroup | None = None,
     ) -> None:
         with agreeing(comm := communicator(group), _Scatter.name) as ranks:
             args, recipe = Arguments(comm, x, fmt), Recipe(scale, rounding)
             dims = args.dims(dim)
-            scatter = _Scatter(ranks, args, op, recipe, error_feedback, ranks_per_node, dims)
+            scatter = _Scatter(
+                ranks, args, op, recipe, error_feedback, within_nodes, ranks_per_node, dims
+            )
             del scatter.first_inputs
             super().__init__(scatter, args)
 

@@ -13,6 +13,7 @@ from fp8comm.collectives.arguments import Arguments, share_memory, spelled
 from fp8comm.collectives.options import Op
 from fp8comm.collectives.plan import Collective, Inputs, Tensors
 from fp8comm.exchange import Scaling
+from fp8comm.formats import FormatLike, check_takes_rounding
 from fp8comm.runtime import Agreeing, Agreement, Call, ErrorFeedback, MismatchError, agreeing
 from fp8comm.storage import Recipe
 
@@ -29,6 +30,7 @@ class Reduction(Collective):
         op: Op,
         recipe: Recipe,
         feedback: ErrorFeedback | None,
+        within_nodes: FormatLike | None,
         ranks_per_node: int | None,
         dims: Sequence[int] = (),
     ) -> None:
@@ -36,19 +38,27 @@ class Reduction(Collective):
         recipe, (op_name, self.scaling) = args.checked(recipe), parse_op(op, args.comm.size)
         runtime.check_ranks_per_node(ranks_per_node)
         self.feedback, self.dims = feedback, dims
-        call = args.call(self.name, op=op_name, ranks_per_node=ranks_per_node)
+        self._near = near = runtime.within_nodes_format(within_nodes)
+        if near and recipe.rounding:
+            check_takes_rounding(near)
+        call = args.call(
+            self.name, op=op_name, within_nodes=near and str(near), ranks_per_node=ranks_per_node
+        )
         if dims:
             call = call._replace(settings=(*call.settings, ("dim", spelled(dims))))
         if feedback is not None:
             call = call._replace(residual_nodes=self._check_feedback(feedback, args))
         self.agreed = ranks.agree(call)
-        super().__init__(args, recipe, self.agreed.topology, ranks_per_node)
+        super().__init__(args, recipe, self.agreed.topology, ranks_per_node, near)
         self._assumes_nodes = not ranks.with_peers and not ranks_per_node
         self.lay_out(args)
         self._bind_feedback(ranks.with_peers)
 
     def lay_out(self, args: Arguments) -> None:
         raise NotImplementedError
+
+    def connect(self) -> None:
+        self.comm.connect(self.device, self.network.topology)
 
     def run(self, result: Any, /, inputs: Inputs, outs: Tensors, async_op: bool) -> Any:
         sizes = self.exchange.residual_sizes
@@ -81,6 +91,7 @@ class Reduction(Collective):
             raise ValueError("error feedback applies to plain tensors; x is already quantized")
         shapes = (f"{d.shape}{' exact' if d.format.is_exact else ''}" for d in args.descriptors)
         along = f" with dim {spelled(self.dims)}" if self.dims else ""
+        along += f", in {self._near} within nodes," if self._near else ""
         where = f"on rank {args.comm.rank} of {args.comm.size}"
         self._usage = f"{self.name} of {', '.join(shapes)}{along} {where}"
         feedback._check(self._usage)

@@ -1,8 +1,9 @@
 """Pure functions from descriptors and a topology to an `Exchange`. Nothing here has a group.
 
 `message` says what travels. `tables` turns that into kernel steps and `transfers` into transfer
-steps, from which `gather`, `reduce`, `all_reduce` and `ring` build exchanges. `columns` and
-`windows` point an exchange's kernels at other tensors and at peers' memory.
+steps, from which `gather`, `reduce`, `all_reduce` and `ring` build exchanges. A sum takes `rounds`
+of one or two `hops`; `node_sums` has the two. `columns` and `windows` point an exchange's kernels
+at other tensors and at peers' memory.
 """
 
 from fp8comm.exchange.all_reduce import Stretch, all_reduce
@@ -22,6 +23,7 @@ from fp8comm.exchange.message import (
 )
 from fp8comm.exchange.reduce import reduce_scatter
 from fp8comm.exchange.ring import ring_gather, ring_scatter
+from fp8comm.exchange.rounds import round_count
 from fp8comm.exchange.steps import (
     Input,
     LastPause,

@@ -39,6 +39,8 @@ class Stage(NamedTuple):
     """The messages that are packed from the tensor, which say where their pieces lie in it."""
     headroom: int = 1
     """A caller's scale fits one rank's values, and must grow by this to fit a node's sum."""
+    is_within_node: bool = False
+    """Whether it is the first hop of a sum, whose values the stage of the sums quantizes again."""
 
 
 class WindowSpec(NamedTuple):

@@ -17,7 +17,7 @@ from fp8comm.wire import Descriptor
 MAX_CHUNKS = 6
 # The first chunk's packing and the last one's decoding overlap nothing, so those two are small.
 _CHUNK_SHARES = (1, 4, 11)
-_COLUMN_STEP = 128  # A multiple of every fixed block width.
+COLUMN_STEP = 128  # A multiple of every fixed block width.
 
 
 class Piece(NamedTuple):
@@ -53,8 +53,9 @@ class Chunk(NamedTuple):
 class Message:
     """Pieces in one buffer. Sizes and chunks follow from the descriptors, so both ends agree."""
 
-    def __init__(self, pieces: Iterable[Piece]) -> None:
-        self.pieces = tuple(pieces)
+    def __init__(self, pieces: Iterable[Piece], sum_starts: Sequence[int] = ()) -> None:
+        """`sum_starts` is the element at which each piece's sum begins; by default, no gaps."""
+        self.pieces, self._given_starts = tuple(pieces), sum_starts
         sizes = (piece.descriptor.sections.nbytes for piece in self.pieces)
         *self.offsets, self.nbytes = itertools.accumulate(sizes, initial=0)
         self.plain_bytes = sum(
@@ -67,6 +68,20 @@ class Message:
         """A hash of all that its sender and its receiver must see alike."""
         return stamp_of([wire_stamp(piece.descriptor) for piece in self.pieces])
 
+    @functools.cached_property
+    def elements(self) -> int:
+        return sum(math.prod(piece.descriptor.shape) for piece in self.pieces)
+
+    @functools.cached_property
+    def sum_starts(self) -> Sequence[int]:
+        if self._given_starts:
+            return self._given_starts
+        starts, filled = [], dict[int, int]()
+        for piece in self.pieces:
+            starts.append(filled.get(piece.tensor, 0))
+            filled[piece.tensor] = starts[-1] + math.prod(piece.descriptor.shape)
+        return starts
+
     def chunks(self, chunk_bytes: int) -> list[Chunk]:
         """One chunk, unless the message is larger than a `chunk_bytes` that is not 0."""
         if not 0 < chunk_bytes < self.nbytes:
@@ -77,8 +92,8 @@ class Message:
 
     @functools.cached_property
     def _whole(self) -> list[Chunk]:
-        cuts, filled = [], dict[int, int]()
-        for piece, offset in zip(self.pieces, self.offsets, strict=True):
+        cuts = []
+        for piece, offset, start in zip(self.pieces, self.offsets, self.sum_starts, strict=True):
             rows, cols = as_matrix(piece.descriptor.shape)
             if rows * cols == 0:
                 continue
@@ -92,9 +107,8 @@ class Message:
                 data_offset=offset,
                 scale_offset=offset + sections.scale_offset,
                 amax_offset=offset + sections.amax_offset,
-                sum_offset=filled.get(piece.tensor, 0),
+                sum_offset=start,
             )
-            filled[piece.tensor] = segment.sum_offset + rows * cols
             cuts.append(Cut(piece, segment))
         return [Chunk(cuts, [(0, self.nbytes)])] if cuts else []
 
@@ -192,7 +206,7 @@ def _split(whole: Cut, seams: Sequence[int]) -> Iterator[tuple[int, Cut, list[tu
         leading = next(size for size in shape if size > 1)
         length, unit = rows, math.lcm(rows // leading, fmt.block_rows or 1)
     else:
-        length, unit = cols, _COLUMN_STEP if fmt.block_cols or fmt.needs_amax else cols
+        length, unit = cols, COLUMN_STEP if fmt.block_cols or fmt.needs_amax else cols
 
     def nearest_index(seam: int) -> int:
         share = (seam - segment.data_offset) / sections.nbytes

@@ -1,21 +1,16 @@
-"""A reduce-scatter, in one level or in two."""
+"""A reduce-scatter: in one hop here, and across nodes in the two of `node_sums`."""
 
+import dataclasses
 import functools
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
 import torch
 
-from fp8comm.exchange import tables, transfers
-from fp8comm.exchange.exchange import Exchange, Stage, Traffic, WindowSpec
-from fp8comm.exchange.message import Message, Piece, Slot, lay_out
-from fp8comm.exchange.steps import PackForNode, Step
-from fp8comm.exchange.tables import Chunks, Sums
+from fp8comm.exchange import hops, node_sums, rounds, tables, transfers
+from fp8comm.exchange.exchange import Exchange, Traffic
+from fp8comm.exchange.message import Message, Slot
+from fp8comm.exchange.tables import Sums
 from fp8comm.exchange.topology import Network
-from fp8comm.formats import get_format
-from fp8comm.kernels import OWN
-from fp8comm.transport import Pattern
-from fp8comm.wire import Descriptor
 
 
 def reduce_scatter(
@@ -24,56 +19,31 @@ def reduce_scatter(
     sums: Sums,
     local_dtype: torch.dtype,
     stored: Collection[int] = (),
+    *,
+    narrow_dtype: torch.dtype | None = None,
+    count: int | None = None,
 ) -> Exchange:
-    """Send each peer its message, quantized once; sum what arrives in float32.
+    """Send each peer its message; sum what arrives in float32.
 
     Output i gets this rank's pieces of tensor i, back to back; it must not overlap an input.
-    `local_dtype` holds every rank's values exactly, and they travel in it within a node. Only a
-    sum in one level can take `stored` inputs.
+
+    Args:
+        local_dtype: Holds every rank's values exactly. They travel in it within a node.
+        stored: The inputs that come quantized. Only a sum in one hop and one round takes any.
+        narrow_dtype: A smaller dtype that holds them too, and travels in place of `local_dtype`.
+        count: The number of rounds; by default that of `round_count`.
     """
-    rank, nodes, chunk_bytes = network.rank, network.topology, network.chunk_bytes
-    if nodes.has_two_levels:
-        level = _collect_in_node(network, messages, local_dtype)
-        senders = [nodes.counterpart(rank, node) for node in nodes.nodes]
+    dtype = narrow_dtype or local_dtype
+    count = count or (1 if stored else rounds.round_count(network, messages, dtype))
+    details = *map(float, sums.scaling), count
+    if network.topology.has_two_levels:
+        details += str(dtype), str(network.within_nodes)
+    stamp = transfers.layout_stamp(network, "reduce_scatter", messages, *details)
+    if network.topology.has_two_levels:
+        built = node_sums.build(network, messages, sums, (local_dtype, dtype), count, stamp)
     else:
-        level = _Level(dict(enumerate(messages)), tables.stages(messages))
-        senders = list(range(nodes.size))
-
-    targets = [peer for peer in level.outgoing if peer != rank]
-    sources = sorted(peer for peer in senders if peer != rank)
-    room = 0 if nodes.has_two_levels else network.room
-    sent, middle = lay_out((level.outgoing[peer] for peer in targets), level.nbytes, room)
-    received, end = lay_out((level.outgoing[rank] for _ in sources), middle, room)
-    own = level.outgoing[rank]._replace(offset=end)
-    receives = dict(zip(sources, received, strict=True))
-    pattern = Pattern.SPARSE if nodes.has_two_levels else Pattern.ALL_TO_ALL
-    sends, arriving = list(zip(targets, sent, strict=True)), list(receives.items())
-    sizes = {peer: slot.message.nbytes for peer, slot in enumerate(messages)}
-    remote = transfers.remote_offsets(network, arriving, lambda _: sizes, room)
-    stamp = transfers.layout_stamp(network, "reduce_scatter", messages, *map(float, sums.scaling))
-    rooms = (level.nbytes, middle) if room else None
-    transfer = transfers.transfer(
-        network, pattern, sends, arriving, remote=remote, stamp=stamp, rooms=rooms
-    )
-
-    if stored:
-        sent.insert(rank, own)
-        end += own.message.nbytes
-    first, packs = tables.packing(sent, chunk_bytes, stored, level.addends)
-    offsets = [OWN if peer == rank else receives[peer].offset for peer in senders]
-    reduces = tables.reducing(own, offsets, sums, chunk_bytes, stored, level.addends)
-    steps = [*level.steps, *first, *transfers.pipeline(transfer, packs, reduces)]
-    traffic = level.traffic.plus(transfers.sent(network, transfer))
-    traffic = traffic.plus(ring_traffic(network, messages))
-    largest = largest_buffer(messages, room)
-    window_spec = level.window_spec or transfers.node_window(network, largest)
-    return Exchange(end, steps, traffic, level.stages, window_spec=window_spec)
-
-
-def largest_buffer(messages: Sequence[Slot], room: int = 0) -> int:
-    """Upper bound on any rank's reduce-scatter buffer, in bytes."""
-    sizes = [room + slot.message.nbytes for slot in messages]
-    return sum(sizes) - min(sizes) + (len(sizes) - 1) * max(sizes)
+        built = _in_one_hop(network, messages, sums, stored, count, stamp)
+    return dataclasses.replace(built, traffic=built.traffic.plus(ring_traffic(network, messages)))
 
 
 def ring_traffic(network: Network, messages: Sequence[Slot]) -> Traffic:
@@ -82,86 +52,52 @@ def ring_traffic(network: Network, messages: Sequence[Slot]) -> Traffic:
     return Traffic(0, plain, 0, (len(network.topology.nodes) > 1) * plain // len(network.node))
 
 
-class _Level(NamedTuple):
-    """What this rank quantizes for each destination, and the steps that collect it."""
-
-    outgoing: dict[int, Slot]
-    stages: Sequence[Stage]
-    steps: Sequence[Step] = ()
-    traffic: Traffic = Traffic()
-    nbytes: int = 0
-    addends: tuple[int, ...] | None = None
-    window_spec: WindowSpec | None = None
-
-
-def _collect_in_node(network: Network, messages: Sequence[Slot], dtype: torch.dtype) -> _Level:
-    """Each rank collects, unquantized, its node's pieces for some of the destinations.
-
-    Each neighbour's contribution forms one block in the buffer. The blocks are added only when
-    the next level's kernels read them, so no node sum is ever written to memory. This rank's own
-    block takes the place of what it has sent.
-    """
-    rank, home = network.rank, network.node
-    neighbours = [peer for peer in home if peer != rank]
-    destinations: dict[int, list[int]] = {peer: [] for peer in home}
-    for destination in range(network.size):
-        destinations[network.topology.counterpart(destination, home)].append(destination)
-    unquantized = functools.cache(functools.partial(_unquantized, dtype=dtype))
-    pieces = [Slot(unquantized(message), shift) for message, shift, _ in messages]
-
-    sends, receives, end = [], [], 0
-    for peer in neighbours:
-        slots, end = lay_out((pieces[far] for far in destinations[peer]), end)
-        sends += [(peer, slot) for slot in slots]
-    own, block_bytes = lay_out((pieces[far] for far in destinations[rank]), 0)
-    blocks, end = {rank: 0}, max(end, block_bytes)
-    for peer in neighbours:
-        blocks[peer] = end
-        slots, end = lay_out(own, end)
-        receives += [(peer, slot) for slot in slots]
-    sizes = {peer: sum(pieces[far].message.nbytes for far in destinations[peer]) for peer in home}
-    remote = transfers.remote_offsets(network, receives, lambda _: sizes, within_node=True)
-    stamp = transfers.layout_stamp(network, "node_sum", messages, dtype)
-    transfer = transfers.transfer(
-        network, Pattern.SPARSE, sends, receives, remote=remote, stamp=stamp
-    )
-    steps = transfers.pipeline(transfer, _copies([slot for _, slot in sends], network.chunk_bytes))
-    steps += [step for chunk in _copies(own, 0) for step in chunk]
-
-    summed = functools.cache(lambda message: _summed(message, unquantized(message)))
-    outgoing = {
-        destination: Slot(summed(messages[destination].message), slot.offset)
-        for destination, slot in zip(destinations[rank], own, strict=True)
-    }
-    formats = (piece.descriptor.format for piece in messages[rank].message.pieces)
-    fmt = min(formats, key=lambda candidate: candidate.is_exact)
-    elements = block_bytes // dtype.itemsize
-    stage = Stage(fmt, elements, list(outgoing.values()), 1 << (len(home) - 1).bit_length())
-    addends = tuple(blocks[peer] for peer in home)
-    # A rank sends its neighbours less than the whole, and gets about as much from them.
-    window_spec = WindowSpec(2 * sum(sizes.values()), network.topology)
-    traffic = transfers.sent(network, transfer)
-    return _Level(outgoing, [stage], steps, traffic, end, addends, window_spec)
+def _in_one_hop(
+    network: Network,
+    messages: Sequence[Slot],
+    sums: Sums,
+    stored: Collection[int],
+    count: int,
+    stamp: int,
+) -> Exchange:
+    by_round, everyone, space = [messages], tuple(range(network.size)), hops.Space()
+    if count > 1:
+        network, cut = network._replace(chunk_bytes=0), functools.cache(_cut)
+        by_rank = [
+            [Slot(part, slot.shift) for part in cut(slot.message, count)] for slot in messages
+        ]
+        by_round = [slots for slots in zip(*by_rank, strict=True) if _has_bytes(slots)] or by_round
+    outgoing = [dict(enumerate(slots)) for slots in by_round]
+    built = []
+    for transfer, sent, own, offsets in hops.deliveries(
+        network, space, outgoing, everyone, stamp, everyone
+    ):
+        if stored:
+            own = own._replace(offset=space.reserve([own.message.nbytes])[0])
+            sent.insert(network.rank, own)
+        first, packs = tables.packing(sent, network.chunk_bytes, stored)
+        reduces = tables.reducing(own, offsets, sums, network.chunk_bytes, stored)
+        built.append(hops.Hop(transfer, packs, reduces, first))
+    traffic = transfers.sent(network, *(hop.transfer for hop in built))
+    window_spec = transfers.node_window(network, largest_buffer(network, *by_round))
+    steps, stages = hops.pipeline(built), tables.stages(messages)
+    return Exchange(space.nbytes, steps, traffic, stages, window_spec=window_spec)
 
 
-def _copies(slots: Sequence[Slot], chunk_bytes: int) -> Chunks:
-    chunks = tables.launches(slots, chunk_bytes)
-    return [[PackForNode(table, tensor) for tensor, table in chunk] for chunk in chunks]
+def largest_buffer(network: Network, *by_round: Sequence[Slot]) -> int:
+    """Upper bound on any rank's buffer for a sum in one hop, in bytes."""
+    sizes = [[network.room + slot.message.nbytes for slot in slots] for slots in by_round]
+    sent = max(sum(of_round) - min(of_round) for of_round in sizes)
+    received = (network.size - 1) * max(map(max, sizes))
+    return min(len(sizes), rounds.IN_FLIGHT) * (sent + received)
 
 
-def _unquantized(message: Message, dtype: torch.dtype) -> Message:
-    pieces = []
-    for piece in message.pieces:
-        fmt, shape, _ = piece.descriptor
-        exact = get_format("exact", nonfinite=fmt.nonfinite)
-        pieces.append(piece._replace(descriptor=Descriptor(exact, shape, dtype)))
-    return Message(pieces)
+def _cut(message: Message, count: int) -> list[Message]:
+    return [
+        Message((part.piece for part in parts), rounds.sum_starts(message, parts))
+        for parts in rounds.cut(message, count)
+    ]
 
 
-def _summed(message: Message, unquantized: Message) -> Message:
-    """`message` as it leaves the node: float32 sums, read from copies of `unquantized`."""
-    pieces = zip(message.pieces, unquantized.pieces, unquantized.offsets, strict=True)
-    return Message(
-        Piece(descriptor._replace(dtype=torch.float32), tensor, local.descriptor.dtype, offset)
-        for (descriptor, tensor, *_), local, offset in pieces
-    )
+def _has_bytes(slots: Sequence[Slot]) -> bool:
+    return any(slot.message.nbytes for slot in slots)

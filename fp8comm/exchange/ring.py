@@ -80,7 +80,7 @@ def ring_scatter(network: Network, shards: Sequence[Descriptor]) -> Exchange:
     steps += [LastPause(rank, 0), *interleaved(*(each_chunk(Wait, hop) for hop in hops), reduces)]
 
     traffic = transfers.sent(network, *hops).plus(ring_traffic(network, pieces))
-    window_spec = transfers.node_window(network, largest_buffer(pieces))
+    window_spec = transfers.node_window(network, largest_buffer(network, pieces))
     return Exchange(nbytes, steps, traffic, tables.stages([own, *sent]), window_spec=window_spec)
 
 

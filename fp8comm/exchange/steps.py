@@ -18,6 +18,8 @@ Outputs = Sequence[Any] | dict[int, torch.Tensor]
 
 BUFFER = -1
 """In place of a tensor's index: the buffer itself."""
+NODE_SUMS = -2
+"""In place of a tensor's index: a list of the buffer alone, in which a table has its `homes`."""
 
 
 class View(NamedTuple):
@@ -61,7 +63,7 @@ class Run:
         self.tensors: list[Any] = [*inputs]
         for offset, nbytes, dtype in views:
             self.tensors.append(buffer.narrow(0, offset, nbytes).view(dtype))
-        self.tensors.append(buffer)
+        self.tensors += [buffer], buffer
         self.outputs, self.posted = outputs, dict[Transfer, Any]()
 
 
@@ -113,8 +115,6 @@ class Amax(Pack):
 class PackForNode(Launch):
     """Copies pieces, unquantized, for the sum within a node."""
 
-    label = "node_sum"
-
     def run(self, run: Run) -> None:
         run.kernels.pack(self.table, run.tensors[self.tensor], run.packed, NO_OPTIONS)
 
@@ -148,6 +148,21 @@ class Reduce(Launch):
         out = (run.outputs if self.is_final else run.tensors)[self.target]
         packed = [*map(run.memories.get, self.sources)] if self.sources else run.packed
         run.kernels.reduce(self.table, packed, run.tensors[self.tensor], out, *self.scaling)
+
+
+class NodeSum(Reduce):
+    """Adds up a node's values in the buffer, which it takes for one float32 tensor."""
+
+    label = "node_sum"
+
+    def run(self, run: Run) -> None:
+        packed = [*map(run.memories.get, self.sources)] if self.sources else run.packed
+        out = _floats(run.buffer)
+        run.kernels.reduce(self.table, packed, run.tensors[self.tensor], out, *self.scaling)
+
+
+def _floats(buffer: torch.Tensor) -> torch.Tensor:
+    return buffer[: buffer.numel() // 4 * 4].view(torch.float32)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -191,7 +206,7 @@ class Largest(Step):
     """Offsets and counts here are in elements, not bytes."""
 
     def run(self, run: Run) -> None:
-        floats = run.buffer[: run.buffer.numel() // 4 * 4].view(torch.float32)
+        floats = _floats(run.buffer)
         values = floats[self.offset :: self.stride][: self.count]
         floats[self.target] = values.amax() if self.count else 0
 

@@ -43,34 +43,30 @@ class _Kind(NamedTuple):
     dtype: torch.dtype
     wire_dtype: torch.dtype
 
-    def table(
-        self, segments: list[Segment], peers: tuple[Peer, ...], addends: tuple[int, ...]
-    ) -> Table:
-        return Table(self.format, self.dtype, self.wire_dtype, tuple(segments), peers, addends)
+    def table(self, segments: list[Segment], peers: tuple[Peer, ...]) -> Table:
+        return Table(self.format, self.dtype, self.wire_dtype, tuple(segments), peers)
 
 
 def packing(
     slots: Sequence[Slot],
     chunk_bytes: int,
     stored: Collection[int] = (),
-    addends: tuple[int, ...] | None = None,
     stage_shift: int = 0,
 ) -> tuple[list[Step], Chunks]:
     """Fill `slots`: the steps that come before all chunks, and those of each chunk.
 
-    The tensors in `stored` come quantized. With `addends`, what is packed is the sum of blocks at
-    those offsets in the buffer, which make one stage.
+    The tensors in `stored` come quantized.
     """
 
     def steps(kind: type[Pack], launches: list[tuple[int, Table]]) -> list[Step]:
         return [
-            kind(table, BUFFER, 0) if addends else kind(table, tensor, tensor + stage_shift)
+            kind(table, tensor, tensor + stage_shift)
             for tensor, table in launches
             if tensor not in stored and (kind is Pack or table.format.needs_amax)
         ]
 
-    chunks = launches(slots, chunk_bytes, addends or (0,))
-    whole = launches(slots, 0, addends or (0,)) if len(chunks) > 1 else chunks
+    chunks = launches(slots, chunk_bytes)
+    whole = launches(slots, 0) if len(chunks) > 1 else chunks
     copies = [
         Copy(piece.tensor, index, piece.descriptor, slot.offset + offset, piece.is_columns)
         for index, slot in enumerate(slots if stored else ())
@@ -112,12 +108,11 @@ def reducing(
     sums: Sums,
     chunk_bytes: int,
     stored: Collection[int] = (),
-    addends: tuple[int, ...] | None = None,
+    step_type: type[Reduce] = Reduce,
 ) -> Chunks:
     """Add the copies of one message that lie at `offsets`, in that order.
 
-    At `OWN` in that list the inputs are read, or the buffer's blocks at `addends`; for the tensors
-    in `stored`, the copy at `own.offset`.
+    At `OWN` in that list the inputs are read; for a tensor in `stored`, the copy at `own.offset`.
     """
     plain = tuple(Peer(own.shift, offset) for offset in offsets)
     packed = tuple(Peer(0, own.offset if offset == OWN else offset) for offset in offsets)
@@ -127,10 +122,10 @@ def reducing(
         segments = [
             segment._replace(sum_offset=segment.sum_offset * itemsize) for segment in segments
         ]
-        table = kind.table(segments, packed if is_stored else plain, addends or (0,))
-        source = BUFFER if is_stored or addends else kind.tensor
+        table = kind.table(segments, packed if is_stored else plain)
+        source = BUFFER if is_stored else kind.tensor
         target = kind.tensor + (sums.first_view or 0)
-        return Reduce(table, source, target, itemsize, sums.scaling, sums.first_view is None)
+        return step_type(table, source, target, itemsize, sums.scaling, sums.first_view is None)
 
     chunks = _segments([Slot(own.message)], chunk_bytes)
     return [[step(*launch) for launch in chunk.items()] for chunk in chunks]
@@ -148,16 +143,14 @@ def stages(slots: Sequence[Slot]) -> list[Stage]:
     return [Stage(fmt, elements[tensor], slots) for tensor, fmt in formats.items()]
 
 
-def launches(
-    slots: Sequence[Slot], chunk_bytes: int, addends: tuple[int, ...] = (0,)
-) -> list[list[tuple[int, Table]]]:
+def launches(slots: Sequence[Slot], chunk_bytes: int) -> list[list[tuple[int, Table]]]:
     """For each chunk, one table for each kind of segment, however many slots there are."""
     peers: tuple[Peer, ...] = (Peer(),)
     if slots and all(slot.message is slots[0].message for slot in slots):
         peers = tuple(Peer(slot.shift, slot.offset) for slot in slots)
         slots = [Slot(slots[0].message)]
     return [
-        [(kind.tensor, kind.table(segments, peers, addends)) for kind, segments in chunk.items()]
+        [(kind.tensor, kind.table(segments, peers)) for kind, segments in chunk.items()]
         for chunk in _segments(slots, chunk_bytes)
     ]
 

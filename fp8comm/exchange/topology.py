@@ -6,7 +6,8 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from fp8comm import _text
-from fp8comm.transport import ROOM_BYTES
+from fp8comm.formats import Format
+from fp8comm.transport import ROOM_BYTES, Members
 
 
 class Topology:
@@ -68,6 +69,8 @@ class Network(NamedTuple):
     chunk_bytes: int = 0
     has_collectives: bool = True
     """This and `chunk_bytes` are the `Transport` attributes of the same names."""
+    within_nodes: Format | None = None
+    """The lossy format of a sum's first hop, if the topology has two levels."""
 
     @property
     def size(self) -> int:
@@ -80,6 +83,20 @@ class Network(NamedTuple):
     @property
     def is_one_node(self) -> bool:
         return len(self.topology.nodes) == 1
+
+    @property
+    def counterparts(self) -> tuple[int, ...] | None:
+        """The ranks at this one's place in each node. Nodes of unequal sizes have no such set."""
+        nodes = self.topology.nodes
+        if len(set(map(len, nodes))) > 1:
+            return None
+        return tuple(sorted(self.topology.counterpart(self.rank, node) for node in nodes))
+
+    def subgroup(self, ranks: tuple[int, ...] | None) -> Members | None:
+        """The communicator for sends among these ranks; None where the group's own serves."""
+        if ranks is None or (len(ranks) == self.size and not self.is_one_node):
+            return None
+        return Members(ranks, is_node=ranks == self.node)
 
     @property
     def room(self) -> int:

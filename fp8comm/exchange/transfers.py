@@ -25,12 +25,13 @@ def transfer(
     *,
     remote: Mapping[int, int] | None = None,
     stamp: int | None = None,
-    rooms: tuple[int, int] | None = None,
 ) -> Transfer:
     sides = [_spans(slots, network.chunk_bytes) for slots in (sends, receives)]
     chunks = range(max(1, *map(len, sides)))
     outgoing, incoming = ([side.get(chunk, ()) for chunk in chunks] for side in sides)
-    return Transfer(pattern, outgoing, incoming, tag, remote, stamp, rooms=rooms)
+    is_local = network.is_one_node and pattern in (Pattern.ALL_TO_ALL, Pattern.SPARSE)
+    members = network.subgroup(network.node) if is_local else None
+    return Transfer(pattern, outgoing, incoming, tag, remote, stamp, members=members)
 
 
 def remote_offsets(
@@ -39,22 +40,26 @@ def remote_offsets(
     outbox: Outbox | None = None,
     room: int = 0,
     within_node: bool = False,
+    start: int = 0,
 ) -> dict[int, int] | None:
     """The one rule for where a peer's bytes lie. It gives `Transfer.remote_offsets`.
 
     A message for all ranks has the same offset on each, and needs no `outbox`. Otherwise a rank's
-    buffer begins with its outbox: its messages for the other ranks, each after `room` bytes.
+    outbox begins at `start`: its messages for the other ranks, each after `room` bytes.
     On several nodes, peer memory can carry only a transfer that stays `within_node` on all ranks.
     """
     if not (within_node or network.is_one_node):
         return None
     offsets: dict[int, int] = {}
+    sizes: Mapping[int, int] = {}
     for source, slot in receives:
-        if outbox and source not in offsets:
-            sizes = outbox(source)
-            earlier = itertools.takewhile(lambda peer: peer != network.rank, sizes)
-            start = sum(room + sizes[peer] for peer in earlier if peer != source)
-            offsets[source] = start + room - slot.offset
+        if outbox is None:
+            break
+        if (found := outbox(source)) is not sizes:  # Often all sources have the same one.
+            sizes, peers = found, itertools.takewhile(lambda peer: peer != network.rank, found)
+            earlier = {peer: room + sizes[peer] for peer in peers}
+            end = start + sum(earlier.values())
+        offsets.setdefault(source, end - earlier.get(source, 0) + room - slot.offset)
     return offsets
 
 

@@ -6,7 +6,15 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from fp8comm.exchange.exchange import Exchange
-from fp8comm.exchange.steps import AcquirePeers, Launch, Reduce, ReleasePeers, Step, Unpack, Wait
+from fp8comm.exchange.steps import (
+    AcquirePeers,
+    Launch,
+    Reduce,
+    ReleasePeers,
+    Step,
+    Unpack,
+    Wait,
+)
 from fp8comm.exchange.tables import shifted
 from fp8comm.kernels import OWN, Peer
 from fp8comm.transport import Transfer
@@ -22,15 +30,21 @@ def direct(exchange: Exchange, with_outputs: bool, max_sms: int = 0) -> Exchange
     key = (with_outputs, max_sms)
     if key not in exchange.variants:
         steps: list[Step] = []
-        # `transfers.pipeline` puts a transfer's waits next to the kernels that read its bytes.
-        for _, adjacent in itertools.groupby(exchange.steps, _is_arrival):
-            steps += _rewritten(list(adjacent), with_outputs, max_sms)
+        for adjacent in _arrivals(exchange.steps):
+            steps += _rewritten(adjacent, with_outputs, max_sms)
         exchange.variants[key] = dataclasses.replace(exchange, steps=steps)
     return exchange.variants[key]
 
 
-def _is_arrival(step: Step) -> bool:
-    return isinstance(step, Wait | Unpack | Reduce)
+def _arrivals(steps: Sequence[Step]) -> list[list[Step]]:
+    """The steps in groups, so that a transfer's waits are with the kernels that read its bytes."""
+    groups: list[list[Step]] = []
+    for step in steps:
+        is_first_wait = isinstance(step, Wait) and not step.chunk
+        if is_first_wait or not (groups and isinstance(step, Wait | Unpack | Reduce)):
+            groups.append([])
+        groups[-1].append(step)
+    return groups
 
 
 def _rewritten(adjacent: Sequence[Step], with_outputs: bool, max_sms: int) -> Sequence[Step]:

@@ -10,6 +10,7 @@ import torch
 from fp8comm import _torch_private, runtime
 from fp8comm._streams import has_streams
 from fp8comm.exchange import Exchange, Network, Pause, Topology
+from fp8comm.formats import Format
 from fp8comm.overlap.buffers import Userbuffers, spare_buffers
 from fp8comm.overlap.config import Route
 from fp8comm.overlap.entries import RING
@@ -28,6 +29,7 @@ class Channel(NamedTuple):
     comm: Communicator
     topology: Topology
     buffers: Userbuffers | None
+    within_nodes: Format | None = None
 
 
 class Jobs:
@@ -36,7 +38,7 @@ class Jobs:
     def __init__(self, channel: Channel, device: torch.device, spare: Userbuffers | None) -> None:
         self.comm, self._buffers, self._spare = channel.comm, channel.buffers, spare
         self.queue, self._device = self.comm.queue(device), device
-        self.network = self.comm.network(self.queue, channel.topology)
+        self.network = self.comm.network(self.queue, channel.topology, channel.within_nodes)
         self.at_end: list[Callable[[], object]] = []
         self.keeps_buffers = False
         """Whether the caller's results view the buffers, which rules out shared spare ones."""

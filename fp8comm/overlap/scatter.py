@@ -116,7 +116,8 @@ def _joined(regions: Sequence[Region], dim: int, tensor: torch.Tensor) -> torch.
 def _bulk(network: Network, shards: Shards, dim: int) -> Exchange:
     dtype = shards[0].dtype
     messages = by_peer([slices(shards, dim, 0, dtype)])
-    return exchange.reduce_scatter(network, messages, Sums((dtype,)), dtype)
+    # The caller has rounds of its own, and buffers that are sized for them.
+    return exchange.reduce_scatter(network, messages, Sums((dtype,)), dtype, count=1)
 
 
 def _ring_exchange(network: Network, shards: Shards, dim: int) -> Exchange:

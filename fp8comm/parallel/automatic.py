@@ -23,6 +23,7 @@ def register(
     weights: FormatLike | None = "int8_cubic",
     grads: FormatLike | None = "int8_cubic",
     replicas: FormatLike | None = "grads",
+    within_nodes: FormatLike | None = None,
     weight_differences: bool = False,
     weight_overrides: Overrides | None = None,
     grad_overrides: Overrides | None = None,
@@ -41,7 +42,7 @@ def register(
         grads: The format of FSDP's reduce-scatter or DDP's all-reduce, or None for torch's own.
         replicas: The format between the replicas of HSDP or of FSDP's `replicate`, or None for
             torch's own. By default that of `grads`.
-        weight_differences, weight_overrides, grad_overrides: As for `register_fsdp`.
+        within_nodes, weight_differences, weight_overrides, grad_overrides: As for `register_fsdp`.
         error_feedback, rounding, ranks_per_node: As for `register_fsdp`.
 
     Returns:
@@ -65,7 +66,7 @@ def register(
         )
     options: dict[str, Any] = {"grads": grads, "grad_overrides": grad_overrides}
     options |= {"error_feedback": error_feedback, "rounding": rounding}
-    options["ranks_per_node"] = ranks_per_node
+    options |= {"within_nodes": within_nodes, "ranks_per_node": ranks_per_node}
     if replicated:
         hooks = register_ddp(model, **options)
         idle = {

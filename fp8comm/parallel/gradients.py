@@ -12,7 +12,17 @@ from fp8comm.formats import Format, FormatLike, check_takes_rounding
 from fp8comm.parallel.old_defaults import is_same_residual
 from fp8comm.parallel.registration import Settings
 from fp8comm.parallel.selection import spelled
-from fp8comm.runtime import SCRATCH, ErrorFeedback, Job, Lease, Meter, Queue, Residual, Residuals
+from fp8comm.runtime import (
+    SCRATCH,
+    ErrorFeedback,
+    Job,
+    Lease,
+    Meter,
+    Queue,
+    Residual,
+    Residuals,
+    within_nodes_format,
+)
 from fp8comm.storage import Recipe, StochasticRounding
 
 _CPU = torch.device("cpu")
@@ -31,7 +41,9 @@ class Lossy(NamedTuple):
         return sum(place.stop - place.start for place in self.alone.residual_places(0))
 
     def __str__(self) -> str:
-        return f"shape {self.shape} in {self.alone.stages[0].format}"
+        far, *others = self.alone.stages
+        near = [f", after {stage.format} within nodes" for stage in others if stage.is_within_node]
+        return f"shape {self.shape} in {far.format}{''.join(near)}"
 
 
 class Gradients:
@@ -43,6 +55,7 @@ class Gradients:
         error_feedback: bool | ErrorFeedback,
         rounding: StochasticRounding | None,
         routers: frozenset[str] = frozenset(),
+        within_nodes: FormatLike | None = None,
     ) -> None:
         if not isinstance(error_feedback, bool | ErrorFeedback):
             raise TypeError(
@@ -52,6 +65,9 @@ class Gradients:
             raise TypeError(f"rounding is None or a StochasticRounding(seed), but got {rounding!r}")
         if fmt is None and (error_feedback or rounding):
             raise ValueError("error_feedback and rounding apply to gradients, but grads is None")
+        self.within_nodes = within_nodes_format(within_nodes)
+        if fmt is None and self.within_nodes:
+            raise ValueError("within_nodes applies to gradients, but grads is None")
         template = ErrorFeedback() if error_feedback is True else error_feedback
         self.residuals = Residuals(template) if template else None
         self._template, self._routers = template, routers
@@ -61,6 +77,7 @@ class Gradients:
     def settings(self) -> Settings:
         return {
             "grads": spelled(self._format),
+            "within_nodes": spelled(self.within_nodes),
             "error_feedback": str(self.residuals.dtype) if self.residuals else "none",
             "rounding": "stochastic" if self._rounding else "nearest",
         }
@@ -71,7 +88,7 @@ class Gradients:
 
     def check(self, formats: Iterable[Format]) -> None:
         """Refuse, before any step, formats that cannot take these options."""
-        for fmt in formats if self._rounding else ():
+        for fmt in filter(None, (*formats, self.within_nodes)) if self._rounding else ():
             check_takes_rounding(fmt)
 
     def sibling(self) -> "Gradients":
@@ -81,7 +98,7 @@ class Gradients:
             state = self._rounding.state_dict()
             rounding = StochasticRounding()
             rounding.load_state_dict(state | {"seed": state["seed"] % 2**64 ^ _SIBLING_SEED})
-        return Gradients(self._format, self._template, rounding, self._routers)
+        return Gradients(self._format, self._template, rounding, self._routers, self.within_nodes)
 
     def job(
         self,

@@ -20,7 +20,7 @@ from fp8comm.runtime.handle import Handle, resolved
 from fp8comm.runtime.health import MismatchError
 from fp8comm.runtime.job import PLAIN, Job
 from fp8comm.runtime.leases import SCRATCH, Lease, Lifetime, lease
-from fp8comm.runtime.nodes import NODE, RANKS_PER_NODE, check_ranks_per_node
+from fp8comm.runtime.nodes import NODE, RANKS_PER_NODE, check_ranks_per_node, within_nodes_format
 from fp8comm.runtime.peer_memory import MAX_WINDOW_BYTES, PEER_MEMORY
 from fp8comm.runtime.profiling import profiled
 from fp8comm.runtime.queues import Queue

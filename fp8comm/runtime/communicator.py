@@ -1,5 +1,6 @@
-"""What the library keeps about each of the user's process groups. It creates none itself."""
+"""What the library keeps about each of the user's process groups."""
 
+import functools
 import os
 import weakref
 from collections.abc import Hashable, Mapping
@@ -9,13 +10,14 @@ import torch.distributed as dist
 
 from fp8comm import _streams, _text, _torch_private
 from fp8comm.exchange import Network, Topology
+from fp8comm.formats import Format
 from fp8comm.runtime import nodes
 from fp8comm.runtime.cache import Cache
 from fp8comm.runtime.control import Call, agreeing
 from fp8comm.runtime.health import Health
 from fp8comm.runtime.peer_memory import PeerMemory, setting
 from fp8comm.runtime.queues import PeerQueue, Queue, StreamQueue, WorkerQueue
-from fp8comm.transport import CollectiveTransport, GlooTransport
+from fp8comm.transport import CollectiveTransport, GlooTransport, Subgroups
 
 CPU = torch.device("cpu")
 
@@ -35,8 +37,10 @@ class Communicator:
         self._gpu: torch.device | None = group.bound_device_id
         self._queues: dict[Hashable, Queue] = {}
         self._warned: set[str] = set()
+        self._subgroups = Subgroups(group, self.global_ranks)
         if self.backends.get("cpu") == "gloo":
             self.health.disconnects.append(GlooTransport(group, CPU, times_out=True).disconnect)
+            self.health.disconnects.append(self._subgroups.disconnect)
             # Torch's debug check counts a worker's sends, which ranks make at different times.
             self.prefers_collectives = _torch_private.compares_calls(group)
 
@@ -89,9 +93,22 @@ class Communicator:
                 weakref.finalize(self.group, queue.peer_memory.close).atexit = False
         return self._queues[key]
 
-    def network(self, queue: Queue, topology: Topology) -> Network:
-        transport = queue.transport
-        return Network(self.rank, topology, transport.chunk_bytes, transport.has_collectives)
+    def network(
+        self, queue: Queue, topology: Topology, within_nodes: Format | None = None
+    ) -> Network:
+        transport, near = queue.transport, within_nodes if topology.has_two_levels else None
+        return Network(self.rank, topology, transport.chunk_bytes, transport.has_collectives, near)
+
+    def connect(self, device: torch.device, topology: Topology) -> None:
+        """Make the subgroups that sums take, so that no step has to. All ranks must call it."""
+        queue, network = self.queue(device), Network(self.rank, topology)
+        if not (queue.transport.has_collectives and self.delivers(device)):
+            return
+        hops = [network.counterparts] if topology.has_two_levels else []
+        if not queue.peer_memory or queue.peer_memory.obstacle:
+            hops.insert(0, network.node)
+        for members in filter(None, map(network.subgroup, hops)):
+            queue.run(functools.partial(queue.transport.connect, members))
 
     def assumed_topology(self) -> Topology:
         """The topology for calls that exchange no descriptors."""
@@ -122,7 +139,8 @@ class Communicator:
                 return WorkerQueue(gloo, self.health)
         kind = StreamQueue if has_streams else Queue
         has_pairs, delivers = self.has_pairs(device), self.delivers(device)
-        return kind(CollectiveTransport(group, device, has_pairs, delivers), self.health)
+        transport = CollectiveTransport(group, device, self._subgroups, has_pairs, delivers)
+        return kind(transport, self.health)
 
     def _may_map(self, device: torch.device, has_streams: bool) -> bool:
         """Whether to try peer memory. A CPU rank that has it off must still tell the others."""

@@ -95,6 +95,7 @@ def listener(
             position = exchange.position_at(stage, offset) if meter.names[1:] else 0
             # Only an all-reduce has views, and its last stage quantizes the sums.
             is_again = bool(exchange.views) and stage == len(exchange.stages) - 1
-            meter.errors.add(meter.names[position], meter.side, squares, meter.stage + is_again)
+            turn = meter.stage + is_again - exchange.stages[stage].is_within_node
+            meter.errors.add(meter.names[position], meter.side, squares, turn)
 
     return measured if blocks or meter else None

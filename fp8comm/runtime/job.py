@@ -66,9 +66,9 @@ class Job:
         is_measured = meter or counting.measuring
         self._measured = error_meter.listener(exchange, meter) if is_measured else None
         self._scale, self._feedback, buffer = recipe.scale, feedback, lease.buffer
-        self._in_place, self._outs, self._written = in_place, outs, [*outs]
-        self._result: Any = None
         is_overwritten = in_place and exchange.writing_reads_inputs
+        self._in_place, self._outs, self._written = in_place and not is_overwritten, outs, [*outs]
+        self._result: Any = None
         for index, out in enumerate(outs):
             if is_overwritten or not out.is_contiguous() or out.is_neg():
                 self._written[index] = out.new_empty(out.shape)
@@ -199,12 +199,12 @@ class Job:
     @contextlib.contextmanager
     def _scaled(self, options: Sequence[PackOptions]) -> Iterator[list[PackOptions]]:
         """The options with the caller's own scale. A `DelayedScaling` advances afterwards."""
-        (stage,), (x,) = self._exchange.stages, self._inputs
+        (stage, *_), (x,) = self._exchange.stages, self._inputs
         assert isinstance(x, torch.Tensor)
         with Recipe(self._scale).step(x, stage.format) as (scale, seen_amax, *_):
             if scale is not None and stage.headroom > 1:
                 scale = scale * stage.headroom
-            yield [options[0]._replace(scale=scale, seen_amax=seen_amax)]
+            yield [options[0]._replace(scale=scale, seen_amax=seen_amax), *options[1:]]
             if seen_amax is not None and stage.headroom > 1:
                 seen_amax.div_(stage.headroom)
 

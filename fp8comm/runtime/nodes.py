@@ -5,6 +5,7 @@ import os
 import socket
 from pathlib import Path
 
+from fp8comm.formats import Format, FormatLike, get_format
 from fp8comm.transport import stamp_of
 
 RANKS_PER_NODE = "FP8COMM_RANKS_PER_NODE"
@@ -14,6 +15,12 @@ NODE = "FP8COMM_NODE"
 def check_ranks_per_node(value: object) -> None:
     if value is not None and (type(value) is not int or value < 1):
         raise ValueError(f"ranks_per_node must be a positive integer, but is {value!r}")
+
+
+def within_nodes_format(value: FormatLike | None) -> Format | None:
+    """What a `within_nodes` argument names, or None if the first hop is to be exact."""
+    fmt = None if value is None else get_format(value)
+    return None if fmt is None or fmt.is_exact else fmt
 
 
 def ranks_per_node_override() -> int | None:

@@ -1,6 +1,6 @@
 """Moves spans of a uint8 buffer between ranks. It knows nothing of formats or tensors."""
 
-from fp8comm.transport.base import Pattern, Span, Tag, Transfer, Transport
+from fp8comm.transport.base import Members, Pattern, Span, Tag, Transfer, Transport
 from fp8comm.transport.collective import CollectiveTransport
 from fp8comm.transport.gloo import GlooTransport
 from fp8comm.transport.host_window import HostWindow
@@ -17,5 +17,6 @@ from fp8comm.transport.stamps import (
 )
 from fp8comm.transport.stamps import require as require_stamps
 from fp8comm.transport.stamps import write as write_stamps
+from fp8comm.transport.subgroups import Subgroups
 from fp8comm.transport.symmetric_window import SymmetricWindow
 from fp8comm.transport.window import ClosedWindow, Window

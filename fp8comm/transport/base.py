@@ -49,6 +49,13 @@ class Tag(enum.IntEnum):
     NEVER_SENT = 0x7F8C00FF
 
 
+class Members(NamedTuple):
+    """Ranks of the group, in ascending order, that have a communicator to themselves."""
+
+    ranks: tuple[int, ...]
+    is_node: bool
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Transfer:
     """The spans that this rank sends and receives, chunk by chunk. Both have every chunk."""
@@ -69,6 +76,10 @@ class Transfer:
     """By peer, a hash of what only that pair of ranks knows of the layout."""
     rooms: tuple[int, int] | None = None
     """The offsets of all sent and all received bytes, if each message has room for a stamp."""
+    members: Members | None = None
+    """The ranks that take part, if a transport with collectives should give them a subgroup."""
+    round: int | None = None
+    """Its index in a series with one stamp, where each is sent before the last is waited for."""
     prepared: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     """Each transport's cache of what it derives from the spans."""
 
@@ -101,6 +112,9 @@ class Transport:
     def scratch(self, nbytes: int) -> torch.Tensor:
         """A buffer that is valid until the next one is asked for."""
         return self.allocate(nbytes)
+
+    def connect(self, members: Members) -> None:
+        """Do now what their first transfer would have to. All of them must call it."""
 
     def post(self, transfer: Transfer, buffer: torch.Tensor, purpose: Purpose = UNNAMED) -> Any:
         """Get ready to receive. Pass the result to `send` and `wait`, for every chunk in order.

@@ -14,8 +14,9 @@ import torch.distributed as dist
 
 from fp8comm import _torch_private
 from fp8comm.transport import stamps
-from fp8comm.transport.base import Pattern, Span, Transfer, Transport
+from fp8comm.transport.base import Members, Pattern, Span, Transfer, Transport
 from fp8comm.transport.stamps import MARK, ROOM_BYTES, STAMP_BYTES, Purpose
+from fp8comm.transport.subgroups import Subgroups
 
 
 class _Direction(NamedTuple):
@@ -31,11 +32,26 @@ class _Direction(NamedTuple):
     """For each of `places`, the hash of what only this rank and that peer know."""
 
 
+class _Started(NamedTuple):
+    """A call that has been enqueued, and the stamps that must have arrived when it ends."""
+
+    works: Sequence[dist.Work]
+    places: Sequence[torch.Tensor]
+    stamps: Sequence[int]
+    held: torch.Tensor | None = None
+    """Memory that the call uses, and that nothing else keeps alive."""
+
+
 class CollectiveTransport(Transport):
     has_collectives = True
 
     def __init__(
-        self, group: dist.ProcessGroup, device: torch.device, has_pairs: bool, delivers: bool
+        self,
+        group: dist.ProcessGroup,
+        device: torch.device,
+        subgroups: Subgroups,
+        has_pairs: bool,
+        delivers: bool,
     ) -> None:
         """`has_pairs` is whether the backend can send this device's tensors point to point.
 
@@ -43,30 +59,72 @@ class CollectiveTransport(Transport):
         """
         super().__init__(group, device)
         self._rank, self._size, self._has_pairs = group.rank(), group.size(), has_pairs
-        self._delivers, self._is_connected = delivers, False
+        self._subgroups, self._delivers, self._is_connected = subgroups, delivers, False
+        self._under_way: dict[Transfer, _Started] = {}
+
+    def connect(self, members: Members) -> None:
+        if len(members.ranks) > 1:
+            self._subgroups.get(members, self.device)
 
     def send(self, posted: tuple[Transfer, torch.Tensor, Purpose], chunk: int) -> None:
         transfer, buffer, purpose = posted
         group, pattern = self.group, transfer.pattern
         (sends,), (receives,) = transfer.sends, transfer.receives
-        if self._size == 1:
+        if self._size == 1 or (transfer.members and len(transfer.members.ranks) == 1):
             return
         if pattern is Pattern.ALL_GATHER and sends:
             self._gather_slots(transfer, buffer, purpose)
         elif pattern is Pattern.BROADCAST and (sends or receives):
             root = self._rank if sends else receives[0].peer
             dist.broadcast(_bytes(buffer, (sends or receives)[0]), group=group, group_src=root)
-        elif pattern is Pattern.ALL_TO_ALL:
-            self._all_to_all(transfer, buffer, purpose)
-        elif pattern is Pattern.SPARSE:
-            self._sparse(transfer, buffer, purpose)
+        elif pattern is Pattern.ALL_TO_ALL or pattern is Pattern.SPARSE:
+            started = self._start(transfer, buffer, _stamp(transfer, purpose))
+            if transfer.round is None:
+                self._finish(started, purpose)
+            else:
+                self._under_way[transfer] = started
         elif pattern is Pattern.PAIRS:
-            self._batch([(transfer, buffer)])
+            self._finish(_Started(_batch(group, [(transfer, buffer)]), [], []), purpose)
         elif pattern is Pattern.ONE_WAY:
             for span in sends:
                 dist.send(_bytes(buffer, span), group=group, tag=transfer.tag, group_dst=span.peer)
             for span in receives:
                 dist.recv(_bytes(buffer, span), group=group, tag=transfer.tag, group_src=span.peer)
+
+    def wait(self, posted: tuple[Transfer, torch.Tensor, Purpose], chunk: int) -> None:
+        if started := self._under_way.pop(posted[0], None):
+            self._finish(started, posted[2])
+
+    def _start(self, transfer: Transfer, buffer: torch.Tensor, stamp: int) -> _Started:
+        """Enqueue an all-to-all or a sparse transfer, on its members' subgroup if they have one."""
+        members, everyone = transfer.members, range(self._size)
+        subgroup = members and self._subgroups.get(members, self.device)
+        group, ranks = (subgroup, members.ranks) if members and subgroup else (self.group, everyone)
+        is_dense = not members or len(members.ranks) == len(ranks)
+        if transfer.pattern is Pattern.ALL_TO_ALL and is_dense:
+            return self._all_to_all(group, ranks, transfer, buffer, stamp)
+
+        if "stamps" not in transfer.prepared:
+            transfer.prepared["stamps"] = _transfer_of_stamps(transfer)
+        of_stamps = transfer.prepared["stamps"]
+        sent, received = len(of_stamps.sends[0]), len(of_stamps.receives[0])
+        words = buffer.new_full([sent + received], stamp, dtype=torch.int64)
+        both = [(of_stamps, words.view(torch.uint8)), (transfer, buffer)]
+        if self._has_pairs:
+            if not (subgroup or self._is_connected):
+                # NCCL connects a group in its first call, which every rank must then take part in.
+                self._all_gather(buffer.new_zeros(16 * self._size))
+            works = _batch(group, both)
+        else:
+            parts = (self._all_to_all(group, ranks, *part, stamp) for part in both)
+            works = [work for part in parts for work in part.works]
+        return _Started(works, [words[sent:]] * bool(received), [stamp], words)
+
+    def _finish(self, started: _Started, purpose: Purpose) -> None:
+        for work in started.works:
+            work.wait()
+        if self._delivers:
+            stamps.require(started.places, started.stamps, purpose)
 
     def _gather_slots(self, transfer: Transfer, buffer: torch.Tensor, purpose: Purpose) -> None:
         room, (_, offset, nbytes) = ROOM_BYTES if transfer.rooms else 0, transfer.sends[0][0]
@@ -88,64 +146,70 @@ class CollectiveTransport(Transport):
         gather(slots, slots.narrow(0, self._rank * nbytes, nbytes), group=self.group)
         self._is_connected = True
 
-    def _all_to_all(self, transfer: Transfer, buffer: torch.Tensor, purpose: Purpose) -> None:
+    def _all_to_all(
+        self,
+        group: dist.ProcessGroup,
+        ranks: Sequence[int],
+        transfer: Transfer,
+        buffer: torch.Tensor,
+        stamp: int,
+    ) -> _Started:
+        """`ranks` are those of `group`, as the transfer's spans number them."""
         if "directions" not in transfer.prepared:
             sent_room, received_room = transfer.rooms or (None, None)
             transfer.prepared["directions"] = (
-                self._direction(transfer.sends[0], sent_room, transfer.sent_stamps),
-                self._direction(transfer.receives[0], received_room, transfer.received_stamps),
+                self._direction(ranks, transfer.sends[0], sent_room, transfer.sent_stamps),
+                self._direction(
+                    ranks, transfer.receives[0], received_room, transfer.received_stamps
+                ),
             )
-        (sent, received), stamp = transfer.prepared["directions"], _stamp(transfer, purpose)
+        sent, received = transfer.prepared["directions"]
         outgoing, incoming = buffer[sent.part], buffer[received.part]
         stamps.write(*_stamps_in(outgoing, sent, stamp))
-        dist.all_to_all_single(incoming, outgoing, received.splits, sent.splits, group=self.group)
-        if self._delivers:
-            stamps.require(*_stamps_in(incoming, received, stamp), purpose)
+        # In the background, NCCL runs it on the communicator's own stream.
+        work = dist.all_to_all_single(
+            incoming,
+            outgoing,
+            received.splits,
+            sent.splits,
+            group=group,
+            async_op=transfer.round is not None,
+        )
+        return _Started([work] if work else [], *_stamps_in(incoming, received, stamp))
 
     def _direction(
-        self, spans: Sequence[Span], room: int | None, pairs: Mapping[int, int]
+        self,
+        ranks: Sequence[int],
+        spans: Sequence[Span],
+        room: int | None,
+        pairs: Mapping[int, int],
     ) -> _Direction:
         """`room` is the offset of the first room, if there are any."""
-        peers = [peer for peer in range(self._size) if peer != self._rank and room is not None]
-        splits = [ROOM_BYTES * (bool(peers) and rank != self._rank) for rank in range(self._size)]
+        peers = [peer for peer in ranks if peer != self._rank and room is not None]
+        splits = {rank: ROOM_BYTES * (bool(peers) and rank != self._rank) for rank in ranks}
         for span in spans:
             splits[span.peer] += span.nbytes
         start = room if room is not None else spans[0].offset if spans else 0
-        words = [offset // STAMP_BYTES for offset in itertools.accumulate(splits, initial=0)]
+        offsets = itertools.accumulate(splits.values(), initial=0)
+        words = {rank: offset // STAMP_BYTES for rank, offset in zip(ranks, offsets, strict=False)}
         places = [slice(words[peer], words[peer] + 1) for peer in peers]
         if len({(splits[peer], pairs.get(peer)) for peer in peers}) == 1:
             places, peers = [slice(None, None, splits[peers[0]] // STAMP_BYTES)], peers[:1]
-        part = slice(start, start + sum(splits))
-        return _Direction(part, splits, places, [pairs.get(peer, 0) for peer in peers])
+        part = slice(start, start + sum(splits.values()))
+        return _Direction(part, [*splits.values()], places, [pairs.get(peer, 0) for peer in peers])
 
-    def _sparse(self, transfer: Transfer, buffer: torch.Tensor, purpose: Purpose) -> None:
-        if "stamps" not in transfer.prepared:
-            transfer.prepared["stamps"] = _transfer_of_stamps(transfer)
-        of_stamps, stamp = transfer.prepared["stamps"], _stamp(transfer, purpose)
-        sent, received = len(of_stamps.sends[0]), len(of_stamps.receives[0])
-        words = buffer.new_full([sent + received], stamp, dtype=torch.int64)
-        both = [(of_stamps, words.view(torch.uint8)), (transfer, buffer)]
-        if self._has_pairs:
-            if not self._is_connected:
-                # NCCL connects a group in its first call, which every rank must then take part in.
-                self._all_gather(buffer.new_zeros(16 * self._size))
-            self._batch(both)
-        else:
-            for moved, memory in both:
-                self._all_to_all(moved, memory, purpose)
-        if received:
-            stamps.require([words[sent:]], [stamp], purpose)
 
-    def _batch(self, transfers: Sequence[tuple[Transfer, torch.Tensor]]) -> None:
-        # Unbatched, every rank's receive would wait for a send that is queued behind it.
-        batch = [
-            _torch_private.p2p_op(op, _bytes(buffer, span), self.group, span.peer, transfer.tag)
-            for transfer, buffer in transfers
-            for op, chunks in ((dist.irecv, transfer.receives), (dist.isend, transfer.sends))
-            for span in chunks[0]
-        ]
-        for work in dist.batch_isend_irecv(batch) if batch else ():
-            work.wait()
+def _batch(
+    group: dist.ProcessGroup, transfers: Sequence[tuple[Transfer, torch.Tensor]]
+) -> list[dist.Work]:
+    # Unbatched, every rank's receive would wait for a send that is queued behind it.
+    batch = [
+        _torch_private.p2p_op(op, _bytes(buffer, span), group, span.peer, transfer.tag)
+        for transfer, buffer in transfers
+        for op, chunks in ((dist.irecv, transfer.receives), (dist.isend, transfer.sends))
+        for span in chunks[0]
+    ]
+    return dist.batch_isend_irecv(batch) if batch else []
 
 
 def _bytes(buffer: torch.Tensor, span: Span) -> torch.Tensor:

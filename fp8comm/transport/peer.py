@@ -56,7 +56,8 @@ class PeerTransport(Transport):
         if "peer" not in transfer.prepared:
             transfer.prepared["peer"] = _script(transfer, self._rank)
         stamp = (transfer.stamp or 0) ^ purpose.stamp
-        self.window.signals.sign(stamp)
+        if not transfer.round:  # Later, the peers may still be reading it.
+            self.window.signals.sign(stamp)
         if journal := self._backend.journal:
             journal.ring.note(stamp)
             journal.purpose = purpose
@@ -71,7 +72,7 @@ class PeerTransport(Transport):
             for start, end in script.sent[chunk]:
                 window.memory[start:end].copy_(buffer[start:end])
         for peer in script.readers[chunk]:
-            window.signals.put(peer, FIRST_CHUNK + chunk)
+            window.signals.put(peer, script.channel + chunk)
 
     def wait(self, posted: Any, chunk: int) -> None:
         (script, buffer, stamp, purpose), window = posted, self.window
@@ -79,7 +80,7 @@ class PeerTransport(Transport):
             self._backend.wait(buffer, chunk)
             return
         for peer, remote, spans in script.sources[chunk]:
-            window.signals.take(peer, FIRST_CHUNK + chunk)
+            window.signals.take(peer, script.channel + chunk)
             if not chunk and window.signals.stranger([peer], stamp) is not None:
                 raise RuntimeError(diverged(purpose, peer))
             for start, end in spans:
@@ -94,7 +95,7 @@ class PeerTransport(Transport):
         """Like `wait`, but the chunk is left in the peers' windows, until `release_peers`."""
         script, _, stamp, purpose = posted
         for peer, *_ in script.sources[chunk]:
-            self.window.signals.take(peer, FIRST_CHUNK + chunk)
+            self.window.signals.take(peer, script.channel + chunk)
         stranger = None if chunk else self.window.signals.stranger([*script.last_chunks], stamp)
         if stranger is not None:
             raise RuntimeError(diverged(purpose, stranger))
@@ -117,6 +118,8 @@ class _Script(NamedTuple):
     sources: list[list[tuple[int, int, Ranges]]]
     """By chunk: a peer, its remote offset, and the ranges of the buffer that its bytes go to."""
     last_chunks: dict[int, int]
+    channel: int
+    """That of the first chunk. Rounds have one chunk each, and take turns with two channels."""
 
 
 def _script(transfer: Transfer, rank: int) -> _Script:
@@ -133,6 +136,7 @@ def _script(transfer: Transfer, rank: int) -> _Script:
         [list(chunk) for chunk in sends],
         [[(p, offsets.get(p, 0), spans) for p, spans in chunk.items()] for chunk in receives],
         {peer: index for index, chunk in enumerate(receives) for peer in chunk},
+        FIRST_CHUNK + (transfer.round or 0) % 2,
     )
 
 

@@ -30,6 +30,11 @@ def set_up(group, device, peer_memory, prefers_collectives=False):
     return group
 
 
+def subgroups(group=None):
+    """The subgroups that `group` has built, by their ranks."""
+    return {ranks: made for (_, ranks), made in communicator(group)._subgroups._made.items()}
+
+
 def mapped(device, group=None):
     """The memory that `group` has mapped on this rank, by lane."""
     memory = communicator(group).queue(device).peer_memory

@@ -46,12 +46,19 @@ def gathered(inputs, fmt, dim=0, dtype=None):
     return torch.cat([decoded(x, fmt, dtype or promoted(inputs)) for x in inputs], dim)
 
 
-def scattered(inputs, fmt, rank, dim=0, op="sum", nodes=None, dtype=None):
-    """`nodes` lists each node's ranks, where the sum has two levels."""
+def scattered(inputs, fmt, rank, dim=0, op="sum", nodes=None, dtype=None, near=None):
+    """`nodes` lists each node's ranks, where the sum has two levels. `near` is `within_nodes`."""
     mine = [pieces(x, len(inputs), dim)[rank] for x in inputs]
     terms = []
     for node in nodes or [[peer] for peer in range(len(inputs))]:
-        node_sum = functools.reduce(torch.add, [mine[peer].float() for peer in node])
+        place = next(home.index(rank) for home in nodes or [[rank]] if rank in home)
+        collector = node[place % len(node)]
+        is_lossy = near and str(fmt) != "exact"
+        arrived = [
+            decoded(mine[peer], near) if is_lossy and peer != collector else mine[peer].float()
+            for peer in node
+        ]
+        node_sum = functools.reduce(torch.add, arrived)
         terms.append(node_sum if rank in node else decoded(node_sum, fmt))
     total = functools.reduce(torch.add, terms)
     if op == "avg":
@@ -59,9 +66,11 @@ def scattered(inputs, fmt, rank, dim=0, op="sum", nodes=None, dtype=None):
     return total.to(dtype or promoted(inputs))
 
 
-def reduced(inputs, fmt, op="sum", nodes=None, dtype=None):
+def reduced(inputs, fmt, op="sum", nodes=None, dtype=None, near=None):
     flat = [x.flatten() for x in inputs]
-    sums = [scattered(flat, fmt, rank, op=op, nodes=nodes) for rank in range(len(inputs))]
+    sums = [
+        scattered(flat, fmt, rank, op=op, nodes=nodes, near=near) for rank in range(len(inputs))
+    ]
     return gathered(sums, fmt, dtype=dtype).view(inputs[0].shape)
 
 

@@ -168,7 +168,8 @@ class DDPHooks(Hooks):
         self, members: Sequence[Named], divisor: int | None = None, by_rows: bool = False
     ) -> Exchange:
         comm, dtype = self._comm, members[0].parameter.dtype
-        network = comm.network(comm.queue(members[0].parameter.device), self._nodes)
+        queue = comm.queue(members[0].parameter.device)
+        network = comm.network(queue, self._nodes, self._gradients.within_nodes)
         divisions = self._by_rows if by_rows else self._divisions
         parts = shares.in_one_buffer([divisions[named] for named in members], comm.size)
         sums = Sums((dtype,), parse_op("avg", divisor or comm.size)[1])

@@ -21,6 +21,7 @@ def register_ddp(
     model: nn.Module,
     *,
     grads: FormatLike | None = "mxfp8",
+    within_nodes: FormatLike | None = None,
     grad_overrides: Overrides | None = None,
     error_feedback: bool | ErrorFeedback = False,
     rounding: StochasticRounding | None = None,
@@ -33,7 +34,8 @@ def register_ddp(
     Args:
         model: A `DistributedDataParallel`, a module under the composable `replicate`, or one that
             holds either. Parameters are named as in the wrapped module, without "module.".
-        grads, grad_overrides, error_feedback, rounding, ranks_per_node: As for `register_fsdp`.
+        grads, within_nodes, grad_overrides: As for `register_fsdp`.
+        error_feedback, rounding, ranks_per_node: As for `register_fsdp`.
 
     Returns:
         The `Hooks`, which keep the residuals. Print them for a table of formats and bytes.
@@ -47,7 +49,7 @@ def register_ddp(
     with agreeing(comm, _OPERATION) as ranks:
         check_ranks_per_node(ranks_per_node)
         spared = routers(module)
-        gradients = Gradients(grads, error_feedback, rounding, spared)
+        gradients = Gradients(grads, error_feedback, rounding, spared, within_nodes)
         state = HookState.of(ddp)
         bucketed, delayed = _torch_private.ddp_parameters(ddp)
         known, delayed = bucketed | delayed, delayed - bucketed
@@ -78,6 +80,8 @@ def register_ddp(
             f"register_ddp: the gradients of {which} stay stock, since they are sparse, or not "
             "float32, float16 or bfloat16, or their all-reduce is delayed"
         )
+    if any(reduced.values()):
+        comm.connect(ddp.device, nodes)
     return DDPHooks(state or HookState(ddp), comm, nodes, reduced, gradients, ddp.bucket_bytes_cap)
 
 

@@ -146,7 +146,7 @@ class UnitCollective:
         if comm is not whole:
             members = (whole.group_rank(rank, "each rank") for rank in comm.global_ranks)
             nodes = Topology([nodes.neighbours(member) for member in members])
-        return comm.network(comm.queue(self.unit.device), nodes)
+        return comm.network(comm.queue(self.unit.device), nodes, self.gradients.within_nodes)
 
 
 def flat_rows(

@@ -30,6 +30,8 @@ class _Layout(NamedTuple):
     columns: Columns | None = None
     """The layout of the gradients' own tensors; None if FSDP has copied them into its buffer."""
     gradient_dtype: torch.dtype | None = None
+    narrow_dtype: torch.dtype | None = None
+    """The gradients' dtype, if it is narrower than `dtype` and the same on all ranks."""
 
 
 class _Reduction(UnitCollective):
@@ -72,6 +74,11 @@ class _Reduction(UnitCollective):
 class ReduceScatter(_Reduction):
     side, operation = "grads", "fsdp_reduce_scatter"
 
+    def alone(self, position: int) -> Exchange:
+        dtype, computed = self._dtype(position), self.unit.parameters[position].gather_dtype
+        narrow = computed if computed.itemsize < dtype.itemsize else None
+        return self._build(_Layout(self.whole, (position,), dtype, narrow_dtype=narrow))
+
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Any:
         # FSDP also asks for the output, which has a single row.
         if self.quantizes and math.prod(size) == self.nodes.size * sum(self._shard_sizes()) > 0:
@@ -97,7 +104,10 @@ class ReduceScatter(_Reduction):
             dtype, lengths = gradients[0].dtype, tuple(gradient.nbytes for gradient in gradients)
             widths = tuple(size * dtype.itemsize for size in self._shard_sizes())
             columns = Columns(group.size(), widths, lengths)
-            layout = layout._replace(columns=columns, gradient_dtype=dtype)
+            # After accumulation, a rank that skipped the unit then may differ from the others.
+            is_narrow = dtype.itemsize < out.itemsize and not self.unit.has_accumulated
+            narrow = dtype if is_narrow else None
+            layout = layout._replace(columns=columns, gradient_dtype=dtype, narrow_dtype=narrow)
             self._reduce(layout, columns.padded(gradients), out)
         else:
             self._reduce(layout, real(x), out)
@@ -108,16 +118,17 @@ class ReduceScatter(_Reduction):
         return [math.prod(held[position].shard_shape) for position in self._positions()]
 
     def _build(self, layout: _Layout) -> Exchange:
-        comm, positions, dtype, scaling, columns, gradient_dtype = layout
+        comm, positions, dtype, scaling, columns, gradient_dtype, narrow_dtype = layout
         network = self._network(comm)
         descriptors = tuple(self._descriptor(position, dtype) for position in positions)
 
         def build() -> Exchange:
             rows = flat_rows(descriptors, comm.size, gradient_dtype)
-            scatter = exchange.reduce_scatter(network, rows, Sums((dtype,), scaling), dtype)
+            sums = Sums((dtype,), scaling)
+            scatter = exchange.reduce_scatter(network, rows, sums, dtype, narrow_dtype=narrow_dtype)
             return columns.applied(scatter) if columns else scatter
 
-        key = ReduceScatter, network, descriptors, scaling, columns, gradient_dtype
+        key = ReduceScatter, network, descriptors, scaling, columns, gradient_dtype, narrow_dtype
         return comm.cache.get(key, build)
 
 

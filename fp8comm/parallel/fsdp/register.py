@@ -27,6 +27,7 @@ def register_fsdp(
     weights: FormatLike | None = "mxfp8",
     grads: FormatLike | None = "mxfp8",
     replicas: FormatLike | None = None,
+    within_nodes: FormatLike | None = None,
     weight_differences: bool = False,
     weight_overrides: Overrides | None = None,
     grad_overrides: Overrides | None = None,
@@ -45,6 +46,8 @@ def register_fsdp(
         grads: The format of the reduce-scatter, or None for torch's own.
         replicas: The format of the all-reduce between the replicas of HSDP or of FSDP's
             `replicate`, or None for torch's own. The options for gradients apply to it too.
+        within_nodes: Where nodes have several ranks, a format for the hop of the gradients' sums
+            that stays within each. With None they travel there as they are.
         weight_differences: Send each weight's change in the format `weights`. Every rank then
             keeps an unsharded copy of the weights, and the backward pass's gathers send nothing.
         weight_overrides, grad_overrides: A dict from name patterns to formats, in which the first
@@ -69,22 +72,23 @@ def register_fsdp(
         _check_differences(weight_differences, weights)
         gradient_format = replicas if grads is None else grads
         names, spared = Names(model), routers(model)
-        gradients = {"grads": Gradients(gradient_format, error_feedback, rounding, spared)}
+        options = Gradients(gradient_format, error_feedback, rounding, spared, within_nodes)
+        gradients = {"grads": options}
         members = [_members(unit, names) for unit in units]
         everyone = [named for unit_members in members for named in unit_members]
         selected = {"weights": select(everyone, "weights", weights, weight_overrides, spared)}
         if replicas is not None:
-            gradients["replicas"] = gradients["grads"].sibling()
+            gradients["replicas"] = options.sibling()
             selected["replicas"] = select(
                 everyone, "grads", get_format(replicas), grad_overrides, spared
             )
         if grads is not None or replicas is None:
             selected["grads"] = select(everyone, "grads", grads, grad_overrides, spared)
-        for side, options in gradients.items():
+        for side in gradients:
             options.check(selected.get(side, {}).values())
         choices = [_choose(*pair, selected) for pair in zip(units, members, strict=True)]
 
-        settings = {**gradients["grads"].settings, "weights": spelled(weights)}
+        settings = {**options.settings, "weights": spelled(weights)}
         if weight_differences:
             settings["weights"] = f"differences in {spelled(weights)}"
         settings |= {"grads": spelled(grads), "replicas": spelled(replicas)}
@@ -96,6 +100,10 @@ def register_fsdp(
         if (group := unit.replica_group) and ranks_per_node:
             shards = unit.shard_group.size() if unit.shard_group else 1
             topologies[group] = consecutive(group.size(), max(ranks_per_node // shards, 1))
+    for unit, _, formats, _ in choices:
+        for side in ("grads", "replicas"):
+            if formats.get(side) and (group := unit.group_of(side)):
+                communicator(group).connect(unit.device, topologies[group])
     _warn(choices, names)
     if replicas is not None and not any("replicas" in choice.formats for choice in choices):
         _text.warn("register_fsdp: no unit has several replicas, so replicas= does nothing")

@@ -21,7 +21,7 @@ from fp8comm.parallel.group.module_passes import ModulePasses
 from fp8comm.parallel.group.passing import PassingGroup, nbytes
 from fp8comm.parallel.group.works import RegisteredWork, Works
 from fp8comm.parallel.selection import all_reduce_bytes, spelled
-from fp8comm.runtime import Handle, Job, agreeing, communicator, resolved
+from fp8comm.runtime import Handle, Job, agreeing, communicator, resolved, within_nodes_format
 
 _OPERATION = "QuantizedGroup"
 _OLD_NAMES = {
@@ -47,6 +47,7 @@ class QuantizedGroup(PassingGroup):
         group: The process group that moves the bytes; by default the world.
         all_reduce, reduce_scatter, all_gather, all_to_all: That operation's format, or None to
             leave it to torch.
+        within_nodes: In a group that spans nodes, a format for the hop of each sum within a node.
         during: When gathers are quantized; a lossy `all_gather` needs it. Give a module, and they
             are in its forward and backward passes, while all others, such as a checkpoint's, are
             exact. "always" is for a group that gathers nothing that is kept.
@@ -69,6 +70,7 @@ class QuantizedGroup(PassingGroup):
         reduce_scatter: FormatLike | None = None,
         all_gather: FormatLike | None = None,
         all_to_all: FormatLike | None = None,
+        within_nodes: FormatLike | None = None,
         during: nn.Module | Literal["always"] | None = None,
         min_bytes: int = 65536,
     ) -> None:
@@ -81,17 +83,20 @@ class QuantizedGroup(PassingGroup):
             if type(min_bytes) is not int or min_bytes < 0:
                 raise ValueError(f"min_bytes must be an integer of 0 or more, but is {min_bytes!r}")
             settings = {name: spelled(fmt) for name, fmt in given.items()}
+            settings["within_nodes"] = spelled(near := within_nodes_format(within_nodes))
             settings["during"] = _spell_during(during, all_gather)
             (nodes,) = registration.agree(ranks, {**settings, "min_bytes": min_bytes}, [{}])
         super().__init__(comm.group)
         self._comm, self._nodes, self._min_bytes = comm, nodes, min_bytes
         self._formats = {name: get_format(f) for name, f in given.items() if f and comm.size > 1}
-        self._during, self._passes = settings["during"], None
+        self._within_nodes, self._during, self._passes = near, settings["during"], None
         if "all_gather" in self._formats and isinstance(during, nn.Module):
             self._passes = ModulePasses(during)
 
     def __repr__(self) -> str:
         options = "".join(f"{name}={fmt}, " for name, fmt in self._formats.items())
+        if self._within_nodes:
+            options += f"within_nodes={self._within_nodes}, "
         if "all_gather" in self._formats:
             options += f"during={self._during}, "
         return f"QuantizedGroup({options}min_bytes={self._min_bytes})"
@@ -272,7 +277,8 @@ class QuantizedGroup(PassingGroup):
         comm, device, build = self._comm, xs[0].device, getattr(flat, operation)
         comm.check_device(device)
         queue = comm.queue(device)
-        key = (comm.network(queue, self._nodes), self._formats[operation], *layout)
+        network = comm.network(queue, self._nodes, self._within_nodes)
+        key = (network, self._formats[operation], *layout)
         steps = comm.cache.get((build, *key), lambda: build(*key))
         inputs = [storage.dense(torch_group.awaited(x)) for x in xs]
         # As torch's collectives do, this writes unseen by autograd.

@@ -6,6 +6,7 @@ an input of a compiled graph: were it a constant, each block of a model would be
 
 import contextlib
 import dataclasses
+import functools
 import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -52,6 +53,7 @@ class Options:
     exact_logits: bool = False
     hooks: Hooks | None = None
     scaled_matmul: bool = False
+    within_nodes: FormatLike | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.overlap, str | os.PathLike):
@@ -65,11 +67,17 @@ class Options:
         if self.scaled_matmul and self.activations is None and self.overlap is None:
             raise ValueError("scaled_matmul multiplies quantized activations; give their format")
         self.gradients = Gradients(self.grads, False, self.rounding)
+        self.gradients.check([self.near] if self.near else [])
         self.compared: dict[str, Any] = {"max_tokens": self.buffers and self.buffers.max_tokens}
         self.compared |= {"agree": bool(self.agree), "ranks_per_node": self.ranks_per_node}
+        self.compared["within_nodes"] = self.near and str(self.near)
         self.compared["scaled_matmul"] = bool(self.scaled_matmul)
         self.compared["rounding"] = self.gradients.settings["rounding"]
         """What must be equal on all ranks, besides each module's routes."""
+
+    @functools.cached_property
+    def near(self) -> Format | None:
+        return runtime.within_nodes_format(self.within_nodes)
 
 
 class Communication:
@@ -150,7 +158,7 @@ class ModuleCall:
     @contextlib.contextmanager
     def overlapping(self, name: str, device: torch.device) -> Iterator[Jobs]:
         topology = self.module.agreed[self.split.dim if self.split else None]
-        channel = Channel(self.comm, topology, self.buffers)
+        channel = Channel(self.comm, topology, self.buffers, self.module.options.near)
         with profiled(name), overlap.overlapping(channel, device) as jobs:
             yield jobs
 

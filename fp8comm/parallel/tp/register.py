@@ -97,6 +97,7 @@ def register_tp(
     max_tokens: int | None = None,
     agree: bool = True,
     rounding: StochasticRounding | None = None,
+    within_nodes: FormatLike | None = None,
     ranks_per_node: int | None = None,
     src_data_rank: int | None = 0,
     scaled_matmul: bool = False,
@@ -119,6 +120,7 @@ def register_tp(
         agree: Whether ranks exchange the lengths of a sharded input at every call. False promises
             that local shards are even, and that DTensors have their true shape.
         rounding: A `StochasticRounding` for the gradients. The handle's `state_dict` holds it.
+        within_nodes: In a group that spans nodes, a format for the hop of each sum within a node.
         ranks_per_node: Takes this many consecutive ranks for a node, in place of what is detected.
         src_data_rank: The rank whose parameters are sharded, or None for each rank's own.
         scaled_matmul: Quantize the weights of layers that gather their input, too, and multiply
@@ -139,7 +141,7 @@ def register_tp(
             comm.adopt(parameter.device)
         buffers = None if max_tokens is None else Userbuffers(max_tokens)
         given = (activations, grads, overlap, buffers, agree, rounding, ranks_per_node)
-        options = Options(*given, scaled_matmul=scaled_matmul)
+        options = Options(*given, scaled_matmul=scaled_matmul, within_nodes=within_nodes)
         options.hooks = hooks = TensorParallelHooks(mesh, options)
         entries = plan if isinstance(plan, Mapping) else {"": plan}
         matches = _match(model, mesh, entries, options, layers or {})

@@ -30,13 +30,16 @@ class _Quantized(parallel.ParallelStyle):
         buffers: Userbuffers | None = None,
         agree: bool = True,
         rounding: StochasticRounding | None = None,
+        within_nodes: FormatLike | None = None,
         ranks_per_node: int | None = None,
         scaled_matmul: bool = False,
         **layouts: Any,
     ) -> None:
         super().__init__(**layouts)
         given = (activations, grads, overlap, buffers, agree, rounding, ranks_per_node)
-        self.options = Options(*given, layer, scaled_matmul=scaled_matmul)
+        self.options = Options(
+            *given, layer, scaled_matmul=scaled_matmul, within_nodes=within_nodes
+        )
         if layer is not None or overlap is not None:
             check_layer(layer, self)
 
@@ -67,6 +70,7 @@ class ColwiseParallel(_Quantized, parallel.ColwiseParallel):
         agree: Whether ranks exchange the lengths of a sharded input at every call. False promises
             that local shards are even, and that DTensors have their true shape.
         rounding: A `StochasticRounding` for the gradients. Save its state with your checkpoint.
+        within_nodes: In a group that spans nodes, a format for the hop of each sum within a node.
         ranks_per_node: Takes this many consecutive ranks for a node, in place of what is detected.
         scaled_matmul: Quantize the weights of layers that gather their input, too, and multiply
             the arriving bytes with torch's scaled matmul. The backward pass is unchanged.

@@ -12,6 +12,7 @@ import torch.utils._device
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from fp8comm import _streams, _torch_private, kernels
+from fp8comm._torch_private import subgroups
 from fp8comm.kernels import changes, cuda, native
 from fp8comm.parallel import gradients
 from fp8comm.transport import GlooTransport
@@ -66,6 +67,7 @@ def install():
         _wrap(torch, name, host.factory)
     _wrap(torch.UntypedStorage, "resize_", memory.resize)
     _wrap(dist, "batch_isend_irecv", nccl.batch_isend_irecv)
+    _wrap(subgroups, "create", nccl.create_subgroup)
 
     for name in ("amax", "pack", "unpack", "reduce", "pack_columns", "transpose", "swizzle"):
         _wrap(native, name, graphs.replayed(getattr(launches, name)))

@@ -192,6 +192,15 @@ def batch_isend_irecv(original, p2p_ops):
         return [Work(_exchange(batch[0][0], [message for _, message in batch], is_batch=True))]
 
 
+def create_subgroup(original, parent, device, name, rank, global_ranks, ctas):
+    """Building a communicator blocks the host until all its members build it."""
+    is_known = parent in dist.distributed_c10d._world.pg_map  # Or its ranks are not global ones.
+    if _sessions and rendezvous.has_job() and is_known and parent._get_backend_name() != "fake":
+        key = meeting().next_key(f"building {name} of group {parent.group_name}")
+        meeting().meet(key, {key: 0}, [(member, key) for member in global_ranks])
+    return original(parent, device, name, rank, global_ranks, ctas)
+
+
 def _replay_collective(op, args, kwargs):
     result = op(*args, **kwargs)
     dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()

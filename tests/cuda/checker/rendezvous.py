@@ -1,7 +1,8 @@
 """Makes each operation wait until its peers have issued theirs, and finds those that never will.
 
 NCCL blocks the host like that whenever it connects two ranks, and its kernels do so always. Each
-rank appends its operations to a file that all can read, so each can see a cycle of waits.
+rank appends its operations to a file that all can read, so each can see a cycle of waits. So ranks
+that start the operations of two communicators in different orders are found too.
 """
 
 import atexit

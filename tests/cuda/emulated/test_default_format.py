@@ -134,7 +134,7 @@ def layers(dtype):
     return torch.nn.Sequential(*(torch.nn.Linear(*size, dtype=dtype) for size in sizes))
 
 
-FLAT, TWO_LEVELS = {"pack", "unpack", "reduce"}, {"pack addends", "reduce addends"}
+FLAT, TWO_LEVELS = {"pack", "unpack", "reduce"}, {"pack", "reduce"}
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,23 @@ def test_the_two_level_sum_names_only_the_peers_of_each_hop(rank):
     with checker.operations() as seen:
         plan(values())
     within_and_between_nodes = [[{1}, {2}], [{0}, {2}], [{0, 1}]]
-    assert seen == [("batch", peers) for peers in within_and_between_nodes[rank]]
+    names = ["alltoall_base", "batch"] if rank < 2 else ["batch"]
+    assert seen == list(zip(names, within_and_between_nodes[rank], strict=True))
+
+
+@pytest.mark.ranks(4)
+def test_each_hop_on_equal_nodes_is_one_call_on_a_communicator_of_its_own(rank, fresh_group):
+    plan = fp8comm.ReduceScatterPlan(values(), "mxfp8", ranks_per_node=2, group=fresh_group)
+    with checker.operations() as seen, checker.capture():  # The plan has connected them.
+        plan(values())
+    assert seen == [("alltoall_base", {rank ^ 1}), ("alltoall_base", {rank ^ 2})]
+
+
+@pytest.mark.ranks(2)
+def test_ranks_cannot_connect_within_a_capture(fresh_group):
+    x = values()
+    with pytest.raises(RuntimeError, match="cannot connect while a CUDA graph"), checker.capture():
+        fp8comm.reduce_scatter(x, "mxfp8", group=fresh_group, agree=False)
 
 
 def register_fsdp(group):

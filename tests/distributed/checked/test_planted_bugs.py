@@ -13,6 +13,7 @@ from torch.cuda import stream
 
 import fp8comm
 from fp8comm import _streams
+from fp8comm.exchange import hops, node_sums, rounds
 from fp8comm.kernels import Segment, Table, cuda
 from fp8comm.overlap import Product, jobs
 from fp8comm.overlap.tuning import Tuning
@@ -23,7 +24,7 @@ from fp8comm.runtime.peer_memory import PeerMemory
 from fp8comm.runtime.queues import StreamQueue
 from fp8comm.storage import state
 from fp8comm.storage.state import _DeviceState
-from fp8comm.transport import CollectiveTransport, PeerTransport, stamps
+from fp8comm.transport import CollectiveTransport, PeerTransport, collective, peer, stamps
 from tests.cuda import checker
 from tests.distributed import groups
 from tests.distributed.checked.helpers import finds, forked, values
@@ -169,6 +170,23 @@ def matmul_at_a_priority(group):
     Product([(x, x)]).compute(None, Tuning(gemm_priority=-1)).sum()
 
 
+def in_rounds(per_node):
+    def program(group):
+        with mock.patch.object(rounds, "MAX_SCRATCH_BYTES", 0x2000):
+            fp8comm.reduce_scatter(values((96, 64)), "mxfp8", ranks_per_node=per_node, group=group)
+
+    return program
+
+
+def in_rounds_with_no_stamps(per_node):
+    def program(group):
+        # Bytes that are overwritten may hold a stamp, whose check would end the program first.
+        with mock.patch.object(stamps, "require", lambda *args: None):
+            in_rounds(per_node)(group)
+
+    return program
+
+
 class Bug(NamedTuple):
     kind: str
     program: Callable
@@ -179,7 +197,7 @@ class Bug(NamedTuple):
 
 
 FORK, ACQUIRE = _streams.SideStream.forked, _streams.StreamGuard.acquire
-BATCH, UPLOAD = CollectiveTransport._batch, cuda._Image.address_on
+FINISH, UPLOAD = CollectiveTransport._finish, cuda._Image.address_on
 BUGS = {
     "a job does not wait for its input": Bug(
         "race", background_sum, FORK, "self._stream.wait_stream(caller)"
@@ -226,13 +244,13 @@ BUGS = {
         "race", pipeline, jobs.overlapping, "handle.wait()"
     ),
     "a ring decodes before a shard has arrived": Bug("race", ring, Job.pauses, "handle.wait()"),
-    "a batch is not waited for": Bug("race", ring, BATCH, "work.wait()"),
+    "a batch is not waited for": Bug("race", ring, FINISH, "work.wait()"),
     "a ring is not batched": Bug(
         "hang",
         ring,
-        BATCH,
+        collective._batch,
         "dist.batch_isend_irecv(batch)",
-        "[each.op(each.tensor, each.peer, each.group) for each in batch]",
+        "[getattr(group, op.op.__name__[1:])([op.tensor], op.peer, 0) for op in batch]",
     ),
     "a rank with nothing to move skips an all-to-all": Bug(
         "hang",
@@ -241,6 +259,31 @@ BUGS = {
         "is Pattern.ALL_TO_ALL",
         "is Pattern.ALL_TO_ALL and sends",
         ranks=3,
+    ),
+    "a round is added up before it has arrived": Bug(
+        "race",
+        in_rounds_with_no_stamps(2),
+        CollectiveTransport.wait,
+        "self._finish(started, posted[2])",
+        ranks=4,
+    ),
+    "two rounds in flight have the same bytes": Bug(
+        "race", in_rounds_with_no_stamps(None), hops.Space.reserve, "(index % IN_FLIGHT)", "0"
+    ),
+    "two rounds in peer memory share a channel": Bug(
+        "hang",
+        in_peer_memory(in_rounds(None)),
+        peer._script,
+        "(transfer.round or 0) % 2",
+        "0",
+    ),
+    "the ranks of a diagonal start the two hops in the other order": Bug(
+        "hang",
+        in_rounds_with_no_stamps(2),
+        node_sums.build,
+        "hops.pipeline(first_hop, second_hop)",
+        "hops.pipeline(*[first_hop, second_hop][:: 1 if network.rank in (0, 3) else -1])",
+        ranks=4,
     ),
     "DDP's future is completed on the wrong stream": Bug(
         "race", training("ddp"), handle._Work.get_future, "if pending else", "if False else"
@@ -262,7 +305,7 @@ BUGS = {
         "race",
         in_peer_memory(two_sums),
         PeerTransport.acquire_peers,
-        "self.window.signals.take(peer, FIRST_CHUNK + chunk)",
+        "self.window.signals.take(peer, script.channel + chunk)",
     ),
     "a sum does not wait for its readers": Bug(
         "hang",
@@ -280,8 +323,8 @@ BUGS = {
         "race",
         in_peer_memory(two_gathers),
         PeerTransport.wait,
-        "window.signals.take(peer, FIRST_CHUNK + chunk)",
-        "window.peers[peer].sum(), window.signals.take(peer, FIRST_CHUNK + chunk)",
+        "window.signals.take(peer, script.channel + chunk)",
+        "window.peers[peer].sum(), window.signals.take(peer, script.channel + chunk)",
     ),
     "a gather says that it is done before it pulls": Bug(
         "race",

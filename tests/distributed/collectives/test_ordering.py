@@ -10,20 +10,28 @@ import torch
 import torch.distributed as dist
 
 import fp8comm
+from fp8comm.runtime.communicator import _communicators
 from tests.distributed import groups
 from tests.distributed.oracle import assert_same
 
 
+def _members(group):
+    """The ranks of a subgroup of the world, or all of them."""
+    made = (comm._subgroups._made for comm in list(_communicators.values()))
+    found = [ranks for of_comm in made for (_, ranks), sub in of_comm.items() if sub is group]
+    return found[0] if found else tuple(range(dist.get_world_size()))
+
+
 @pytest.fixture
 def issued(monkeypatch):
-    """Each torch.distributed call: its name, and its bytes from and to each rank."""
+    """Each torch.distributed call: its name, its group, and its bytes from and to each member."""
     log = []
 
     def spy(name, sizes):
         original = getattr(dist, name)
 
         def call(*args, **kwargs):
-            log.append((name, *sizes(*args)))
+            log.append((name, _members(kwargs.get("group")), *sizes(*args)))
             return original(*args, **kwargs)
 
         monkeypatch.setattr(dist, name, call)
@@ -64,13 +72,16 @@ def test_all_ranks_issue_one_sequence_and_wait_issues_nothing(ranks_per_node, is
     dist.all_gather_object(logs, before_waiting)
     assert len(before_waiting) > 2 * len(handles)
     collectives = [[call for call in log if call[0] != "batch_isend_irecv"] for log in logs]
-    for step in zip(*collectives, strict=True):
-        names, receives, sends = zip(*step, strict=True)
-        assert len(set(names)) == 1
+    while any(collectives):  # Some call must be next for all its members, until none is left.
+        heads = {rank: log[0][:2] for rank, log in enumerate(collectives) if log}
+        ready = [call for call in heads.values() if all(heads.get(r) == call for r in call[1])]
+        assert ready, f"the ranks wait for each other in {heads}"
+        step = [collectives[member].pop(0) for member in ready[0][1]]
+        _, _, receives, sends = zip(*step, strict=True)
         assert list(map(tuple, receives)) == list(zip(*sends, strict=True))
 
     def sizes(rank, kind, peer):
-        ops = (op for name, *batch in logs[rank] if name == "batch_isend_irecv" for op in batch)
+        ops = (op for name, _, *batch in logs[rank] if name == "batch_isend_irecv" for op in batch)
         return [nbytes for *way, nbytes in ops if way == [kind, peer]]
 
     for sender, receiver in itertools.permutations(range(size), 2):

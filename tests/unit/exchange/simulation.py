@@ -40,15 +40,15 @@ class Mailboxes(Transport):
             buffer[offset : offset + nbytes] = message
 
 
-def run(exchanges, inputs, outputs):
+def run(exchanges, inputs, outputs, options=None):
     """Each argument has an entry for each rank. Returns the bytes that each sent to each peer."""
     boxes, pending, transports = collections.defaultdict(collections.deque), [], []
     for rank, (exchange, ins, outs) in enumerate(zip(exchanges, inputs, outputs, strict=True)):
         exchange.check(ins, outs, torch.device("cpu"))
         buffer = torch.full((exchange.nbytes,), 0xFF, dtype=torch.uint8)
-        options = [kernels.NO_OPTIONS] * len(exchange.stages)
+        of_stages = options[rank] if options else [kernels.NO_OPTIONS] * len(exchange.stages)
         transports.append(transport := Mailboxes(rank, boxes))
-        state = Run(transport, buffer, kernels, ins, outs, options, exchange.views)
+        state = Run(transport, buffer, kernels, ins, outs, of_stages, exchange.views)
         pending.append((collections.deque(exchange.steps), state))
     while left := sum(len(steps) for steps, _ in pending):
         for steps, state in pending:

@@ -50,13 +50,16 @@ def tapped(monkeypatch):
             return None if nbytes == STAMP_BYTES else nbytes
         return nbytes - STAMP_BYTES * (tag in list(Tag))
 
+    def in_all_to_all(out, outgoing, received, sent):
+        return outgoing.nbytes - ROOM_BYTES * (len(sent) - 1) if sent else None  # Or it connects.
+
     send = Send.run
     monkeypatch.setattr(Send, "run", to_peers)
     gather = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
     rooms = ROOM_BYTES * (dist.get_world_size() - 1)
     tap(dist.ProcessGroup, "send", on_socket)
     tap(dist, gather, lambda out, mine: out.nbytes - mine.nbytes - rooms)
-    tap(dist, "all_to_all_single", lambda out, outgoing, *_: outgoing.nbytes - rooms)
+    tap(dist, "all_to_all_single", in_all_to_all)
     return sizes
 
 

@@ -1,0 +1,85 @@
+"""Builds a process group by hand, of another group's kind and on its store.
+
+`new_group` would need every rank of the world to call it, and would shift torch's numbering.
+"""
+
+import traceback
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fp8comm._torch_private import backend_of
+
+_NCCL = ("ProcessGroupNCCL", "ProcessGroupNCCL2", "ProcessGroupNCCLLazy")
+
+
+def create(
+    parent: dist.ProcessGroup,
+    device: torch.device,
+    name: str,
+    rank: int,
+    global_ranks: list[int],
+    ctas: int,
+) -> dist.ProcessGroup | None:
+    """A group of `global_ranks`, which all call this. None if the parent's backend is unknown."""
+    model, size, kinds = backend_of(parent, device.type), len(global_ranks), dist.ProcessGroup
+    kind: Any = type(model)
+    if kind.__name__ not in (*_NCCL, "ProcessGroupGloo", "FakeProcessGroup"):
+        return None
+    store = parent.get_group_store()
+    if kind.__name__ == "FakeProcessGroup":
+        backend, backend_type = kind._create_internal(rank, size), kinds.BackendType.CUSTOM
+    else:
+        # A store may outlive its group, and still hold the addresses of an earlier subgroup.
+        store = dist.PrefixStore(f"{name}/{(store.add(name, 1) - 1) // size}", store)
+        if kind.__name__ in _NCCL:
+            options = _nccl_options(model.options, ctas)
+            options.global_ranks_in_group = global_ranks
+            options.group_name = f"{parent.group_name}-{name}"
+            where = [] if kind.__name__ == _NCCL[0] else [device]  # The others connect at once.
+            backend = kind(store, rank, size, options, *where)
+            backend_type = kinds.BackendType.NCCL
+        else:
+            backend = kind(store, rank, size, model.options._timeout)
+            backend_type = kinds.BackendType.GLOO
+    group: Any = dist.ProcessGroup(store, rank, size)
+    group._set_default_backend(backend_type)
+    group._register_backend(torch.device(device.type), backend_type, backend)
+    group._set_group_name(f"{parent.group_name}-{name}")
+    return group
+
+
+def _nccl_options(parents: Any, ctas: int) -> Any:
+    """The parent's timeout and network settings. If the user has bounded its CTAs, that holds."""
+    options = type(parents)(is_high_priority_stream=True)
+    options._timeout, options.config = parents._timeout, parents.config  # This copies it.
+    if options.config.max_ctas <= 0:  # With one GPU on each node, NCCL might choose too few.
+        options.config.min_ctas = options.config.max_ctas = ctas
+    return options
+
+
+def destroy(group: Any) -> None:
+    """Wait for the group's operations and free it; or end them, if the user is aborting."""
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    if "_abort_process_group" in callers:
+        group.abort()
+    else:
+        group.shutdown()
+
+
+class _WatchedRanks(dict[int, int]):
+    """Unlike a plain dict, it takes a weak reference."""
+
+
+def when_destroyed(group: dist.ProcessGroup, callback: Callable[[], None]) -> None:
+    """Call back from `destroy_process_group`; for a group that was built by hand, when it is freed.
+
+    Meshes and models keep a destroyed group alive, so this watches torch's own record of it.
+    """
+    records = dist.distributed_c10d._world.pg_group_ranks
+    if type(records.get(group)) is dict:
+        records[group] = _WatchedRanks(records[group])
+    weakref.finalize(records.get(group, group), callback).atexit = False
