@@ -18,6 +18,9 @@ from fp8comm.transport.base import Members, Pattern, Span, Transfer, Transport
 from fp8comm.transport.stamps import MARK, ROOM_BYTES, STAMP_BYTES, Purpose
 from fp8comm.transport.subgroups import Subgroups
 
+# On a GPU each strided place takes its own launch, while single words share one.
+_MAX_STRIDED_PLACES = 4
+
 
 class _Direction(NamedTuple):
     """What a rank sends in an all-to-all, or what it receives."""
@@ -192,9 +195,14 @@ class CollectiveTransport(Transport):
         start = room if room is not None else spans[0].offset if spans else 0
         offsets = itertools.accumulate(splits.values(), initial=0)
         words = {rank: offset // STAMP_BYTES for rank, offset in zip(ranks, offsets, strict=False)}
-        places = [slice(words[peer], words[peer] + 1) for peer in peers]
-        if len({(splits[peer], pairs.get(peer)) for peer in peers}) == 1:
-            places, peers = [slice(None, None, splits[peers[0]] // STAMP_BYTES)], peers[:1]
+        alike = itertools.groupby(peers, lambda peer: (splits[peer], pairs.get(peer)))
+        runs = [[*run] for _, run in alike]
+        if len(runs) > _MAX_STRIDED_PLACES:
+            runs = [[peer] for peer in peers]
+        peers = [run[0] for run in runs]
+        places = [
+            slice(words[run[0]], words[run[-1]] + 1, splits[run[0]] // STAMP_BYTES) for run in runs
+        ]
         part = slice(start, start + sum(splits.values()))
         return _Direction(part, [*splits.values()], places, [pairs.get(peer, 0) for peer in peers])
 
