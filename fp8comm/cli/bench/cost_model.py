@@ -4,12 +4,12 @@ It leaves latency out, so it holds only for large tensors. `nbytes` is always th
 tensor: a gather's output, or a sum's input.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
 
-from fp8comm.formats import get_format
+from fp8comm import exchange
+from fp8comm.formats import ceil_div, get_format
 from fp8comm.wire import Descriptor
 
 MIB = 1 << 20
@@ -47,10 +47,8 @@ def quantized(
     cluster: Cluster, collective: str, nbytes: float, fmt: str, within_nodes: str | None = None
 ) -> float:
     """Seconds for this library's collective."""
-    gather = _all_gather(cluster, nbytes, packed_share(fmt))
-    scatter = _reduce_scatter(
-        cluster, nbytes, packed_share(fmt), packed_share(within_nodes or "exact")
-    )
+    gather = _all_gather(cluster, nbytes, fmt)
+    scatter = _reduce_scatter(cluster, nbytes, fmt, within_nodes)
     times = {"all_gather": gather, "reduce_scatter": scatter, "all_reduce": scatter + gather}
     return times[collective]
 
@@ -60,33 +58,53 @@ def packed_share(fmt: str) -> float:
     return Descriptor(get_format(fmt), (1024, 1024), torch.bfloat16).sections.nbytes / (2 * MIB)
 
 
-def _all_gather(cluster: Cluster, nbytes: float, share: float) -> float:
-    nodes, local, piece = cluster.nodes, cluster.ranks_per_node, nbytes / cluster.size
+def _all_gather(cluster: Cluster, nbytes: float, fmt: str) -> float:
+    nodes, local = cluster.nodes, cluster.ranks_per_node
+    share, piece = packed_share(fmt), nbytes / cluster.size
     kernels = (piece + nbytes) * (1 + share) / cluster.kernel_rate
     if cluster.backend == "nccl":
         return ring(cluster, "all_gather", share * nbytes) + kernels
     # On gloo a message enters each other node once, and is relayed there chunk by chunk.
     between = share * piece * (nodes - 1) * local / cluster.rate
     within = share * piece * nodes * (local - 1) / cluster.inner_rate
-    return _pipelined(math.ceil(share * piece / MIB), between, within, kernels)
+    return _pipelined(_chunks(_message(cluster, nbytes, fmt)), between, within, kernels)
 
 
-def _reduce_scatter(cluster: Cluster, nbytes: float, share: float, inner_share: float) -> float:
+def _reduce_scatter(cluster: Cluster, nbytes: float, fmt: str, within_nodes: str | None) -> float:
     nodes, local = cluster.nodes, cluster.ranks_per_node
-    if nodes == 1:
-        inner_share = share  # The only hop takes the sum's format.
+    share = packed_share(fmt)
+    # On one node, the only hop takes the sum's format.
+    inner_share = share if nodes == 1 else packed_share(within_nodes or "exact")
     # A rank sends `near` to its neighbours, and `far` of its part of the node's sum onwards.
     near, far = nbytes * (local - 1) / local, nbytes / local * (nodes - 1) / nodes
     within = inner_share * near / cluster.inner_rate
     between = share * far * local / cluster.rate
     # The kernels read the input, write each message, read each that arrives, and write the output.
     moved = nbytes + 2 * (inner_share * near + share * far) + nbytes / cluster.size
-    return _pipelined(_rounds(cluster, nbytes), between, within, moved / cluster.kernel_rate)
+    rounds = _rounds(cluster, _message(cluster, nbytes, fmt), within_nodes)
+    return _pipelined(rounds, between, within, moved / cluster.kernel_rate)
 
 
-def _rounds(cluster: Cluster, nbytes: float) -> int:
-    round_bytes, most = (32 * MIB, 8) if cluster.backend == "nccl" else (MIB, 16)
-    return min(most, math.ceil(nbytes / round_bytes))
+def _message(cluster: Cluster, nbytes: float, fmt: str) -> exchange.Message:
+    """One rank's piece of the tensor."""
+    shape = ceil_div(round(nbytes), 2 * 1024 * cluster.size), 1024
+    descriptor = Descriptor(get_format(fmt), shape, torch.bfloat16)
+    return exchange.Message([exchange.Piece(descriptor, 0, torch.bfloat16)])
+
+
+def _rounds(cluster: Cluster, message: exchange.Message, within_nodes: str | None) -> int:
+    topology = exchange.consecutive(cluster.size, cluster.ranks_per_node)
+    first_hop = get_format(within_nodes) if within_nodes else None
+    is_nccl = cluster.backend == "nccl"
+    network = exchange.Network(0, topology, has_collectives=is_nccl, within_nodes=first_hop)
+    slots = [exchange.Slot(message)] * cluster.size
+    rounds = exchange.round_count(network, slots, torch.bfloat16)
+    return rounds if is_nccl else max(rounds, _chunks(message))
+
+
+def _chunks(message: exchange.Message) -> int:
+    """gloo overlaps a message's packing, transfer and decoding in this many parts."""
+    return len(message.chunks(MIB))
 
 
 def _pipelined(rounds: int, *stages: float) -> float:
