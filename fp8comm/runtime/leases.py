@@ -72,14 +72,14 @@ def lease(
 
     Args:
         private: No other lease may reuse the buffer, as when a result views it.
-        may_map: False rules out peer memory. All ranks must pass the same.
+        may_map: False rules out peer memory for a `CALL` or a `PLAN`. All ranks must pass the same.
         copying: How a `CALL` reads its peers' memory.
         allocate: Gives a buffer of so many bytes, if it is not to lie in a window.
     """
     backend, nbytes = queue.transport, exchange.nbytes
     allocate = allocate or backend.allocate
     if lifetime is Lifetime.JOB:
-        return Lease(None if may_map else backend, allocate(nbytes) if private else None)
+        return Lease(None, allocate(nbytes) if private else None)
 
     memory, spec = queue.peer_memory if may_map else None, exchange.window_spec
     if lifetime is Lifetime.CALL:

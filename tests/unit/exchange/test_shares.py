@@ -42,16 +42,21 @@ def bytes_with_rooms(network, reduce):
 
 
 @pytest.mark.parametrize("has_collectives", [True, False], ids=["nccl", "gloo"])
-@pytest.mark.parametrize("ranks_per_node", [64, 8])
+@pytest.mark.parametrize(
+    ("ranks_per_node", "quantizes_nodes"), [(64, False), (8, False), (8, True)]
+)
 @pytest.mark.parametrize("fmt", ["int8_cubic", "mxfp8"])
-def test_lora_on_64_ranks_sends_a_third_from_every_rank(fmt, ranks_per_node, has_collectives):
+def test_lora_on_64_ranks_sends_a_third_from_every_rank(
+    fmt, ranks_per_node, quantizes_nodes, has_collectives
+):
     # One adapter is the smallest bucket, in which the rooms weigh the most.
     parts, ring = divided(LORA, fmt, 64), 2 * 63 / 64 * 4 * 2 * 8 * 4096
     for rank in range(64):
-        network = Network(rank, consecutive(64, ranks_per_node), 0, has_collectives)
+        near = get_format(fmt) if quantizes_nodes else None
+        network = Network(rank, consecutive(64, ranks_per_node), 0, has_collectives, near)
         sent, far = bytes_with_rooms(network, average(network, parts))
-        # Within one of several nodes, a sum's first hop is not quantized.
-        assert (sent if ranks_per_node == 64 else 8 * far) <= 0.35 * ring
+        # Within one of several nodes, a sum's first hop is quantized only on request.
+        assert (sent if ranks_per_node == 64 or quantizes_nodes else 8 * far) <= 0.35 * ring
 
 
 @pytest.mark.parametrize(("fmt", "cols"), [("fp8_row", 4096), ("mxfp8", 1000), ("nvfp4", 48)])
