@@ -30,6 +30,7 @@ SETTINGS = {
         name: f"--weights {name} --grads {name}"
         for name in ("int8_cubic", "mxfp8", "int8_hadamard", "int6_hadamard")
     },
+    "both hops": "--weights int8_cubic --grads int8_cubic --within-nodes int8_cubic",
     "nvfp4 gradients, error feedback": f"{EIGHT_BIT_WEIGHTS} nvfp4 --error-feedback",
     "4-bit gradients": f"{EIGHT_BIT_WEIGHTS} int4_hadamard",
     "2-bit gradients": f"{EIGHT_BIT_WEIGHTS} int2_hadamard",

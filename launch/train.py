@@ -41,6 +41,7 @@ def parallelize(
 ) -> tuple[nn.Module, dict[str, fp8comm.Hooks]]:
     gradients = {
         "grads": args.grads,
+        "within_nodes": args.within_nodes,
         "error_feedback": args.error_feedback,
         "rounding": fp8comm.StochasticRounding(args.seed) if args.stochastic_rounding else None,
     }

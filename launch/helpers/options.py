@@ -33,6 +33,7 @@ def parse(arguments: Sequence[str] | None = None) -> argparse.Namespace:
     add("--weight-differences", action="store_true", help="gather the weights' changes")
     add("--grads", type=format_or_none, default=FORMAT, help="reductions; none is stock")
     add("--replica-format", type=format_or_none, help="between replicas; None is stock")
+    add("--within-nodes", type=format_or_none, help="the gradients' hop in a node; None is exact")
     add("--error-feedback", action="store_true", help="for gradients")
     add("--stochastic-rounding", action="store_true", help="for gradients")
 
@@ -82,6 +83,8 @@ def find_problem(args: argparse.Namespace) -> str | None:
         args.error_feedback or args.stochastic_rounding
     ):
         return "--error-feedback and --stochastic-rounding need a format for --grads"
+    if args.within_nodes and not (args.grads or args.replica_format):
+        return "--within-nodes needs a format for --grads"
     if args.text and not args.text.is_file():
         return f"--text {args.text} is not a file"
     if args.resume and not args.checkpoint:

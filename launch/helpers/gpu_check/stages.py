@@ -89,6 +89,7 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         "parallel/fsdp/test_values.py",
         "parallel/fsdp/test_against_stock.py",
     )
+    across_nodes = distributed("collectives/test_rounds.py", "parallel/fsdp/test_within_nodes.py")
     operands = distributed("collectives/test_columnwise.py", "overlap/test_scaled_matmul.py")
     operands += " tests/unit/overlap/test_scaled.py"
     graphs = distributed("cuda", "collectives/test_delayed_streams.py")
@@ -127,6 +128,8 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         in_peer_memory(tests("all_in_peer_memory", 25, f"{rings} {graphs}", ranks=2)),
         in_peer_memory(script("peer_memory_speed", 10, sweep, ranks=2)),
         script("nccl_speed", 10, sweep, ranks=2),
+        tests("across_nodes", 25, across_nodes, ranks=4),
+        in_peer_memory(tests("rounds_in_peer_memory", 10, across_nodes, ranks=4)),
         tests("three_ranks", 20, rings, ranks=3),
         tests("four_ranks", 20, "tests/distributed --not-at-ranks=2", ranks=4),
         tests("eight_ranks", 20, distributed("collectives"), ranks=8),
@@ -135,7 +138,7 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         tests("other_kernels", 15, "--telling=rest tests/cuda tests/unit"),
     ]
     if importable := [path for path in hugging_face if path not in unimportable]:
-        stages.insert(-6, tests("hugging_face", 45, " ".join(importable), ranks=2))
+        stages.insert(-8, tests("hugging_face", 45, " ".join(importable), ranks=2))
     return stages
 
 
