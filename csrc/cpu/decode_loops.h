@@ -44,12 +44,14 @@ template <Element kElement>
 class Decoder {
  public:
   void prepare(const uint8_t* codes, Factors dec, int count, float limit) {
-    int32_t largest = 0, smallest = INT32_MAX, any_bits = 0;
+    int32_t largest = 0, any_bits = 0;
+    uint32_t below_smallest = UINT32_MAX;
     for (int i = 0, last = max(count - 1, 0) >> dec.shift; i <= last; ++i) {
       if (kUnit != 1.0f) per_unit_[i] = dec.factors[i] * kUnit;
       const int32_t size = magnitude_bits(dec.factors[i]);
       largest = max(largest, size);
-      smallest = min(smallest, size == 0 ? INT32_MAX : size);
+      // Zero wraps around, and so does not count. With a condition, GCC would not vectorise this.
+      below_smallest = min(below_smallest, uint32_t(size) - 1);
       any_bits |= size;
     }
     codes_ = codes;
@@ -57,7 +59,7 @@ class Decoder {
     limit_ = limit;
     // Nearly always, no code can reach the limit. But a damaged e5m2 code may be Inf.
     const bool is_within = kElement != Element::kE5M2 && from_bits(largest) <= limit / kCodeBound;
-    const bool may_underflow = from_bits(smallest) < 0x1p-100f;
+    const bool may_underflow = below_smallest < to_bits(0x1p-100f) - 1;
     // Only a cube has more digits than a bfloat16, and a power of two adds none.
     const bool is_exact = !kIsCubic && (any_bits & kMantissaBits) == 0 && !may_underflow;
     range_ = is_exact ? Range::kBFloat16 : Range::kWithinLimit;
