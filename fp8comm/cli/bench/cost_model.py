@@ -75,12 +75,16 @@ def _reduce_scatter(cluster: Cluster, nbytes: float, fmt: str, within_nodes: str
     share = packed_share(fmt)
     # On one node, the only hop takes the sum's format.
     inner_share = share if nodes == 1 else packed_share(within_nodes or "exact")
+    has_node_sums = nodes > 1 and local > 1
+    if has_node_sums and get_format(fmt).is_exact:
+        share *= 2  # They travel as float32.
     # A rank sends `near` to its neighbours, and `far` of its part of the node's sum onwards.
     near, far = nbytes * (local - 1) / local, nbytes / local * (nodes - 1) / nodes
     within = inner_share * near / cluster.inner_rate
     between = share * far * local / cluster.rate
     # The kernels read the input, write each message, read each that arrives, and write the output.
     moved = nbytes + 2 * (inner_share * near + share * far) + nbytes / cluster.size
+    moved += has_node_sums * 4 * nbytes / local  # They also write and read those, in float32.
     rounds = _rounds(cluster, _message(cluster, nbytes, fmt), within_nodes)
     return _pipelined(rounds, between, within, moved / cluster.kernel_rate)
 
