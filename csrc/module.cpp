@@ -7,6 +7,7 @@
 #include "codec/changes.h"
 #include "codec/launch.h"
 #include "codec/operands.h"
+#include "codec/snapshots.h"
 #include "codec/supported.h"
 
 namespace py = pybind11;
@@ -29,11 +30,10 @@ T* at(uintptr_t address) {
 // Its Python twin has checked it.
 Table make_table(const Codec& codec, const std::vector<std::array<int64_t, 9>>& segments,
                  const std::vector<std::array<int64_t, 2>>& peers,
-                 const std::vector<int64_t>& addends,
-                 const std::vector<std::array<int64_t, 3>>& homes, int64_t peer_stride,
-                 int max_sms) {
+                 const std::vector<std::array<int64_t, 3>>& homes, int64_t peer_stride, int max_sms,
+                 int base_shift, int flags_index) {
   check_is_implemented(codec);
-  Table table{codec, {}, {}, addends, {}, peer_stride, max_sms};
+  Table table{codec, {}, {}, {}, peer_stride, max_sms, base_shift, flags_index};
   for (const auto& s : segments) {
     table.segments.push_back({s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7], s[8]});
   }
@@ -139,6 +139,16 @@ void bind_jobs(py::module_& module) {
       .def(py::init([](uintptr_t from, uintptr_t to, int64_t rows, int64_t cols, int repeat) {
         return Swizzle{at(from), at(to), rows, cols, repeat};
       }));
+  py::class_<RowComparison>(module, "RowComparison")
+      .def(py::init([](uintptr_t values, DType values_dtype, uintptr_t snapshot, DType dtype,
+                       int64_t rows, int64_t cols, int piece_cols, uintptr_t squares) {
+        return RowComparison{at(values), values_dtype, at(snapshot), dtype,
+                             rows,       cols,         piece_cols,   at<float>(squares)};
+      }));
+  py::class_<SnapshotUpdate>(module, "SnapshotUpdate")
+      .def(py::init([](uintptr_t values, uintptr_t snapshot, int64_t nbytes, uintptr_t changed) {
+        return SnapshotUpdate{at(values), at(snapshot), nbytes, at(changed)};
+      }));
   py::class_<FindChanges>(module, "FindChanges")
       .def(py::init([](uintptr_t spans, int64_t count, uintptr_t findings, bool is_full) {
         return FindChanges{at<Comparison>(spans), count, at<Finding>(findings), is_full};
@@ -165,8 +175,8 @@ PYBIND11_MODULE(_C, module) {
            "rule"_a, "block_rows"_a, "block_cols"_a, "pow2"_a, "floor_scale"_a, "zero_nonfinite"_a,
            "dtype"_a, "wire_dtype"_a);
   py::class_<Table>(module, "Table")
-      .def(py::init(&make_table), "codec"_a, "segments"_a, "peers"_a, "addends"_a,
-           "homes"_a = py::tuple(), "peer_stride"_a = 1, "max_sms"_a = 0);
+      .def(py::init(&make_table), "codec"_a, "segments"_a, "peers"_a, "homes"_a = py::tuple(),
+           "peer_stride"_a = 1, "max_sms"_a = 0, "base_shift"_a = 0, "flags_index"_a = 0);
 
   bind_cpu(module.def_submodule("cpu"));
   bind_signals(module);

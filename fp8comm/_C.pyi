@@ -53,10 +53,11 @@ class Table:
         codec: Codec,
         segments: Sequence[Sequence[int]],
         peers: Sequence[Sequence[int]],
-        addends: Sequence[int],
         homes: Sequence[Sequence[int]] = (),
         peer_stride: int = 1,
         max_sms: int = 0,
+        base_shift: int = 0,
+        flags_index: int = 0,
         /,
     ) -> None: ...
 
@@ -90,6 +91,23 @@ class Transposition:
 
 class Swizzle:
     def __init__(self, source: int, out: int, rows: int, cols: int, repeat: int, /) -> None: ...
+
+class RowComparison:
+    def __init__(
+        self,
+        values: int,
+        values_dtype: DType,
+        snapshot: int,
+        dtype: DType,
+        rows: int,
+        cols: int,
+        piece_cols: int,
+        squares: int,
+        /,
+    ) -> None: ...
+
+class SnapshotUpdate:
+    def __init__(self, values: int, snapshot: int, nbytes: int, changed: int, /) -> None: ...
 
 class FindChanges:
     def __init__(self, spans: int, count: int, findings: int, is_full: bool, /) -> None: ...

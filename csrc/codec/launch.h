@@ -52,15 +52,16 @@ struct Home {
   int64_t peer_stride;
 };
 
-// None of the first three lists is empty.
+// Neither of the first two lists is empty.
 struct Table {
   Codec codec;
   std::vector<Segment> segments;
   std::vector<Peer> peers;
-  std::vector<int64_t> addends;
   std::vector<Home> homes;  // One for each segment, or none.
   int64_t peer_stride = 1;
   int max_sms = 0;
+  int base_shift = 0;
+  int flags_index = 0;
 };
 
 struct Buffers {

@@ -11,6 +11,7 @@
 #include "cpu/changes.h"
 #include "cpu/operands.h"
 #include "cpu/run.h"
+#include "cpu/snapshots.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -72,8 +73,7 @@ void check_raw_bytes(Kernel kernel, const Table& table, const Operands& operands
   const bool raw = codec.dtype == DType::kBytes ||
                    (codec.rule == Rule::kNone && codec.wire_dtype == DType::kBytes);
   const bool copies = (kernel == Kernel::kPack || kernel == Kernel::kUnpack) &&
-                      codec.rule == Rule::kNone && codec.dtype == codec.wire_dtype &&
-                      table.addends.size() == 1;
+                      codec.rule == Rule::kNone && codec.dtype == codec.wire_dtype;
   if ((raw && !copies) || operands.sum_dtype == DType::kBytes ||
       operands.residual_dtype == DType::kBytes) {
     throw py::value_error("uint8 can only be copied, by the format 'exact'");
@@ -121,6 +121,8 @@ void bind_cpu(py::module_ module) {
   module.def("run_job", &cpu::launch_job<ColumnPack>);
   module.def("run_job", &cpu::launch_job<Transposition>);
   module.def("run_job", &cpu::launch_job<Swizzle>);
+  module.def("run_job", &cpu::launch_job<RowComparison>);
+  module.def("run_job", &cpu::launch_job<SnapshotUpdate>);
   module.def("run_job", &cpu::launch_job<FindChanges>);
   module.def("run_job", &cpu::launch_job<JoinRecords>);
   module.def("run_job", &cpu::launch_job<ApplyChanges>);

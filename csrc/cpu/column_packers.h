@@ -16,7 +16,7 @@ class StripPacker {
         size_(item_size(job.codec.dtype)),
         codes_(scratch(kLineBytes / size_ * job.code_bytes(most_rows))),
         scales_(scratch(kLineBytes / size_ * job.blocks(most_rows) * job.scale_size())),
-        table_{job.codec, {}, {{0, 0}}, {0}, {}},
+        table_{job.codec, {}, {{0, 0}}, {}},
         worker_(std::make_unique<Worker>(loops, table_, operands_)) {
     operands_.data = codes_.get(), operands_.scales = scales_.get();
     operands_.amax = const_cast<uint8_t*>(job.amax), operands_.key = job.key;

@@ -88,6 +88,12 @@ struct Loops {
   void (*clamp_finite)(float* values, int count, float limit);
   // Turns `decoded` into what it misses of `values`; 0 where that is not finite in `dtype`.
   void (*keep_loss)(const float* values, int count, DType dtype, float* decoded);
+  // `in - base`, rounded to their dtype.
+  void (*subtract)(Values in, const uint8_t* base, int count, float* out);
+  // Writes `base + in` to both `base` and `out`. All have one dtype.
+  void (*add_to_base)(Values in, int count, uint8_t* base, uint8_t* out);
+  // The two sums of a `RowComparison`.
+  void (*sum_squares)(Values in, Values snapshot, int count, float* squares);
   void (*roll_dice)(uint64_t key, uint64_t index, int count, float* dice);
   // Copies rows to another pitch, in bytes. They are cut short, or filled up with zeros.
   void (*repitch)(const uint8_t* from, int64_t from_pitch, int64_t rows, uint8_t* to,

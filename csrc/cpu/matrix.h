@@ -129,7 +129,7 @@ class Matrix {
     return {scratch, shift_};
   }
 
-  // The byte offset in the plain tensor, before any peer's or addend's.
+  // The byte offset in the plain tensor, before any peer's.
   int64_t tensor_offset(const Region& region) const {
     const int64_t run = region.row / segment.rows_per_run, row = region.row % segment.rows_per_run;
     return segment.tensor_offset + run * segment.run_stride +

@@ -15,7 +15,7 @@ uint32_t Worker::amax(const Matrix& matrix, const Peer& peer, Region strip) {
       strip = {strip.row, strip.col + count, 1, strip.cols - count};
     }
   }
-  // What is left may be ragged, a sum, or hold NaN and Inf.
+  // What is left may be ragged, not in place, or hold NaN and Inf.
   const Tiling patches = matrix.patches(strip);
   for (int64_t i = 0; i < patches.size(); ++i) {
     const Patch patch = matrix.padded(patches[i]);
@@ -76,7 +76,7 @@ uint32_t Worker::pack(const Matrix& matrix, const Peer& peer, const Region& grou
   return group_amax;
 }
 
-// The values that get quantized. With a key or a residual they are always in `values_`.
+// The values that get quantized. With a key, a base or a residual they are always in `values_`.
 Values Worker::load_source(const Matrix& matrix, const Peer& peer, const Patch& patch) {
   if (reads_in_place() && !operands_.key && matrix.is_contiguous(patch)) {
     const Values values = plain_at(matrix, peer, patch);
@@ -85,7 +85,11 @@ Values Worker::load_source(const Matrix& matrix, const Peer& peer, const Patch& 
     return {bytes(staged_), values.dtype};
   }
   float* dense = patch.is_padded() ? staged_ : values_;
-  stage_plain(matrix, peer, patch, dense);
+  if (table_.base_shift == 0) {
+    stage_plain(matrix, peer, patch, dense);
+  } else {
+    stage_differences(matrix, peer, patch, dense);
+  }
   if (operands_.residual) {
     const DType dtype = operands_.residual_dtype;
     matrix.for_each_run(patch, [&](int64_t offset, int position, int count) {
@@ -98,15 +102,20 @@ Values Worker::load_source(const Matrix& matrix, const Peer& peer, const Patch& 
   return floats(values_);
 }
 
-// The sum of the addends, without padding.
+// These two leave out the padding.
 void Worker::stage_plain(const Matrix& matrix, const Peer& peer, const Patch& patch, float* out) {
-  const uint8_t* first = plain(matrix, peer, table_.addends[0]);
+  const uint8_t* tensor = plain(matrix, peer);
   matrix.for_each_run(patch, [&](int64_t offset, int position, int count) {
-    loops_.widen({first + offset, codec_.dtype}, count, out + position);
-    for (size_t i = 1; i < table_.addends.size(); ++i) {
-      const Values term = {plain(matrix, peer, table_.addends[i]) + offset, codec_.dtype};
-      loops_.accumulate(term, count, 1.0f, out + position);
-    }
+    loops_.widen({tensor + offset, codec_.dtype}, count, out + position);
+  });
+}
+
+void Worker::stage_differences(const Matrix& matrix, const Peer& peer, const Patch& patch,
+                               float* out) {
+  if (is_unchanged(matrix)) return std::fill(out, out + patch.count(), 0.0f);
+  const uint8_t *tensor = plain(matrix, peer), *before = base(matrix, peer);
+  matrix.for_each_run(patch, [&](int64_t offset, int position, int count) {
+    loops_.subtract({tensor + offset, codec_.dtype}, before + offset, count, out + position);
   });
 }
 
@@ -119,10 +128,10 @@ Values Worker::without_nonfinite(Values values, int count) {
 
 void Worker::pack_exact(const Matrix& matrix, const Peer& peer, const Patch& patch) {
   uint8_t* wire = wire_at(matrix, peer, patch);
-  const bool as_is = table_.addends.size() == 1 && codec_.dtype == codec_.wire_dtype &&
+  const bool as_is = codec_.dtype == codec_.wire_dtype &&
                      (!codec_.zero_nonfinite || codec_.dtype == DType::kBytes);
   if (as_is) {
-    const uint8_t* tensor = plain(matrix, peer, table_.addends[0]);
+    const uint8_t* tensor = plain(matrix, peer);
     const int size = item_size(codec_.dtype);
     matrix.for_each_run(patch, [&](int64_t offset, int position, int count) {
       memmove(wire + position * size, tensor + offset, count * size);

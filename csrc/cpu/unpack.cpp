@@ -7,18 +7,29 @@ namespace fp8comm::cpu {
 
 void Worker::unpack(const Matrix& matrix, const Peer& peer, const Region& region) {
   const Patch patch = matrix.padded(region);
-  if (codec_.rule == Rule::kNone) return unpack_exact(matrix, peer, patch);
-  uint8_t* tensor = plain(matrix, peer);
+  uint8_t *tensor = plain(matrix, peer), *kept = base(matrix, peer);
+  const int size = item_size(codec_.dtype);
+  if (codec_.rule == Rule::kNone) {
+    unpack_exact(matrix, peer, patch);
+    if (kept == nullptr) return;
+    return matrix.for_each_run(patch, [&](int64_t offset, int, int count) {
+      memcpy(kept + offset, tensor + offset, count * size);
+    });
+  }
   // Each step writes to the tensor if no other must follow.
-  const bool is_contiguous = matrix.is_contiguous(patch);
-  uint8_t* dense = is_contiguous ? tensor + matrix.tensor_offset(patch) : bytes(staged_);
+  const bool is_direct = matrix.is_contiguous(patch) && kept == nullptr;
+  uint8_t* dense = is_direct ? tensor + matrix.tensor_offset(patch) : bytes(staged_);
   uint8_t* decoded = patch.is_padded() ? bytes(values_) : dense;
   decode(matrix, peer, patch, codec_.dtype, decoded);
   if (patch.is_padded()) unpad(patch, bits(codec_.dtype), decoded, dense);
-  if (is_contiguous) return;
-  const int size = item_size(codec_.dtype);
+  if (is_direct) return;
   matrix.for_each_run(patch, [&](int64_t offset, int position, int count) {
-    memcpy(tensor + offset, dense + position * size, count * size);
+    const uint8_t* run = dense + position * size;
+    if (kept == nullptr) {
+      memcpy(tensor + offset, run, count * size);
+    } else {
+      loops_.add_to_base({run, codec_.dtype}, count, kept + offset, tensor + offset);
+    }
   });
 }
 
@@ -65,7 +76,7 @@ void Worker::reduce(const Matrix& matrix, const Region& region) {
 Term Worker::load_term(const Matrix& matrix, const Peer& peer, const Patch& patch, int slot) {
   Values values;
   if (peer.packed_offset == kOwn) {
-    if (table_.addends.size() == 1 && !codec_.zero_nonfinite && matrix.is_contiguous(patch)) {
+    if (!codec_.zero_nonfinite && matrix.is_contiguous(patch)) {
       values = plain_at(matrix, peer, patch);
     } else {
       float* dense = patch.is_padded() ? staged_ : spare_;

@@ -4,6 +4,7 @@
 #include "cpu/change_loops.h"
 #include "cpu/column_loops.h"
 #include "cpu/decode_loops.h"
+#include "cpu/difference_loops.h"
 #include "cpu/encode_loops.h"
 #include "cpu/rotated_loops.h"
 #include "cpu/row_loops.h"
@@ -72,11 +73,11 @@ void keep_loss(const float* values, int count, DType dtype, float* decoded) {
 }
 
 constexpr Loops kLoops = {
-    widen,           accumulate,     narrow,         zero_nonfinite, clamp_finite,
-    keep_loss,       roll_dice,      repitch,        raise,          choose_scales,
-    read_scales,     find_largest,   measure,        snap,           encode,
-    decode,          add_up,         encode_rotated, decode_rotated, transpose,
-    measure_columns, encode_columns, find_unequal,   checksum,       checksum_replaced};
+    widen,          accumulate,   narrow,         zero_nonfinite,   clamp_finite, keep_loss,
+    subtract,       add_to_base,  sum_squares,    roll_dice,        repitch,      raise,
+    choose_scales,  read_scales,  find_largest,   measure,          snap,         encode,
+    decode,         add_up,       encode_rotated, decode_rotated,   transpose,    measure_columns,
+    encode_columns, find_unequal, checksum,       checksum_replaced};
 
 }  // namespace
 }  // namespace fp8comm::cpu

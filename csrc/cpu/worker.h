@@ -1,5 +1,5 @@
 // One thread's share of a launch. A patch that is dense in its buffer is worked on in place; any
-// other (ragged, scattered, or a sum) is staged in scratch memory first.
+// other (ragged, scattered, or a difference) is staged in scratch memory first.
 #pragma once
 
 #include "cpu/matrix.h"
@@ -35,6 +35,7 @@ class Worker {
   // pack.cpp
   Values load_source(const Matrix& matrix, const Peer& peer, const Patch& patch);
   void stage_plain(const Matrix& matrix, const Peer& peer, const Patch& patch, float* out);
+  void stage_differences(const Matrix& matrix, const Peer& peer, const Patch& patch, float* out);
   Values without_nonfinite(Values values, int count);
   void pack_exact(const Matrix& matrix, const Peer& peer, const Patch& patch);
   void pack_rotated(const Matrix& matrix, const Peer& peer, const Patch& patch);
@@ -72,22 +73,31 @@ class Worker {
     std::fill_n(factors + count, kStep >> matrix.shift(), 0.0f);
   }
 
-  // What the matrix's tensor offsets count from, for a peer and an addend.
-  uint8_t* plain(const Matrix& matrix, const Peer& peer, int64_t addend = 0) const {
-    const int64_t shift = peer.tensor_offset + addend;
-    if (matrix.home == nullptr) return operands_.tensor + shift;
+  // What the matrix's tensor offsets count from, for a peer.
+  uint8_t* plain(const Matrix& matrix, const Peer& peer, int list_shift = 0) const {
+    if (matrix.home == nullptr) return operands_.tensor + peer.tensor_offset;
     const auto [tensor, offset, peer_stride] = *matrix.home;
-    const int64_t first = offset + shift / table_.peer_stride * peer_stride;
+    const int64_t first = offset + peer.tensor_offset / table_.peer_stride * peer_stride;
     return operands_.tensor +
-           (operands_.tensor_shifts[tensor] + first - matrix.segment.tensor_offset);
+           (operands_.tensor_shifts[tensor + list_shift] + first - matrix.segment.tensor_offset);
   }
 
-  // Whether the values that get quantized are the plain tensor's own, and no sum.
-  bool reads_in_place() const { return table_.addends.size() == 1 && !operands_.residual; }
+  // Likewise in its base; null if it has none.
+  uint8_t* base(const Matrix& matrix, const Peer& peer) const {
+    return table_.base_shift == 0 ? nullptr : plain(matrix, peer, table_.base_shift);
+  }
 
-  // For a contiguous region and a single addend.
+  bool is_unchanged(const Matrix& matrix) const {
+    if (table_.flags_index == 0) return false;
+    return operands_.tensor[operands_.tensor_shifts[table_.flags_index] + matrix.home->tensor] == 0;
+  }
+
+  // Whether the values that get quantized are the plain tensor's own.
+  bool reads_in_place() const { return table_.base_shift == 0 && !operands_.residual; }
+
+  // For a contiguous region.
   Values plain_at(const Matrix& matrix, const Peer& peer, const Region& region) const {
-    return {plain(matrix, peer, table_.addends[0]) + matrix.tensor_offset(region), codec_.dtype};
+    return {plain(matrix, peer) + matrix.tensor_offset(region), codec_.dtype};
   }
 
   uint8_t* codes_at(const Matrix& matrix, const Peer& peer, const Patch& patch) const {

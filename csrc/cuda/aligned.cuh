@@ -61,8 +61,8 @@ class AlignedPatch {
   }
 
   template <DType kDType>
-  FP8COMM_DEVICE Walk plain(const IndexedPeer& peer, int64_t addend, int slot = lane()) const {
-    return flat(kDType, launch.plain_shift(tiling, peer) + addend, slot);
+  FP8COMM_DEVICE Walk plain(const IndexedPeer& peer, int64_t shift = 0, int slot = lane()) const {
+    return flat(kDType, launch.plain_shift(tiling, peer) + shift, slot);
   }
 
   FP8COMM_DEVICE Walk sum(int64_t shift, int slot) const {

@@ -153,7 +153,7 @@ FP8COMM_DEVICE void pack_aligned_patch(const AlignedPatch& patch, const IndexedP
   const Buffers& operands = launch.operands;
   const BlockSlots& block = patch.tiling.block;
   const int reach = patch.reach();
-  PlainChunks<kDType> chunks(patch.plain<kDType>(peer, launch.first_addend), reach);
+  PlainChunks<kDType> chunks(patch.plain<kDType>(peer), reach);
 
   // Only FP8 with float scales has blocks that are larger than a patch.
   constexpr bool kLargeBlocks = is_fp8(kElement) && kRule == Rule::kFloat;

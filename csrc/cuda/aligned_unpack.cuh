@@ -145,19 +145,6 @@ FP8COMM_DEVICE void add_decoded(const PackedChunk<kElement, kRule>& chunk, const
   }
 }
 
-// A chunk of the term of a sum that is read from the plain tensor.
-template <DType kDType>
-struct OwnChunk {
-  static FP8COMM_DEVICE Walk walk(const AlignedPatch& patch, const IndexedPeer& peer) {
-    return patch.plain<kDType>(peer, patch.launch.first_addend);
-  }
-
-  FP8COMM_DEVICE void load(const Launch&, const uint8_t* chunk) { load_chunk(chunk, words); }
-  FP8COMM_DEVICE void read(Values& values) const { widen<kDType>(words, values); }
-
-  Words<kDType> words;
-};
-
 // One chunk of every term of a sum.
 struct Sources {
   const uint8_t* own;
@@ -167,12 +154,12 @@ struct Sources {
 
 // Adds them in the peers' order, with the loads of a batch in flight together. A batch ends before
 // the own chunk, so that only its start needs the code for that.
-template <Element kElement, Rule kRule, typename Own, Ordinary kOrdinary>
+template <Element kElement, Rule kRule, DType kDType, Ordinary kOrdinary>
 FP8COMM_DEVICE void add_terms(const AlignedPatch& patch, const Sources& sources, Values& sums) {
   constexpr int kBatch = kOrdinary == Ordinary::kNever ? 1 : kOrdinary == Ordinary::kAlways ? 8 : 4;
   const Launch& launch = patch.launch;
-  Own own;
-  if (launch.own_peer >= 0) own.load(launch, sources.own);
+  Words<kDType> own;
+  if (launch.own_peer >= 0) load_chunk(sources.own, own);
 #pragma unroll
   for (float& sum : sums) sum = -0.0f;  // -0 + x is always x.
   int first = 0;
@@ -191,7 +178,7 @@ FP8COMM_DEVICE void add_terms(const AlignedPatch& patch, const Sources& sources,
     }
     if (follows_own) {
       Values values;
-      own.read(values);
+      widen<kDType>(own, values);
       if (launch.codec.zero_nonfinite) make_finite(values);
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) sums[i] += values[i];
@@ -206,12 +193,12 @@ FP8COMM_DEVICE void add_terms(const AlignedPatch& patch, const Sources& sources,
 }
 
 // Peers are the inner loop, so only one chunk's sums take registers.
-template <Element kElement, Rule kRule, typename Own, Ordinary kOrdinary>
+template <Element kElement, Rule kRule, DType kDType, Ordinary kOrdinary>
 FP8COMM_DEVICE void reduce_steps(const AlignedPatch& patch) {
   const Launch& launch = patch.launch;
   const int reach = patch.reach();
   Walk own = {};
-  if (launch.own_peer >= 0) own = Own::walk(patch, launch.peer(launch.own_peer));
+  if (launch.own_peer >= 0) own = patch.plain<kDType>(launch.peer(launch.own_peer));
   Walk data = patch.data<kElement>(0), scales = patch.scales<kRule>(0);
   Output output(patch, launch.operands.sum_dtype, launch.sum_size,
                 [&](auto... from) { return patch.sum(from...); });
@@ -220,7 +207,7 @@ FP8COMM_DEVICE void reduce_steps(const AlignedPatch& patch) {
     const Sources sources = {own.next(), data.next(), scales.next()};
     if (slots < reach) {
       Values sums;
-      add_terms<kElement, kRule, Own, kOrdinary>(patch, sources, sums);
+      add_terms<kElement, kRule, kDType, kOrdinary>(patch, sources, sums);
       scale_sums(launch.operands, sums);
       output.stage(sums);
     }
@@ -228,7 +215,7 @@ FP8COMM_DEVICE void reduce_steps(const AlignedPatch& patch) {
   }
 }
 
-template <Element kElement, Rule kRule, typename Own>
+template <Element kElement, Rule kRule, DType kDType>
 FP8COMM_DEVICE void reduce_aligned_patch(const AlignedPatch& patch) {
   const Launch& launch = patch.launch;
   bool has_extreme_amax = false;
@@ -245,11 +232,11 @@ FP8COMM_DEVICE void reduce_aligned_patch(const AlignedPatch& patch) {
   }
   __syncwarp();
   if constexpr (kRule != Rule::kNv) {
-    reduce_steps<kElement, kRule, Own, Ordinary::kIfItsScaleIs>(patch);
+    reduce_steps<kElement, kRule, kDType, Ordinary::kIfItsScaleIs>(patch);
   } else if (__any_sync(kAllLanes, has_extreme_amax)) {
-    reduce_steps<kElement, kRule, Own, Ordinary::kNever>(patch);
+    reduce_steps<kElement, kRule, kDType, Ordinary::kNever>(patch);
   } else {
-    reduce_steps<kElement, kRule, Own, Ordinary::kAlways>(patch);
+    reduce_steps<kElement, kRule, kDType, Ordinary::kAlways>(patch);
   }
 }
 
@@ -259,7 +246,7 @@ __global__ void __launch_bounds__(threads_with(kDType == DType::kFloat32 || kRul
                                                    : 96))
     reduce_aligned_kernel(const __grid_constant__ Launch launch) {
   for_each_patch<AlignedPatch>(launch, [](const AlignedPatch& patch) {
-    reduce_aligned_patch<kElement, kRule, OwnChunk<kDType>>(patch);
+    reduce_aligned_patch<kElement, kRule, kDType>(patch);
   });
 }
 

@@ -29,11 +29,11 @@ FP8COMM_DEVICE float* amax_slot(const Patch& patch, const Peer& peer) {
 FP8COMM_DEVICE void amax_patch(const Work& work, const IndexedPeer& peer) {
   float* const slot = amax_slot(work.patch, peer);
   if (slot == nullptr) return;
-  const Staged source = stage_plain<true>(work, peer);
+  const Staged source = stage_source<true>(work, peer);
   raise_amax(slot, survey_steps(source, 0, work.patch.steps).amax);
 }
 
-__global__ void __launch_bounds__(threads_with(64))
+__global__ void __launch_bounds__(threads_with(80))
     amax_kernel(const __grid_constant__ Launch launch) {
   for_each_peer_and_patch<Work, amax_patch>(launch);
 }

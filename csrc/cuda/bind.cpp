@@ -39,6 +39,8 @@ void bind_cuda(py::module_ module) {
   module.def("run_job", &run_job<ColumnPack>, WithoutGil());
   module.def("run_job", &run_job<Transposition>, WithoutGil());
   module.def("run_job", &run_job<Swizzle>, WithoutGil());
+  module.def("run_job", &run_job<RowComparison>, WithoutGil());
+  module.def("run_job", &run_job<SnapshotUpdate>, WithoutGil());
   module.def("run_job", &run_job<FindChanges>, WithoutGil());
   module.def("run_job", &run_job<JoinRecords>, WithoutGil());
   module.def("run_job", &run_job<ApplyChanges>, WithoutGil());

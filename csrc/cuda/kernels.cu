@@ -4,7 +4,6 @@
 #include <string>
 #include <type_traits>
 
-#include "cuda/aligned_addends.cuh"
 #include "cuda/aligned_pack.cuh"
 #include "cuda/aligned_unpack.cuh"
 #include "cuda/kernels.h"
@@ -81,7 +80,7 @@ Kernels aligned_kernels(DType dtype) {
 }
 
 // For any codec but `exact` and the rotated ones.
-Kernels one_addend_kernels_of(const Codec& codec) {
+Kernels aligned_kernels_of(const Codec& codec) {
   const Element element = codec.element;
   if (codec.rule == Rule::kNv) return aligned_kernels<Element::kE2M1, Rule::kNv>(codec.dtype);
   if (codec.rule == Rule::kBf16) return aligned_kernels<Element::kCubic, Rule::kBf16>(codec.dtype);
@@ -95,18 +94,6 @@ Kernels one_addend_kernels_of(const Codec& codec) {
   return aligned_kernels<Element::kInt8, Rule::kFloat>(codec.dtype);
 }
 
-// Of the formats, only the default has aligned kernels that add several addends.
-bool can_align_addends(const Layout& layout) {
-  return layout.codec.element == Element::kCubic && layout.addends_are_aligned;
-}
-
-Kernels aligned_kernels_of(const Layout& layout) {
-  const Kernels plain = one_addend_kernels_of(layout.codec);
-  if (layout.addends.size() == 1 || !can_align_addends(layout)) return plain;
-  const KernelFunction pack = pack_addends_kernel<Element::kCubic, Rule::kBf16>;
-  return {pack, pack, plain.unpack, reduce_addends_kernel<Element::kCubic, Rule::kBf16>};
-}
-
 int patch_bytes(DType dtype) { return kPatchElements * item_size(dtype); }
 
 Stages plan_stages(Kernel kernel, const Layout& layout, const Buffers& operands) {
@@ -115,9 +102,9 @@ Stages plan_stages(Kernel kernel, const Layout& layout, const Buffers& operands)
                     : codec.element == Element::kE2M1 ? kPatchElements / 2
                                                       : kPatchElements;
   const int residual = operands.residual ? patch_bytes(operands.residual_dtype) : 0;
-  const bool sums = kernel != Kernel::kUnpack && (layout.addends.size() > 1 || residual > 0);
-  const int values = patch_bytes(sums ? DType::kFloat32 : codec.dtype);
-  const int terms = sums ? std::max(patch_bytes(codec.dtype), residual) : 0;
+  const int values = patch_bytes(residual > 0 ? DType::kFloat32 : codec.dtype);
+  const bool has_terms = residual > 0 || layout.base_shift != 0;
+  const int terms = has_terms ? std::max(patch_bytes(codec.dtype), residual) : 0;
   const int spare = kernel == Kernel::kPack ? std::max(terms, codes) : terms;
   const int packed = kernel == Kernel::kAmax   ? 0
                      : kernel == Kernel::kPack ? kScaleStageBytes
@@ -151,20 +138,21 @@ bool takes_aligned_kernels(Kernel kernel, const Layout& layout, const Operands& 
   if (reinterpret_cast<uintptr_t>(operands.scales) % scale_bytes(layout.codec.rule) != 0)
     return false;
   return !layout.aligned.empty() && bits % kVector == 0 && kernel != Kernel::kAmax &&
-         (kernel == Kernel::kUnpack || layout.addends.size() == 1 || can_align_addends(layout)) &&
          (kernel != Kernel::kReduce || layout.peers.size() <= kMaxAlignedTerms) &&
-         operands.residual == nullptr;
+         operands.residual == nullptr && layout.base_shift == 0;
 }
 
 void check_is_supported(Kernel kernel, const Layout& layout, const Operands& operands) {
   const Codec& codec = layout.codec;
   if (codec.dtype == DType::kBytes ||
       (codec.element == Element::kExact && codec.wire_dtype == DType::kBytes)) {
-    const bool copies =
-        kernel == Kernel::kUnpack || (kernel == Kernel::kPack && layout.addends.size() == 1);
+    const bool copies = kernel == Kernel::kUnpack || kernel == Kernel::kPack;
     if (!copies || codec.element != Element::kExact || codec.dtype != codec.wire_dtype) {
       throw std::invalid_argument("raw bytes can only be copied; give the table a float dtype");
     }
+  }
+  if (operands.residual != nullptr && layout.base_shift != 0) {
+    throw std::invalid_argument("a table with bases takes no residual");
   }
   if (operands.residual != nullptr && !layout.strides_are_whole_elements) {
     throw std::invalid_argument("with a residual, run strides must be whole elements");
@@ -184,15 +172,14 @@ class Launcher {
     launch_.operands = operands;
     launch_.num_segments = static_cast<int>(layout.tilings.size());
     launch_.num_peers = static_cast<int>(layout.peers.size());
-    launch_.num_addends = static_cast<int>(layout.addends.size());
     launch_.own_peer = layout.own_peer;
     launch_.sum_size = item_size(operands.sum_dtype);
-    launch_.first_addend = layout.addends[0];
+    launch_.base_shift = layout.base_shift;
+    launch_.flags_index = layout.flags_index;
     if (layout.is_inline()) {
       launch_.inline_tilings[0] = layout.tilings.front();
       launch_.inline_tilings[1] = layout.tilings.back();
       std::copy(layout.peers.begin(), layout.peers.end(), launch_.inline_peers);
-      std::copy(layout.addends.begin(), layout.addends.end(), launch_.inline_addends);
     } else if (image == nullptr) {
       throw std::invalid_argument("this table needs its image on the device");
     } else {
@@ -203,7 +190,6 @@ class Launcher {
       };
       launch_.tilings = next(layout.tilings);
       launch_.peers = next(layout.peers);
-      launch_.addends = next(layout.addends);
       launch_.relocations = next(layout.relocations);
       launch_.peer_numbers = next(layout.peer_numbers);
       launch_.first_patches = next(layout.first_patches);
@@ -235,7 +221,7 @@ class Launcher {
 
   void run_aligned(Kernel kernel) {
     plan(layout_.aligned, plan_aligned_stages(kernel, layout_, launch_.operands), kLogMaxWarps);
-    launch(kernel, aligned_kernels_of(layout_));
+    launch(kernel, aligned_kernels_of(layout_.codec));
   }
 
   void run_general(Kernel kernel, const Patches& patches) {
@@ -361,7 +347,7 @@ void load(const Layout& layout, int device) {
     load_all(kernels.pack, kernels.pack_with_extras, kernels.unpack, kernels.reduce);
   };
   load_four(kernels_of(layout.codec));
-  if (!layout.aligned.empty()) load_four(aligned_kernels_of(layout));
+  if (!layout.aligned.empty()) load_four(aligned_kernels_of(layout.codec));
   load_all(amax_kernel, visit_slots_kernel<Visit::kClear>,
            visit_slots_kernel<Visit::kTurnIntoScale>, write_shifts_kernel);
 }

@@ -5,6 +5,7 @@
 
 #include "codec/changes.h"
 #include "codec/operands.h"
+#include "codec/snapshots.h"
 #include "cuda/layout.h"
 
 namespace fp8comm::cuda {
@@ -20,6 +21,8 @@ void run(Kernel kernel, const Layout& layout, const uint8_t* image, const Operan
 void run(const ColumnPack& job, int device, void* stream);
 void run(const Transposition& job, int device, void* stream);
 void run(const Swizzle& job, int device, void* stream);
+void run(const RowComparison& job, int device, void* stream);
+void run(const SnapshotUpdate& job, int device, void* stream);
 void run(const FindChanges& job, int device, void* stream);
 void run(const JoinRecords& job, int device, void* stream);
 void run(const ApplyChanges& job, int device, void* stream);

@@ -116,9 +116,9 @@ int64_t count_across(const Codec& codec, const Tiling& tiling) {
   return shares_rows ? round_up(across, tiling.log_group) : across;
 }
 
-// Whether each of its rows starts on a boundary, wherever a peer or an addend may have it.
+// Whether each of its rows starts on a boundary, wherever a peer may have it.
 bool has_aligned_rows(const Table& table, size_t index, const Tiling& tiling, int64_t peer_bits) {
-  int64_t bits = tiling.data_offset | table.addends[0];
+  int64_t bits = tiling.data_offset;
   if (table.homes.empty()) {
     bits |= tiling.tensor_offset | peer_bits;
   } else {
@@ -170,10 +170,11 @@ void append(std::string& image, const std::vector<T>& list) {
 
 Layout::Layout(const Table& table)
     : peers(table.peers),
-      addends(table.addends),
       codec(table.codec),
       block(block_shape(codec)),
       max_sms(table.max_sms),
+      base_shift(table.base_shift),
+      flags_index(table.flags_index),
       has_one_segment(table.segments.size() == 1) {
   int64_t plain_bits = 0, packed_bits = 0;
   for (const Peer& peer : table.peers) {
@@ -185,8 +186,6 @@ Layout::Layout(const Table& table)
     packed_bits |= is_own ? 0 : peer.packed_offset;
     peer_numbers.push_back(peer.tensor_offset / table.peer_stride);
   }
-  addends_are_aligned = std::all_of(addends.begin(), addends.end(),
-                                    [](int64_t addend) { return addend % kAlignment == 0; });
   // `exact` only moves bytes, which the general kernels do at no cost in instructions. The
   // rotated formats have kernels of their own.
   const bool may_align = codec.element != Element::kExact && codec.rule != Rule::kHadamard &&
@@ -249,15 +248,13 @@ Patches Layout::append_tilings(const std::vector<Tiling>& more, int64_t begin) {
 }
 
 bool Layout::is_inline() const {
-  return has_one_segment && relocations.empty() && peers.size() <= kMaxInline &&
-         addends.size() <= kMaxInline;
+  return has_one_segment && relocations.empty() && peers.size() <= kMaxInline;
 }
 
 std::string Layout::image() const {
   std::string image;
   append(image, tilings);
   append(image, peers);
-  append(image, addends);
   append(image, relocations);
   append(image, peer_numbers);
   append(image, first_patches);

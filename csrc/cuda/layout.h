@@ -27,7 +27,7 @@ constexpr int kPatchElements = kSlots * kChunk;
 constexpr int kLogMaxWarps = 4;
 constexpr int kLogWhole = 62;  // As a shift: every index lies in block 0.
 
-// Tables of one segment and up to this many peers and addends travel as kernel arguments.
+// Tables of one segment and up to this many peers travel as kernel arguments.
 constexpr int kMaxInline = 16;
 
 // So do up to this many base addresses. More are written to device memory first.
@@ -98,11 +98,10 @@ struct Layout {
 
   bool is_inline() const;
 
-  // What a device needs of a table that is not inline: these six lists, one after the other.
+  // What a device needs of a table that is not inline: these five lists, one after the other.
   std::string image() const;
   std::vector<Tiling> tilings;  // The aligned ones first.
   std::vector<Peer> peers;
-  std::vector<int64_t> addends;
   std::vector<Relocation> relocations;  // One for each segment, if they have homes.
   std::vector<int64_t> peer_numbers;    // Each one's tensor offset, in the table's peer strides.
   std::vector<uint32_t> first_patches;
@@ -111,10 +110,11 @@ struct Layout {
   BlockShape block;
   int own_peer = -1;
   int max_sms;
+  int base_shift;
+  int flags_index;
   Patches aligned, edges;
   bool has_one_segment;
   bool sums_are_aligned = true;  // Those of the aligned segments.
-  bool addends_are_aligned;
   bool strides_are_whole_elements = true;
 
  private:

@@ -104,7 +104,7 @@ FP8COMM_DEVICE void pack_patch(const Work& work, const IndexedPeer& peer) {
     } else if (one_scale && patch.in_large_group()) {
       known = *group_amax(patch, peer);
     }
-    source = stage_plain<kExtras>(work, peer);
+    source = stage_source<kExtras>(work, peer);
   }
   if (is_fp8(kElement) && launch.shares_amax) {
     const int log_group = patch.in_large_group() ? 0 : patch.tiling.log_group;
@@ -169,7 +169,7 @@ FP8COMM_DEVICE void pack_exact_patch(const Work& work, const IndexedPeer& peer) 
   const Codec& codec = work.patch.launch.codec;
   const bool zeroes = codec.zero_nonfinite && codec.dtype != DType::kBytes;
 
-  Staged staged = stage_plain<false>(work, peer);
+  Staged staged = stage_plain(work, peer);
   if (staged.dtype != codec.wire_dtype || zeroes) {
     const Staged wire = {work.spare, codec.wire_dtype};
     rewrite(staged, wire, work.patch.steps, [&](Values& values) {
@@ -181,7 +181,7 @@ FP8COMM_DEVICE void pack_exact_patch(const Work& work, const IndexedPeer& peer) 
 }
 
 template <Element kElement, bool kExtras>
-__global__ void __launch_bounds__(threads_with(kExtras ? 128 : 80))
+__global__ void __launch_bounds__(threads_with(kExtras ? 128 : 96))
     pack_kernel(const __grid_constant__ Launch launch) {
   for_each_peer_and_patch<Work, pack_patch<kElement, kExtras>>(launch);
 }

@@ -11,7 +11,7 @@ constexpr int kScaleStageBytes = kSlots * sizeof(float);
 
 // Where a warp's stages start in its share of shared memory; the one for plain values is first.
 struct Stages {
-  int spare;   // For the terms of a sum, and for results in another dtype or as codes.
+  int spare;   // For a base or a residual, and for results in another dtype or as codes.
   int packed;  // For scales followed, when decoding, by codes; `reduce` has several of these.
   int packed_bytes;
   int warp_bytes;
@@ -33,21 +33,19 @@ struct Launch {
   uint32_t num_blocks;  // For each peer. The grid may have fewer, which then take turns.
   int num_segments;
   int num_peers;
-  int num_addends;
   int own_peer;
   int sum_size;  // Of an element.
-  int64_t first_addend;
+  int base_shift;
+  int flags_index;
 
   // The table is either in device memory or, if these are null, in the fields below them.
   const Tiling* tilings;
   const Peer* peers;
-  const int64_t* addends;
   const Relocation* relocations;
   const int64_t* peer_numbers;
   const uint32_t* first_patches;
   Tiling inline_tilings[2];  // One segment, or its body and its tail.
   Peer inline_peers[kMaxInline];
-  int64_t inline_addends[kMaxInline];
 
   // Likewise the operands' shifts: those of the plain tensors, then those of the peers' messages.
   int num_tensor_shifts;
@@ -71,16 +69,18 @@ struct Launch {
     return {peer, index};
   }
 
-  FP8COMM_DEVICE int64_t addend(int index) const {
-    if (tilings != nullptr) return addends[index];
-    return inline_addends[index];
-  }
-
   // From the plain tensor's start to where a peer's part of a segment counts its offsets from.
-  FP8COMM_DEVICE int64_t plain_shift(const Tiling& tiling, const IndexedPeer& peer) const {
+  FP8COMM_DEVICE int64_t plain_shift(const Tiling& tiling, const IndexedPeer& peer,
+                                     int list_shift = 0) const {
     if (num_tensor_shifts == 0) return peer.tensor_offset;
     const Relocation to = relocations[tiling.segment];
-    return peer.tensor_offset + shift(to.tensor) + to.shift + peer_numbers[peer.index] * to.gain;
+    return peer.tensor_offset + shift(to.tensor + list_shift) + to.shift +
+           peer_numbers[peer.index] * to.gain;
+  }
+
+  FP8COMM_DEVICE bool is_unchanged(const Tiling& tiling) const {
+    if (flags_index == 0) return false;
+    return operands.tensor[shift(flags_index) + relocations[tiling.segment].tensor] == 0;
   }
 
   FP8COMM_DEVICE Tiling tiling_of(uint32_t patch) const {
@@ -140,8 +140,9 @@ struct Patch {
     return elements(launch.operands.tensor + offset, tiling.row_stride, log_bytes, runs);
   }
 
-  FP8COMM_DEVICE Rect plain(const IndexedPeer& peer, int64_t addend = 0) const {
-    return flat(launch.plain_shift(tiling, peer) + addend);
+  // In the plain tensor or, with the launch's `base_shift`, in its base.
+  FP8COMM_DEVICE Rect plain(const IndexedPeer& peer, int list_shift = 0) const {
+    return flat(launch.plain_shift(tiling, peer, list_shift));
   }
 
   // The residual has the plain tensor's indices, in a dtype of its own.
@@ -275,37 +276,49 @@ FP8COMM_DEVICE void for_each_peer_and_patch(const Launch& launch) {
   });
 }
 
-// Stages the plain tensor's values: as they are if they are one term, else as their float32 sum.
-template <bool kMayHaveResidual>
 FP8COMM_DEVICE Staged stage_plain(const Work& work, const IndexedPeer& peer) {
+  request(work.patch.plain(peer), work.values);
+  await_requests();
+  return {work.values, work.patch.launch.codec.dtype};
+}
+
+// Stages the values that get quantized: the plain tensor's, less a base or plus a residual.
+template <bool kMayHaveResidual>
+FP8COMM_DEVICE Staged stage_source(const Work& work, const IndexedPeer& peer) {
   const Patch& patch = work.patch;
   const Launch& launch = patch.launch;
-  const int terms = launch.num_addends + (kMayHaveResidual && launch.operands.residual != nullptr);
-  const Staged sum = {work.values, DType::kFloat32};
+  const bool has_residual = kMayHaveResidual && launch.operands.residual != nullptr;
+  const bool has_base = launch.base_shift != 0;
+  const Staged source = {work.values, has_residual ? DType::kFloat32 : launch.codec.dtype};
+  // As a loop, it has one copy of `request`.
 #pragma unroll 1
-  for (int term = 0;; ++term) {
-    const bool is_residual = kMayHaveResidual && term == launch.num_addends;
-    const Staged staged = {terms == 1 ? work.values : work.spare,
+  for (int term = 0; term < 2; ++term) {
+    const bool is_residual = has_residual && term == 1;
+    const Staged staged = {has_residual || term == 1 ? work.spare : work.values,
                            is_residual ? launch.operands.residual_dtype : launch.codec.dtype};
-    request(is_residual ? patch.residual(peer) : patch.plain(peer, launch.addend(term)),
+    request(is_residual ? patch.residual(peer) : patch.plain(peer, term * launch.base_shift),
             staged.stage);
-    const float gain = is_residual ? *launch.operands.gain : 1.0f;
+    if (has_base && term == 0) continue;  // Both are then in flight together.
+    const float gain = is_residual ? *launch.operands.gain : -1.0f;
+    const bool is_unchanged = launch.is_unchanged(patch.tiling);
     await_requests();
-    if (terms == 1) return staged;
+    if (!has_base && !has_residual) break;
 #pragma unroll 1
     for (int step = 0; step < patch.steps; ++step) {
       Values values, before;
       read_values(staged, step, values);
-      if (term > 0) {
-        read_values(sum, step, before);
+      if (term == 1) {
+        read_values(source, step, before);
 #pragma unroll
-        for (int i = 0; i < kChunk; ++i) values[i] = before[i] + values[i] * gain;
+        for (int i = 0; i < kChunk; ++i) {
+          values[i] = is_unchanged ? 0.0f : before[i] + values[i] * gain;
+        }
       }
-      write_values(sum, step, values);
+      write_values(source, step, values);
     }
     __syncwarp();
-    if (term + 1 == terms) return sum;
   }
+  return source;
 }
 
 }  // namespace fp8comm::cuda

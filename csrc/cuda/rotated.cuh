@@ -121,7 +121,7 @@ template <int kBits, bool kFeedback>
 FP8COMM_DEVICE void pack_rotated_patch(const Work& work, const IndexedPeer& peer) {
   const Patch& patch = work.patch;
   if (patch.steps == 0) return;
-  const Staged source = stage_plain<kFeedback>(work, peer);
+  const Staged source = stage_source<kFeedback>(work, peer);
   const LaneBlock own(patch, kBits);
   if (own.exists()) {
     Rotated block(source);
@@ -178,6 +178,7 @@ FP8COMM_DEVICE void unpack_rotated_patch(const Work& work, const IndexedPeer& pe
   if (work.patch.steps == 0) return;
   RotatedStage packed(work.patch, work.packed);
   packed.request(peer);
+  request_base(work, peer);
   await_requests();
   if (LaneBlock(work.patch).exists()) {
     const DType dtype = work.patch.launch.codec.dtype;
@@ -189,7 +190,8 @@ FP8COMM_DEVICE void unpack_rotated_patch(const Work& work, const IndexedPeer& pe
       write_values({work.values, dtype}, Quarter{quarter}, values);
     }
   }
-  flush(work.patch.plain(peer), work.values);
+  add_base(work);
+  flush_plain(work, peer, work.values);
 }
 
 template <int kBits, bool kFeedback>

@@ -71,11 +71,45 @@ class PackedStage {
   NvTensorScale tensor_ = {};
 };
 
+// Starts to stage the base that decoded values are added to, if there is one.
+FP8COMM_DEVICE void request_base(const Work& work, const IndexedPeer& peer) {
+  const int shift = work.patch.launch.base_shift;
+  if (shift != 0) request(work.patch.plain(peer, shift), work.spare);
+}
+
+// Adds that base to the decoded values, once every lane has staged its part of them.
+FP8COMM_DEVICE void add_base(const Work& work) {
+  const Launch& launch = work.patch.launch;
+  if (launch.base_shift == 0) return;
+  const Staged sums = {work.values, launch.codec.dtype};
+  __syncwarp();
+#pragma unroll 1
+  for (int step = 0; step < work.patch.steps; ++step) {
+    Values values, base;
+    read_values(sums, step, values);
+    read_values({work.spare, sums.dtype}, step, base);
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) values[i] += base[i];
+    write_values(sums, step, values);
+  }
+}
+
+// Writes a stage to the plain tensor, and to any base.
+FP8COMM_DEVICE void flush_plain(const Work& work, const IndexedPeer& peer, Stage stage) {
+  const int base_shift = work.patch.launch.base_shift;
+#pragma unroll 1
+  for (int shift = 0;; shift = base_shift) {
+    flush(work.patch.plain(peer, shift), stage);
+    if (shift == base_shift) return;
+  }
+}
+
 template <Element kElement>
 FP8COMM_DEVICE void unpack_patch(const Work& work, const IndexedPeer& peer) {
   if (work.patch.steps == 0) return;
   PackedStage<kElement> packed(work.patch, work.packed);
   packed.request(peer);
+  if (kElement != Element::kExact) request_base(work, peer);
   await_requests();
   packed.open();
 
@@ -91,11 +125,12 @@ FP8COMM_DEVICE void unpack_patch(const Work& work, const IndexedPeer& peer) {
     }
     write_values({work.values, codec.dtype}, step, values);
   }
-  flush(work.patch.plain(peer), copies ? packed.codes() : work.values);
+  if (kElement != Element::kExact) add_base(work);
+  flush_plain(work, peer, copies ? packed.codes() : work.values);
 }
 
 template <Element kElement>
-__global__ void __launch_bounds__(threads_with(64))
+__global__ void __launch_bounds__(threads_with(80))
     unpack_kernel(const __grid_constant__ Launch launch) {
   for_each_peer_and_patch<Work, unpack_patch<kElement>>(launch);
 }
@@ -163,7 +198,7 @@ FP8COMM_DEVICE void reduce_patch(const Work& work) {
   }
   Staged own = {};
   if (launch.own_peer >= 0) {
-    own = stage_plain<false>(work, launch.peer(launch.own_peer));
+    own = stage_plain(work, launch.peer(launch.own_peer));
     if (launch.codec.zero_nonfinite) {
       rewrite(own, own, patch.steps, [](Values& values) { make_finite(values); });
       __syncwarp();

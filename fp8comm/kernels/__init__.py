@@ -1,7 +1,8 @@
 """Four kernels over plain tensors: `amax`, `pack`, `unpack` and `reduce`.
 
 `reference` defines what they compute, and `native` computes the same bytes fast. `operands`
-has the kernels that lay a matrix out for a matmul, and `changes` has those of weight sync.
+has the kernels that lay a matrix out for a matmul, `snapshots` those that compare a tensor with
+its earlier values, and `changes` those of weight sync.
 """
 
 import torch
@@ -12,6 +13,7 @@ from fp8comm.kernels.checks import check_buffer
 from fp8comm.kernels.native import empty, prepare
 from fp8comm.kernels.operands import pack_columns, swizzled, transpose, unswizzled
 from fp8comm.kernels.reference import measure, squares
+from fp8comm.kernels.snapshots import compare_rows, update_snapshot
 from fp8comm.kernels.table import (
     NO_OPTIONS,
     OWN,

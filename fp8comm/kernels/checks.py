@@ -89,7 +89,9 @@ def _check_options(table: Table, device: torch.device, options: PackOptions) -> 
     if options.key is not None:
         check_takes_rounding(table.format)
     if options.residual is not None:
-        elements = (table.extents.tensor - max(table.addends)) // table.dtype.itemsize
+        if table.base_shift:
+            raise ValueError("a table with bases takes no residual")
+        elements = table.extents.tensor // table.dtype.itemsize
         check_buffer("residual", options.residual, elements * options.residual.itemsize, device)
         check_buffer("gain", options.gain, 4, device)
         check_buffer("overflowed", options.overflowed, 4, device)

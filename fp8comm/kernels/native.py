@@ -63,6 +63,19 @@ def swizzle(scales: torch.Tensor, out: torch.Tensor, rows: int, repeat: int) -> 
     run_job(job, out.device)
 
 
+def compare_rows(
+    x: torch.Tensor, snapshot: torch.Tensor, piece_cols: int, squares: torch.Tensor
+) -> None:
+    matrices = x.data_ptr(), _DTYPES[x.dtype], snapshot.data_ptr(), _DTYPES[snapshot.dtype]
+    rows, cols = x.shape
+    run_job(_C.RowComparison(*matrices, rows, cols, piece_cols, squares.data_ptr()), x.device)
+
+
+def update_snapshot(x: torch.Tensor, snapshot: torch.Tensor, changed: torch.Tensor) -> None:
+    job = _C.SnapshotUpdate(x.data_ptr(), snapshot.data_ptr(), x.nbytes, changed.data_ptr())
+    run_job(job, x.device)
+
+
 def prepare(table: Table, device: torch.device) -> None:
     """Do now what the first launch would, so that it can be captured in a CUDA graph."""
     if device.type == "cuda" and runs_on(device):
@@ -107,8 +120,9 @@ pack = functools.partial(_run, _C.Kernel.pack)
 def _compiled(table: Table) -> _C.Table:
     if "native" not in table.prepared:
         codec = _codec(table.format, table.dtype, table.wire_dtype)
-        lists = table.segments, table.peers, table.addends, table.homes
-        table.prepared["native"] = _C.Table(codec, *lists, table.peer_stride, table.max_sms)
+        lists = table.segments, table.peers, table.homes
+        numbers = table.peer_stride, table.max_sms, table.base_shift, table.flags_index
+        table.prepared["native"] = _C.Table(codec, *lists, *numbers)
     return table.prepared["native"]
 
 

@@ -29,8 +29,11 @@ def pack(table: Table, x: Plain, packed: Messages, options: PackOptions) -> None
 @torch.no_grad()
 def unpack(table: Table, packed: Messages, out: Plain) -> None:
     for part in _peer_segments(table, out, packed):
-        runs = part.runs()
-        runs.copy_(_bytes(part.decode(table.dtype)).view(runs.shape))
+        values = part.decode(table.dtype)
+        if table.base_shift and not table.format.is_exact:
+            values = part.values(table.base_shift) + values
+        for runs in map(part.runs, {0, table.base_shift}):
+            runs.copy_(_bytes(values).view(runs.shape))
 
 
 @torch.no_grad()
@@ -72,6 +75,22 @@ def swizzle(scales: torch.Tensor, out: torch.Tensor, rows: int, repeat: int) -> 
 
 
 @torch.no_grad()
+def compare_rows(
+    x: torch.Tensor, snapshot: torch.Tensor, piece_cols: int, squares: torch.Tensor
+) -> None:
+    x = x.to(snapshot.dtype).float()
+    for index, values in enumerate((x - snapshot, x)):
+        sums = [piece.square().sum(1) for piece in values.split(piece_cols, 1)]
+        squares[..., index] = torch.stack(sums, 1)
+
+
+@torch.no_grad()
+def update_snapshot(x: torch.Tensor, snapshot: torch.Tensor, changed: torch.Tensor) -> None:
+    changed.masked_fill_((_bytes(x) != _bytes(snapshot)).any(), 1)
+    _write(snapshot, 0, x)
+
+
+@torch.no_grad()
 def measure(
     pack: Callable[..., None], table: Table, x: Plain, packed: Messages, options: PackOptions
 ) -> list[tuple[int, torch.Tensor]]:
@@ -102,24 +121,27 @@ class _PeerSegment:
         self.scales = buffers.scales, self.segment.scale_offset + self.peer.packed_offset
         self.amax = buffers.amax, self.segment.amax_offset + self.peer.packed_offset
 
-    def runs(self, addend: int = 0) -> torch.Tensor:
+    def runs(self, list_shift: int = 0) -> torch.Tensor:
         """A view of its bytes in the plain tensor, with a row for each run of adjacent rows."""
         (index, offset), segment = self._place, self.segment
-        tensor = self._x[index] if isinstance(self._x, list) else self._x
+        tensor = self._x[index + list_shift] if isinstance(self._x, list) else self._x
         run_bytes = segment.rows_per_run * segment.cols * self.table.dtype.itemsize
-        return _bytes(tensor)[offset + addend :].as_strided(
+        return _bytes(tensor)[offset:].as_strided(
             (segment.rows // segment.rows_per_run, run_bytes), (segment.run_stride, 1)
         )
 
-    def values(self) -> torch.Tensor:
-        """Its plain values; in their own dtype unless they are a sum."""
-        first, *others = (_typed(self.runs(at), self.table.dtype) for at in self.table.addends)
-        total = sum((other.float() for other in others), start=first)
-        return total.view(self.segment.rows, self.segment.cols)
+    def values(self, list_shift: int = 0) -> torch.Tensor:
+        """Its plain values or, given the table's `base_shift`, those of its base."""
+        return _typed(self.runs(list_shift), self.table.dtype).view(self.segment[:2])
 
     def source(self, options: PackOptions) -> torch.Tensor:
         """The float32 values that get quantized."""
-        values = self.values().float()
+        table, values = self.table, self.values()
+        if table.base_shift:
+            values = values - self.values(table.base_shift)
+        if table.flags_index:
+            values = values.masked_fill(_bytes(self._x[table.flags_index])[self._place[0]] == 0, 0)
+        values = values.float()
         if options.residual is None:
             return values
         assert options.gain is not None

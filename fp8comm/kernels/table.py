@@ -73,9 +73,8 @@ class Extents(NamedTuple):
 class Table:
     """Segments × peers of one format: the work of one launch. It holds offsets, never pointers.
 
-    The plain tensor's value at an offset is the float32 sum, in order, of what lies at that offset
-    plus each of `addends`. `dtype` is how its bytes are read and written. For `exact`, `wire_dtype`
-    is the payload's element type; both may be uint8, for a copy of raw bytes.
+    `dtype` is how the plain tensor's bytes are read and written. For `exact`, `wire_dtype` is the
+    payload's element type; both may be uint8, for a copy of raw bytes.
     """
 
     format: Format
@@ -83,33 +82,52 @@ class Table:
     wire_dtype: torch.dtype
     segments: tuple[Segment, ...]
     peers: tuple[Peer, ...] = (Peer(),)
-    addends: tuple[int, ...] = (0,)
     homes: tuple[Home, ...] = ()
     """Empty, or a `Home` for each segment if the kernel gets a list of plain tensors."""
     peer_stride: int = 1
     max_sms: int = 0
     """The most SMs that a CUDA launch may use; 0 is all."""
+    base_shift: int = 0
+    """If not 0, each listed tensor has a *base* of the same layout, this many places after it.
+
+    What is quantized is then `tensor - base`, and `unpack` writes `base + decoded` to both. Each
+    result is rounded to `dtype`. `exact` sends the tensor itself, which then replaces the base.
+    """
+    flags_index: int = 0
+    """If not 0, the place in the list of a byte for each tensor: 0 makes its differences zeros."""
     prepared: dict[Any, Any] = dataclasses.field(default_factory=dict, repr=False)
     """What backends derive from the table once, such as its copy on a device."""
 
     def __post_init__(self) -> None:
         check_is_implemented(self.format)
-        if not (self.segments and self.peers and self.addends):
-            raise ValueError("a table needs a segment, a peer and an addend")
+        if not (self.segments and self.peers):
+            raise ValueError("a table needs a segment and a peer")
         for segment in self.segments:
             if min(segment[:3]) < 1 or min(segment) < 0 or segment.rows % segment.rows_per_run:
                 raise ValueError(f"{segment} needs elements, whole runs and no negative offset")
-        if min(self.addends) < 0 or any(plain < 0 or packed < OWN for plain, packed in self.peers):
-            raise ValueError(f"peers {self.peers} or addends {self.addends} have a negative offset")
+        if any(plain < 0 or packed < OWN for plain, packed in self.peers):
+            raise ValueError(f"peers {self.peers} have a negative offset")
         if sum(packed == OWN for _, packed in self.peers) > 1:
             raise ValueError(f"at most one peer is the receiver's OWN, but got {self.peers}")
         if not 0 <= self.max_sms < 2**31:
             raise ValueError(f"out of range: max_sms {self.max_sms}")
         if self.peer_stride < 1 or any(plain % self.peer_stride for plain, _ in self.peers):
             raise ValueError(f"peer_stride {self.peer_stride} does not divide {self.peers}")
-        fits = len(self.homes) == len(self.segments) and self.addends == (0,)
+        fits = len(self.homes) == len(self.segments)
         if self.homes and (not fits or min(map(min, self.homes)) < 0):
-            raise ValueError("homes need one segment each, no addends and no negative field")
+            raise ValueError("homes need one segment each, and no negative field")
+        if self.base_shift or self.flags_index:
+            self._check_bases()
+
+    def _check_bases(self) -> None:
+        if not self.homes or any(packed == OWN for _, packed in self.peers):
+            raise ValueError("bases need homes, and no OWN peer")
+        last, shift = max(home.tensor for home in self.homes), self.base_shift
+        if shift <= last or (self.flags_index and self.flags_index <= last + shift):
+            raise ValueError(
+                f"bases follow the tensors, and flags the bases; but the last tensor is {last}, "
+                f"base_shift {shift} and flags_index {self.flags_index}"
+            )
 
     def locate(self, index: int, peer: Peer) -> tuple[int, int]:
         """Which plain tensor holds a peer's part of a segment, and from which byte on."""
@@ -126,7 +144,8 @@ class Table:
         for index, segment in enumerate(self.segments):
             tensor, start = self.locate(index, last)
             extents[tensor] = max(extents.get(tensor, 0), start + segment.span(self.dtype))
-        return extents
+        flags = {self.flags_index: max(extents) + 1} if self.flags_index else {}
+        return extents | {at + self.base_shift: nbytes for at, nbytes in extents.items()} | flags
 
     @functools.cached_property
     def extents(self) -> Extents:
@@ -140,7 +159,6 @@ class Table:
             data = max(data, segment.data_offset + data_bytes)
             scales = max(scales, segment.scale_offset + scale_bytes)
             amax = max(amax, segment.amax_offset + 4)
-        tensor += max(self.addends)
         own = [peer.tensor_offset for peer in self.peers if peer.packed_offset == OWN]
         packed = [peer.packed_offset for peer in self.peers if peer.packed_offset != OWN]
         return Extents(
@@ -177,8 +195,8 @@ Messages = Packed | list[torch.Tensor]
 class PackOptions(NamedTuple):
     """What `pack` can do besides rounding to nearest. All live on the device: no host sync.
 
-    An element's *index* is its byte offset in the plain tensor (without any addend's) divided by
-    the size of the table's dtype.
+    An element's *index* is its byte offset in the plain tensor, divided by the size of the
+    table's dtype.
     """
 
     scale: torch.Tensor | None = None

@@ -10,7 +10,7 @@ from tests.unit.kernels.cases import GUARD
 NAME = "int8_cubic"
 ERRORS = list(itertools.product((-1024, 1024), repeat=2))
 """For the shim's `log2_error` and `exp2_error`: over 30 times what CUDA allows, both ways."""
-KERNELS = ("aligned", "addends", "general")
+KERNELS = ("aligned", "general")
 
 
 def near_every_boundary(kernel, is_stochastic=False):
@@ -32,7 +32,7 @@ def near_every_boundary(kernel, is_stochastic=False):
     assert sum(boundary in scaled for boundary in boundaries.tolist()) > 100
 
     shape = (1, len(x) + (kernel == "general"))
-    table = dense_table(NAME, [shape], torch.float32, addends=1 + (kernel == "addends"))
+    table = dense_table(NAME, [shape], torch.float32)
     case = case_of("pack", table)
     case.buffers["tensor"].zero_()[GUARD:][: x.nbytes] = x.view(torch.uint8)
     if is_stochastic:

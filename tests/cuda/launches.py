@@ -13,7 +13,7 @@ from tests.unit.kernels.cases import GUARD, Case
 CPU = torch.device("cpu")
 
 
-def dense_table(fmt, shapes, dtype=torch.bfloat16, peers=1, addends=1, own=None):
+def dense_table(fmt, shapes, dtype=torch.bfloat16, peers=1, own=None):
     """Segments back to back and 16-byte aligned. Peer `own` is read from the plain tensor."""
     fmt, segments, plain, packed = get_format(fmt), [], 0, 0
     for rows, cols in shapes:
@@ -22,8 +22,7 @@ def dense_table(fmt, shapes, dtype=torch.bfloat16, peers=1, addends=1, own=None)
         segments.append(Segment(rows, cols, rows, 0, plain, packed, scales, amax, plain))
         plain, packed = align(plain + rows * cols * dtype.itemsize), align(amax + 4)
     places = tuple(Peer(i * plain, OWN if i == own else i * packed) for i in range(peers))
-    terms = tuple(i * peers * plain for i in range(addends))
-    return Table(fmt, dtype, dtype, tuple(segments), places, terms)
+    return Table(fmt, dtype, dtype, tuple(segments), places)
 
 
 def case_of(kernel, table):
@@ -43,6 +42,19 @@ def case_of(kernel, table):
         buffers["sum"] = torch.zeros(table.sum_extent(table.dtype.itemsize), dtype=torch.uint8)
     guarded = {name: torch.nn.functional.pad(x, (GUARD, GUARD)) for name, x in buffers.items()}
     return Case(kernel, table, guarded, sum_dtype=table.dtype)
+
+
+def with_residual(case):
+    """A packing case with error feedback, which needs the most shared memory."""
+    count = case.table.extents.tensor // case.table.dtype.itemsize
+    options = {
+        "residual": torch.linspace(-0.1, 0.1, count),
+        "gain": torch.ones(1),
+        "overflowed": torch.zeros(1, dtype=torch.int32),
+    }
+    for name, values in options.items():
+        case.buffers[name] = torch.nn.functional.pad(values.view(torch.uint8), (GUARD, GUARD))
+    return case
 
 
 def quantize(table, x, message, options=kernels.NO_OPTIONS):

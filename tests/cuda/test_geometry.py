@@ -5,25 +5,18 @@ import itertools
 import pytest
 import torch
 
-from fp8comm.formats import DTYPES
 from tests.cuda import cubes
-from tests.cuda.launches import case_of, dense_table
+from tests.cuda.launches import case_of, dense_table, with_residual
 from tests.unit.kernels.cases import check
 
 KERNELS = ("pack", "unpack", "reduce")
 PATCH = 2048
 
 
-# These two loop, since the GPU check's first stage takes only one case of a test.
+# It loops, since the GPU check's first stage takes only one case of a test.
 def test_int8_cubic_rounds_exactly_on_every_path(device):
     for kernel, is_stochastic in itertools.product(cubes.KERNELS, (False, True)):
         check(cubes.near_every_boundary(kernel, is_stochastic), device)
-
-
-def test_int8_cubic_adds_a_nodes_pieces_in_every_dtype(device):
-    for dtype, (kernel, own) in itertools.product(DTYPES, (("pack", None), ("reduce", 1))):
-        table = dense_table(cubes.NAME, [(3, 80), (1, PATCH + 64)], dtype, 2, addends=7, own=own)
-        check(case_of(kernel, table), device)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
@@ -40,10 +33,10 @@ def test_rows_of_every_kind_share_a_launch(device, kernel):
 
 
 @pytest.mark.parametrize("name", ["fp8_tile", "nvfp4_tile"])
-@pytest.mark.parametrize("addends", [1, 2])
-def test_tiles_whose_sums_need_the_most_shared_memory(device, name, addends):
-    table = dense_table(name, [(1, 1), (129, 130), (17, 256)], torch.float32, addends=addends)
-    check(case_of("pack", table), device)
+@pytest.mark.parametrize("has_residual", [False, True])
+def test_tiles_that_need_the_most_shared_memory(device, name, has_residual):
+    case = case_of("pack", dense_table(name, [(1, 1), (129, 130), (17, 256)], torch.float32))
+    check(with_residual(case) if has_residual else case, device)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -56,11 +49,6 @@ def test_peers_as_arguments_and_in_memory(device, kernel, peers):
 @pytest.mark.parametrize("own", [None, 0, 1, 2, 3, 4])
 def test_own_piece_at_each_place_in_the_pipeline(device, own):
     check(case_of("reduce", dense_table("mxfp8", [(1, PATCH + 65)], peers=5, own=own)), device)
-
-
-@pytest.mark.parametrize("addends", [16, 17])
-def test_addends_as_arguments_and_in_memory(device, addends):
-    check(case_of("pack", dense_table("fp8", [(3, 48)], addends=addends)), device)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

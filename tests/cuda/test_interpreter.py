@@ -12,7 +12,7 @@ from tests.cuda.sass.registers import LANES, to_bits
 from tests.cuda.sass.syntax import Operand, UnmodelledError
 
 # These take no table, and are never interpreted.
-OTHER_KERNELS = r"columns|transpose|swizzle|changes|records"
+OTHER_KERNELS = r"columns|transpose|swizzle|changes|records|compare_rows|snapshot"
 
 
 def new_warp(**errors):

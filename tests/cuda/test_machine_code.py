@@ -24,7 +24,7 @@ ALIGNED = {
     for kernel, extras in (("pack", ""), ("pack", " with extras"), ("unpack", ""), ("reduce", ""))
     for codec in CODECS
     for dtype in ("float32", "float16", "bfloat16")
-} | {"pack_addends cubic bf16", "reduce_addends cubic bf16"}
+}
 COLUMNS = {
     *(f"pack_columns {element}" for element in ELEMENTS),
     *(f"pack_whole_columns {element}" for element in ELEMENTS[:2]),
@@ -32,7 +32,7 @@ COLUMNS = {
     "transpose",
 }
 OTHERS = {"amax", "visit_slots clear", "visit_slots scale", "write_shifts", "swizzle", *COLUMNS}
-OTHERS |= {"find_changes", "join_records", "apply_changes"}
+OTHERS |= {"find_changes", "join_records", "apply_changes", "compare_rows", "update_snapshot"}
 
 
 def opcodes_on(architecture, names=()):
@@ -60,10 +60,11 @@ def using(pattern, opcodes):
 def test_hot_kernels_load_and_store_16_bytes_at_a_time(opcodes):
     assert using(r"^LDGSTS\..*128$", opcodes) == {*GENERAL, "amax"}
     assert using(r"^LDG\..*128$", opcodes) >= {name for name in ALIGNED if "e2m1" not in name}
-    assert "find_changes" in using(r"^LDG\..*128$", opcodes)
+    assert {"find_changes", "compare_rows", "update_snapshot"} <= using(r"^LDG\..*128$", opcodes)
     narrow_codes = {name for name in ALIGNED if name.startswith("pack_aligned e2m1")}
     narrow_codes.add("pack_columns e2m1")
-    assert using(r"^STG\..*128$", opcodes) == (GENERAL | ALIGNED | COLUMNS) - narrow_codes
+    wide = GENERAL | ALIGNED | COLUMNS | {"update_snapshot"}
+    assert using(r"^STG\..*128$", opcodes) == wide - narrow_codes
 
 
 def test_sums_and_losses_are_staged_16_bytes_at_a_time(opcodes):
@@ -118,7 +119,7 @@ def test_the_default_formats_aligned_kernels_take_at_most_128_registers_on_any_a
     usage = re.findall(r"Function (\S+):\n *REG:(\d+)", cuobjdump("-res-usage"))
     named = [(short_name(symbol), int(count)) for symbol, count in usage]
     counts = [(name, count) for name, count in named if "cubic" in name and name in ALIGNED]
-    assert len(counts) == 14 * len(_C.cuda.architectures())
+    assert len(counts) == 12 * len(_C.cuda.architectures())
     assert [(name, count) for name, count in counts if count > 128] == []
 
 

@@ -15,6 +15,7 @@ def test_the_kernels_pass_on_the_shim(shim):
     others = "tests/cuda/test_geometry.py", "tests/unit/kernels/test_lists.py"
     others += ("tests/unit/kernels/test_operands.py", "tests/unit/kernels/test_changes.py")
     others += ("tests/unit/kernels/test_cubic.py", "tests/unit/weight_sync/test_damage.py")
+    others += ("tests/unit/kernels/test_differences.py",)
     assert shim.pytest("-q", "tests/cuda/emulated", *others) == 0
 
 

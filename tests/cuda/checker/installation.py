@@ -69,7 +69,8 @@ def install():
     _wrap(dist, "batch_isend_irecv", nccl.batch_isend_irecv)
     _wrap(subgroups, "create", nccl.create_subgroup)
 
-    for name in ("amax", "pack", "unpack", "reduce", "pack_columns", "transpose", "swizzle"):
+    jobs = ("pack_columns", "transpose", "swizzle", "compare_rows", "update_snapshot")
+    for name in ("amax", "pack", "unpack", "reduce", *jobs):
         _wrap(native, name, graphs.replayed(getattr(launches, name)))
     for name in ("find", "join", "apply"):
         _wrap(changes.native, name, getattr(launches, name))

@@ -60,6 +60,16 @@ def transpose(original, source, out, *sizes):
 swizzle = transpose
 
 
+def compare_rows(original, x, snapshot, piece_cols, squares):
+    _touch([(x, "read", None), (snapshot, "read", None), (squares, "write", None)])
+    original(x, snapshot, piece_cols, squares)
+
+
+def update_snapshot(original, x, snapshot, changed):
+    _touch([(x, "read", None), (snapshot, "write", None), (changed, "write", None)])
+    original(x, snapshot, changed)
+
+
 def find(original, spans, sources, known, scratch, findings, is_full):
     writes = [(each, "write", None) for each in (known, scratch, findings)]
     _touch([(each.tensor, "read", None) for each in sources] + writes)
@@ -163,7 +173,10 @@ def _plain(table, peers):
         tensor, start = table.locate(index, peer)
         nbytes = segment.rows_per_run * segment.cols * table.dtype.itemsize
         runs = (segment.rows // segment.rows_per_run, segment.run_stride)
-        parts[tensor] += [Strided(start + addend, nbytes, (runs,)) for addend in table.addends]
+        for place in {tensor, tensor + table.base_shift}:
+            parts[place].append(Strided(start, nbytes, (runs,)))
+        if table.flags_index:
+            parts[table.flags_index].append(Strided(tensor, 1))
     return parts
 
 

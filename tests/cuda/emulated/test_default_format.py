@@ -1,9 +1,7 @@
-"""`int8_cubic` in the CUDA source: its rough roots, its sums of addends, and the paths it takes."""
+"""`int8_cubic` in the CUDA source: its rough roots, and the paths it takes."""
 
 import dataclasses
-import random
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -17,7 +15,7 @@ from fp8comm.formats import DTYPES, get_format
 from fp8comm.kernels import Packed
 from tests.cuda.cubes import ERRORS, KERNELS, NAME, near_every_boundary
 from tests.cuda.launches import CPU, case_of, dense_table
-from tests.unit.kernels.cases import GUARD, check, random_case, random_values, variants
+from tests.unit.kernels.cases import GUARD, check
 
 RANKS, NODE = 8, 4
 
@@ -36,34 +34,6 @@ def test_a_root_that_is_off_by_whole_codes_is_noticed(gpu, function):
     setattr(gpu, f"{function}_error", -(2**17))
     with pytest.raises(AssertionError, match="bytes of message differ"):
         check(near_every_boundary("aligned"), CPU)
-
-
-@pytest.mark.parametrize("kernel", ["pack", "reduce"])
-@pytest.mark.parametrize("count", [2, 3, 4, 7, 8, 17])
-def test_random_launches_with_aligned_addends(gpu, kernel, count):
-    for seed in range(6):
-        rng = random.Random(f"addends {kernel} {count} {seed}")
-        case = random_case(rng, kernel, rng.choice(variants(NAME)), 5000, layout="aligned")
-        dtype, tensor = case.table.dtype, case.buffers["tensor"]
-        stride = -(-case.table.extents.tensor // 16) * 16
-        data = np.random.default_rng(seed)
-        terms = [random_values(data, stride // dtype.itemsize, dtype) for _ in range(count)]
-        case.buffers["tensor"] = torch.cat(
-            (tensor[:GUARD], torch.cat(terms).view(torch.uint8), tensor[-GUARD:])
-        )
-        addends = tuple(place * stride for place in rng.sample(range(count), count))
-        case.table = dataclasses.replace(case.table, addends=addends, prepared={})
-        gpu.backwards = seed % 2
-        check(case, CPU)
-    assert gpu.copies == 0
-
-
-@pytest.mark.parametrize("kernel", ["pack", "reduce"])
-def test_one_misaligned_addend_takes_the_general_path(gpu, kernel):
-    table = dense_table(NAME, [(2, 64)], peers=2, addends=3, own=1 if kernel == "reduce" else None)
-    first, second, third = table.addends
-    check(case_of(kernel, dataclasses.replace(table, addends=(first, second + 2, third))), CPU)
-    assert gpu.copies > 0
 
 
 @pytest.mark.parametrize("kernel", ["pack", "unpack", "reduce"])
@@ -104,7 +74,7 @@ def test_foreign_scales_of_every_exponent_decode_as_by_the_reference(kernel, dty
 
 @pytest.fixture
 def launches(gpu, monkeypatch):
-    """In a fake job: for each launch in the format, its kernel and whether it added addends.
+    """In a fake job: the kernels that are launched in the format.
 
     A launch that takes the general path fails the test.
     """
@@ -115,7 +85,7 @@ def launches(gpu, monkeypatch):
             gpu.copies = 0
             launch(table, *arguments)
             if table.format == get_format(NAME):
-                seen.add(name + " addends" * (len(table.addends) > 1))
+                seen.add(name)
                 general.extend([(name, table)] * (gpu.copies > 0))
 
         return run
@@ -134,28 +104,25 @@ def layers(dtype):
     return torch.nn.Sequential(*(torch.nn.Linear(*size, dtype=dtype) for size in sizes))
 
 
-FLAT, TWO_LEVELS = {"pack", "unpack", "reduce"}, {"pack", "reduce"}
-
-
 @pytest.mark.parametrize(
-    ("mesh", "ranks_per_node", "dtypes", "expected"),
+    ("mesh", "ranks_per_node", "dtypes"),
     [
-        ((8,), 8, (torch.bfloat16, torch.float32), FLAT),
-        ((8,), 8, (torch.float16, None), FLAT),
-        ((8,), NODE, (torch.bfloat16, torch.float32), {"pack", "unpack", *TWO_LEVELS}),
-        ((8,), NODE, (torch.bfloat16, None), {"pack", "unpack", *TWO_LEVELS}),
-        ((2, 4), NODE, (None, None), FLAT),
-        ((4, 2), NODE, (torch.bfloat16, None), FLAT | TWO_LEVELS),
+        ((8,), 8, (torch.bfloat16, torch.float32)),
+        ((8,), 8, (torch.float16, None)),
+        ((8,), NODE, (torch.bfloat16, torch.float32)),
+        ((8,), NODE, (torch.bfloat16, None)),
+        ((2, 4), NODE, (None, None)),
+        ((4, 2), NODE, (torch.bfloat16, None)),
     ],
     ids=str,
 )
-def test_fsdp_and_hsdp_take_the_aligned_path(launches, mesh, ranks_per_node, dtypes, expected):
+def test_fsdp_and_hsdp_take_the_aligned_path(launches, mesh, ranks_per_node, dtypes):
     model, names = layers(torch.float32), ("replicate", "shard")[-len(mesh) :]
     mesh = init_device_mesh("cpu", mesh, mesh_dim_names=names)
     fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(*dtypes))
     fp8comm.register(model, weights=NAME, grads=NAME, ranks_per_node=ranks_per_node)
     model(torch.ones(2, 64)).sum().backward()
-    assert launches == expected
+    assert launches == {"pack", "unpack", "reduce"}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -164,4 +131,4 @@ def test_ddp_takes_the_aligned_path(launches, ranks_per_node, dtype):
     model = torch.nn.parallel.DistributedDataParallel(layers(dtype), init_sync=False)
     fp8comm.register(model, grads=NAME, ranks_per_node=ranks_per_node)
     model(torch.ones(2, 64, dtype=dtype)).sum().backward()
-    assert launches == (FLAT if ranks_per_node == RANKS else {"pack", "unpack", *TWO_LEVELS})
+    assert launches == {"pack", "unpack", "reduce"}

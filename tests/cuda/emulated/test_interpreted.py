@@ -4,6 +4,7 @@
 """
 
 import ctypes
+import dataclasses
 import functools
 import os
 import random
@@ -17,6 +18,7 @@ from tests.cuda import cubes
 from tests.cuda.launches import CPU, case_of, dense_table
 from tests.cuda.sass import grid, listing
 from tests.cuda.toolkit import output_of
+from tests.unit.kernels.bases import with_bases
 from tests.unit.kernels.cases import GUARD, check, random_case, variants
 
 pytestmark = pytest.mark.skipif(
@@ -75,8 +77,6 @@ def issued(gpu):
         ("pack", "int8_cubic", 22),
         ("unpack", "int8_cubic", 11),
         ("reduce", "int8_cubic", 62),
-        ("node's pack", "int8_cubic", 45),
-        ("node's reduce", "int8_cubic", 90),
         ("stochastic pack", "int8_cubic", 50),
         *((kernel, f"int{bits}_hadamard", 26) for kernel in ("pack", "unpack") for bits in "2468"),
     ],
@@ -84,8 +84,7 @@ def issued(gpu):
 def test_instructions_for_each_element(issued, kernel, name, most):
     rows, cols = 4, 2048
     peers = {"peers": 8, "own": 0} if kernel.endswith("reduce") else {}
-    addends = 8 if kernel.startswith("node's") else 1
-    case = case_of(kernel.split()[-1], dense_table(name, [(rows, cols)], addends=addends, **peers))
+    case = case_of(kernel.split()[-1], dense_table(name, [(rows, cols)], **peers))
     case.divisor = 8.0
     if kernel == "stochastic pack":
         case.buffers["key"] = torch.arange(8 + 2 * GUARD, dtype=torch.uint8)
@@ -114,3 +113,14 @@ def test_random_launches(issued, kernel, name, seeds):
         rng = random.Random(f"interpreted {kernel} {name} {seed}")
         layout = ("aligned", "any")[seed % 2]
         check(random_case(rng, kernel, rng.choice(variants(name)), 1000, layout=layout), CPU)
+
+
+@pytest.mark.parametrize("name", ["int4_hadamard", "int8_cubic", "exact"])
+@pytest.mark.parametrize("kernel", ["pack", "unpack"])
+def test_launches_with_bases(issued, kernel, name):
+    rng = random.Random(f"interpreted bases {kernel} {name}")
+    case = with_bases(case_of(kernel, dense_table(name, [(2, 192), (1, 70)])), rng)
+    case.buffers["flags"][GUARD:][:2] = torch.tensor([1, 0])
+    case.table = dataclasses.replace(case.table, flags_index=4)
+    case.buffers["base"] = case.buffers["tensor"].roll(2)
+    check(case, CPU)

@@ -9,7 +9,7 @@ import torch
 from fp8comm import kernels
 from fp8comm.formats import FORMAT_NAMES, get_format
 from fp8comm.kernels import Packed, PackOptions
-from tests.cuda.launches import CPU, case_of, dense_table, quantize
+from tests.cuda.launches import CPU, case_of, dense_table, quantize, with_residual
 from tests.unit.kernels.backends import round_trip
 from tests.unit.kernels.cases import (
     check,
@@ -91,7 +91,8 @@ def test_every_float16_is_converted_as_by_the_reference(gpu, capability, name, e
 def test_launches_that_outgrow_a_smaller_shared_memory(gpu, capability, kernel, name, shape):
     gpu.capability, gpu.backwards = capability, True
     own = 1 if kernel == "reduce" else None
-    check(case_of(kernel, dense_table(name, [shape], torch.float32, 2, addends=2, own=own)), CPU)
+    case = case_of(kernel, dense_table(name, [shape], torch.float32, 2, own=own))
+    check(with_residual(case) if kernel == "pack" else case, CPU)
 
 
 @pytest.mark.parametrize("step", [9, pytest.param(1, marks=pytest.mark.slow)])

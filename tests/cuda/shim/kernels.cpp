@@ -5,6 +5,7 @@
 #include "cuda/kernels.cu"
 #include "cuda/layout.cpp"
 #include "cuda/operands.cu"
+#include "cuda/snapshots.cu"
 
 template <typename Argument>
 static void call_with(void (*function)(Argument), const void* argument) {
@@ -25,6 +26,7 @@ void shim::call_kernel(const void* kernel, const void* argument) {
       pack_columns_kernel<Element::kE5M2>, pack_columns_kernel<Element::kE2M1>,
       pack_columns_kernel<Element::kInt8>, pack_columns_kernel<Element::kCubic>,
       pack_whole_columns_kernel<Element::kE4M3>, pack_whole_columns_kernel<Element::kE5M2>,
-      pack_rotated_columns_kernel, find_changes_kernel, join_records_kernel, apply_changes_kernel);
+      pack_rotated_columns_kernel, find_changes_kernel, join_records_kernel, apply_changes_kernel,
+      compare_rows_kernel, update_snapshot_kernel);
   if (!is_without_table) call_with(reinterpret_cast<KernelFunction>(kernel), argument);
 }

@@ -120,7 +120,8 @@ def _install():
         setattr(native, name, functools.partial(remember_table, getattr(module.Kernel, name)))
     module.cpu.run_job = lambda job, threads: cuda.run_job(job, torch.device("cpu"))
     kernels.prepare = lambda table, device: cuda.prepare(table, native._compiled(table), device)
-    for name in ("amax", "pack", "unpack", "reduce", "pack_columns", "transpose", "swizzle"):
+    jobs = ("pack_columns", "transpose", "swizzle", "compare_rows", "update_snapshot")
+    for name in ("amax", "pack", "unpack", "reduce", *jobs):
         setattr(native, name, _with_tight_bounds(getattr(native, name)))
     cuda.torch = types.SimpleNamespace(**vars(torch))
 

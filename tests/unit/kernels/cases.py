@@ -157,16 +157,14 @@ def random_case(
 ) -> Case:
     """A launch of at most a few segments and peers, each of at most `max_elements`.
 
-    A "single" layout has one addend. So has an "aligned" one, which is also made of whole 16-byte
-    vectors, and has no residual.
+    An "aligned" layout is made of whole 16-byte vectors, and has no residual.
     """
     data = np.random.default_rng(rng.getrandbits(64))
     dtype, wire_dtype = _random_dtypes(rng, kernel, fmt)
     sum_dtype = rng.choice(DTYPES)
     feedback = kernel == "pack" and dtype != torch.uint8 and rng.random() < 0.3
-    sums = kernel != "unpack" and dtype != torch.uint8 and layout == "any"
     shape, aligned = functools.partial(_random_shape, rng, max_elements, cols), layout == "aligned"
-    table = _random_table(rng, kernel, fmt, dtype, wire_dtype, sum_dtype, sums, shape, aligned)
+    table = _random_table(rng, kernel, fmt, dtype, wire_dtype, sum_dtype, shape, aligned)
     feedback &= not aligned
     # A residual shares the plain tensor's indices, so those must step evenly from run to run.
     feedback &= all(segment.run_stride % dtype.itemsize == 0 for segment in table.segments)
@@ -174,7 +172,7 @@ def random_case(
     tensor = _noise(data, extents.tensor)
     message = _noise(data, max(extents.data, extents.scales, extents.amax, 1))
     if dtype != torch.uint8:
-        _fill_tensor(data, table, tensor)
+        fill_tensor(data, table, tensor)
 
     case = Case(kernel, table, {"tensor": tensor, "message": message}, sum_dtype=sum_dtype)
     if kernel == "pack":
@@ -230,7 +228,7 @@ def _random_dtypes(rng, kernel, fmt):
     return dtype, rng.choice((dtype, torch.float32) if kernel == "pack" else DTYPES)
 
 
-def _random_table(rng, kernel, fmt, dtype, wire_dtype, sum_dtype, sums, draw_shape, aligned):
+def _random_table(rng, kernel, fmt, dtype, wire_dtype, sum_dtype, draw_shape, aligned):
     # Tidy layouts take the kernels' fast paths, and the others leave gaps of any number of bytes.
     tidy = rng.random() < 0.5 or aligned
 
@@ -261,9 +259,7 @@ def _random_table(rng, kernel, fmt, dtype, wire_dtype, sum_dtype, sums, draw_sha
     if kernel == "reduce" and rng.random() < 0.7:
         own = rng.randrange(count)
         peers[own] = Peer(peers[own].tensor_offset, OWN)
-    terms = rng.choice((1, 1, 1, 2, 3)) if sums else 1
-    addends = tuple(place * count * tensor_stride for place in rng.sample(range(terms), terms))
-    return Table(fmt, dtype, wire_dtype, tuple(segments), tuple(peers), addends)
+    return Table(fmt, dtype, wire_dtype, tuple(segments), tuple(peers))
 
 
 def _random_shape(rng, max_elements, cols):
@@ -293,11 +289,11 @@ def _random_options(rng, data, case, feedback):
     return options
 
 
-def _fill_tensor(data, table, tensor):
-    for segment, peer, addend in itertools.product(table.segments, table.peers, table.addends):
+def fill_tensor(data, table, tensor):
+    for segment, peer in itertools.product(table.segments, table.peers):
         runs = segment.rows // segment.rows_per_run
         values = random_values(data, segment.rows * segment.cols, table.dtype).view(torch.uint8)
-        start = segment.tensor_offset + peer.tensor_offset + addend
+        start = segment.tensor_offset + peer.tensor_offset
         view = tensor[start:].as_strided((runs, len(values) // runs), (segment.run_stride, 1))
         view.copy_(values.view(runs, -1))
 
@@ -318,9 +314,7 @@ def _fill_message(table, tensor, message):
 def _decoded_offsets(case):
     table = case.table
     copies = table.format.is_exact and table.dtype == table.wire_dtype
-    if case.kernel == "pack" and (
-        not table.format.is_exact or (copies and len(table.addends) == 1)
-    ):
+    if case.kernel == "pack" and (not table.format.is_exact or copies):
         return None
     if case.kernel == "unpack" and copies:
         return None

@@ -81,7 +81,6 @@ def test_bad_options_are_refused(options, message, device):
         ({"segments": (Segment(4, 4, 3),)}, "whole runs"),
         ({"segments": (Segment(4, 4, 4, data_offset=-16),)}, "negative offset"),
         ({"peers": (Peer(0, -16),)}, "negative offset"),
-        ({"addends": (-4,)}, "negative offset"),
         ({"peers": (Peer(0, OWN),) * 2}, "at most one"),
         ({"peers": (Peer(0, OWN),)}, "only reduce"),
     ],

@@ -21,7 +21,7 @@ def native_table(fmt):
     element = getattr(_C.Element, fmt.element, _C.Element(15))
     options = False, False, False, _C.DType.float32, _C.DType.float32
     codec = _C.Codec(element, getattr(_C.Rule, fmt.rule), fmt.block_rows, fmt.block_cols, *options)
-    return _C.Table(codec, [Segment(1, 32, 1)], [(0, 0)], [0])
+    return _C.Table(codec, [Segment(1, 32, 1)], [(0, 0)])
 
 
 @pytest.mark.parametrize("step", [5, pytest.param(1, marks=pytest.mark.slow)])

@@ -9,7 +9,7 @@ import torch
 
 from fp8comm import kernels
 from fp8comm.formats import FORMAT_NAMES
-from fp8comm.kernels import OWN, Home, Packed
+from fp8comm.kernels import OWN, Home, Packed, Peer
 from tests.cuda.launches import case_of, dense_table
 from tests.unit.kernels.backends import native_builds
 from tests.unit.kernels.cases import Case, random_case, variants
@@ -77,7 +77,7 @@ def check_scattered(case, rng, device, gaps):
 def test_lists_change_no_byte_random_bit_or_residual(kernel, name, device):
     for seed in range(6 if kernel == "pack" else 2):
         rng = random.Random(f"lists {kernel} {name} {seed}")
-        layout, gaps = ("aligned", (0, 48)) if seed % 3 == 1 else ("single", (0, 3, 16))
+        layout, gaps = ("aligned", (0, 48)) if seed % 3 == 1 else ("any", (0, 3, 16))
         case = random_case(rng, kernel, rng.choice(variants(name)), 5000, layout=layout)
         check_scattered(case, rng, device, gaps)
 
@@ -128,7 +128,11 @@ def test_only_a_table_with_homes_takes_a_list_and_it_takes_nothing_else():
     [
         ({"homes": (Home(0),)}, "one segment each"),
         ({"homes": (Home(0), Home(-1))}, "no negative field"),
-        ({"addends": (0, 16)}, "no addends"),
+        ({"homes": (), "base_shift": 2}, "bases need homes"),
+        ({"peers": (Peer(0, OWN),), "base_shift": 2}, "no OWN peer"),
+        ({"base_shift": 1}, "the last tensor is 1, base_shift 1"),
+        ({"flags_index": 4}, "base_shift 0 and flags_index 4"),
+        ({"base_shift": 2, "flags_index": 3}, "base_shift 2 and flags_index 3"),
         ({"peer_stride": 256}, "peer_stride 256 does not divide"),
         ({"max_sms": -1}, "max_sms -1"),
     ],

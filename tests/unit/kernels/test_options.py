@@ -1,4 +1,4 @@
-"""Static scales, stochastic rounding, residuals and addends, each against what it means."""
+"""Static scales, stochastic rounding and residuals, each against what it means."""
 
 import math
 
@@ -108,14 +108,3 @@ def test_a_residual_is_added_and_replaced_by_what_packing_lost(name, residual_dt
     x[7, 199] = math.inf
     _, after, overflowed = on_every_backend(device, compute)
     assert overflowed.item() == 1 and after.isfinite().all() and after[7, 199] == 0
-
-
-@pytest.mark.parametrize("name", QUANTIZED)
-def test_addends_are_summed_in_order_in_float32_and_quantized_once(name, device):
-    terms = normal(3, 19, 200, dtype=torch.bfloat16).to(device)
-    terms[2, :, ::2], terms[0, :, ::2] = 2.0**30, -(2.0**30)
-    layout = Layout(name, (19, 200), terms.dtype)
-    table = layout.vary(addends=tuple(index * terms[0].nbytes for index in (2, 0, 1)))
-    (message,) = on_every_backend(device, lambda: [layout.pack(terms, table=table)])
-    total = terms[2].float() + terms[0] + terms[1]
-    assert torch.equal(message, Layout(name, total.shape, total.dtype).pack(total).cpu())
