@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 
 from fp8comm.exchange.exchange import Exchange
-from fp8comm.exchange.steps import Launch, Step
+from fp8comm.exchange.steps import Launch, Step, Unpack
 from fp8comm.exchange.tables import shifted
 from fp8comm.kernels import OWN, Home, Peer, Table
 
@@ -54,6 +54,23 @@ class Columns:
             return step
 
         return dataclasses.replace(exchange, steps=list(map(moved, exchange.steps)))
+
+    def applied_to_differences(self, gather: Exchange) -> Exchange:
+        """`applied`, for an all-gather that subtracts as it packs and adds as it decodes.
+
+        In both lists the tensors are followed by their bases, and in the input those by the flags
+        of `Table.flags_index`. No tensor is short.
+        """
+        count, gather = len(self.widths), self.applied(gather)
+
+        def with_bases(step: Step) -> Step:
+            if not isinstance(step, Launch):
+                return step
+            flags_index = 0 if isinstance(step, Unpack) else 2 * count
+            table = dataclasses.replace(step.table, base_shift=count, flags_index=flags_index)
+            return dataclasses.replace(step, table=table)
+
+        return dataclasses.replace(gather, steps=list(map(with_bases, gather.steps)))
 
     def _padded_whole(self, tensor: torch.Tensor, width: int) -> torch.Tensor:
         missing = self.rows * width // tensor.itemsize - tensor.numel()

@@ -5,7 +5,7 @@ A weight that has jumped, as `jumps` finds, is sent whole and exactly instead.
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +22,6 @@ from fp8comm.parallel.gradients import saved_tensor
 from fp8comm.runtime import Communicator, record
 from fp8comm.wire import Descriptor
 
-_BITS = {2: torch.int16, 4: torch.int32}
 Tensors = list[torch.Tensor]
 
 
@@ -106,8 +105,9 @@ class DifferenceGather(AllGather):
             votes[0].fill_(True)
         for position, (_, shape, dtype) in self.lossy().items():
             if baseline := self._baseline(position):
-                shard = shards[position].to(dtype)
-                votes[1 + position] = has_jumped(shard, baseline[1].to(shard), shape[-1])
+                shard = shards[position]
+                last = baseline[1].to(shard.device, dtype)
+                votes[1 + position] = has_jumped(shard, last, shape[-1])
             else:
                 votes[1 + position].fill_(True)
         return votes
@@ -158,39 +158,45 @@ class DifferenceGather(AllGather):
                 for position in lossy:
                     self._last_sent[position] = shards[position].new_empty(len(shards[position]))
             self._layout, exact = layout, exact if restores else frozenset(lossy)
+        changed = shards[0].new_zeros(len(shards), dtype=torch.uint8)
         if restores:
             restored = [*shards]
             for position, baseline in baselines.items():
                 copy, last = baseline or [shards[position]] * 2
                 restored[position] = copy.to(shards[position])
                 self._last_sent[position].copy_(last)
-            self._post(comm, restored, [], async_op)
+            self._post(comm, restored, [], changed, async_op)
             self._apply_pending()
-        sent = [*shards]
         for position, last in self._last_sent.items():
-            if position in exact:
-                last.copy_(shards[position])
-            else:
-                copy = self._copies[position][comm.rank]
-                sent[position] = _difference(shards[position], copy, last)
-        return self._post(comm, sent, sorted(set(lossy) - exact), async_op)
+            kernels.update_snapshot(shards[position], last, changed[position])
+        # Packing may run in the background, and no one else writes to the snapshots.
+        sent = [self._last_sent.get(position, shard) for position, shard in enumerate(shards)]
+        return self._post(comm, sent, set(lossy) - exact, changed, async_op)
 
     def _post(
-        self, comm: Communicator, sent: Tensors, differences: Sequence[int], async_op: bool
+        self,
+        comm: Communicator,
+        sent: Tensors,
+        differences: Collection[int],
+        changed: torch.Tensor,
+        async_op: bool,
     ) -> Any:
+        """Start a gather of differences at these positions, and of whole shards at the others.
+
+        A difference is zeros if its flag in `changed` is 0. Resending an unchanged shard would
+        refine the copy between a forward and its backward pass.
+        """
         layout = [
             shard if position in differences else exactly(shard)
             for position, shard in enumerate(self._layout)
         ]
-        handle, decode, arrived = self._start(
-            comm, functools.partial(self._gathering, comm, layout), sent, async_op
-        )
+        gather = self._gathering(comm, layout, on_columns=True, as_differences=True)
+        inputs = [*sent, *(copy[comm.rank] for copy in self._copies), changed]
+        handle, decode, arrived = self._start(comm, lambda _: gather, inputs, async_op)
 
         def arrive(outs: Tensors) -> None:
             _streams.keep_alive(arrived)  # It is freed before FSDP's streams have met again.
-            decode(outs)
-            for position, (out, copy) in enumerate(zip(outs, self._copies, strict=True)):
-                copy.copy_(out.add_(copy) if position in differences else out)
+            decode([*outs, *self._copies])
             # What matters is how far the copy is from the weights, and not the difference's error.
             for position, true in self._last_sent.items() if self.hooks._errors.is_on else ():
                 squares = kernels.squares(true, self._copies[position][comm.rank])
@@ -227,20 +233,6 @@ class DifferenceGather(AllGather):
 
     def _acquire(self) -> None:
         self._guard.acquire(self.unit.device, (*self._copies, *self._last_sent.values()))
-
-
-def _difference(shard: torch.Tensor, copy: torch.Tensor, last: torch.Tensor) -> torch.Tensor:
-    """`shard - copy`, or zeros if `shard` equals `last`. It also copies `shard` into `last`.
-
-    Resending an unchanged shard would refine the copy between a forward and its backward pass.
-    """
-    as_bits = _BITS[shard.itemsize]
-    bits = shard.view(as_bits) ^ last.view(as_bits)
-    has_changed = bits.view(torch.uint8).amax().bool().to(as_bits)  # The host must not wait for it.
-    last.copy_(shard)
-    difference = torch.sub(shard, copy, out=bits.view(shard.dtype))
-    bits.mul_(has_changed)
-    return difference
 
 
 def _columns(flat: torch.Tensor, layout: Sequence[Descriptor], shards: int, rows: int) -> Tensors:

@@ -154,7 +154,11 @@ class AllGather(UnitCollective):
         return self._gathering(comm, descriptors, on_columns)
 
     def _gathering(
-        self, comm: Communicator, descriptors: Sequence[Descriptor], on_columns: bool
+        self,
+        comm: Communicator,
+        descriptors: Sequence[Descriptor],
+        on_columns: bool,
+        as_differences: bool = False,
     ) -> Exchange:
         network = self._network(comm)
 
@@ -163,9 +167,12 @@ class AllGather(UnitCollective):
             gather = exchange.all_gather(network, rows[0].message, rows)
             widths = tuple(shard.plain_bytes for shard in descriptors)
             columns = Columns(comm.size, widths, tuple(comm.size * width for width in widths))
+            if as_differences:
+                return columns.applied_to_differences(gather)
             return columns.applied(gather) if on_columns else gather
 
-        return comm.cache.get((AllGather, network, tuple(descriptors), on_columns), build)
+        key = AllGather, network, tuple(descriptors), on_columns, as_differences
+        return comm.cache.get(key, build)
 
 
 def _regathered(held: FSDPParameter, first: Descriptor, shards: int) -> Descriptor:

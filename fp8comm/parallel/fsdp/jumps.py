@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 import torch
 import torch.distributed as dist
 
-from fp8comm import _streams, _torch_private
+from fp8comm import _streams, _torch_private, kernels
 from fp8comm._torch_private.fsdp import FSDPUnit
 
 _LARGEST_CHANGE = 1 / 8
@@ -81,11 +81,11 @@ class JumpCheck:
 
 
 def has_jumped(shard: torch.Tensor, last: torch.Tensor, columns: int) -> torch.Tensor:
-    """Whether any row of `shard` is far from that row of `last`, or either is not finite."""
-    change, size = (
-        torch.linalg.vector_norm(values.view(-1, columns), dim=1, dtype=torch.float32)
-        for values in (shard - last, shard)
-    )
+    """Whether any row of `shard` is far from that row of `last`, or either is not finite.
+
+    `shard` counts as rounded to the dtype of `last`.
+    """
+    change, size = kernels.compare_rows(shard.view(-1, columns), last.view(-1, columns)).unbind(1)
     # An optimizer moves small rows as far as the others, so they may move as a typical row may.
-    excess = change.sub_(size.clamp(min=size.mean()), alpha=_LARGEST_CHANGE)
+    excess = change.sub(size.clamp(min=size.mean()), alpha=_LARGEST_CHANGE)
     return ~(excess.amax() <= 0)

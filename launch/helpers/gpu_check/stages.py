@@ -92,11 +92,12 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
     across_nodes = distributed("collectives/test_rounds.py", "parallel/fsdp/test_within_nodes.py")
     operands = distributed("collectives/test_columnwise.py", "overlap/test_scaled_matmul.py")
     operands += " tests/unit/overlap/test_scaled.py"
+    differences = distributed("parallel/fsdp/test_differences.py")
     graphs = distributed("cuda", "collectives/test_delayed_streams.py")
     sweep = f"-m fp8comm bench collectives --device {device} --formats mxfp8 --seconds 0.3"
     sweep += f" --sizes 4KiB {'1MiB' if is_small else '32MiB'}"
     geometry = "tests/cuda/test_geometry.py tests/unit/kernels/test_lists.py"
-    geometry += " tests/unit/kernels/test_changes.py"
+    geometry += " tests/unit/kernels/test_changes.py tests/unit/kernels/test_differences.py"
     copy_share = "launch/helpers/gpu_check/copy_share.py", str(0 if is_small else LEAST_COPY_SHARE)
     timed = (str(logs / f"{name}.json") for name in ("bandwidth", "reduce_over_8"))
     stages = [
@@ -116,6 +117,7 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         bench("reduce_over_8", 20, "--kernels reduce --ranks 8"),
         Stage("copy_share", 3, (*copy_share, *timed)),
         bench("stochastic", 20, "--kernels quantize --stochastic"),
+        tests("differences", 15, differences, ranks=2),
         tests("operands", 20, operands, ranks=2),
         script("weight_sync", 15, f"-m fp8comm bench push --device {device} --steps 3", ranks=3),
         script("weight_kernels", 10, f"-m fp8comm bench weights --device {device} {layers}"),

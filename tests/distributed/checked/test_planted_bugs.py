@@ -17,6 +17,7 @@ from fp8comm.exchange import hops, node_sums, rounds
 from fp8comm.kernels import Segment, Table, cuda
 from fp8comm.overlap import Product, jobs
 from fp8comm.overlap.tuning import Tuning
+from fp8comm.parallel.fsdp.differences import DifferenceGather
 from fp8comm.parallel.fsdp.gather import AllGather
 from fp8comm.parallel.fsdp.reduce import ReduceScatter
 from fp8comm.runtime import Handle, Job, communicator, handle
@@ -117,6 +118,15 @@ def training(wrap):
         torch.optim.SGD(model.parameters()).step()
 
     return program
+
+
+def differences_on_two_streams(group):
+    """A gather's kernels write to the copy of the weights, and another stream reads it."""
+    wrapping, model = {"group": group}, models.seeded(models.Language)
+    model, hooks = models.hooked("fsdp", model, CPU, wrapping, weight_differences=True)
+    models.loss_of(model, CPU).backward()
+    with stream(torch.cuda.Stream()):
+        hooks.state_dict()
 
 
 def wait_within_a_capture(group):
@@ -294,6 +304,13 @@ BUGS = {
         AllGather._submit,
         "in_background, [self.hooks.counters])",
         "True, [self.hooks.counters]) and None",
+    ),
+    "the copy of the weights is not waited for": Bug(
+        "race",
+        differences_on_two_streams,
+        DifferenceGather._acquire,
+        "self._guard.acquire",
+        "slice",
     ),
     "FSDP's reduction runs in the background": Bug(
         "race", training("fsdp"), ReduceScatter._reduce, "None, False,", "None, True,"
