@@ -150,7 +150,12 @@ def test_other_work_runs_while_the_exchange_is_under_way(method, rank):
 
 
 @pytest.mark.ranks(3)
-def test_a_ring_step_is_one_batch_after_a_whole_group_collective(monkeypatch, device, rank):
+@pytest.mark.parametrize(("per_node", "connecting"), [("1", "all-gather"), ("3", "all-to-all")])
+def test_a_ring_step_is_one_batch_after_a_whole_group_collective(
+    per_node, connecting, monkeypatch, device, rank
+):
+    """A ring across nodes connects the group itself, and one within a node its subgroup."""
+    monkeypatch.setenv("FP8COMM_RANKS_PER_NODE", per_node)
     group = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")
     groups.set_up(group, device, "0", prefers_collectives=True)
     calls = []
@@ -165,14 +170,15 @@ def test_a_ring_step_is_one_batch_after_a_whole_group_collective(monkeypatch, de
         monkeypatch.setattr(dist, name, call)
 
     gather = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
-    spy(gather, lambda *_: "collective")
+    spy(gather, lambda *_: "all-gather")
+    spy("all_to_all_single", lambda *_: "all-to-all")
     spy("batch_isend_irecv", lambda ops: {op.op.__name__: op.group_peer for op in ops})
     x, weight = torch.ones(6, 32, device=device), torch.ones(32, 4, device=device)
     options = {"method": "ring_exchange", "group": group, "agree": False}
     fp8comm.all_gather_matmul(x, weight, "mxfp8", **options)
     fp8comm.matmul_reduce_scatter(x, weight, "mxfp8", **options)
     near, far = ({"isend": (rank + step) % 3, "irecv": (rank - step) % 3} for step in (1, 2))
-    assert calls == ["collective", near, near, near, far]
+    assert calls == [connecting, near, near, near, far]
 
 
 @pytest.mark.parametrize("method", SCATTERS)

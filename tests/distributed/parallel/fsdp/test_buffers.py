@@ -12,6 +12,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.utils.flop_counter import FlopCounterMode
 
 import fp8comm
+from fp8comm._torch_private.fsdp import FSDPUnit
 from fp8comm.exchange import columns
 from fp8comm.parallel.fsdp import buffers
 from fp8comm.parallel.fsdp.collective import UnitCollective
@@ -64,7 +65,6 @@ CASES = {name: FSDP[name] for name in NAMES} | {
         options=WIDENED, microbatches=2, around_microbatch=stock.fsdp_no_sync
     ),
     "empty and strided": Case(partial(Language, Oddities)),
-    "widened, on two nodes": Case(options=WIDENED, ranks=(4,)),
     "float16 divided first": Case(options=policy(torch.float16), ranks=(4,)),
 }
 
@@ -95,6 +95,20 @@ def through_flat_buffers(case, device, monkeypatch, fmt="nvfp4"):
 def test_values_and_residuals_are_those_of_flat_buffers(case, device, monkeypatch):
     expected = through_flat_buffers(case, device, monkeypatch)
     monkeypatch.delattr(buffers.Buffer, "real")
+    models.assert_same(outcome(case, device), expected)
+
+
+@pytest.mark.ranks(4)
+def test_so_they_are_on_two_nodes_though_gradients_travel_unwidened_there(device, monkeypatch):
+    case = Case(options=WIDENED)
+    *values, widened_bytes = expected = through_flat_buffers(case, device, monkeypatch)
+    monkeypatch.delattr(buffers.Buffer, "real")
+    *found, nbytes = outcome(case, device)
+    models.assert_same(found, values)
+    assert nbytes < widened_bytes
+    # After accumulation they travel widened, as they do from a flat buffer.
+    always = property(lambda unit: True, lambda unit, value: None)
+    monkeypatch.setattr(FSDPUnit, "has_accumulated", always, raising=False)
     models.assert_same(outcome(case, device), expected)
 
 

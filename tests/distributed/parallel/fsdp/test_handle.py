@@ -121,8 +121,8 @@ def test_a_unit_costs_the_same_calls_however_many_parameters(
         across_nodes = size > 2
         assert len(tapped) == 2 + across_nodes
         # In each phase, one for the quantized parameters and one for the exact ones. A node's
-        # sum adds a copy of what is sent and one of what is kept.
-        assert launches == {"pack": 4 + 2 * across_nodes, "unpack": 2, "reduce": 2}
+        # sum adds one copy of what is sent, and one sum of what arrives.
+        assert launches == {"pack": 4 + across_nodes, "unpack": 2, "reduce": 2 + across_nodes}
 
 
 def test_buffers_do_not_grow_with_depth(device, monkeypatch):
