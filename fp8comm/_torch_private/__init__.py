@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import traceback
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -43,6 +44,21 @@ def group_name(group: dist.ProcessGroup) -> str:
             group._set_group_name(name)  # type: ignore[arg-type]
             torch._C._distributed_c10d._register_process_group(name, group)  # type: ignore[arg-type]
     return group.group_name
+
+
+class _WatchedRanks(dict[int, int]):
+    """Unlike a plain dict, it takes a weak reference."""
+
+
+def when_destroyed(group: dist.ProcessGroup, callback: Callable[[], None]) -> None:
+    """Call back from `destroy_process_group`; for a group that was built by hand, when it is freed.
+
+    Meshes and models keep a destroyed group alive, so this watches torch's own record of it.
+    """
+    records = dist.distributed_c10d._world.pg_group_ranks
+    if type(records.get(group)) is dict:
+        records[group] = _WatchedRanks(records[group])  # Replacing it again would call back.
+    weakref.finalize(records.get(group, group), callback).atexit = False
 
 
 def compares_calls(group: dist.ProcessGroup) -> bool:

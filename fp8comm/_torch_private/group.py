@@ -1,5 +1,6 @@
 """The private torch names that a process group written in Python relies on."""
 
+import functools
 import itertools
 import sys
 import types
@@ -10,15 +11,11 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from fp8comm._torch_private import backend_of, group_name, is_real
+from fp8comm._torch_private import backend_of, group_name, is_real, when_destroyed
 
 Class = TypeVar("Class", bound=type)
 _c10d: Any = dist.distributed_c10d
 _wrapper_numbers = weakref.WeakKeyDictionary[dist.ProcessGroup, Iterator[int]]()
-
-
-class _WatchedRanks(dict[int, int]):
-    """A group's entry in torch's table of ranks. torch drops it when it destroys the group."""
 
 
 def register_wrapper(wrapper: Any, inner: Any) -> None:
@@ -39,11 +36,8 @@ def register_wrapper(wrapper: Any, inner: Any) -> None:
         table[wrapper] = table[inner]
     world.pg_names[wrapper], world.pg_to_tag[wrapper] = name, f"user:{name}"
     world.tags_to_pg[f"user:{name}"] = [wrapper]
-    # torch has no hook for a group's end, and the wrapper itself keeps `inner` alive.
-    if not isinstance(ranks := world.pg_group_ranks[inner], _WatchedRanks):
-        ranks = world.pg_group_ranks[inner] = _WatchedRanks(ranks)
-    world.pg_group_ranks[wrapper] = dict(ranks)
-    weakref.finalize(ranks, _destroy_wrapper, weakref.ref(wrapper)).atexit = False
+    world.pg_group_ranks[wrapper] = dict(world.pg_group_ranks[inner])
+    when_destroyed(inner, functools.partial(_destroy_wrapper, weakref.ref(wrapper)))
 
 
 def _destroy_wrapper(reference: "weakref.ref[Any]") -> None:

@@ -4,8 +4,6 @@
 """
 
 import traceback
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -68,18 +66,3 @@ def destroy(group: Any) -> None:
         group.abort()
     else:
         group.shutdown()
-
-
-class _WatchedRanks(dict[int, int]):
-    """Unlike a plain dict, it takes a weak reference."""
-
-
-def when_destroyed(group: dist.ProcessGroup, callback: Callable[[], None]) -> None:
-    """Call back from `destroy_process_group`; for a group that was built by hand, when it is freed.
-
-    Meshes and models keep a destroyed group alive, so this watches torch's own record of it.
-    """
-    records = dist.distributed_c10d._world.pg_group_ranks
-    if type(records.get(group)) is dict:
-        records[group] = _WatchedRanks(records[group])
-    weakref.finalize(records.get(group, group), callback).atexit = False

@@ -64,7 +64,7 @@ class Subgroups:
         )
         if made:
             if not any(self._made.values()):
-                torch_subgroups.when_destroyed(group, self.close)
+                _torch_private.when_destroyed(group, self.close)
             # NCCL connects two ranks, and allocates their buffers, at their first message.
             sent = torch.zeros(16 * len(ranks), dtype=torch.uint8, device=device)
             dist.all_to_all_single(torch.empty_like(sent), sent, [], [], group=made)

@@ -146,6 +146,7 @@ def test_subgroups_are_built_once_and_destroyed_with_their_group(rank, device):
     for per_node in (2, None, 2):
         y = fp8comm.reduce_scatter(x, "mxfp8", ranks_per_node=per_node, group=group)
         assert_same(y, 4 * x[:64])
+    fp8comm.QuantizedGroup(group, all_reduce="mxfp8")  # It too watches for the group's end.
     node, counterparts = (rank & 2, rank | 1), (rank & 1, rank | 2)
     assert list(groups.subgroups(group)) == [node, counterparts, (0, 1, 2, 3)]
     dist.destroy_process_group(group)
