@@ -44,23 +44,28 @@ def create(
             backend = kind(store, rank, size, model.options._timeout)
             backend_type = kinds.BackendType.GLOO
     group: Any = dist.ProcessGroup(store, rank, size)
+    if kind.__name__ in _NCCL:  # Registering a backend binds it to its group's device, or to none.
+        group.bound_device_id = device
     group._set_default_backend(backend_type)
     group._register_backend(torch.device(device.type), backend_type, backend)
     group._set_group_name(f"{parent.group_name}-{name}")
     return group
 
 
-def _nccl_options(parents: Any, ctas: int) -> Any:
+def _nccl_options(inherited: Any, ctas: int) -> Any:
     """The parent's timeout and network settings. If the user has bounded its CTAs, that holds."""
-    options = type(parents)(is_high_priority_stream=True)
-    options._timeout, options.config = parents._timeout, parents.config  # This copies it.
+    options = type(inherited)(is_high_priority_stream=True)
+    options._timeout, options.config = inherited._timeout, inherited.config
+    # That copied only the name's pointer, which the parent may free. Setting it copies the text.
+    if net_name := options.config.net_name:
+        options.config.net_name = net_name
     if options.config.max_ctas <= 0:  # With one GPU on each node, NCCL might choose too few.
         options.config.min_ctas = options.config.max_ctas = ctas
     return options
 
 
 def destroy(group: Any) -> None:
-    """Wait for the group's operations and free it; or end them, if the user is aborting."""
+    """Shut the group down; or abort it, if this is called because torch aborts its parent."""
     callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
     if "_abort_process_group" in callers:
         group.abort()

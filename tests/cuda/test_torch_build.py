@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from fp8comm import _torch_private
+from fp8comm._torch_private import subgroups
 from fp8comm.runtime import PEER_MEMORY, communicator
 from fp8comm.transport import SymmetricWindow
 from tests.cuda.checker import symmetric
@@ -85,6 +86,24 @@ def test_every_nccl_backend_shows_its_timeout_where_we_read_it():
     kinds = [kind for name, kind in vars(c10d).items() if name.startswith("ProcessGroupNCCL")]
     assert kinds and all(isinstance(kind.options, property) for kind in kinds)
     assert isinstance(c10d.ProcessGroupNCCL.Options()._timeout, datetime.timedelta)
+
+
+@needs_cuda_build
+@pytest.mark.parametrize(("users_ctas", "net_name"), [(None, None), (4, "Socket")])
+def test_a_subgroup_inherits_nccls_options_and_leaves_its_parents_alone(users_ctas, net_name):
+    parent = dist.ProcessGroupNCCL.Options()
+    parent._timeout, parent.config.blocking = datetime.timedelta(seconds=7), 0
+    if users_ctas:
+        parent.config.max_ctas, parent.config.net_name = users_ctas, net_name
+    before = parent.config.min_ctas, parent.config.max_ctas
+
+    options = subgroups._nccl_options(parent, 16)
+    config = options.config
+    assert options.is_high_priority_stream and options._timeout == parent._timeout
+    assert (config.blocking, config.net_name) == (0, net_name)
+    assert (config.min_ctas, config.max_ctas) == (before if users_ctas else (16, 16))
+    assert (parent.config.min_ctas, parent.config.max_ctas) == before
+    assert not parent.is_high_priority_stream
 
 
 @needs_cuda_build
