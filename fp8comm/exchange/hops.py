@@ -22,7 +22,7 @@ class Delivery(NamedTuple):
     sent: list[Slot]
     own: Slot
     offsets: list[int]
-    """Each sender's copy of this rank's message, in the order of the sum."""
+    """Where each sender's message for this rank arrives, in the sum's order. Its own is `OWN`."""
 
 
 class Hop(NamedTuple):
@@ -65,24 +65,25 @@ def deliveries(
     room = network.room if members else 0
     pattern = Pattern.ALL_TO_ALL if members else Pattern.SPARSE
     sizes = [{peer: slot.message.nbytes for peer, slot in slots.items()} for slots in rounds]
-    # All ranks must begin a later round at the same offset, so each takes the most that any needs.
+    # A rank's own message takes no space. But with several rounds, all ranks must begin each at
+    # the same offset, so they all leave out only the smallest message.
     unsent = [of[rank] if len(rounds) == 1 else min(of.values()) for of in sizes]
     totals = [sum(of.values()) + room * (len(of) - 1) for of in sizes]
     starts = space.reserve([total - own for total, own in zip(totals, unsent, strict=True)])
-    middles = space.reserve([len(sources) * (room + of[rank]) for of in sizes])
+    inboxes = space.reserve([len(sources) * (room + of[rank]) for of in sizes])
 
     def delivery(index: int) -> Delivery:
-        outgoing, start, middle = rounds[index], starts[index], middles[index]
+        outgoing, start, inbox = rounds[index], starts[index], inboxes[index]
         targets = [peer for peer in outgoing if peer != rank]
         sent, _ = lay_out((outgoing[peer] for peer in targets), start, room)
-        received, _ = lay_out((outgoing[rank] for _ in sources), middle, room)
+        received, _ = lay_out((outgoing[rank] for _ in sources), inbox, room)
         sends, receives = [*zip(targets, sent, strict=True)], [*zip(sources, received, strict=True)]
         remote = transfers.remote_offsets(
             network, receives, lambda _: sizes[index], room, members == network.node, start
         )
         transfer = dataclasses.replace(
             transfers.transfer(network, pattern, sends, receives, remote=remote, stamp=stamp),
-            rooms=(start, middle) if room else None,
+            rooms=(start, inbox) if room else None,
             members=network.subgroup(members),
             round=index if rounds[1:] else None,
         )
@@ -95,7 +96,7 @@ def deliveries(
 def pipeline(*hops: Sequence[Hop]) -> list[Step]:
     """The steps of hops that follow each other, each given with all its rounds.
 
-    A hop packs and sends a round before it waits for the last one, so its link never idles. All
+    A hop packs and sends a round before it waits for the one before, so its link never idles. All
     ranks start their transfers in one order, as they must on two of NCCL's communicators.
     """
     steps: list[Step] = []

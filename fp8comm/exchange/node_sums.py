@@ -28,7 +28,7 @@ class _Portion(NamedTuple):
     near: Message
     """As it leaves the inputs for the first hop."""
     far: Message
-    """As it leaves the node. Its pieces' offsets are those of `_numbered`."""
+    """As it leaves the node. Its offsets are in the imagined tensor of `_numbered`."""
     places: list[int]
     """Where each piece's sums lie among the portion's, in bytes; and last, where they end."""
 
@@ -97,7 +97,7 @@ def _numbered(message: Message, local_dtype: torch.dtype) -> tuple[Message, int]
     """A node's sums for `message`, as if they lay in one float32 tensor; and that tensor's bytes.
 
     No such tensor exists, but an element's place in it picks its random bits and its residual.
-    Saved residuals have each piece padded as it would be in `local_dtype`.
+    Each piece is padded as it would be in `local_dtype`, since saved residuals have that layout.
     """
     pieces, end = [], 0
     for piece in message.pieces:

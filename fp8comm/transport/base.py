@@ -79,7 +79,7 @@ class Transfer:
     members: Members | None = None
     """The ranks that take part, if a transport with collectives should give them a subgroup."""
     round: int | None = None
-    """Its index in a series with one stamp, where each is sent before the last is waited for."""
+    """Its round, in a sum that has several. Round n + 1 is sent before round n is waited for."""
     prepared: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     """Each transport's cache of what it derives from the spans."""
 

@@ -56,7 +56,7 @@ class PeerTransport(Transport):
         if "peer" not in transfer.prepared:
             transfer.prepared["peer"] = _script(transfer, self._rank)
         stamp = (transfer.stamp or 0) ^ purpose.stamp
-        if not transfer.round:  # Later, the peers may still be reading it.
+        if not transfer.round:  # Later rounds keep that stamp, which peers may be reading.
             self.window.signals.sign(stamp)
         if journal := self._backend.journal:
             journal.ring.note(stamp)
@@ -119,7 +119,7 @@ class _Script(NamedTuple):
     """By chunk: a peer, its remote offset, and the ranges of the buffer that its bytes go to."""
     last_chunks: dict[int, int]
     channel: int
-    """That of the first chunk. Rounds have one chunk each, and take turns with two channels."""
+    """The first chunk's signal channel. Rounds have one chunk each, and alternate between two."""
 
 
 def _script(transfer: Transfer, rank: int) -> _Script:
