@@ -7,7 +7,7 @@ adds them up in its buffer. In the second it quantizes those sums, and sends the
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -67,6 +67,7 @@ def build(
     far = hops.deliveries(network, space, leaving, senders, stamp, network.counterparts)
 
     first_hop, second_hop = [], []
+    others = [destinations for peer, destinations in served.items() if peer != network.rank]
     for portions, start, inner, outer in zip(by_round, starts, near, far, strict=True):
         places = {}  # From the offset of each piece of sums to where it really lies.
         for destination, shift in zip(mine, shifts, strict=True):
@@ -74,8 +75,12 @@ def build(
             for piece, offset in zip(leaves.pieces, offsets, strict=False):
                 places[shift + piece.offset] = start + offset
             start += offsets[-1]
+        strides = None
+        if len(whole) == 1:  # As under FSDP. Then no packing needs segments for each destination.
+            inner = inner._replace(sent=[*_by_destination(inner, portions[0], messages, others)])
+            strides = nbytes // len(mine), portions[0].places[-1]
         first_hop.append(_collecting(inner, [*places.values()], len(sums.dtypes)))
-        second_hop.append(_crossing(outer, places, sums))
+        second_hop.append(_crossing(outer, places, strides, sums))
 
     slots = [Slot(numbered[messages[d].message][0], s) for d, s in zip(mine, shifts, strict=True)]
     stages = [_stage_of_sums(network, messages, slots, nbytes // 4)]
@@ -147,6 +152,19 @@ def _for_neighbours(
     return slots
 
 
+def _by_destination(
+    delivery: hops.Delivery,
+    portion: _Portion,
+    messages: Sequence[Slot],
+    served: Sequence[Sequence[int]],
+) -> Iterator[Slot]:
+    """The neighbours' messages, taken apart again, where all destinations have this `portion`."""
+    for slot, destinations in zip(delivery.sent, served, strict=True):
+        for index, destination in enumerate(destinations):
+            offset = slot.offset + index * portion.near.nbytes
+            yield Slot(portion.near, messages[destination].shift, offset)
+
+
 def _collecting(delivery: hops.Delivery, places: Sequence[int], tensors: int) -> hops.Hop:
     """The first hop, which writes the sums of this rank's pieces to `places` in the buffer."""
     transfer, sent, own, offsets = delivery
@@ -162,21 +180,35 @@ def _collecting(delivery: hops.Delivery, places: Sequence[int], tensors: int) ->
     return hops.Hop(transfer, [[*map(copying, chunk)] for chunk in packs], reduces, first)
 
 
-def _crossing(delivery: hops.Delivery, places: Mapping[int, int], sums: Sums) -> hops.Hop:
-    """The second hop, whose kernels read the node's sums at `places` in the buffer."""
+def _crossing(
+    delivery: hops.Delivery, places: Mapping[int, int], strides: tuple[int, int] | None, sums: Sums
+) -> hops.Hop:
+    """The second hop, whose kernels read the node's sums at `places` in the buffer.
+
+    If all destinations' sums are alike, `strides` is how far apart they are: in the tensor of
+    `_numbered`, and in the buffer.
+    """
     transfer, sent, own, offsets = delivery
 
     def from_buffer(step: Step) -> Step:
         assert isinstance(step, Launch)
         segments, peers, shift = step.table.segments, step.table.peers, 0
-        if any(peer.packed_offset == OWN for peer in peers):
+        numbered_stride, stride = strides or (1, 0)
+        if strides is None and any(peer.packed_offset == OWN for peer in peers):
             shift = own.shift
-        else:
+        elif strides is None:
             segments = tuple(tables.shifted(part, *peer) for peer in peers for part in segments)
             peers = (Peer(),)
-        homes = tuple(Home(0, places[shift + segment.tensor_offset]) for segment in segments)
+        homes = tuple(
+            Home(0, places[shift + segment.tensor_offset], stride) for segment in segments
+        )
         table = dataclasses.replace(
-            step.table, segments=segments, peers=peers, homes=homes, prepared={}
+            step.table,
+            segments=segments,
+            peers=peers,
+            homes=homes,
+            peer_stride=numbered_stride,
+            prepared={},
         )
         step = dataclasses.replace(step, table=table, tensor=NODE_SUMS)
         return dataclasses.replace(step, stage=0) if isinstance(step, Pack) else step

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fp8comm import exchange, get_format
-from fp8comm.exchange import Network, Sums, Topology, Wait, by_peer, consecutive, slices
+from fp8comm.exchange import Network, Slot, Sums, Topology, Wait, by_peer, consecutive, slices
 from fp8comm.exchange.message import shard_lengths
 from fp8comm.kernels import NO_OPTIONS, PackOptions
 from fp8comm.wire import Descriptor
@@ -15,7 +15,7 @@ from tests.unit.exchange import simulation
 
 DTYPE = torch.bfloat16
 TOPOLOGIES = ["aaa", "abc", "aabb", "abab", "aab", "abbbc", "aabbcc"]
-SHAPES = [(700, 70), (131072,), (3, 40000), (5, 300, 48), (2, 2, 40000), (1,), (0, 8), (260, 130)]
+SHAPES = [(720, 70), (132000,), (3, 40000), (5, 300, 48), (2, 2, 40000), (1,), (0, 8), (300, 130)]
 
 
 def messages_of(size, tensors):
@@ -25,7 +25,10 @@ def messages_of(size, tensors):
         whole = Descriptor(get_format(fmt), shape, DTYPE)
         shards = [whole.with_length(dim, length) for length in shard_lengths(shape[dim], size)]
         pieces.append(slices(shards, dim, index, DTYPE))
-    return by_peer(pieces)
+    slots = by_peer(pieces)
+    if len(tensors) == 1 and shape[dim] % size == 0:  # One message for all, as under FSDP.
+        slots = [Slot(slots[0].message, slot.message.pieces[0].offset) for slot in slots]
+    return slots
 
 
 def random_case(seed):
