@@ -85,10 +85,10 @@ def _messages(
     """Each rank's shares. Ranks whose shares differ only by a shift get the same `Message`."""
     shares = [stretch.shares(ranks) for stretch in stretches]
     descriptors, skipped = [], []
-    for (fmt, tensor, _, _, row, _), lengths in zip(stretches, shares, strict=True):
-        descriptors.append({n: Descriptor(fmt, (n, *row), sum_dtypes[tensor]) for n in {*lengths}})
+    for (fmt, tensor, _, _, row, _), counts in zip(stretches, shares, strict=True):
+        descriptors.append({n: Descriptor(fmt, (n, *row), sum_dtypes[tensor]) for n in {*counts}})
         row_bytes = math.prod(row) * dtypes[tensor].itemsize
-        skipped.append([rows * row_bytes for rows in itertools.accumulate(lengths[:-1], initial=0)])
+        skipped.append([rows * row_bytes for rows in itertools.accumulate(counts[:-1], initial=0)])
     homes = [(s.tensor, dtypes[s.tensor], s.start * dtypes[s.tensor].itemsize) for s in stretches]
 
     def message(lengths: Sequence[int], offsets: Sequence[int]) -> Message:

@@ -35,7 +35,7 @@ def reduce_scatter(
     """
     dtype = narrow_dtype or local_dtype
     count = count or (1 if stored else rounds.round_count(network, messages, dtype))
-    details = *map(float, sums.scaling), count
+    details: list[object] = [*map(float, sums.scaling), count]
     if network.topology.has_two_levels:
         details += str(dtype), str(network.within_nodes)
     stamp = transfers.layout_stamp(network, "reduce_scatter", messages, *details)
