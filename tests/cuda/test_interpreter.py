@@ -96,7 +96,7 @@ def test_a_model_cannot_ignore_an_operand(monkeypatch):
         "ISETP.NE.XOR P0, PT, R1, R2, P1",
         "ISETP.NE.AND P0, PT, R1, R2, PT, P1",
         "FSETP.NE.AND P0, P1, R1, R2, PT",
-        "PLOP3.LUT P0, P1, P2, P3, PT, 0x80, 0x8",
+        "PLOP3.LUT P0, R1, P2, P3, PT, 0x80, 0x8",
         "SHFL.DOWN PT, R0, R1, 0x1, 0x1f",
         "SHFL.BFLY PT, R0, R1, 0x1, 0x101f",
         "SHFL.IDX P0, R0, R1, RZ, 0x1f",
@@ -114,6 +114,13 @@ def test_a_model_cannot_ignore_an_operand(monkeypatch):
 )
 def test_what_has_no_model_is_refused(text):
     assert not is_accepted(*listing.parse(f"/*0000*/ {text};"))
+
+
+def test_plop3_has_a_table_for_each_output():
+    odd, high = LANES % 2 == 1, LANES >= 16
+    registers = after("PLOP3.LUT P0, P1, P2, PT, !P0, 0x80, 0xc8", P0=odd, P2=high)
+    assert np.array_equal(registers.named_flag("P0"), high & ~odd)
+    assert np.array_equal(registers.named_flag("P1"), high | ~odd)
 
 
 @pytest.mark.parametrize(

@@ -107,9 +107,10 @@ def lop3(r, modifiers, *operands):
 
 def plop3(r, modifiers, out, second_out, a, b, c, table, second_table):
     modifiers.need("LUT")
-    second_out.read("U?PT")  # So the second table's result is thrown away.
-    immediate(second_table)
-    r.set_flag(out, _look_up(immediate(table), *map(r.flag, (a, b, c))))
+    flags = [*map(r.flag, (a, b, c))]
+    first, second = (_look_up(immediate(bits), *flags) for bits in (table, second_table))
+    r.set_flag(out, first)
+    r.set_flag(second_out, second)
 
 
 def prmt(r, modifiers, out, low, selectors, high):
