@@ -66,6 +66,7 @@ class Subgroups:
             if not any(self._made.values()):
                 _torch_private.when_destroyed(group, self.close)
             # NCCL connects two ranks, and allocates their buffers, at their first message.
-            sent = torch.zeros(16 * len(ranks), dtype=torch.uint8, device=device)
-            dist.all_to_all_single(torch.empty_like(sent), sent, [], [], group=made)
+            splits = [16] * len(ranks)
+            sent = torch.zeros(sum(splits), dtype=torch.uint8, device=device)
+            dist.all_to_all_single(torch.empty_like(sent), sent, splits, splits, group=made)
         return made

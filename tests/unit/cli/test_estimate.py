@@ -41,7 +41,7 @@ def test_with_endless_rounds_only_the_bytes_count(monkeypatch, inner_rate, withi
 
 def test_the_faster_stages_add_one_round():
     seconds = cost_model.quantized(two_by_two(1, 10), "reduce_scatter", 16 * MIB, "int8_cubic")
-    kernels = (16 + 2 * 8 + 2 * 4 * SHARE + 4) / 10
+    kernels = (16 + 2 * 8 + 2 * 16 + 2 * 4 * SHARE + 4) / 10  # 16 MiB of float32 sums.
     assert seconds == pytest.approx(8 + (4 * SHARE + kernels) / 16)
 
 

@@ -51,7 +51,7 @@ def tapped(monkeypatch):
         return nbytes - STAMP_BYTES * (tag in list(Tag))
 
     def in_all_to_all(out, outgoing, received, sent):
-        return outgoing.nbytes - ROOM_BYTES * (len(sent) - 1) if sent else None  # Or it connects.
+        return outgoing.nbytes - ROOM_BYTES * (len(sent) - 1)
 
     send = Send.run
     monkeypatch.setattr(Send, "run", to_peers)
@@ -75,6 +75,10 @@ def test_the_bytes_handed_to_torch_are_those_of_the_table(wrap, size, device, gr
     model, hooks = models.hooked(
         wrap, Language(), device, wrapping, grads="nvfp4", ranks_per_node=per_node
     )
+    # Mapping a window and connecting a subgroup send bytes too, so have that done first.
+    x = torch.ones(1 << 18, device=device)
+    fp8comm.all_reduce(x, "exact", group=group)
+    fp8comm.all_reduce(x, "exact", ranks_per_node=per_node, group=group)
     tapped.clear()
     models.loss_of(model, device).backward()
     assert sum(tapped) == sum(row.bytes_sent for row in hooks.rows()) == hooks.counters.bytes_sent
