@@ -182,7 +182,7 @@ def matmul_at_a_priority(group):
 
 def in_rounds(per_node):
     def program(group):
-        with mock.patch.object(rounds, "MAX_SCRATCH_BYTES", 0x2000):
+        with mock.patch.object(rounds, "MAX_SCRATCH_BYTES", 0x1000):
             fp8comm.reduce_scatter(values((96, 64)), "mxfp8", ranks_per_node=per_node, group=group)
 
     return program
