@@ -28,6 +28,9 @@ def create(
     if kind.__name__ not in (*_NCCL, "ProcessGroupGloo", "FakeProcessGroup"):
         return None
     store = parent.get_group_store()
+    # A parent that was built by hand has no name, or another on each rank.
+    is_named = parent in dist.distributed_c10d._world.pg_map
+    full_name = f"{parent.group_name}-{name}" if is_named else name
     if kind.__name__ == "FakeProcessGroup":
         backend, backend_type = kind._create_internal(rank, size), kinds.BackendType.CUSTOM
     else:
@@ -36,7 +39,7 @@ def create(
         if kind.__name__ in _NCCL:
             options = _nccl_options(model.options, ctas)
             options.global_ranks_in_group = global_ranks
-            options.group_name = f"{parent.group_name}-{name}"
+            options.group_name = full_name
             where = [] if kind.__name__ == _NCCL[0] else [device]  # The others connect at once.
             backend = kind(store, rank, size, options, *where)
             backend_type = kinds.BackendType.NCCL
@@ -48,7 +51,7 @@ def create(
         group.bound_device_id = device
     group._set_default_backend(backend_type)
     group._register_backend(torch.device(device.type), backend_type, backend)
-    group._set_group_name(f"{parent.group_name}-{name}")
+    group._set_group_name(full_name)
     return group
 
 
