@@ -31,7 +31,7 @@ def issued(monkeypatch):
         original = getattr(dist, name)
 
         def call(*args, **kwargs):
-            log.append((name, _members(kwargs.get("group")), *sizes(*args)))
+            log.append((name, kwargs.get("group"), *sizes(*args)))
             return original(*args, **kwargs)
 
         monkeypatch.setattr(dist, name, call)
@@ -69,7 +69,7 @@ def test_all_ranks_issue_one_sequence_and_wait_issues_nothing(ranks_per_node, is
     assert issued == before_waiting
 
     logs = [None] * size
-    dist.all_gather_object(logs, before_waiting)
+    dist.all_gather_object(logs, [(name, _members(on), *sizes) for name, on, *sizes in issued])
     assert len(before_waiting) > 2 * len(handles)
     collectives = [[call for call in log if call[0] != "batch_isend_irecv"] for log in logs]
     while any(collectives):  # Some call must be next for all its members, until none is left.
