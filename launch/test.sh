@@ -102,13 +102,16 @@ run "in peer memory under the stream checker" \
     --ranks 2 --stream-checker "${paths[@]}"
 
 for ranks in 2 3; do
-    # The checker makes tests several times slower, so the longest files wait for --slow.
+    # The checker makes tests several times slower, so the longest files wait for --slow, as does
+    # running a test at both sizes.
     left_out=(tp/test_{compile,llama,hugging_face}.py)
     ((ranks == 2)) || left_out+=(tp fsdp/test_{against_stock,buffers,differences}.py)
+    left_out=("${left_out[@]/#/--ignore=tests/distributed/parallel/}")
+    ((ranks == 2)) || left_out+=(--not-at-ranks=2)
     ((!is_slow)) || left_out=()
     run "$ranks ranks under the stream checker" \
         env CUDA_VISIBLE_DEVICES= mpiexec -n "$ranks" "${pytest[@]}" \
-        --ranks "$ranks" --stream-checker "${left_out[@]/#/--ignore=tests/distributed/parallel/}" \
+        --ranks "$ranks" --stream-checker "${left_out[@]}" \
         tests/distributed/{checked,collectives,overlap,parallel,peer_memory,weight_sync}
 done
 

@@ -16,7 +16,6 @@ _SKIPPED = pytest.StashKey[bool]()
 
 def pytest_addoption(parser):
     parser.addoption("--on", choices=("cpu", "cuda"), help="only tests that take this device")
-    parser.addoption("--not-at-ranks", type=int, help="only tests that leave out this world size")
     parser.addoption("--telling", choices=("most", "rest"), help="as tests/telling.py divides them")
     parser.addoption("--progress", type=Path, help="a folder with the files done and failed")
 
@@ -74,10 +73,6 @@ def pytest_sessionfinish(session, exitstatus):
 
 
 def _is_wanted(config, item):
-    if size := config.getoption("--not-at-ranks"):
-        marker = item.get_closest_marker("ranks")
-        if marker is None or size in marker.args:
-            return False
     device = config.getoption("--on")
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     if "device" in parameters:

@@ -61,7 +61,8 @@ def pytest_collection_modifyitems(config, items):
         sizes = marker.args if marker else default
         if max(sizes) > 4 and item.path.parent.name != "collectives":
             raise pytest.UsageError(f"launch/test.sh would never give {item.nodeid} its ranks")
-        return not _is_here(item) or size in sizes
+        is_wanted = size in sizes and config.getoption("--not-at-ranks") not in sizes
+        return is_wanted or not _is_here(item)
 
     config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
     items[:] = filter(runs, items)
