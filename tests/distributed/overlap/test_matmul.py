@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import fp8comm
+from fp8comm.runtime import communicator
 from fp8comm.transport import GlooTransport
 from tests.distributed import groups, oracle
 from tests.distributed.oracle import FORMATS, assert_same
@@ -150,19 +151,15 @@ def test_other_work_runs_while_the_exchange_is_under_way(method, rank):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize(
-    ("per_node", "connecting"), [("1", ["all-gather"]), ("3", ["all-gather", "all-to-all"])]
-)
+@pytest.mark.parametrize(("per_node", "connecting"), [("1", "all-gather"), ("3", "all-to-all")])
 def test_a_ring_step_is_one_batch_after_a_whole_group_collective(
     per_node, connecting, monkeypatch, device, rank
 ):
-    """A ring across nodes connects the group itself, and one within a node its subgroup.
-
-    Within a node, the ranks first tell each other that peer memory is off.
-    """
+    """A ring across nodes connects the group itself, and one within a node its subgroup."""
     monkeypatch.setenv("FP8COMM_RANKS_PER_NODE", per_node)
     group = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")
     groups.set_up(group, device, "0", prefers_collectives=True)
+    communicator(group).queue(device).peer_memory = None  # As on a GPU, where it is off.
     calls = []
 
     def spy(name, describe):
@@ -183,7 +180,7 @@ def test_a_ring_step_is_one_batch_after_a_whole_group_collective(
     fp8comm.all_gather_matmul(x, weight, "mxfp8", **options)
     fp8comm.matmul_reduce_scatter(x, weight, "mxfp8", **options)
     near, far = ({"isend": (rank + step) % 3, "irecv": (rank - step) % 3} for step in (1, 2))
-    assert calls == [*connecting, near, near, near, far]
+    assert calls == [connecting, near, near, near, far]
 
 
 @pytest.mark.parametrize("method", SCATTERS)
