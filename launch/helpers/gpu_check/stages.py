@@ -87,6 +87,7 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         "weight_sync/test_push.py",
         "parallel/fsdp/test_buffers.py",
         "parallel/fsdp/test_values.py",
+        "parallel/fsdp/test_shares.py",
         "parallel/fsdp/test_against_stock.py",
     )
     across_nodes = distributed("collectives/test_rounds.py", "parallel/fsdp/test_within_nodes.py")
