@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from fp8comm.integrations import _state
 from fp8comm.integrations._adapter import Adapter
-from fp8comm.parallel import Hooks
+from fp8comm.parallel import Hooks, saved_state
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -101,7 +100,9 @@ class _Registry:
 
     def _save(self, models: object, weights: object, checkpoint: str) -> None:
         for name, entry in self._current().items():
-            _state.save(entry.hooks, _state.Folder(os.path.join(checkpoint, name)))
+            saved_state.save_without_waiting(
+                entry.hooks, saved_state.Folder(os.path.join(checkpoint, name))
+            )
 
     def _note_checkpoint(self, models: object, checkpoint: str) -> None:
         """Remember the folder for `_load_state`: this hook runs before the weights are loaded."""
@@ -111,16 +112,16 @@ class _Registry:
         result = load_state(*args, **kwargs)
         last_to_write = {entry.old_name: entry for entry in self._current().values()}
         for name, entry in self._entries.items():
-            folder = _state.Folder(os.path.join(self._loading, name))
-            old = _state.Folder(os.path.join(self._loading, entry.old_name))
+            folder = saved_state.Folder(os.path.join(self._loading, name))
+            old = saved_state.Folder(os.path.join(self._loading, entry.old_name))
             owns_old = last_to_write[entry.old_name] is entry
-            _state.load(entry.hooks, folder, old if owns_old else None)
+            saved_state.load(entry.hooks, folder, old if owns_old else None)
         return result
 
     def _log(self, log: Any, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         """Add the hooks' figures to the user's own call, since only that has a step number."""
         metrics = {
-            key.replace(_state.FOLDER, name, 1): value
+            key.replace(saved_state.FOLDER, name, 1): value
             for name, entry in self._current().items()
             for key, value in entry.adapter.metrics().items()
         }
@@ -133,7 +134,7 @@ class _Registry:
 
 
 def _name(index: int) -> str:
-    return f"{_state.FOLDER}_{index}" if index else _state.FOLDER
+    return f"{saved_state.FOLDER}_{index}" if index else saved_state.FOLDER
 
 
 def _trained_by(parameters: set[nn.Parameter], optimizer: Any) -> int:

@@ -9,9 +9,8 @@ import fsspec
 from lightning.pytorch import Callback
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from fp8comm.integrations import _state
 from fp8comm.integrations._adapter import Adapter
-from fp8comm.parallel import Hooks
+from fp8comm.parallel import Hooks, saved_state
 
 __all__ = ["QuantizedCommCallback"]
 
@@ -43,7 +42,7 @@ class QuantizedCommCallback(Callback):
         strategy, scaler = trainer.strategy, getattr(trainer.precision_plugin, "scaler", None)
         hooks = self._adapter.attach(strategy.model, trainer.world_size, scaler)
         if trainer.ckpt_path:
-            _state.load(hooks, *_folders(strategy, _resolved(trainer.ckpt_path)))
+            saved_state.load(hooks, *_folders(strategy, _resolved(trainer.ckpt_path)))
         if strategy is not self._strategy:
             # No hook of a callback learns a checkpoint's path, or that one is removed.
             self._strategy = strategy
@@ -71,10 +70,10 @@ class QuantizedCommCallback(Callback):
     def _save(self, save: Any, checkpoint: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
         is_resumable = "optimizer_states" in checkpoint
         save(checkpoint, filepath, *args, **kwargs)
-        if self.hooks and is_resumable and _state.keeps_state(self.hooks):
+        if self.hooks and is_resumable and saved_state.keeps_state(self.hooks):
             # Only rank 0's path counts, and another rank may have counted the files differently.
             filepath = self._strategy.broadcast(_resolved(filepath))
-            _state.save(self.hooks, _folders(self._strategy, filepath)[0])
+            saved_state.save(self.hooks, _folders(self._strategy, filepath)[0])
         self._remove_states(filepath, only_old=is_resumable)
 
     def _remove(self, remove: Any, filepath: Any) -> None:
@@ -85,19 +84,20 @@ class QuantizedCommCallback(Callback):
         """Remove the state kept beside a single-file checkpoint. A folder takes its own along."""
         folder, old = _beside(self._strategy, os.fspath(filepath))
         if self.hooks and old and not isinstance(folder, _PluginFolder):
-            _state.remove(self.hooks, old)
+            saved_state.remove(self.hooks, old)
         if self.hooks and not only_old:
-            _state.remove(self.hooks, folder)
+            saved_state.remove(self.hooks, folder)
 
 
-class _PluginFolder(_state.Folder):
+class _PluginFolder(saved_state.Folder):
     """A folder in a store that only the trainer's `CheckpointIO` can reach."""
 
     def __init__(self, path: str, plugin: Any) -> None:
         super().__init__(path)
         self._plugin = plugin
 
-    def write(self, name: str, record: dict[str, Any]) -> None:
+    def write(self, name: str, record: dict[str, Any], keep_as: str | None) -> None:
+        """A plugin cannot rename, and has already replaced the earlier file's checkpoint."""
         self._plugin.save_checkpoint(record, f"{self.path}/{name}")
 
     def read(self, name: str) -> dict[str, Any] | None:
@@ -105,6 +105,9 @@ class _PluginFolder(_state.Folder):
             return dict(self._plugin.load_checkpoint(f"{self.path}/{name}"))
         except Exception:  # Each store has an error of its own for a missing file.
             return None
+
+    def has(self, name: str) -> bool:
+        return False
 
     def names(self) -> list[str]:
         return []
@@ -118,24 +121,26 @@ def _resolved(checkpoint: str | os.PathLike[str]) -> str:
     return os.path.realpath(checkpoint) if os.path.islink(checkpoint) else os.fspath(checkpoint)
 
 
-def _folders(strategy: Any, checkpoint: str) -> tuple[_state.Folder, _state.Folder | None]:
+def _folders(
+    strategy: Any, checkpoint: str
+) -> tuple[saved_state.Folder, saved_state.Folder | None]:
     """Where a checkpoint's state lies, and where the releases that wrote no digests put it."""
     folder, old = _beside(strategy, checkpoint)
     if not isinstance(folder, _PluginFolder):
         files, place = fsspec.url_to_fs(checkpoint)
         if files.isdir(place):
-            folder = old = _state.Folder(f"{checkpoint}/{_state.FOLDER}")
+            folder = old = saved_state.Folder(f"{checkpoint}/{saved_state.FOLDER}")
     return folder, old
 
 
-def _beside(strategy: Any, checkpoint: str) -> tuple[_state.Folder, _state.Folder | None]:
+def _beside(strategy: Any, checkpoint: str) -> tuple[saved_state.Folder, saved_state.Folder | None]:
     """As `_folders`, for a checkpoint that is a single file."""
-    name = f"{os.path.basename(checkpoint)}.{_state.FOLDER}"
+    name = f"{os.path.basename(checkpoint)}.{saved_state.FOLDER}"
     path = f"{checkpoint.removesuffix(os.path.basename(checkpoint))}{_STATES}/{name}"
-    old = _state.Folder(f"{checkpoint}.{_state.FOLDER}")
+    old = saved_state.Folder(f"{checkpoint}.{saved_state.FOLDER}")
     scheme, _ = fsspec.core.split_protocol(checkpoint)
     if scheme is None:
-        return _state.Folder(path), old
+        return saved_state.Folder(path), old
     plugin = writer = strategy.checkpoint_io
     while inner := getattr(writer, "checkpoint_io", None):  # As in `AsyncCheckpointIO`.
         writer = inner
@@ -144,4 +149,4 @@ def _beside(strategy: Any, checkpoint: str) -> tuple[_state.Folder, _state.Folde
     except (ValueError, ImportError):
         return _PluginFolder(path, plugin), None
     is_stock = isinstance(writer, TorchCheckpointIO)
-    return _state.Folder(path) if is_stock else _PluginFolder(path, plugin), old
+    return saved_state.Folder(path) if is_stock else _PluginFolder(path, plugin), old

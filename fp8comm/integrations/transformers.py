@@ -9,9 +9,8 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
-from fp8comm.integrations import _state
 from fp8comm.integrations._adapter import Adapter
-from fp8comm.parallel import Hooks
+from fp8comm.parallel import Hooks, saved_state
 
 __all__ = ["QuantizedCommCallback"]
 
@@ -40,7 +39,7 @@ class QuantizedCommCallback(TrainerCallback):
         scaler = getattr(trainer.accelerator, "scaler", None)
         hooks = self._adapter.attach(trainer.model_wrapped, args.world_size, scaler)
         if resumed:
-            _state.load(hooks, _folder(resumed), _folder(resumed))
+            saved_state.load(hooks, _folder(resumed), _folder(resumed))
         if trainer not in self._trainers:
             # `on_save` tells when a checkpoint was due, not when or where one is written. This
             # method runs for each that can be resumed from, before it is marked as complete.
@@ -69,11 +68,11 @@ class QuantizedCommCallback(TrainerCallback):
     def _save(self, save: Any, output_dir: str, *args: Any, **kwargs: Any) -> None:
         save(output_dir, *args, **kwargs)
         if self.hooks:
-            _state.save(self.hooks, _folder(output_dir))
+            saved_state.save_without_waiting(self.hooks, _folder(output_dir))
 
 
-def _folder(checkpoint: str) -> _state.Folder:
-    return _state.Folder(os.path.join(checkpoint, _state.FOLDER))
+def _folder(checkpoint: str) -> saved_state.Folder:
+    return saved_state.Folder(os.path.join(checkpoint, saved_state.FOLDER))
 
 
 def _running() -> tuple[Any, str | None]:

@@ -1,6 +1,6 @@
 """Adapters that put the quantized collectives under torch's ways of parallel training."""
 
-from fp8comm.parallel import routers, selection
+from fp8comm.parallel import routers, saved_state, selection
 from fp8comm.parallel.automatic import is_data_parallel, register
 from fp8comm.parallel.ddp import register_ddp
 from fp8comm.parallel.format_trials import compare_formats

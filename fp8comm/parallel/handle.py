@@ -1,6 +1,7 @@
 """The handle that every `register_*` function returns."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import torch.distributed as dist
 
 from fp8comm import _text
 from fp8comm.formats import Format
-from fp8comm.parallel import old_defaults
+from fp8comm.parallel import old_defaults, saved_state
 from fp8comm.runtime import Counters, Errors, compared
 
 _STATE_VERSION = 1
@@ -45,6 +46,8 @@ class Hooks:
         self.counters, self._errors = Counters(), Errors()
         self._suspensions = 0  # Not thread-local: CUDA's backward runs on another thread.
         self._removed = False
+        self._loaded_earlier: dict[str, bool] = {}
+        """For each folder that was loaded, whether its earlier save was the one that fitted."""
 
     @property
     def active(self) -> bool:
@@ -133,6 +136,40 @@ class Hooks:
             )
         self._load({name: value for name, value in mine.items() if name != "version"})
 
+    def save(
+        self, folder: str | os.PathLike[str], *, group: dist.ProcessGroup | None = None
+    ) -> None:
+        """Write `state_dict()` as one file for each rank. All ranks call it, and wait for all.
+
+        A save that fails or is cut off, on any rank, leaves the folder's earlier one whole. Hooks
+        that keep no state write nothing.
+
+        Args:
+            folder: A path, or a URL that fsspec knows. Each handle needs a folder of its own.
+            group: The ranks that call it; by default the world.
+
+        Raises:
+            MismatchError: On every rank, if one cannot write.
+        """
+        saved_state.save(self, saved_state.checked_folder(folder, group), group)
+
+    def load(
+        self, folder: str | os.PathLike[str], *, group: dist.ProcessGroup | None = None
+    ) -> bool:
+        """Take the state that `save` wrote. All ranks call it, after the weights are loaded.
+
+        If a rank's file is missing, damaged, or from other weights or another world size, all
+        ranks warn once and go on without the state.
+
+        Args:
+            folder, group: As for `save`.
+
+        Returns:
+            True if nothing was lost, and False after that warning.
+        """
+        checked = saved_state.checked_folder(folder, group)
+        return saved_state.load(self, checked, checked, group)
+
     def __str__(self) -> str:
         return _table(self._subject, self.rows(), self.errors())
 
@@ -153,7 +190,7 @@ class Hooks:
 
     @property
     def _keeps_state(self) -> bool:
-        """For the adapters: whether `state_dict` has more than its version."""
+        """For `save` and `load`: whether `state_dict` has more than its version."""
         return False
 
     def _trainable_weights(self) -> dict[str, torch.Tensor]:
