@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -37,6 +38,11 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+def pytest_collection_finish():
+    # What has been imported stays until exit, so no later collection of garbage need look at it.
+    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter, config):

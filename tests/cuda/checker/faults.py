@@ -33,8 +33,11 @@ def place(depth=4):
     """The innermost calls that a reader can act on, as (file, line) pairs."""
     frame, calls = sys._getframe(1), []
     while frame and len(calls) < depth:
-        if _is_telling(frame.f_code.co_filename):
-            calls.append((frame.f_code.co_filename, frame.f_lineno))
+        file = frame.f_code.co_filename
+        if _is_telling(file):
+            calls.append((file, frame.f_lineno))
+        elif "/_pytest/" in file:  # Its many frames hold nothing more.
+            break
         frame = frame.f_back
     return calls
 

@@ -137,7 +137,7 @@ def from_values(original, *args, **kwargs):
     if _is_made_for_the_host(kwargs):
         return take(result)
     if isinstance(kwargs.get("device"), torch.device) and memory.is_tracked(result):
-        memory.block_of(result.untyped_storage()).allocate(result.nbytes)
+        memory.block_of(result.untyped_storage()).allocate(result.nbytes, faults.place())
         read(result, "torch.tensor")
     return result
 
@@ -160,8 +160,9 @@ def _copied(tensor, to_host):
         result = tensor.clone()
     if to_host:
         return take(result)
-    memory.block_of(result.untyped_storage()).allocate(result.nbytes)
-    memory.touch(result, "write", faults.place())
+    here = faults.place()
+    memory.block_of(result.untyped_storage()).allocate(result.nbytes, here)
+    memory.touch(result, "write", here)
     return result
 
 

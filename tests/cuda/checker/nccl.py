@@ -4,7 +4,9 @@ Collectives get their values from gloo. Point-to-point messages go through files
 would pair them by tag, and would block where the checker has to report a hang.
 """
 
+import collections
 import contextlib
+import functools
 import weakref
 from typing import NamedTuple
 
@@ -12,7 +14,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.cuda.checker import faults, graphs, host, memory, rendezvous, streams, syncs
 
@@ -63,14 +64,14 @@ class Communicator:
         self.ranks = _global_ranks(group)
         self.name = f"group {group.group_name} of ranks {self.ranks}"
         self.is_created = False
-        self._streams = {}
+        self._streams = collections.defaultdict(streams.Stream)
         self._backlog = {}
 
     def enqueue(self, reads, writes, is_async, pair=None):
         """Returns the stream that the operation runs on."""
         stream = streams.current()
         if is_async:
-            caller, stream = stream, self._streams.setdefault(pair, streams.Stream())
+            caller, stream = stream, self._streams[pair]
             stream.wait_stream(caller)
         # A communicator is one queue. That delays the host, but no data race may depend on it.
         stream.follow({syncs.BACKLOG: self._backlog.get(pair, 0)})
@@ -152,8 +153,7 @@ def operations():
 
 
 def call(op, args, kwargs):
-    names = [each.name for each in op._schema.arguments]
-    given = dict(zip(names, args, strict=False)) | kwargs
+    given = dict(zip(_argument_names(op), args, strict=False)) | kwargs
     name = op._schema.name.removeprefix("c10d::")
     tensors = _tensors(args)
     if name in ("check_for_nan", "monitored_barrier_") or not all(map(memory.is_tracked, tensors)):
@@ -227,7 +227,7 @@ def _collective(comm, op, name, given):
     _record(comm, name, [(comm.rank + shift) % len(comm.ranks) for shift in shifts])
 
     # gloo gets copies: its threads would keep the tensors alive for a while, and hide early frees.
-    copies = tree_map_only(torch.Tensor, torch.clone, given)
+    copies = {name: _cloned(value) for name, value in given.items()}
     result = op(**copies)
     dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
     for tensor, copy in zip(writes, _tensors(next(iter(copies.values()))), strict=False):
@@ -310,11 +310,26 @@ def _global_ranks(group):
         return [int(store.get(str(rank))) for rank in range(group.size())]
 
 
+@functools.cache
+def _argument_names(op):
+    return [each.name for each in op._schema.arguments]
+
+
 def _tensors(nested):
-    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, torch.Tensor)]
+    if type(nested) in (list, tuple):
+        return [tensor for item in nested for tensor in _tensors(item)]
+    return [nested] if issubclass(type(nested), torch.Tensor) else []
+
+
+def _cloned(nested):
+    if type(nested) is list:
+        return [_cloned(item) for item in nested]
+    return nested.clone() if issubclass(type(nested), torch.Tensor) else nested
 
 
 def _is_dense(tensor):
+    if tensor.is_contiguous():
+        return True
     order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
     return tensor.permute(order).is_contiguous()
 

@@ -1,7 +1,5 @@
 """Tells the checker what each of torch's operators reads, writes and allocates."""
 
-import functools
-
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
@@ -26,59 +24,87 @@ class Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if any(hasattr(each, "__tensor_flatten__") or each is StandIn for each in types):
-            return NotImplemented  # The subclass unwraps itself, and we see what it then does.
+        for each in types:
+            if each is StandIn or hasattr(each, "__tensor_flatten__"):
+                return NotImplemented  # The subclass unwraps itself, and we see what it then does.
         if not isinstance(op, torch._ops.OpOverload):
             return op(*args, **kwargs)
-        if op.namespace == "c10d":
+        effects = _effects(op)
+        if effects.namespace == "c10d":
             return nccl.call(op, args, kwargs)
-        if op.namespace in _OPENED and op.has_kernel_for_dispatch_key(_COMPOSITE):
+        if effects.namespace in _OPENED and op.has_kernel_for_dispatch_key(_COMPOSITE):
             with self:
                 return op._op_dk(_COMPOSITE, *args, **kwargs)
-        return _run(op, args, kwargs)
+        return _run(op, effects, args, kwargs)
 
 
-def _run(op, args, kwargs):
-    names, verbs, fills_results = _effects(op)
-    given = [
-        (tensor, verbs[name])
-        for name, value in (*zip(names, args, strict=False), *kwargs.items())
-        for tensor in _tracked(value)
-    ]
-    tensors = [tensor for tensor, verb in given if verb]
-    if op is not _COPY and not op.is_view and op._opname not in _TAKE_HOST_INDICES:
-        host.check_one_device(op.__name__, tensors, takes_scalars=True)
-    for tensor, _ in given:
-        memory.block_of(tensor.untyped_storage())  # So that a view of it is not taken for new.
-    result = op(*args, **kwargs)
+class _Effects:
+    """What an operator's schema says that it does."""
+
+    def __init__(self, op):
+        self.op, self.namespace, schema = op, op.namespace, op._schema
+        ignores_values = schema.name.startswith(_ONLY_SHAPES) or schema.name.endswith("_like")
+        self.verbs = {
+            each.name: None if ignores_values else "write" if each.is_write else "read"
+            for each in schema.arguments
+        }
+        self.fills_results = "empty" not in schema.name
+        self.takes_one_device = op is not _COPY and op._opname not in _TAKE_HOST_INDICES
+        self.syncs = op in host.SYNCING_OPERATORS
+
+
+_known_effects = {}
+
+
+def _effects(op):
+    # By identity, since an operator's hash is computed in Python.
+    return _known_effects.get(id(op)) or _known_effects.setdefault(id(op), _Effects(op))
+
+
+def _run(op, effects, args, kwargs):
+    """Every operator of every test comes through here, so it looks at each tensor only once."""
+    given, on_host = [], 0
+    for name, value in (*zip(effects.verbs, args, strict=False), *kwargs.items()):
+        for tensor in _tracked(value):
+            # Known from here on, so that a view of it is not taken for new.
+            block = memory.block_of(tensor.untyped_storage())
+            given.append((tensor, block, effects.verbs[name]))
+            on_host += block.is_on_host
     if op.is_view:
-        return result
-    here = faults.place()
+        return op(*args, **kwargs)
+    if 0 < on_host < len(given) and effects.takes_one_device:
+        tensors = [tensor for tensor, _, verb in given if verb]
+        host.check_one_device(op.__name__, tensors, takes_scalars=True)
+    result = op(*args, **kwargs)
     made = [each for each in _tracked(result) if not memory.is_known(each.untyped_storage())]
     # `where` wraps Python numbers for its condition's device, and the host's scalars suit both.
-    if op is _WRAP_NUMBER or (given and all(host.holds(tensor) for tensor, _ in given)):
+    if op is _WRAP_NUMBER or (on_host and all(host.holds(tensor) for tensor, *_ in given)):
         for tensor in made:
             host.take(tensor)
         return result
-    for storage in (each.untyped_storage() for each in made):
-        memory.block_of(storage).allocate(storage.nbytes())
+    here = faults.place()
+    for tensor in made:
+        storage = tensor.untyped_storage()
+        block = memory.block_of(storage)
+        block.allocate(storage.nbytes(), here)
+        given.append((tensor, block, effects.fills_results and "write"))
     if graphs.is_recording():
-        _record(op, args, kwargs, result, made)
-    for tensor, verb in given + [(each, "write") for each in made if fills_results]:
+        _record(op, effects, args, kwargs, result, made)
+    for tensor, block, verb in given:
         if verb:
-            memory.touch(tensor, verb, here)
-    if given and op in host.SYNCING_OPERATORS:
+            memory.touch_block(block, tensor, verb, here)
+    if effects.syncs and len(given) > len(made):
         host.read(given[0][0], op.__name__)
     elif op is _COPY:
         host.copy(*args, **kwargs)
     return result
 
 
-def _record(op, args, kwargs, result, made):
-    _, verbs, fills_results = _effects(op)
-    if not fills_results or torch.Tag.inplace_view in op.tags:
+def _record(op, effects, args, kwargs, result, made):
+    if not effects.fills_results or torch.Tag.inplace_view in op.tags:
         return
-    if not any(verbs.values()):  # Its tensors give only a shape, and need not outlive the capture.
+    # Tensors that give only a shape need not outlive the capture.
+    if not any(effects.verbs.values()):
         if not made:
             return
         args = tree_map_only(torch.Tensor, lambda tensor: _Like(torch.empty_like(tensor)), args)
@@ -98,18 +124,9 @@ def _replay(op, args, kwargs, targets):
             target.copy_(values)
 
 
-@functools.cache
-def _effects(op):
-    schema = op._schema
-    ignores_values = schema.name.startswith(_ONLY_SHAPES) or schema.name.endswith("_like")
-    verbs = {
-        each.name: None if ignores_values else "write" if each.is_write else "read"
-        for each in schema.arguments
-    }
-    return list(verbs), verbs, "empty" not in schema.name
-
-
 def _tracked(value):
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in _tracked(item)]
-    return [value] if memory.is_tracked(value) else []
+    if memory.is_tracked(value):
+        return (value,)
+    if isinstance(value, (list, tuple)):
+        return [tensor for item in value if type(item) is not int for tensor in _tracked(item)]
+    return ()

@@ -7,6 +7,7 @@ stream, the last piece of its work that this one is sure to come after.
 import contextlib
 import itertools
 import threading
+import weakref
 
 import torch
 
@@ -15,6 +16,7 @@ from tests.cuda.checker import faults, syncs
 _ticks = itertools.count(1)
 _finished = 0  # The host has seen all work up to this tick end.
 _seen = {}  # By stream, the last tick that the host has waited for. All later work follows it.
+_streams = weakref.WeakSet()
 
 
 class Stream:
@@ -26,6 +28,7 @@ class Stream:
         self.capture = None
         self.freed = []
         """Other streams' accesses to memory that has gone back to this stream's pool."""
+        _streams.add(self)
 
     def enqueue(self):
         """Add a piece of work, and return its tick."""
@@ -133,6 +136,11 @@ def finish_all():
     global _finished
     _finished = next(_ticks)
     _seen.clear()
+    for stream in list(_streams):  # Or a clock would name every stream that there has ever been.
+        backlog = stream.clock.get(syncs.BACKLOG)
+        stream.clock.clear()
+        if backlog:
+            stream.clock[syncs.BACKLOG] = backlog
 
 
 def synchronize(device=None):

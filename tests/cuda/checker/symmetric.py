@@ -2,7 +2,7 @@
 
 The memory is a shared file. Signals go through the ranks' logs, so that one which never comes is a
 reported hang. Each signal tells the peer which of its bytes this rank has read since the last one,
-and after which of its signals. The owner enters them as reads by a stream of its own.
+and after which of its signals. The owner checks each as a read by a stream of its own.
 """
 
 import itertools
@@ -83,9 +83,9 @@ class Handle:
             for each in after:
                 reader.follow(peer.clocks.get(each, {}))
             parts = tuple(Strided(at, n, tuple(map(tuple, steps))) for at, n, steps in parts)
-            self._block.add(Access(reader, "read", offset, parts), here)
-            if is_over:
-                stream.follow({reader: reader.clock[reader]})
+            self._block.check(Access(reader, "read", offset, parts), here)
+            # A read that the signal comes after is over for just those who follow this wait.
+            self._block.remember(Access(stream if is_over else reader, "read", offset, parts), here)
         peer.taken = [*peer.taken[-_MAX_CHANNELS:], (stream, stream.enqueue(), number)]
 
     def _next_key(self, meeting, sender, receiver, channel):
