@@ -7,7 +7,7 @@ import sys
 from typing import Any, NamedTuple
 
 from fp8comm import weight_sync
-from fp8comm.weight_sync import destinations, layout, message, receiver
+from fp8comm.weight_sync import destinations, layout, message, receiver, source, tiles
 
 _OLD_FILES = "boxes description message pieces planes progress ranks receiver routing sender"
 for _file in _OLD_FILES.split():
@@ -36,6 +36,9 @@ class _PickledWeightSender:
         del old["_ranks"], old["_parts"], old["_origins"]
         encoders = old.pop("_pieces")
         vars(self).update(old, _encoders=encoders, _comms=[], _own_side=set(), _compared={})
+        vars(self).update(_chosen=old["_weights"], _suffix=None, _tilings={})
+        self._source = source.Source(vars(self).pop("_model"), None, False)
+        self._cut_tiles, self.counters = tiles.CutTiles({}), weight_sync.SyncCounters()
         object.__setattr__(self, "__class__", weight_sync.WeightSender)
 
 

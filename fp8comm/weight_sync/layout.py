@@ -100,6 +100,11 @@ class Weight(NamedTuple):
     def planes(self) -> tuple[Plane, ...]:
         return _planes(self.format, self.dtype, self.shape)
 
+    @property
+    def shares_tiles(self) -> bool:
+        """Whether its shards may end inside a block, as `tiles` explains."""
+        return self.format.is_fp8 and self.format.block_rows > 1
+
     def parts(self, shard: Box) -> "list[WeightPart]":
         """The shard's box in each plane, as parts whose `start` and `length` are yet to be set."""
         boxes = enumerate(self._boxes(shard))
@@ -122,20 +127,21 @@ class Weight(NamedTuple):
             row = offset[0] * math.prod(self.shape[1:-1]) if offset else 0
             top, down = self._blocks(row, math.prod(size), as_matrix(self.shape)[0], step, shard)
             offset, size = [top], [down]
-        return [data, Box((*offset, first), (*size, across)), *shared[2:]]
+        scales = Box((*offset, first), (*size, across))
+        return [data, None if 0 in scales.size else scales, *shared[2:]]
 
     def _blocks(
         self, start: int, length: int, total: int, step: int, shard: Box
     ) -> tuple[int, int]:
-        """A range's first block and its number of blocks, each `step` long, or `total` for 0."""
-        step = step or total
-        if start % step or (length % step and start + length < total):
+        """The first block that starts in a range, and how many do. A `step` of 0 is `total`."""
+        may_cut, step = self.shares_tiles and step, step or total
+        if not may_cut and (start % step or (length % step and start + length < total)):
             raise SeamError(
                 f"a shard of {self.names[0]}, {shard.size} at {shard.offset} of {self.shape}, ends "
                 f"inside a block of {self.format} ({storage.describe_block(self.format)}); choose "
                 "another format for it with weight_overrides"
             )
-        return start // step, ceil_div(length, step)
+        return ceil_div(start, step), ceil_div(start + length, step) - ceil_div(start, step)
 
 
 class WeightPart(NamedTuple):

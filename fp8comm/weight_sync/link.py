@@ -5,7 +5,9 @@ messages follow. After the messages, the receiver confirms or refuses them. All 
 pairs in one common order, so that no cycle of ranks waits on NCCL.
 """
 
+import collections
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
@@ -15,11 +17,14 @@ import torch.distributed as dist
 from fp8comm import collectives, runtime, storage
 from fp8comm.formats import get_format
 from fp8comm.runtime import Call, Communicator, Handle, MismatchError
+from fp8comm.weight_sync.counters import timed
 
 _TWO_GROUPS = (
     "group= of WeightSender holds the senders alone, and is seldom needed; group= of push and pull "
     "holds both sides"
 )
+# With two messages under way, the link need not wait for either end between them.
+_IN_FLIGHT = 2
 
 
 def world_rank() -> int | None:
@@ -74,6 +79,8 @@ class Link:
         self.peers = sorted(given)
         self.error: Exception | None = None
         """The first error that left the group usable. It is raised when the peers are done."""
+        self.seconds: dict[str, float] = {}
+        """How long this rank has waited, by the phases of `SyncCounters`."""
 
     @contextlib.contextmanager
     def open(self) -> Iterator["Link"]:
@@ -89,7 +96,8 @@ class Link:
         # The lowest and the highest rank meet first, which `check_has_no_receiver` relies on.
         for peer in lower + self.peers[len(lower) :][::-1]:
             try:
-                notes[peer] = _greet(self._comm, peer, call, self._counterpart)
+                with timed(self.seconds, "meet"):
+                    notes[peer] = _greet(self._comm, peer, call, self._counterpart)
             except MismatchError as mismatch:
                 self.error = self.error or mismatch
         return dict(sorted(notes.items()))
@@ -102,34 +110,38 @@ class Link:
     def await_confirmations(self, peers: Iterable[int]) -> None:
         for src in map(self._comm.global_ranks.index, peers):
             try:
-                runtime.recv_frame(self._comm, src)
+                with timed(self.seconds, "transfer"):
+                    runtime.recv_frame(self._comm, src)
             except MismatchError as refusal:
                 self.error = self.error or refusal
 
     def send(self, peers: Sequence[int], messages: Iterable[torch.Tensor]) -> None:
-        """Send each message to all `peers`, and make the next one while it travels."""
-        travelling: list[Handle[None]] = []
+        """Send each message to all `peers`, and make the next ones while it travels."""
+        travelling = collections.deque[Handle[None]]()
         for message in messages:
-            stored = self._as_storage(message)
+            with timed(self.seconds, "transfer"):
+                stored = self._as_storage(message)
+                for peer in peers:
+                    travelling.append(
+                        collectives.send(stored, peer, group=self._group, async_op=True)
+                    )
+                while len(travelling) > _IN_FLIGHT * len(peers):
+                    travelling.popleft().wait()
+        with timed(self.seconds, "transfer"):
             for handle in travelling:
                 handle.wait()
-            travelling = [
-                collectives.send(stored, peer, group=self._group, async_op=True) for peer in peers
-            ]
-        for handle in travelling:
-            handle.wait()
 
     def receive(self, counts: Mapping[int, int]) -> Iterator[torch.Tensor]:
-        """Yield `counts[peer]` messages from each peer, receiving the next one meanwhile."""
-        arriving = None
-        for piece in range(max(counts.values(), default=0)):
-            for peer in (peer for peer, count in counts.items() if piece < count):
-                arrived = arriving and arriving.wait()
-                arriving = collectives.recv(peer, group=self._group, async_op=True)
-                if arrived:
-                    yield arrived.data
-        if arriving:
-            yield arriving.wait().data
+        """Yield `counts[peer]` messages from each peer, receiving the next ones meanwhile."""
+        pieces = range(max(counts.values(), default=0))
+        order = [peer for piece in pieces for peer, count in counts.items() if piece < count]
+        handles = (collectives.recv(peer, group=self._group, async_op=True) for peer in order)
+        arriving = collections.deque[Handle[storage.QuantizedTensorStorage]]()
+        for _ in order:
+            with timed(self.seconds, "transfer"):
+                arriving.extend(itertools.islice(handles, _IN_FLIGHT + 1 - len(arriving)))
+                message = arriving.popleft().wait().data
+            yield message
 
     def _call(self, note: Any) -> Call:
         if self.error is not None:

@@ -65,6 +65,7 @@ class WeightMessage(NamedTuple):
     records_checksum: int
     head_checksum: int
     body: torch.Tensor
+    nbytes: int
 
     def changed_parts(self) -> list[bool]:
         counts = changes.sums(self.counts[:, 0], self.spans.per_run)
@@ -130,7 +131,7 @@ def parse(given: object) -> WeightMessage:
     if len(message) > size:
         raise ValueError(f"the message has {len(message) - size} bytes after its end")
     body = serialization.aligned(message[end:])
-    return WeightMessage(position, parts, spans, counts, replaced, of_records, checksum, body)
+    return WeightMessage(position, parts, spans, counts, replaced, of_records, checksum, body, size)
 
 
 def _check_length(message: torch.Tensor, needed: int, what: str) -> None:
@@ -159,8 +160,11 @@ class MessageEncoder:
 
     def encode(
         self, position: MessagePosition, sources: Sequence[changes.Source], scratch: torch.Tensor
-    ) -> torch.Tensor:
-        """A message of how `sources` differ from the reference, which is updated to equal them."""
+    ) -> tuple[torch.Tensor, Array]:
+        """A message of how `sources` differ from the reference, and its spans' `counts`.
+
+        The reference is updated to equal the sources.
+        """
         reference = self.reference.to(
             device=scratch.device, non_blocking=_streams.has_streams(scratch.device)
         )
@@ -173,7 +177,7 @@ class MessageEncoder:
         changes.join(self.spans, counts, reference, scratch, out[len(head) :])
         if reference is not self.reference:
             self.reference.copy_(reference, non_blocking=True)
-        return out
+        return out, counts
 
 
 def cut_into_messages(wholes: Iterable[WeightPart], max_bytes: int) -> Iterator[list[WeightPart]]:

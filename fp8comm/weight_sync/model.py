@@ -11,9 +11,11 @@ import torch
 from torch import nn
 
 from fp8comm import runtime, storage
+from fp8comm._torch_private.torchao import master_weight
 from fp8comm.parallel import selection
 from fp8comm.storage import QuantizedTensor, QuantizedTensorStorage
 from fp8comm.weight_sync.layout import Box, Shape, local_boxes, planes_of
+from fp8comm.weight_sync.lora import Merge
 
 _DDP = nn.parallel.DistributedDataParallel
 _DDP_PREFIX = "module."
@@ -37,6 +39,9 @@ class ModelTensor(NamedTuple):
     shards: dict[Box, ShardData]
     value: Any
     """The state dict's entry itself."""
+    own_names: tuple[str, ...] = ()
+    """On a sender, the state dict's keys; `names` are then those that it sends."""
+    merge: Merge | None = None
 
     @property
     def is_vector(self) -> bool:
@@ -48,7 +53,7 @@ class ModelTensor(NamedTuple):
         return self.names[0].endswith(_STATISTICS)
 
 
-def _state_dict(model: Model) -> dict[str, Any]:
+def state_dict(model: Model) -> dict[str, Any]:
     """The state dict, without wrappers' parts in its names. FSDP reshards to give it."""
     model = _layers(model)[-1]
     if not isinstance(model, nn.Module | Mapping):
@@ -84,10 +89,9 @@ def module_of(model: Model) -> nn.Module | None:
 
 def read(model: Model) -> list[ModelTensor]:
     found: dict[Hashable, ModelTensor] = {}
-    dtensor = _dtensor_class()
     with torch.no_grad():
-        for name, value in _state_dict(model).items():
-            key, shards = _shards(name, value, isinstance(value, dtensor))
+        for name, value in state_dict(model).items():
+            key, shards = shards_of(name, value)
             names = (*found[key].names, name) if key in found else (name,)
             found[key] = ModelTensor(names, tuple(value.shape), value.dtype, shards, value)
     return list(found.values())
@@ -96,7 +100,7 @@ def read(model: Model) -> list[ModelTensor]:
 def communicators(model: Model, with_ddp: bool = False) -> list[runtime.Communicator]:
     """The groups of the model's meshes, and of its DDP wrapper, in the same order on all ranks."""
     dtensor = _dtensor_class()
-    meshes = {x.device_mesh: 0 for x in _state_dict(model).values() if isinstance(x, dtensor)}
+    meshes = {x.device_mesh: 0 for x in state_dict(model).values() if isinstance(x, dtensor)}
     groups = [group for mesh in meshes if mesh.get_coordinate() for group in mesh.get_all_groups()]
     if with_ddp:
         groups += [layer.process_group for layer in _layers(model) if isinstance(layer, _DDP)]
@@ -128,7 +132,7 @@ def families(
         if isinstance(local.value, dtensor):
             return first_ranks.get(local.value.device_mesh, rank)
         is_replicated = bool(wrappers) or id(local.value) in buffers
-        return of_model if is_replicated and ignored.isdisjoint(local.names) else rank
+        return of_model if is_replicated and ignored.isdisjoint(local.own_names) else rank
 
     return list(map(family, tensors))
 
@@ -148,9 +152,14 @@ def _dtensor_class() -> Any:
     return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
 
 
-def _shards(name: str, value: Any, is_dtensor: bool) -> tuple[Hashable, dict[Box, ShardData]]:
+def shards_of(
+    name: str, value: Any, takes_master_weight: bool = False
+) -> tuple[Hashable, dict[Box, ShardData]]:
     """A key that is equal for tied tensors, and the shards that this rank holds."""
+    is_dtensor = isinstance(value, _dtensor_class())
     held = value.to_local() if is_dtensor else value
+    if takes_master_weight:  # Only to read: a write would leave torchao's cached scale behind.
+        held = master_weight(held)
     if not is_dtensor and isinstance(held, QuantizedTensor):
         held = held.quantized_storage
     if not is_dtensor and isinstance(held, QuantizedTensorStorage):

@@ -36,23 +36,31 @@ class Sensitive(NamedTuple):
     """Those, and what `register` spares: routers and embeddings."""
 
 
-def find_sensitive(model: Model, tensors: Sequence[ModelTensor]) -> Sensitive:
+def find_sensitive(model: Model, tensors: Sequence[ModelTensor], is_checkpoint: bool) -> Sensitive:
     module = models.module_of(model)
     if module is None:
-        module = _module_with(name for local in tensors for name in local.names)
+        module = _module_with(name for local in tensors for name in local.own_names)
     of_routers, buffers = routers(module), set(map(id, module.buffers()))
     embeddings = {named.name for named in Names(module).all_of(module) if named.is_embedding}
 
     def is_delicate(local: ModelTensor) -> bool:
-        attribute = local.names[0].rpartition(".")[2]
-        picks_experts = "expert" in attribute or not of_routers.isdisjoint(local.names)
+        attribute = local.own_names[0].rpartition(".")[2]
+        picks_experts = "expert" in attribute or not of_routers.isdisjoint(local.own_names)
         is_buffer = id(local.value) in buffers and not local.is_statistic
         return is_buffer or "scale" in attribute or (local.is_vector and picks_experts)
 
     delicate = frozenset(local.names[0] for local in tensors if is_delicate(local))
     names = of_routers | embeddings
-    spared = {local.names[0] for local in tensors if not names.isdisjoint(local.names)}
+    spared = {local.names[0] for local in tensors if not names.isdisjoint(local.own_names)}
+    if is_checkpoint:
+        spared.update(local.names[0] for local in tensors if _is_exact_in_checkpoints(local))
     return Sensitive(delicate, delicate | spared)
+
+
+def _is_exact_in_checkpoints(local: ModelTensor) -> bool:
+    """FP8 checkpoints quantize linear layers and stacked experts, but not the output layer."""
+    is_linear = len(local.shape) == 2 or (len(local.shape) == 3 and "expert" in local.names[0])
+    return not is_linear or any("lm_head" in name.split(".") for name in local.names)
 
 
 def _module_with(names: Iterable[str]) -> nn.Module:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
@@ -13,6 +14,7 @@ from fp8comm import runtime
 from fp8comm.runtime import MismatchError
 from fp8comm.storage import QuantizedTensor, QuantizedTensorStorage
 from fp8comm.weight_sync import model as models
+from fp8comm.weight_sync.counters import SyncCounters, count_message
 from fp8comm.weight_sync.destinations import DestinationFinder, ReceivedWeight
 from fp8comm.weight_sync.link import Link, world_rank
 from fp8comm.weight_sync.message import MessagePosition, parse
@@ -113,6 +115,9 @@ class WeightReceiver:
         device: Where that copy lies. A model's tensors stay where they are.
         strict: Whether it is an error if one side has a tensor that the other lacks. It always
             is one if they have no name in common.
+
+    Attributes:
+        counters: The `SyncCounters` of the latest step, for all senders' messages.
     """
 
     def __init__(
@@ -121,6 +126,7 @@ class WeightReceiver:
         self._model, self._device, self._is_strict = model, torch.device(device), strict
         self._comms = [] if model is None else models.communicators(model)
         self._progress, self._holdings, self._changed = Progress({}, {}), _Holdings(), set[str]()
+        self.counters = SyncCounters()
         self._views: dict[tuple[int, int], ModelView | None] = {}
         """The model as it was read for the step that is under way, by run and step."""
         with runtime.agreeing(self._comms, "WeightReceiver") as ranks:
@@ -152,6 +158,7 @@ class WeightReceiver:
                 overlap here get different values. In those last two cases the receiver holds no
                 step, and a full one mends it.
         """
+        started = time.perf_counter()
         with runtime.agreeing(self._comms, "apply") as ranks:
             parsed = parse(message)
             position = parsed.position
@@ -179,6 +186,9 @@ class WeightReceiver:
         if not position.is_full and (name := pending.find_altered(itertools.chain(*replaced))):
             self._refuse_altered(name, "the message replaces")
 
+        if (position.run, position.step) != (self._progress.run, self.counters.step):
+            self.counters = SyncCounters(position.step, seconds={"check": 0.0, "write": 0.0})
+        checked = time.perf_counter()
         # If writing is interrupted or fails, the weights are at no step.
         self._progress, self._views = progress.abandoned(), {}
         pending.write()
@@ -196,6 +206,9 @@ class WeightReceiver:
             self._changed |= changed
             changed.clear()
         self._progress, self._holdings = progress, holdings
+        count_message(self.counters, parsed.nbytes, parsed.spans, parsed.counts)
+        self.counters.seconds["check"] += checked - started
+        self.counters.seconds["write"] += time.perf_counter() - checked
 
     def pull(self, src: int | Iterable[int], *, group: dist.ProcessGroup | None = None) -> None:
         """Receive and apply a whole step, from ranks that call `push`.
@@ -220,6 +233,7 @@ class WeightReceiver:
                 except Exception as refusal:
                     link.error = refusal
             link.confirm(coming)
+        self.counters.seconds.update(link.seconds)
 
     def changed(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The tensors that changed since they were last yielded, as `load_weights` takes them.

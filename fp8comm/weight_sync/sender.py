@@ -1,21 +1,23 @@
 """The trainer's side: turns a model's weights into messages."""
 
+import collections
 import itertools
 import secrets
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
 
 from fp8comm import _streams, _torch_private, runtime, storage
-from fp8comm.formats import FormatLike
+from fp8comm.formats import FormatLike, get_format
 from fp8comm.kernels import changes
 from fp8comm.parallel.selection import Overrides
 from fp8comm.runtime import MismatchError
 from fp8comm.weight_sync import model as models
-from fp8comm.weight_sync import precision, replicas
-from fp8comm.weight_sync.layout import Box, Weight, WeightPart, planes_of
+from fp8comm.weight_sync import precision, replicas, tiles
+from fp8comm.weight_sync.counters import SyncCounters, count_message, timed
+from fp8comm.weight_sync.layout import Box, Shape, WeightPart, planes_of
 from fp8comm.weight_sync.link import Link, check_has_no_receiver, world_rank
 from fp8comm.weight_sync.message import (
     MAX_MESSAGE_BYTES,
@@ -23,7 +25,8 @@ from fp8comm.weight_sync.message import (
     MessagePosition,
     cut_into_messages,
 )
-from fp8comm.weight_sync.model import Model, ModelTensor, ShardData
+from fp8comm.weight_sync.model import Model, ModelTensor
+from fp8comm.weight_sync.source import Rename, Source
 
 _MIN_BYTES = 4096
 _CPU = torch.device("cpu")
@@ -39,9 +42,11 @@ class _Step(NamedTuple):
     number: int
     is_full: bool
     tensors: list[ModelTensor]
-    versions: list[int | None]
+    versions: list[list[int]]
     amaxes: dict[str, float]
     """Over all ranks, for the sharded tensors whose scales depend on the whole tensor."""
+    tile_amaxes: dict[str, torch.Tensor]
+    """Over all ranks, for the tensors whose shards end inside a tile."""
 
 
 class WeightSender:
@@ -58,6 +63,14 @@ class WeightSender:
         fmt: The format that matrices are quantized to. Vectors, embeddings, routers, buffers and
             scales stay exact, and what is quantized already travels as it is.
         weight_overrides: Formats by name, as for `register`.
+        rename: A function or a dict from the model's names to those that are sent, or to None,
+            which drops a tensor. It is asked once. `dtype` and `weight_overrides` get its results.
+        merge_lora: Send a PEFT model as its base model, with the active adapters merged into one
+            layer at a time. `rename` gets the base model's names. It takes LoRA on linear layers,
+            embeddings, convolutions and experts, `modules_to_save`, and DoRA on linear layers.
+        scale_suffix: Send each quantized matrix as an FP8 checkpoint holds it: float8 codes under
+            its name, and their scales under its name with this suffix, usually "_scale_inv".
+            `lm_head` and convolutions then stay exact too.
         reference_device: "cpu" keeps the copy in host memory; by default it lies with the weights.
         max_bytes: The largest message, from 4 KiB to 1 GiB.
         group: The senders alone: all ranks that hold the model, and no receiver. It is needed only
@@ -66,11 +79,13 @@ class WeightSender:
 
     Attributes:
         step: How many updates and pushes have been started.
+        counters: The `SyncCounters` of the latest step, for this rank's shards.
 
     Raises:
         MismatchError: On all ranks, if one has a bad argument or no memory for its copy, or their
             tensors differ. Also if `group` runs from a sender to a rank that calls `pull`.
-        SeamError: If a shard ends inside a block of its format.
+        ValueError: If two tensors get one name, or `rename` or `merge_lora` does not fit the model.
+        SeamError: If a shard ends inside a block of its format, other than a tile of `fp8_tile`.
     """
 
     def __init__(
@@ -80,12 +95,15 @@ class WeightSender:
         fmt: FormatLike = "exact",
         *,
         weight_overrides: Overrides | None = None,
+        rename: Rename | None = None,
+        merge_lora: bool = False,
+        scale_suffix: str | None = None,
         reference_device: torch.device | str | None = None,
         max_bytes: int = 64 << 20,
         group: dist.ProcessGroup | None = None,
     ) -> None:
-        self._model, self._guard = model, _streams.StreamGuard()
-        self.step, self._finished = 0, -1
+        self._suffix, self._guard = scale_suffix, _streams.StreamGuard()
+        self.step, self._finished, self.counters = 0, -1, SyncCounters()
         if group is None:
             self._comms = models.communicators(model, with_ddp=True)
         else:
@@ -98,38 +116,51 @@ class WeightSender:
                 raise ValueError(f"max_bytes is from 4 KiB to 1 GiB, but got {max_bytes!r}")
             if reference_device is not None and torch.device(reference_device) != _CPU:
                 raise ValueError(f"reference_device is None or 'cpu', but got {reference_device!r}")
-            tensors = models.read(model)
+            if scale_suffix is not None and not (isinstance(scale_suffix, str) and scale_suffix):
+                raise TypeError(
+                    f"scale_suffix is None or text such as '_scale_inv', but got {scale_suffix!r}"
+                )
+            self._source = Source(model, rename, merge_lora)
+            tensors = self._source.read()
             self._layout, self._device = _layout(tensors), _device(tensors)
-            sensitive = precision.find_sensitive(model, tensors)
+            sensitive = precision.find_sensitive(model, tensors, scale_suffix is not None)
             counts = precision.count_floats(tensors, sensitive)
-            notes = ranks.share((counts, secrets.randbits(63), world_rank()))
-        float_counts, random_numbers, world_ranks = zip(*notes.values(), strict=True)
+            notes = ranks.share((counts, secrets.randbits(63), world_rank(), self._source.unused))
+        float_counts, random_numbers, world_ranks, unused = zip(*notes.values(), strict=True)
+        if unused_everywhere := set(unused[0]).intersection(*unused):
+            raise ValueError(min(unused_everywhere))
         self._own_side, is_master = set(world_ranks), precision.is_master_copy(float_counts)
 
         with runtime.agreeing(self._comms, "WeightSender") as ranks:
-            self._weights = precision.choose(
+            self._chosen = precision.choose(
                 tensors, sensitive, is_master, dtype, fmt, weight_overrides
             )
+            self._weights = [x for whole in self._chosen for x in tiles.split(whole, scale_suffix)]
+            self._check_split(tensors, fmt)
             families = models.families(model, tensors, rank, has_stages=group is not None)
             claims = {
-                (index, box): replicas.claim(self._weights[index], box, families[index])
+                (index, box): replicas.claim(self._chosen[index], box, families[index])
                 for index, local in enumerate(tensors)
                 for box in local.shards
             }
-            parts = {(index, box): self._weights[index].parts(box) for index, box in claims}
+            parts = {
+                (index, box): tiles.split_parts(self._chosen[index], box, scale_suffix)
+                for index, box in claims
+            }
             all_claims = ranks.share(list(claims.values()))
         shared = replicas.Replicas(all_claims)
 
         with runtime.agreeing(self._comms, "WeightSender") as ranks:
             self._compared, own = dict[Shard, str](), {}
             for shard, claim in claims.items():
-                shared.check_covers(self._weights[shard[0]])
+                shared.check_covers(self._chosen[shard[0]])
                 if rank in shared.witnesses.get(claim.shard, ()):
                     self._compared[shard] = claim.shard
                 if rank == shared.owners[claim.shard]:
                     own[shard] = parts[shard]
             self._make_encoders(own, self._device if reference_device is None else _CPU, max_bytes)
-            ranks.share(None)
+            grids = ranks.share(self._find_tilings(own, tensors))
+        self._cut_tiles = tiles.CutTiles(dict(itertools.chain(*grids.values())))
         place = list(notes).index(rank), len(notes), 0, len(self._encoders)
         self._position = MessagePosition(random_numbers[0], 0, *place, False)
 
@@ -193,6 +224,41 @@ class WeightSender:
                 if peers:
                     link.send(peers, self._messages(step._replace(is_full=is_full)))
             link.await_confirmations(held)
+            self.counters.seconds.update(link.seconds)
+
+    def _check_split(self, tensors: list[ModelTensor], fmt: FormatLike) -> None:
+        """Raise unless `scale_suffix` does something, and gives each tensor a name of its own."""
+        if self._suffix is None:
+            return
+        if get_format(fmt).is_exact and len(self._weights) == len(self._chosen):
+            raise ValueError("scale_suffix does nothing without a format; pass fmt='fp8_tile'")
+        names = collections.Counter(name for weight in self._weights for name in weight.names)
+        if repeated := [name for name, count in names.items() if count > 1]:
+            raise ValueError(
+                f"scale_suffix makes a second {repeated[0]}; drop the model's own with rename="
+            )
+        for weight, local in zip(self._chosen, tensors, strict=True):
+            is_stored = not all(isinstance(x, torch.Tensor) for x in local.shards.values())
+            if is_stored and len(weight.shape) > 2 and weight.shape[-2] % weight.format.block_rows:
+                raise ValueError(
+                    f"{weight.names[0]} is quantized in tiles that span several of its matrices, "
+                    "which a checkpoint cannot hold; pass it dequantized"
+                )
+
+    def _find_tilings(
+        self, shards: Iterable[Shard], tensors: list[ModelTensor]
+    ) -> list[tuple[str, Shape]]:
+        """Note how these shards lie among tiles. Returns the grids of the weights that are cut."""
+        self._tilings = {
+            (index, box): tiles.Tiling(self._chosen[index], box, self._suffix is not None)
+            for index, box in shards
+            if self._chosen[index].shares_tiles and tensors[index].shape
+        }
+        return [
+            (self._chosen[index].names[0], tiling.grid)
+            for (index, _), tiling in self._tilings.items()
+            if tiling.is_cut
+        ]
 
     def _make_encoders(
         self, parts: dict[Shard, list[WeightPart]], reference_device: torch.device, max_bytes: int
@@ -212,22 +278,20 @@ class WeightSender:
 
     def _begin(self, full: bool, receivers: list[int] | None = None) -> _Step:
         """Read the model, agree with the other senders, and count a step."""
+        counters = SyncCounters(self.step + 1)
+        with timed(counters.seconds, "prepare"), torch.no_grad():
+            step = self._agree_on_step(full, receivers)
+        self.step, self.counters = step.number, counters
+        return step
+
+    def _agree_on_step(self, full: bool, receivers: list[int] | None) -> _Step:
+        merged = self._read_with_adapters() if self._source.merges_lora else None
         with runtime.agreeing(self._comms, "update") as ranks:
-            tensors = models.read(self._model)
-            if (layout := _layout(tensors)) != self._layout:
-                pairs = itertools.zip_longest(self._layout, layout)
-                before, after = next(pair for pair in pairs if pair[0] != pair[1])
-                raise ValueError(
-                    f"the model had {before} and now has {after}; make a new WeightSender"
-                )
-            self._device = _device(tensors)
-            compared = {
-                (digest, tensors[index].names[0]): tensors[index].shards[box]
-                for (index, box), digest in self._compared.items()
-            }
+            tensors = self._read() if merged is None else merged
             is_full = bool(full) or self._finished != self.step
+            tile_amaxes = self._tile_amaxes(tensors)
             notes = ranks.share(
-                (is_full, receivers, self._shard_amaxes(tensors), replicas.fingerprints(compared))
+                (is_full, receivers, self._shard_amaxes(tensors), self._fingerprints(tensors))
             )
         are_full, dsts, shard_amaxes, fingerprints = zip(*notes.values(), strict=True)
         if others := [dst for dst in dsts if dst != dsts[0]]:
@@ -239,18 +303,60 @@ class WeightSender:
         amaxes: dict[str, float] = {}
         for name, amax in itertools.chain(*shard_amaxes):
             amaxes[name] = max(amax, amaxes.get(name, 0.0))
-        self.step += 1
-        return _Step(self.step, any(are_full), tensors, list(map(_version, tensors)), amaxes)
+        if len(tile_amaxes):
+            tile_amaxes = tiles.largest(tile_amaxes, self._comms)
+        versions, by_name = list(map(_version, tensors)), self._cut_tiles.by_name(tile_amaxes)
+        return _Step(self.step + 1, any(are_full), tensors, versions, amaxes, by_name)
+
+    def _read(self) -> list[ModelTensor]:
+        tensors = self._source.read()
+        if (layout := _layout(tensors)) != self._layout:
+            pairs = itertools.zip_longest(self._layout, layout)
+            before, after = next(pair for pair in pairs if pair[0] != pair[1])
+            raise ValueError(f"the model had {before} and now has {after}; make a new WeightSender")
+        self._device = _device(tensors)
+        return tensors
+
+    def _read_with_adapters(self) -> list[ModelTensor]:
+        """Gathers sharded adapters now, since each rank makes its messages in its own time."""
+        with runtime.agreeing(self._comms, "update") as ranks:
+            tensors = self._read()
+            ranks.share(None)
+        device = self._encoders[0].reference.device
+        return [
+            x._replace(merge=x.merge.gathered(x.shards, device)) if x.merge else x for x in tensors
+        ]
+
+    def _fingerprints(self, tensors: list[ModelTensor]) -> list[replicas.Fingerprint]:
+        plain, found = {}, []
+        for (index, box), digest in self._compared.items():
+            local = tensors[index]
+            if local.merge:  # One at a time, to bound the memory.
+                merged = self._cast(local, box, local.dtype)
+                found += replicas.fingerprints({(digest, local.names[0]): merged})
+            else:
+                plain[digest, local.names[0]] = local.shards[box]
+        return found + replicas.fingerprints(plain)
 
     def _shard_amaxes(self, tensors: list[ModelTensor]) -> list[tuple[str, float]]:
         """The amax of each shard whose scales depend on its whole tensor."""
         names, amaxes = [], []
-        for weight, local in zip(self._weights, tensors, strict=True):
+        for weight, local in zip(self._chosen, tensors, strict=True):
             for box, held in local.shards.items() if weight.format.needs_amax else ():
                 if box.size != weight.shape and isinstance(held, torch.Tensor):
                     names.append(weight.names[0])
-                    amaxes.append(storage.tensor_amax(held.detach().to(self._device, weight.dtype)))
+                    amaxes.append(storage.tensor_amax(self._cast(local, box, weight.dtype)))
         return list(zip(names, torch.cat(amaxes).tolist(), strict=True)) if names else []
+
+    def _tile_amaxes(self, tensors: list[ModelTensor]) -> torch.Tensor:
+        """This rank's part in the amaxes of the tiles that shards end in."""
+        amaxes = self._cut_tiles.zeros(self._device)
+        by_name = self._cut_tiles.by_name(amaxes)
+        for (index, box), tiling in self._tilings.items():
+            if tiling.is_cut:
+                names, _, dtype, _ = self._chosen[index]
+                tiling.measure(self._cast(tensors[index], box, dtype), by_name[names[0]])
+        return amaxes
 
     def _messages(self, step: _Step) -> Iterator[torch.Tensor]:
         self._finished = -1
@@ -265,29 +371,61 @@ class WeightSender:
                 raise RuntimeError(
                     f"these messages are of step {step.number}, but a later one has started"
                 )
-            planes = {shard: self._planes(step, shard, planes) for shard in dict.fromkeys(shards)}
-            sources = [
-                changes.Source(planes[shard][part.plane], part.dtype, part.start)
-                for part, shard in zip(encoder.parts, shards, strict=True)
-            ]
             position = self._position._replace(step=step.number, piece=piece, is_full=step.is_full)
-            with torch.inference_mode(encoder.reference.is_inference()), torch.no_grad():
-                message = encoder.encode(position, sources, scratch)
+            with timed(self.counters.seconds, "find"), torch.no_grad():
+                planes = {shard: planes[shard] for shard in shards if shard in planes}
+                for shard in dict.fromkeys(shards):
+                    self._check_unchanged(step, shard[0])
+                    # One that spans several messages is converted only once.
+                    planes[shard] = planes.get(shard) or self._convert(step, shard)
+                sources = [
+                    self._words(part, shard[0], planes[shard])
+                    for part, shard in zip(encoder.parts, shards, strict=True)
+                ]
+                with torch.inference_mode(encoder.reference.is_inference()), torch.no_grad():
+                    message, counts = encoder.encode(position, sources, scratch)
+            del sources
+            count_message(self.counters, len(message), encoder.spans, counts)
             if encoder is self._encoders[-1]:
                 self._finished = step.number
             yield message
 
-    def _planes(self, step: _Step, shard: Shard, of_last_message: Planes) -> list[torch.Tensor]:
-        """A shard as it travels. One that spans several messages is converted only once."""
-        index, box = shard
-        weight, local = self._weights[index], step.tensors[index]
-        if _version(local) != step.versions[index]:
+    def _check_unchanged(self, step: _Step, index: int) -> None:
+        if _version(step.tensors[index]) != step.versions[index]:
             raise RuntimeError(
-                f"{weight.names[0]} has changed since step {step.number} began; take all of a "
-                "step's messages before training goes on"
+                f"{self._chosen[index].names[0]} has changed since step {step.number} began; take "
+                "all of a step's messages before training goes on"
             )
-        amax = step.amaxes.get(weight.names[0])
-        return of_last_message.get(shard) or _convert(weight, local.shards[box], amax, self._device)
+
+    def _words(self, part: WeightPart, index: int, planes: list[torch.Tensor]) -> changes.Source:
+        weight = self._chosen[index]
+        if part.weight.format == weight.format:
+            return changes.Source(planes[part.plane], part.dtype, part.start)
+        codes_or_scales = planes[part.weight.names != weight.names]  # It was split.
+        return changes.Source(codes_or_scales.view(part.dtype), part.dtype, part.start)
+
+    def _convert(self, step: _Step, shard: Shard) -> list[torch.Tensor]:
+        """A shard's planes, cast and quantized. A cast that the kernel can do is left to it."""
+        index, box = shard
+        (names, fmt, dtype, _), local = self._chosen[index], step.tensors[index]
+        if not isinstance(held := local.shards[box], torch.Tensor):
+            return planes_of(held if held.device == self._device else held.to(self._device))
+        if fmt.is_exact and changes.casts(held.dtype, dtype) and not local.merge:
+            return [storage.dense(held.to(self._device).resolve_conj())]
+        x = storage.dense(self._cast(local, box, dtype))
+        if fmt.is_exact:
+            return [x]
+        if tiling := self._tilings.get(shard):
+            return tiling.quantize(x, step.tile_amaxes.get(names[0]))
+        amax = step.amaxes.get(names[0])
+        return planes_of(
+            storage.quantize(x, fmt) if amax is None else storage.quantize_shard(x, fmt, amax)
+        )
+
+    def _cast(self, local: ModelTensor, box: Box, dtype: torch.dtype) -> torch.Tensor:
+        """A plain shard's values as `dtype`, with any adapters merged."""
+        held = cast(torch.Tensor, local.shards[box]).detach().to(self._device)
+        return local.merge.apply(held, box, dtype) if local.merge else held.to(dtype)
 
 
 def _layout(tensors: list[ModelTensor]) -> list[Any]:
@@ -297,31 +435,14 @@ def _layout(tensors: list[ModelTensor]) -> list[Any]:
     ]
 
 
-def _version(local: ModelTensor) -> int | None:
-    """torch's count of writes in place. Inference tensors and storages have none."""
-    has_version = isinstance(local.value, torch.Tensor) and not local.value.is_inference()
-    return _torch_private.version(local.value) if has_version else None
+def _version(local: ModelTensor) -> list[int]:
+    """torch's counts of writes in place, adapters' too. Inference tensors and storages lack one."""
+    adapters = local.merge.adapters if local.merge else ()
+    values = [local.value, *(x for adapter in adapters for x in adapter.tensors)]
+    counted = (x for x in values if isinstance(x, torch.Tensor) and not x.is_inference())
+    return list(map(_torch_private.version, counted))
 
 
 def _device(tensors: list[ModelTensor]) -> torch.device:
     devices = (held.device for local in tensors for held in local.shards.values())
     return next((device for device in devices if device != _CPU), _CPU)
-
-
-def _convert(
-    weight: Weight, held: ShardData, amax: float | None, device: torch.device
-) -> list[torch.Tensor]:
-    """A shard's planes, cast and quantized. A cast that the kernel can do is left to it."""
-    if held.device != device:
-        held = held.to(device)
-    if not isinstance(held, torch.Tensor):
-        return planes_of(held)
-    if weight.format.is_exact and changes.casts(held.dtype, weight.dtype):
-        return [storage.dense(held.resolve_conj())]
-    x = storage.dense(held.detach().to(weight.dtype))
-    if weight.format.is_exact:
-        return [x]
-    fmt = weight.format
-    return planes_of(
-        storage.quantize(x, fmt) if amax is None else storage.quantize_shard(x, fmt, amax)
-    )

@@ -1,3 +1,5 @@
+import itertools
+import math
 import struct
 import zlib
 
@@ -65,3 +67,18 @@ def resealed(message):
     end = 64 + described + 4 * (parts + spans)
     struct.pack_into("<I", message, 8, zlib.crc32(message[12:end]))
     return message
+
+
+def fp8_checkpoint(state, quantized):
+    """The state with these tensors in tiles of 128 x 128, each with a power of two as its scale."""
+    out = dict(state)
+    for name in quantized:
+        x = state[name].float().cpu()
+        (rows, cols), codes = x.shape[-2:], torch.empty_like(x)
+        scales = x.new_empty(*x.shape[:-2], -(-rows // 128), -(-cols // 128))
+        for *matrix, i, j in itertools.product(*map(range, scales.shape)):
+            tile = *matrix, slice(128 * i, 128 * i + 128), slice(128 * j, 128 * j + 128)
+            factor = 2.0 ** math.floor(math.log2(448 / x[tile].abs().max().item()))
+            codes[tile], scales[(*matrix, i, j)] = x[tile] * factor, 1 / factor
+        out[name], out[f"{name}_scale_inv"] = codes.to(torch.float8_e4m3fn), scales
+    return out
