@@ -62,7 +62,7 @@ from fp8comm.storage import (
     to_torchao,
     to_transformer_engine,
 )
-from fp8comm.weight_sync import WeightReceiver, WeightSender
+from fp8comm.weight_sync import SyncCounters, WeightReceiver, WeightSender
 
 if TYPE_CHECKING:
     from fp8comm.parallel.pipeline import PipelineStage
@@ -104,6 +104,7 @@ __all__ = [
     "RowwiseParallel",
     "SeamError",
     "StochasticRounding",
+    "SyncCounters",
     "Userbuffers",
     "WeightReceiver",
     "WeightSender",
