@@ -62,7 +62,14 @@ from fp8comm.storage import (
     to_torchao,
     to_transformer_engine,
 )
-from fp8comm.weight_sync import SyncCounters, WeightReceiver, WeightSender
+from fp8comm.weight_sync import (
+    Meeting,
+    SyncCounters,
+    WeightFolder,
+    WeightReceiver,
+    WeightSender,
+    meet,
+)
 
 if TYPE_CHECKING:
     from fp8comm.parallel.pipeline import PipelineStage
@@ -92,6 +99,7 @@ __all__ = [
     "Int8TensorStorage",
     "MXFP4TensorStorage",
     "MXFP8TensorStorage",
+    "Meeting",
     "MismatchError",
     "NVFP4TensorStorage",
     "OverlapConfig",
@@ -106,6 +114,7 @@ __all__ = [
     "StochasticRounding",
     "SyncCounters",
     "Userbuffers",
+    "WeightFolder",
     "WeightReceiver",
     "WeightSender",
     "__version__",
@@ -124,6 +133,7 @@ __all__ = [
     "functional",
     "get_format",
     "matmul_reduce_scatter",
+    "meet",
     "quantize",
     "quantize_linear_weights",
     "recv",

@@ -208,6 +208,11 @@ def own_parameters(module: torch.nn.Module) -> dict[str, torch.nn.Parameter | No
     return module._parameters
 
 
+def own_tables(module: torch.nn.Module) -> list[Any]:
+    """The dicts and sets that hold a module's attributes and its own tensors."""
+    return [vars(module), module._parameters, module._buffers, module._non_persistent_buffers_set]
+
+
 def own_modules(module: torch.nn.Module) -> dict[str, Any]:
     """The module's live table of children, which takes any name."""
     return module._modules

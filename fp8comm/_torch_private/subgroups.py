@@ -1,8 +1,10 @@
-"""Builds a process group by hand, of another group's kind and on its store.
+"""Builds a process group by hand: of another group's kind and on its store, or outside any world.
 
 `new_group` would need every rank of the world to call it, and would shift torch's numbering.
 """
 
+import datetime
+import os
 import traceback
 from typing import Any
 
@@ -52,6 +54,41 @@ def create(
     group._set_default_backend(backend_type)
     group._register_backend(torch.device(device.type), backend_type, backend)
     group._set_group_name(full_name)
+    return group
+
+
+def create_alone(
+    store: dist.Store,
+    rank: int,
+    size: int,
+    own_host: str,
+    gpu: torch.device | None,
+    timeout: datetime.timedelta,
+) -> dist.ProcessGroup:
+    """A group on gloo, and with a `gpu` on NCCL too. The others reach this rank at `own_host`."""
+    kinds = dist.ProcessGroup.BackendType
+    gloo: Any = dist.ProcessGroupGloo
+    if os.environ.get("GLOO_SOCKET_IFNAME"):
+        backend = gloo(store, rank, size, timeout)
+    else:  # gloo would take the host's name, which in a container often means loopback.
+        options = gloo._Options()
+        options._devices, options._timeout = [gloo.create_device(hostname=own_host)], timeout
+        backend = gloo(store, rank, size, options)
+    group: Any = dist.ProcessGroup(store, rank, size)
+    group._set_default_backend(kinds.GLOO)
+    if gpu is not None and gpu.index is None:
+        gpu = torch.device("cuda", torch.cuda.current_device())
+    if gpu is not None:
+        group.bound_device_id = gpu
+    group._register_backend(torch.device("cpu"), kinds.GLOO, backend)
+    if gpu is not None:
+        nccl: Any = dist.ProcessGroupNCCL
+        options = nccl.Options()
+        options._timeout = timeout
+        backend = nccl(dist.PrefixStore("nccl", store), rank, size, options)
+        group._register_backend(torch.device("cuda"), kinds.NCCL, backend)
+        # Batched sends use the group's communicator, which all ranks must have built together.
+        group.allreduce([torch.zeros(1, device=gpu)]).wait()
     return group
 
 

@@ -12,6 +12,7 @@ from fp8comm.kernels.changes import Target
 from fp8comm.storage import QuantizedTensorStorage
 from fp8comm.weight_sync.layout import Box, Weight, WeightPart, planes_of
 from fp8comm.weight_sync.model import ModelTensor, ModelView, ShardData
+from fp8comm.weight_sync.partial import PartialTensor
 
 
 class ReceivedWeight(NamedTuple):
@@ -30,6 +31,8 @@ class Destination(NamedTuple):
     tensor: torch.Tensor
     box: Box
     target: Target
+    is_partial: bool
+    """Whether some of the plane may be on none of the receiver's ranks."""
 
 
 class DestinationFinder:
@@ -56,12 +59,14 @@ class DestinationFinder:
             self.names.append(list(tensors := self._model_tensors(part.weight)))
             for name, local in tensors.items():
                 copies = self._look_up(name, local, part.weight, is_full).copies
+                is_partial = local is not None and isinstance(local.value, PartialTensor)
                 for shard, held in (local.shards if local and not copies else copies).items():
                     plane = planes_of(held)[part.plane]
                     box = shard if plane is held else Box.whole(plane.shape)
                     origin = tuple(a - b for a, b in zip(box.offset, part.box.offset, strict=True))
                     target = Target(index, plane, part.box.size, origin, part.start)
-                    destinations.append(Destination(index, name, plane, box, target))
+                    lacks_some = is_partial and shard.size != part.weight.shape
+                    destinations.append(Destination(index, name, plane, box, target, lacks_some))
         return destinations
 
     def check_has_all(self, parts: Sequence[WeightPart]) -> None:

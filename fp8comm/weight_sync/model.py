@@ -16,6 +16,7 @@ from fp8comm.parallel import selection
 from fp8comm.storage import QuantizedTensor, QuantizedTensorStorage
 from fp8comm.weight_sync.layout import Box, Shape, local_boxes, planes_of
 from fp8comm.weight_sync.lora import Merge
+from fp8comm.weight_sync.partial import PartialTensor
 
 _DDP = nn.parallel.DistributedDataParallel
 _DDP_PREFIX = "module."
@@ -157,6 +158,8 @@ def shards_of(
 ) -> tuple[Hashable, dict[Box, ShardData]]:
     """A key that is equal for tied tensors, and the shards that this rank holds."""
     is_dtensor = isinstance(value, _dtensor_class())
+    if isinstance(value, PartialTensor):
+        return id(value), dict(value.shards)
     held = value.to_local() if is_dtensor else value
     if takes_master_weight:  # Only to read: a write would leave torchao's cached scale behind.
         held = master_weight(held)

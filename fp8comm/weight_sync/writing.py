@@ -134,8 +134,9 @@ class PendingWrite:
         after = (kept + found.added) & 0xFFFFFFFF
         self._new_checksums.update({key: after[own] for key, (_, own) in rows.items()})
         totals = changes.sums(found.replaced, launch.per_target)
-        for destination, total in zip(destinations, totals, strict=False):
-            self.replaced.append((destination.part, destination.name, destination.box, total))
+        for place, total in zip(destinations, totals, strict=False):
+            if not place.is_partial:  # Its sum would never be complete, so the audit must do.
+                self.replaced.append((place.part, place.name, place.box, total))
         return found.checksum
 
     def _key(self, destination: Destination) -> Hashable:
