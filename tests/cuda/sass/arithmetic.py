@@ -10,12 +10,13 @@ import operator
 import ml_dtypes
 import numpy as np
 
-from tests.cuda.sass.registers import LANES, WORD, half_type, immediate, signed, to_bits
+from tests.cuda.sass.registers import LANES, WORD, half_type, immediate, is_any, signed, to_bits
 from tests.cuda.sass.syntax import PREDICATE, UnmodelledError
 
 _FP8 = {"E4M3": ml_dtypes.float8_e4m3fn, "E5M2": ml_dtypes.float8_e5m2}
 _COMPARISONS = ("LT", "LE", "EQ", "NE", "GE", "GT")
 _ROUNDING_GOALS = {"RP": np.inf, "RM": -np.inf, "RZ": 0.0}
+_BYTES = np.arange(4)[:, None]
 
 # Integers.
 
@@ -31,7 +32,9 @@ def _split_carries(operands, count):
 
 
 def _add(r, out, terms, carries_out, carries_in):
-    total = sum(terms) + sum(r.flag(carry).astype(int) for carry in carries_in)
+    total = functools.reduce(operator.add, terms)
+    for carry in carries_in:
+        total = total + r.flag(carry).astype(int)
     for index, carry in enumerate(carries_out):
         r.set_flag(carry, total >> 32 > index)
     r.set(out, total)
@@ -87,10 +90,22 @@ def shf(r, modifiers, out, low, count, high):
     r.set(out, shifted >> 32 if modifiers.take("HI") else shifted)
 
 
-def _look_up(table, a, b, c):
-    rows = (row for row in range(8) if table >> row & 1)
-    terms = ((a if n & 4 else ~a) & (b if n & 2 else ~b) & (c if n & 1 else ~c) for n in rows)
-    return functools.reduce(operator.or_, terms, a ^ a)
+@functools.cache
+def _products(table):
+    """A truth table of (a, b, c) as an exclusive or of products. Each lists its factors' places."""
+    return [
+        [place for place in range(3) if row & 4 >> place]
+        for row in range(8)
+        if sum(table >> part & 1 for part in range(8) if part & row == part) % 2
+    ]
+
+
+def _look_up(table, *inputs):
+    result = zeros = inputs[0] ^ inputs[0]
+    for places in _products(table):
+        factors = [inputs[place] for place in places] or [~zeros]
+        result = result ^ functools.reduce(operator.and_, factors)
+    return result
 
 
 def lop3(r, modifiers, *operands):
@@ -114,12 +129,9 @@ def plop3(r, modifiers, out, second_out, a, b, c, table, second_table):
 
 
 def prmt(r, modifiers, out, low, selectors, high):
-    both, result = r.word(low) | r.word(high) << 32, 0
-    for place in range(4):
-        selector = r.word(selectors) >> 4 * place
-        byte = both >> 8 * (selector & 7) & 0xFF
-        result |= np.where(selector & 8, (byte >> 7) * 0xFF, byte) << 8 * place
-    r.set(out, result)
+    both, selector = r.word(low) | r.word(high) << 32, r.word(selectors) >> 4 * _BYTES
+    byte = both >> 8 * (selector & 7) & 0xFF
+    r.set(out, (np.where(selector & 8, (byte >> 7) * 0xFF, byte) << 8 * _BYTES).sum(0))
 
 
 def _combination(modifiers):
@@ -187,10 +199,12 @@ def _flushed(values, flushes=True):
 def _rounded(a, b, rounding):
     """The float32 of a + b, rounded once."""
     total = -(-a - b) if rounding == "RM" else a + b  # Downwards, x - x is -0.
-    lost = np.nan_to_num((a - (total - (total - a))) + (b - (total - a)))
-    # An odd last bit stands for what float64 lost, and is far below float32's.
-    is_even = total.view(np.int64) & 1 == 0
-    total = np.where((lost != 0) & is_even, np.nextafter(total, lost * np.inf), total)
+    part = total - a
+    lost = (a - (total - part)) + (b - part)
+    if is_any(is_inexact := abs(lost) > 0):
+        # An odd last bit stands for what float64 lost, and is far below float32's.
+        is_even = total.view(np.int64) & 1 == 0
+        total = np.where(is_inexact & is_even, np.nextafter(total, lost * np.inf), total)
     result = total.astype(np.float32)
     if rounding is None:
         return result
@@ -225,7 +239,7 @@ def fsetp(r, modifiers, out, second_out, a, b, other):
 
 def _extreme(values, wants_least, keeps_nan):
     least, most = (np.minimum, np.maximum) if keeps_nan else (np.fmin, np.fmax)
-    return np.where(wants_least, least.reduce(values), most.reduce(values))
+    return np.where(wants_least, functools.reduce(least, values), functools.reduce(most, values))
 
 
 def fmnmx(r, modifiers, out, a, b, wants_least):

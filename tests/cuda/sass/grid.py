@@ -7,7 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from tests.cuda.sass import arithmetic
-from tests.cuda.sass.registers import INTEGER, LANES, REGISTER, WORD, Registers, immediate, signed
+from tests.cuda.sass.registers import (
+    INTEGER,
+    LANES,
+    REGISTER,
+    WORD,
+    Registers,
+    immediate,
+    is_any,
+    signed,
+)
 from tests.cuda.sass.syntax import Operand, UnmodelledError, interpret
 
 _ARGUMENTS_AT = 0x210  # In the constant bank.
@@ -16,6 +25,7 @@ _SIZES = {"U8": 1, "U16": 2, "64": 8, "128": 16}
 # What precedes an address in each kind of memory. A descriptor only holds hints for the cache.
 _GLOBAL, _SHARED, _CONSTANT = r"desc\[UR\d+\]", "", r"c\[0x0\]"
 _JOIN = r"(B\d+)"
+_CONTROL = ("BRA", "CALL", "RET", "EXIT", "BAR", "BSSY", "BREAK", "BSYNC")
 
 
 class Launch(NamedTuple):
@@ -49,22 +59,30 @@ class Warp:
         self.registers = self._r = Registers(launch.log2_error, launch.exp2_error)
         self._sizes = np.zeros(_ARGUMENTS_AT // 4, np.uint32)
         self._sizes[:6] = launch.threads, 1, 1, *launch.grid, 1
+        self._shared_at, self._sizes_at = shared.ctypes.data, self._sizes.ctypes.data
         self._special = {"SR_CTAID.X": block[0], "SR_CTAID.Y": block[1], "SR_CgaCtaId": 0}
         self._special |= {"SR_LANEID": LANES, "SR_TID.X": first_thread + LANES}
         self._next, self._alive, self._joins = np.zeros(32, int), np.ones(32, bool), {}
 
     def run(self, code):
         """Yields at each barrier of the thread block."""
-        while self._alive.any():
-            place, lanes = self._choose(code)
-            instruction = code[place]
-            self.issued += 1
-            self._next[lanes] += 1
-            self._r.active = lanes & self._r.flag(Operand(instruction.guard))
-            if self._r.active.any():
-                self.execute(instruction)
-                if instruction.opcode.startswith("BAR"):
-                    yield
+        while is_any(self._alive):
+            start, lanes = self._choose(code)
+            # The choice holds until these lanes branch, or catch up with others.
+            others = set(self._next[self._alive & ~lanes].tolist())
+            end = start + 1
+            if not code[start].opcode.startswith(_CONTROL):
+                while end not in others and not code[end].opcode.startswith(_CONTROL):
+                    end += 1
+            self.issued += end - start
+            self._next[lanes] = end
+            for instruction in code[start:end]:
+                guard = instruction.guard
+                self._r.active = lanes if guard == "PT" else lanes & self._r.flag(Operand(guard))
+                if is_any(self._r.active):
+                    self.execute(instruction)
+                    if instruction.opcode.startswith("BAR"):
+                        yield
 
     def execute(self, instruction):
         """Runs it on the active lanes, or refuses it. With none, it is only checked."""
@@ -168,8 +186,11 @@ class Warp:
             word.value = max(word.value, offers[lane])
 
     def _load(self, space, place, size):
-        words = np.zeros((32, -(-size // 4)), np.uint32)
-        for row, address in zip(self._rows(words), self._find(space, place, size), strict=True):
+        words, addresses = np.zeros((32, -(-size // 4)), np.uint32), self._find(space, place, size)
+        if len(set(addresses)) == 1:
+            words.view(np.uint8)[:, :size] = memoryview(ctypes.string_at(addresses[0], size))
+            return words
+        for row, address in zip(self._rows(words), addresses, strict=True):
             ctypes.memmove(row, address, size)
         return words
 
@@ -189,15 +210,15 @@ class Warp:
         """The host address that `place` names in each active lane."""
         (terms,) = place.read(rf"{space}\[([^][]+)\]")
         at = sum(map(self._address_term, map(Operand, terms.split("+"))))[self._r.active]
-        assert (at % size == 0).all(), f"a misaligned access to {place}"
+        assert not is_any(at % size != 0), f"a misaligned access to {place}"
         if space == _SHARED:
             at = (at & WORD) - _RESERVED_SHARED
-            assert ((at >= 0) & (at + size <= len(self._shared))).all(), "outside shared memory"
-            at += self._shared.ctypes.data
+            assert not is_any((at < 0) | (at > len(self._shared) - size)), "outside shared memory"
+            at += self._shared_at
         elif space == _CONSTANT:
             at &= WORD
             arguments = self._launch.arguments - _ARGUMENTS_AT
-            at += np.where(at < _ARGUMENTS_AT, self._sizes.ctypes.data, arguments)
+            at += np.where(at < _ARGUMENTS_AT, self._sizes_at, arguments)
         return at.tolist()
 
     def _address_term(self, term):

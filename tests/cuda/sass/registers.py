@@ -1,4 +1,9 @@
-"""A warp's registers, as operands name them. A value is an array with an element for each lane."""
+"""A warp's registers, as operands name them. A value is an array with an element for each lane.
+
+No array is ever changed in place, so registers and constants can share them.
+"""
+
+import functools
 
 import ml_dtypes
 import numpy as np
@@ -10,20 +15,37 @@ WORD = 0xFFFFFFFF
 REGISTER = r"U?R(?:\d+|Z)"
 INTEGER = r"(-?0x[0-9a-f]+)"
 _REAL = r"([-+]?(?:[\d.]+(?:e[-+]\d+)?|INF|QNAN))"
+_ONE_REGISTER, _CHANGED_REGISTER = f"({REGISTER})", rf"([-~]?)({REGISTER})"
+_SINGLE = rf"(-?)(\|?)({REGISTER})\2"
+_HALVES = rf"{_SINGLE}(?:\.H([01])_H([01]))?"
+_UNSIGNED = {1: np.uint8, 2: np.uint16, 4: np.uint32}
+
+
+@functools.lru_cache(4096, typed=True)
+def everywhere(value):
+    values = np.full(32, value)
+    values.flags.writeable = False
+    return values
+
+
+def is_any(flags):
+    """As `flags.any()`, which takes ten times as long."""
+    return 1 in flags.tobytes()
 
 
 def signed(word, bits=32):
-    return (word & (1 << bits) - 1) - 2 * (word & 1 << bits - 1)
+    return word.astype(f"i{bits // 8}").astype(np.int64)
 
 
 def to_float(bits, dtype=np.float32):
-    return bits.astype(f"u{np.dtype(dtype).itemsize}").view(dtype).astype(np.float64)
+    return bits.astype(_UNSIGNED[np.dtype(dtype).itemsize]).view(dtype).astype(np.float64)
 
 
 def to_bits(values, dtype=np.float32):
-    bits = values.astype(dtype).view(f"u{np.dtype(dtype).itemsize}").astype(np.int64)
+    size, is_nan = np.dtype(dtype).itemsize, np.isnan(values)
+    bits = values.astype(dtype).view(_UNSIGNED[size]).astype(np.int64)
     # Whatever went in, the GPU's NaN is all ones but for the sign.
-    return np.where(np.isnan(values), (1 << 8 * np.dtype(dtype).itemsize - 1) - 1, bits)
+    return np.where(is_nan, (1 << 8 * size - 1) - 1, bits) if is_any(is_nan) else bits
 
 
 def half_type(is_bfloat16):
@@ -34,6 +56,12 @@ def immediate(operand):
     return int(*operand.read(INTEGER), 0)
 
 
+@functools.cache
+def _real_number(text, dtype):
+    return np.full(32, float(text.replace("QNAN", "nan"))).astype(dtype).astype(float)
+
+
+@functools.cache
 def _following(register, count):
     prefix, _, number = register.partition("R")
     return register if number == "Z" else f"{prefix}R{int(number) + count}"
@@ -49,22 +77,25 @@ class Registers:
         """The bits of one register, or of it and the next."""
         low = self._values.get(register)
         if low is None:
-            low = np.full(32, 0 if register[-1] == "Z" else 0xDEADBEEF)
+            low = everywhere(0 if register[-1] == "Z" else 0xDEADBEEF)
         return low if count == 1 else low | self.named(_following(register, 1)) << 32
 
     def named_flag(self, predicate):
         name = predicate.lstrip("!")
-        return self._values.get(name, np.full(32, name[-1] == "T")) ^ (name != predicate)
+        flags = self._values.get(name)
+        if flags is None:
+            return everywhere((name[-1] == "T") == (name == predicate))
+        return flags if name == predicate else ~flags
 
     def word(self, operand):
         if operand.looks_like(INTEGER):
-            return np.full(32, immediate(operand) & WORD)
-        change, register = operand.read(rf"([-~]?)({REGISTER})")
+            return everywhere(immediate(operand) & WORD)
+        change, register = operand.read(_CHANGED_REGISTER)
         # With a minus, this may reach 2^32, which an addition's carry shows.
         return WORD - self.named(register) + (change == "-") if change else self.named(register)
 
     def words(self, operand, count):
-        (first,) = operand.read(f"({REGISTER})")
+        (first,) = operand.read(_ONE_REGISTER)
         return [self.named(_following(first, index)) for index in range(count)]
 
     def part(self, operand, bits):
@@ -75,8 +106,8 @@ class Registers:
 
     def wide(self, operand):
         if operand.looks_like(INTEGER):
-            return np.full(32, immediate(operand))
-        return self.named(*operand.read(f"({REGISTER})"), count=2)
+            return everywhere(immediate(operand))
+        return self.named(*operand.read(_ONE_REGISTER), count=2)
 
     def flag(self, operand):
         return self.named_flag("".join(operand.read(PREDICATE)))
@@ -84,21 +115,19 @@ class Registers:
     def real(self, operand, dtype=np.float32, half=0):
         """As float64. With a 16-bit `dtype`, the operand's first or second number."""
         if operand.looks_like(_REAL):
-            number = float(operand.read(_REAL)[0].replace("QNAN", "nan"))
-            return np.full(32, number).astype(dtype).astype(float)
-        choice = "" if dtype == np.float32 else r"(?:\.H([01])_H([01]))?"
-        minus, bars, register, *halves = operand.read(rf"(-?)(\|?)({REGISTER})\2{choice}")
+            return _real_number(*operand.read(_REAL), dtype)
+        minus, bars, register, *halves = operand.read(_SINGLE if dtype is np.float32 else _HALVES)
         half = int(halves[half]) if halves and halves[0] else half
-        values = to_float(self.named(register) >> 16 * half, dtype)
+        values = to_float(self.named(register) >> 16 if half else self.named(register), dtype)
         values = abs(values) if bars else values
         return -values if minus else values
 
     def set(self, operand, *words):
         """Writes the active lanes of a register, and of as many after it as there are words."""
-        (first,) = operand.read(f"({REGISTER})")
+        (first,) = operand.read(_ONE_REGISTER)
         for index, word in enumerate(words):
-            register = _following(first, index)
-            self._write(register, np.asarray(word).astype(np.int64) & WORD, self.named(register))
+            values = np.asarray(word).astype(np.int64, copy=False) & everywhere(WORD)
+            self._write(_following(first, index), values, self.named)
 
     def set_wide(self, operand, values):
         self.set(operand, values, values >> 32)
@@ -107,12 +136,15 @@ class Registers:
         self.set_named_flag(*operand.read(r"(U?P[0-6T])"), values)
 
     def set_named_flag(self, predicate, values):
-        self._write(predicate, np.asarray(values) != 0, self.named_flag(predicate))
+        values = np.asarray(values).astype(bool, copy=False) & everywhere(True)
+        self._write(predicate, values, self.named_flag)
 
-    def _write(self, name, values, before):
-        if name[-1] in "ZT" or not self.active.any():
+    def _write(self, name, values, read):
+        active = self.active.tobytes()
+        if name[-1] in "ZT" or 1 not in active:
             return
         if name[0] == "U":
-            self._values[name] = np.full(32, np.broadcast_to(values, 32)[self.active][0])
-        else:
-            self._values[name] = np.where(self.active, values, before)
+            values = everywhere(values[active.index(1)].item())
+        elif 0 in active:
+            values = np.where(self.active, values, read(name))
+        self._values[name] = values

@@ -9,7 +9,11 @@ import re
 
 PREDICATE = r"(!?)(U?P[0-6T])"
 
-_compiled = functools.cache(re.compile)
+
+@functools.cache
+def _groups(pattern, text):
+    match = re.fullmatch(pattern, text)
+    return match and match.groups()
 
 
 class UnmodelledError(NotImplementedError):
@@ -17,6 +21,8 @@ class UnmodelledError(NotImplementedError):
 
 
 class Operand:
+    __slots__ = ("_text", "is_read")
+
     def __init__(self, text):
         self._text, self.is_read = text, False
 
@@ -24,15 +30,15 @@ class Operand:
         return self._text
 
     def looks_like(self, pattern):
-        return _compiled(pattern).fullmatch(self._text) is not None
+        return _groups(pattern, self._text) is not None
 
     def read(self, pattern):
         """The groups of `pattern`, which must match all of the operand."""
-        match = _compiled(pattern).fullmatch(self._text)
-        if match is None:
+        groups = _groups(pattern, self._text)
+        if groups is None:
             raise UnmodelledError(f"the operand {self._text} is not of the form {pattern}")
         self.is_read = True
-        return match.groups()
+        return groups
 
 
 class Modifiers:
