@@ -25,6 +25,7 @@ from fp8comm.overlap import OverlapConfig, Userbuffers, all_gather_matmul, matmu
 from fp8comm.parallel import (
     Hooks,
     QuantizedGroup,
+    Trial,
     compare_formats,
     register,
     register_ddp,
@@ -113,6 +114,7 @@ __all__ = [
     "SeamError",
     "StochasticRounding",
     "SyncCounters",
+    "Trial",
     "Userbuffers",
     "WeightFolder",
     "WeightReceiver",

@@ -6,6 +6,7 @@ send CPU tensors down the same branches.
 
 import contextlib
 import functools
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -77,6 +78,24 @@ class Mark:
 
     def is_reached(self) -> bool:
         return self._event.query()
+
+
+class Moment:
+    """When the current stream gets here, or without streams the host. Taking one never waits."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._seconds, self._event = time.perf_counter(), None
+        if has_streams(device):
+            self._event = torch.cuda.Event(enable_timing=True)
+            self._event.record(torch.cuda.current_stream(device))
+
+    def seconds_since(self, earlier: "Moment") -> float:
+        """The host waits until both have come."""
+        if self._event is None or earlier._event is None:
+            return self._seconds - earlier._seconds
+        earlier._event.synchronize()
+        self._event.synchronize()
+        return earlier._event.elapsed_time(self._event) / 1e3
 
 
 class StreamOrder:

@@ -7,3 +7,5 @@ from fp8comm.parallel.format_trials import compare_formats
 from fp8comm.parallel.fsdp import register_fsdp
 from fp8comm.parallel.group import QuantizedGroup
 from fp8comm.parallel.handle import Hooks, Row
+from fp8comm.parallel.registration import observers
+from fp8comm.parallel.trial import DEFAULT_STEPS, Trial, check_steps

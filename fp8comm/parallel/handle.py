@@ -11,6 +11,7 @@ import torch.distributed as dist
 from fp8comm import _text
 from fp8comm.formats import Format
 from fp8comm.parallel import old_defaults, saved_state
+from fp8comm.parallel.trial import DEFAULT_STEPS, Trial
 from fp8comm.runtime import Counters, Errors, compared
 
 _STATE_VERSION = 1
@@ -46,6 +47,9 @@ class Hooks:
         self.counters, self._errors = Counters(), Errors()
         self._suspensions = 0  # Not thread-local: CUDA's backward runs on another thread.
         self._removed = False
+        self._groups = [own] if (own := group or world) else []
+        """The groups in which its ranks agree, in the same order on all of them."""
+        self._trial: Trial | None = None
         self._loaded_earlier: dict[str, bool] = {}
         """For each folder that was loaded, whether its earlier save was the one that fitted."""
 
@@ -91,6 +95,27 @@ class Hooks:
             if (key := (row.name, row.side)) in measured or not row.format or row.format.is_exact
         }
 
+    def trial(self, optimizer: torch.optim.Optimizer, steps: int = DEFAULT_STEPS) -> Trial:
+        """Time stock against quantized steps while the job trains on. All ranks call this.
+
+        After a warm-up, the hooks are suspended in every other block of four steps, and they end
+        as they began. The host waits for the GPU only after the last step. All ranks must take the
+        same steps; a loss scaler may skip some.
+
+        Args:
+            optimizer: Each call of its `step()` ends a step, however many batches that took.
+            steps: From 24 to 10,000. More steps narrow the interval.
+
+        Returns:
+            The `Trial`. Print it after those steps, for the two times, a verdict, and all that
+            this rank sends, through fp8comm or not.
+
+        Raises:
+            MismatchError: On every rank, if one has a bad argument or other `steps`, or if the
+                hooks are suspended or in a trial already.
+        """
+        return Trial([self], optimizer, steps)
+
     def refresh(self) -> None:
         """With weight differences, make the next gather exact, so that the copy has no error.
 
@@ -99,6 +124,8 @@ class Hooks:
 
     def remove(self) -> None:
         """Give the model its stock communication back. It may then be registered again."""
+        if self._trial:
+            self._trial.stop()
         if not self._removed:
             self._removed = True
             self._uninstall()
@@ -243,5 +270,5 @@ def _table(subject: str, rows: Sequence[Row], errors: Mapping[tuple[str, str], f
     table = _text.table(header, [*lines, line("total", rows, True)])
     if any(row.plain_bytes and row.format is None for row in rows):
         sent, plain = sum(row.bytes_sent for row in rows), sum(row.plain_bytes for row in rows)
-        table += f"\nIn all, with what stays stock: {compared(sent, plain)}."
+        table += f"\nThis model's traffic, with what stays stock: {compared(sent, plain)}."
     return table

@@ -1,6 +1,6 @@
 """Ranks compare a registration once, so that its hooks need no agreement at each step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -9,6 +9,8 @@ from fp8comm.exchange import Topology, consecutive
 from fp8comm.runtime import Agreeing, Call, Setting
 
 Settings = Mapping[str, Setting]
+observers: list[Callable[[nn.Module, str], None]] = []
+"""Each is told of a model, and the function's name, before anything registers that model."""
 
 
 def check_model(model: nn.Module, operation: str) -> None:
@@ -22,6 +24,8 @@ def check_model(model: nn.Module, operation: str) -> None:
             "FullyShardedDataParallel (FSDP1) is not supported; shard the model with "
             "torch.distributed.fsdp.fully_shard, then call register_fsdp"
         )
+    for observer in observers:
+        observer(model, operation)
 
 
 def changed_internals(wrapper: str, cause: object) -> RuntimeError:

@@ -7,6 +7,7 @@ stream, the last piece of its work that this one is sure to come after.
 import contextlib
 import itertools
 import threading
+import time
 import weakref
 
 import torch
@@ -72,7 +73,10 @@ class Event:
     def record(self, stream=None):
         stream = stream or current()
         self.clock = {each: tick for each, tick in stream.clock.items() if tick > _finished}
-        self.capture = stream.capture
+        self.capture, self._seconds = stream.capture, time.perf_counter()
+
+    def elapsed_time(self, later):
+        return (later._seconds - self._seconds) * 1e3
 
     def wait(self, stream=None):
         (stream or current()).wait_event(self)
