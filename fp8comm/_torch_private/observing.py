@@ -97,9 +97,7 @@ def tracing_cuda_peak(device: torch.device, report: Callable[[int], None]) -> It
     finally:
         memory._record_memory_history(None)
     signs = {"alloc": 1, "free_requested": -1}
-    changes = (
-        signs[entry["action"]] * entry["size"] for entry in trace if entry["action"] in signs
-    )
+    changes = (signs.get(entry["action"], 0) * entry["size"] for entry in trace)
     report(max(itertools.accumulate(changes, initial=start)))
 
 

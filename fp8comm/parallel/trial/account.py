@@ -140,7 +140,10 @@ def _caller(operation: str) -> str | None:
                 return caller
     if any(module.startswith(_DTENSOR) for module in modules[:end]):
         return "DTensor"
-    for frame, module in zip(frames[:end], modules, strict=False):
+    # A dispatch mode only hands the call on.
+    modes = [at for at in range(end) if frames[at].f_code.co_name == "__torch_dispatch__"]
+    start = max(modes, default=0) + 1
+    for frame, module in zip(frames[start:end], modules[start:end], strict=True):
         if not module.startswith(("torch.", "fp8comm.")):
             return os.path.basename(frame.f_code.co_filename)
     # Without a hook, DDP's reducer runs in C++ alone.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import statistics
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -131,9 +132,8 @@ class Trial:
         if kind := _MEMORY_BLOCKS.get(block):
             # A stock job would have no residuals, which suspended hooks still hold.
             rows = (row for hooks in self._hooks for row in hooks.rows() if kind == "stock")
-            report = functools.partial(
-                self._note_peak, kind, sum(row.residual_bytes for row in rows)
-            )
+            unneeded = sum(row.residual_bytes for row in rows)
+            report = functools.partial(self._note_peak, kind, unneeded)
             self._watching.enter_context(measuring_peak(self._device, report))
 
     def _note_peak(self, kind: str, unneeded: int, peak: int) -> None:
@@ -144,13 +144,12 @@ class Trial:
 
     def _block_times(self) -> list[float]:
         """The time for a step in each whole block, stock and quantized in turns. The host waits."""
-        ends = self._ends
+        ends = self._ends[self._warm_up :]
+        blocks = (ends[first : first + _BLOCK] for first in range(0, len(ends), _BLOCK))
         return [
-            statistics.median(
-                ends[step].seconds_since(ends[step - 1])
-                for step in range(first + 1, first + _BLOCK)
-            )
-            for first in range(self._warm_up, len(ends) - _BLOCK + 1, _BLOCK)
+            statistics.median(end.seconds_since(start) for start, end in itertools.pairwise(block))
+            for block in blocks
+            if len(block) == _BLOCK
         ]
 
     def _finish(self) -> None:

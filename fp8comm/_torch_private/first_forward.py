@@ -1,0 +1,65 @@
+"""Finds the FSDP2 and DDP models of a script that we do not control."""
+
+import functools
+import traceback
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def watch_first_forwards(found: Callable[[nn.Module], None]) -> None:
+    """From now on, call `found` just before a model's first forward pass, with that model.
+
+    It is the root of some FSDP units, a `DistributedDataParallel`, or a module under the composable
+    `replicate`. The last two wait for a pass with gradients: one rank may evaluate them alone.
+    """
+    from torch.distributed._composable.replicate import _ReplicateState
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+    seen = weakref.WeakSet[nn.Module]()
+
+    def is_new(model: nn.Module) -> bool:
+        is_first = torch.is_grad_enabled() and model not in seen
+        if is_first:
+            seen.add(model)
+        return is_first
+
+    def before_fsdp(state: Any, module: nn.Module) -> None:
+        if state._is_root is None:  # The root's first pass settles this for all units beneath it.
+            found(module)
+
+    def before_ddp(ddp: Any, *_: object) -> None:
+        # `replicate` keeps a DDP of a bare list of parameters.
+        if not isinstance(ddp.module, nn.ParameterList) and is_new(ddp):
+            found(ddp)
+
+    def before_replicate(_: object, module: nn.Module) -> None:
+        if is_new(module):
+            found(module)
+
+    _precede(FSDPState, "_pre_forward", before_fsdp)
+    _precede(nn.parallel.DistributedDataParallel, "_pre_forward", before_ddp)
+    _precede(_ReplicateState, "forward_pre_hook", before_replicate)
+
+
+def _precede(owner: type, name: str, before: Callable[..., None]) -> None:
+    stock, before = getattr(owner, name), torch.compiler.disable(before)
+
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # DDP with its Python reducer compiles into one graph, which a call of ours would break.
+        if not getattr(self, "_use_python_reducer", False):
+            before(self, *args[:1])
+        return stock(self, *args, **kwargs)
+
+    # Dynamo would take the attributes of a disabled function as leave to skip its wrapper.
+    setattr(owner, name, functools.update_wrapper(method, stock, updated=()))
+
+
+def running_modules() -> list[nn.Module]:
+    """The modules whose forward pass is under way on this thread, the outermost first."""
+    frames = [frame for frame, _ in traceback.walk_stack(None)]
+    calls = (frame for frame in reversed(frames) if frame.f_code.co_name == "_call_impl")
+    return [module for call in calls if isinstance(module := call.f_locals.get("self"), nn.Module)]
