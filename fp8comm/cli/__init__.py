@@ -1,3 +1,3 @@
-"""The `fp8comm` command: `doctor` and the benchmarks."""
+"""The `fp8comm` command: `run`, `doctor` and the benchmarks."""
 
 from fp8comm.cli.command import main

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from fp8comm import __version__
-from fp8comm.cli import doctor
+from fp8comm.cli import doctor, run
 from fp8comm.cli.bench import (
     activations,
     collectives,
@@ -42,6 +42,9 @@ BENCHMARKS = (
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0, or 1 for a fault or a wrong result, or 2 for bad settings."""
     args = _parser().parse_args(argv)
+    if args.command is run:  # The script's errors and exit status are its own.
+        run.run(args)
+        return 0
     try:
         return args.command.run(args) or 0
     except (ValueError, WrongResult) as error:
@@ -54,11 +57,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="fp8comm",
-        description="Check and measure an installation. On several ranks: "
+        description="Run a script, or check and measure an installation. On several ranks: "
         "torchrun --nproc-per-node 2 -m fp8comm ...",
     )
     parser.add_argument("--version", action="version", version=f"fp8comm {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    _add(commands, run)
     _add(commands, doctor)
     bench = commands.add_parser("bench", help="Measure speed, bytes and memory.")
     benchmarks = bench.add_subparsers(required=True, metavar="BENCHMARK")

@@ -10,7 +10,15 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from fp8comm import _text
-from fp8comm.parallel import Hooks, Row, is_data_parallel, register
+from fp8comm.parallel import (
+    DEFAULT_STEPS,
+    Hooks,
+    Row,
+    Trial,
+    check_steps,
+    is_data_parallel,
+    register,
+)
 from fp8comm.runtime import ErrorFeedback
 
 _attached = weakref.WeakKeyDictionary[nn.Module, "weakref.ref[Hooks]"]()
@@ -32,12 +40,22 @@ class _Idle(Hooks):
 class Adapter:
     """One model's hooks and figures. `use_fsdp2` is the framework's advice for users of FSDP1."""
 
-    def __init__(self, measure_every: int | None, options: dict[str, Any], use_fsdp2: str) -> None:
+    def __init__(
+        self,
+        measure_every: int | None,
+        options: dict[str, Any],
+        use_fsdp2: str,
+        trial: bool | int = False,
+    ) -> None:
         if measure_every is not None and (type(measure_every) is not int or measure_every < 1):
             raise ValueError(f"measure_every is a positive integer or None, not {measure_every!r}")
         inspect.signature(register).bind(None, **options)  # A typo should not wait for training.
         self._measure_every, self._options, self._use_fsdp2 = measure_every, options, use_fsdp2
+        self._trial_steps = DEFAULT_STEPS if trial is True else trial
+        if trial is not False:
+            check_steps(self._trial_steps)
         self.hooks: Hooks | None = None
+        self.trial: Trial | None = None
         self._measuring = contextlib.ExitStack()
         self._is_measuring, self._errors = False, dict[str, float]()
         self._unmeasured, self._retries = set[str](), 0
@@ -62,6 +80,16 @@ class Adapter:
             _attached[model] = weakref.ref(self.hooks)
         return self.hooks
 
+    def begin_trial(self, optimizer: Any) -> None:
+        """After `attach`, and after loading any state: start the trial, if one was asked for."""
+        if self._trial_steps and self.hooks and not isinstance(self.hooks, _Idle):
+            self.trial = Trial([self.hooks], optimizer, self._trial_steps, prints=True)
+
+    def end_trial(self) -> None:
+        """Print what a trial has found, if the run was too short for it."""
+        if self.trial:
+            self.trial._stop("ended with the training")
+
     def _check(self, model: nn.Module) -> None:
         if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
             raise TypeError(
@@ -77,6 +105,7 @@ class Adapter:
     def pause(self) -> None:
         """Suspend the hooks after a run. Removing them would drop state that may yet be saved."""
         self.end_step()
+        self.end_trial()
         if self.hooks:
             self.hooks._suspend()
 
@@ -84,12 +113,14 @@ class Adapter:
         """Start measuring, if this step is due. It may be called for each batch of a step."""
         if not self.hooks or not self._measure_every or self._is_measuring:
             return
-        if steps_done % self._measure_every == 0:
+        if is_due := steps_done % self._measure_every == 0:
             self._unmeasured, self._retries = {row.side for row in self.hooks.rows()}, _RETRIES
-        elif self._unmeasured and self._retries:
-            self._retries -= 1
-        else:
+        if self.trial and self.trial.is_running:  # Measuring would slow its quantized steps.
             return
+        if not is_due:
+            if not (self._unmeasured and self._retries):
+                return
+            self._retries -= 1
         self._is_measuring = True
         self._measuring.enter_context(self.hooks.measuring())
 

@@ -19,7 +19,12 @@ _USE_FSDP2 = "pass fsdp_version=2 to FullyShardedDataParallelPlugin, or set it i
 
 
 def register(
-    accelerator: "Accelerator", model: nn.Module, *, measure_every: int | None = 500, **options: Any
+    accelerator: "Accelerator",
+    model: nn.Module,
+    *,
+    measure_every: int | None = 500,
+    trial: bool | int = False,
+    **options: Any,
 ) -> Hooks:
     """Quantize what a model sends under DDP or FSDP2. All ranks call this, after `prepare`.
 
@@ -30,13 +35,14 @@ def register(
         accelerator: The one that has prepared the model and its optimizer.
         model: As `prepare` returned it.
         measure_every: Measure and log the error in one of this many steps; None for never.
+        trial: True, or a number of steps: begin with a `Hooks.trial`, and print its report.
         options: As for `fp8comm.register`.
 
     Returns:
         The `Hooks`. After their `remove()`, or the accelerator's `free_memory()`, the accelerator
         does none of the above.
     """
-    adapter = Adapter(measure_every, options, _USE_FSDP2)
+    adapter = Adapter(measure_every, options, _USE_FSDP2, trial)
     hooks = adapter.attach(model, accelerator.num_processes, accelerator.scaler)
     if not hasattr(accelerator, "_fp8comm"):
         accelerator._fp8comm = _Registry(accelerator)
@@ -52,11 +58,13 @@ class _Entry:
         self.old_name = old_name
         """Its folder in checkpoints of earlier releases, in which all DDP models shared one."""
         self._watching = optimizer and optimizer.register_step_post_hook(self._stepped)
+        adapter.begin_trial(optimizer)
         if optimizer:
             adapter.begin_step(0)
 
     def close(self) -> None:
         self.adapter.end_step()
+        self.adapter.end_trial()
         if self._watching:
             self._watching.remove()
 
@@ -77,6 +85,7 @@ class _Registry:
             "load_state": self._load_state,
             "log": self._log,
             "free_memory": self._free_memory,
+            "end_training": self._end_training,
         }
         for name, wrapper in wrappers.items():
             stock = getattr(accelerator, name)
@@ -126,6 +135,11 @@ class _Registry:
             for key, value in entry.adapter.metrics().items()
         }
         log(metrics | values, *args, **kwargs)
+
+    def _end_training(self, end_training: Any, *args: Any, **kwargs: Any) -> None:
+        for entry in self._current().values():
+            entry.adapter.end_trial()
+        end_training(*args, **kwargs)
 
     def _free_memory(self, free_memory: Any, *objects: Any) -> Any:
         while self._entries:

@@ -10,7 +10,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from fp8comm.integrations._adapter import Adapter
-from fp8comm.parallel import Hooks, saved_state
+from fp8comm.parallel import Hooks, Trial, saved_state
 
 __all__ = ["QuantizedCommCallback"]
 
@@ -25,11 +25,14 @@ class QuantizedCommCallback(Callback):
 
     Args:
         measure_every: Measure and log the error in one of this many steps; None for never.
+        trial: True, or a number of steps: begin with a `Hooks.trial`, and print its report.
         options: As for `fp8comm.register`.
     """
 
-    def __init__(self, *, measure_every: int | None = 500, **options: Any) -> None:
-        self._adapter = Adapter(measure_every, options, _USE_FSDP2)
+    def __init__(
+        self, *, measure_every: int | None = 500, trial: bool | int = False, **options: Any
+    ) -> None:
+        self._adapter = Adapter(measure_every, options, _USE_FSDP2, trial)
         self._strategy: Any = None
         self._steps_done = 0
 
@@ -38,11 +41,17 @@ class QuantizedCommCallback(Callback):
         """Those of the last `fit()`. They are suspended once it has ended."""
         return self._adapter.hooks
 
+    @property
+    def trial(self) -> Trial | None:
+        """That of the last run, if `trial=` asked for one."""
+        return self._adapter.trial
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         strategy, scaler = trainer.strategy, getattr(trainer.precision_plugin, "scaler", None)
         hooks = self._adapter.attach(strategy.model, trainer.world_size, scaler)
         if trainer.ckpt_path:
             saved_state.load(hooks, *_folders(strategy, _resolved(trainer.ckpt_path)))
+        self._adapter.begin_trial(next(iter(trainer.optimizers), None))
         if strategy is not self._strategy:
             # No hook of a callback learns a checkpoint's path, or that one is removed.
             self._strategy = strategy

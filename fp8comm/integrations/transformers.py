@@ -10,7 +10,7 @@ from typing import Any
 from transformers import Trainer, TrainerCallback
 
 from fp8comm.integrations._adapter import Adapter
-from fp8comm.parallel import Hooks, saved_state
+from fp8comm.parallel import Hooks, Trial, saved_state
 
 __all__ = ["QuantizedCommCallback"]
 
@@ -22,11 +22,14 @@ class QuantizedCommCallback(TrainerCallback):
 
     Args:
         measure_every: Measure and log the error in one of this many steps; None for never.
+        trial: True, or a number of steps: begin with a `Hooks.trial`, and print its report.
         options: As for `fp8comm.register`.
     """
 
-    def __init__(self, *, measure_every: int | None = 500, **options: Any) -> None:
-        self._adapter = Adapter(measure_every, options, _USE_FSDP2)
+    def __init__(
+        self, *, measure_every: int | None = 500, trial: bool | int = False, **options: Any
+    ) -> None:
+        self._adapter = Adapter(measure_every, options, _USE_FSDP2, trial)
         self._trainers = weakref.WeakSet[Any]()
 
     @property
@@ -34,12 +37,18 @@ class QuantizedCommCallback(TrainerCallback):
         """Those of the last `train()`. They are suspended once it has ended."""
         return self._adapter.hooks
 
+    @property
+    def trial(self) -> Trial | None:
+        """That of the last run, if `trial=` asked for one."""
+        return self._adapter.trial
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer, resumed = _running()
         scaler = getattr(trainer.accelerator, "scaler", None)
         hooks = self._adapter.attach(trainer.model_wrapped, args.world_size, scaler)
         if resumed:
             saved_state.load(hooks, _folder(resumed), _folder(resumed))
+        self._adapter.begin_trial(trainer.optimizer)
         if trainer not in self._trainers:
             # `on_save` tells when a checkpoint was due, not when or where one is written. This
             # method runs for each that can be resumed from, before it is marked as complete.

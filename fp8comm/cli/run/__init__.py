@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, text in _FORMATS.items():
         flag = f"--{name.replace('_', '-')}"
         add(flag, type=_format, default=argparse.SUPPRESS, metavar="FORMAT", help=text)
-    add("--trial", action="store_true", help="time stock against quantized steps, and say which won")
+    add("--trial", action="store_true", help="time stock against quantized steps")
     add("--trial-steps", type=_steps, metavar="N", help=f"a trial of N steps, not {DEFAULT_STEPS}")
     add(*_KEEP_STATE, action=_Refused, nargs="?", help=argparse.SUPPRESS)
     add("-m", action="store_true", dest="is_module", help="run a module, as python -m does")
