@@ -21,6 +21,12 @@ def is_capturing(device: torch.device) -> bool:
     return has_streams(device) and torch.cuda.is_current_stream_capturing()
 
 
+def synchronize(device: torch.device) -> None:
+    """Make the host wait for all work on the device."""
+    if has_streams(device):
+        torch.cuda.synchronize(device)
+
+
 def upload(data: bytes, device: torch.device) -> torch.Tensor:
     """`data` as a uint8 tensor on `device`. The host does not wait."""
     tensor = torch.frombuffer(bytearray(data), dtype=torch.uint8)

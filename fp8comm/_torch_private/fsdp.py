@@ -162,8 +162,13 @@ class FSDPUnit:
 
     @property
     def is_registered(self) -> bool:
-        """Whether some registration has called `listen` on these parameters, and not stopped."""
-        return any(hasattr(raw, "_fp8comm_unit") for raw in self._group.fsdp_params)
+        """Whether a registration holds these parameters, even if it has left them stock."""
+        return any(getattr(raw, "_fp8comm_registered", False) for raw in self._group.fsdp_params)
+
+    @is_registered.setter
+    def is_registered(self, value: bool) -> None:
+        for raw in self._group.fsdp_params:
+            raw._fp8comm_registered = value
 
     def listen(self, before_unshard: Callable[[bool], None]) -> None:
         """Patch FSDP so that `reducing`, `has_accumulated` and `forward_pass` are kept up to date.

@@ -20,10 +20,10 @@ from fp8comm.storage import StochasticRounding
 def register(
     model: nn.Module,
     *,
-    weights: FormatLike | None = "int8_cubic",
-    grads: FormatLike | None = "int8_cubic",
+    weights: FormatLike | None = "auto",
+    grads: FormatLike | None = "auto",
     replicas: FormatLike | None = "grads",
-    within_nodes: FormatLike | None = None,
+    within_nodes: FormatLike | None = "auto",
     weight_differences: bool = False,
     weight_overrides: Overrides | None = None,
     grad_overrides: Overrides | None = None,
@@ -31,8 +31,10 @@ def register(
     rounding: StochasticRounding | None = None,
     ranks_per_node: int | None = None,
 ) -> Hooks:
-    """Quantize all that FSDP2, HSDP, `replicate` or DDP sends for `model`. All its ranks call this.
+    """Quantize what FSDP2, HSDP, `replicate` or DDP sends for `model`. All its ranks call this.
 
+    "auto" times `int8_cubic` against torch's collective on these ranks, and takes it where it is a
+    tenth faster. It means `int8_cubic`, unmeasured, on a side that has overrides or keeps state.
     Vectors, the weights of embeddings, and mixture-of-experts routers travel exactly unless an
     override names them.
 
@@ -42,15 +44,18 @@ def register(
         grads: The format of FSDP's reduce-scatter or DDP's all-reduce, or None for torch's own.
         replicas: The format between the replicas of HSDP or of FSDP's `replicate`, or None for
             torch's own. By default that of `grads`.
-        within_nodes, weight_differences, weight_overrides, grad_overrides: As for `register_fsdp`.
+        within_nodes: As for `register_fsdp`. "auto" is None unless the gradients' formats are
+            measured too.
+        weight_differences, weight_overrides, grad_overrides: As for `register_fsdp`.
         error_feedback, rounding, ranks_per_node: As for `register_fsdp`.
 
     Returns:
-        The `Hooks`, which keep the residuals. Print them for a table of formats and bytes.
+        The `Hooks`, which keep the residuals. Print them for formats, bytes and the choice.
 
     Raises:
         ValueError: If the model is under neither FSDP2 nor DDP, or under both.
         MismatchError: On every rank, if options or models differ, or one rank has a bad argument.
+        RuntimeError: On every rank, if measuring finds that our results differ from torch's.
     """
     registration.check_model(model, "register")
     units, replicated = fsdp_units(model), _is_under_ddp(model)
@@ -70,17 +75,17 @@ def register(
     if replicated:
         hooks = register_ddp(model, **options)
         idle = {
-            "weights": weights not in ("int8_cubic", None),
-            "replicas": replicas not in ("grads", None),
+            "weights": weights not in ("auto", "int8_cubic", None),
+            "replicas": replicas not in ("auto", "grads", None),
             "weight_differences": weight_differences,
             "weight_overrides": weight_overrides is not None,
         }
         if given := ", ".join(f"{name}=" for name in idle if idle[name]):
             _text.warn(f"register: DDP sends only gradients, in grads=, so it ignores {given}")
         return hooks
-    if replicas == "grads":
+    if replicas in ("auto", "grads"):
         has_replicas = any(unit.replica_group and unit.replica_group.size() > 1 for unit in units)
-        replicas = grads if has_replicas else None
+        replicas = (grads if replicas == "grads" else replicas) if has_replicas else None
     options |= {"weights": weights, "weight_overrides": weight_overrides}
     return register_fsdp(model, replicas=replicas, weight_differences=weight_differences, **options)
 

@@ -11,10 +11,12 @@ import torch.distributed as dist
 from fp8comm import _text
 from fp8comm.formats import Format
 from fp8comm.parallel import old_defaults, saved_state
+from fp8comm.parallel.choosing import Choice
 from fp8comm.parallel.trial import DEFAULT_STEPS, Trial
 from fp8comm.runtime import Counters, Errors, compared
 
 _STATE_VERSION = 1
+_CHOICE = "choice"
 
 
 class Row(NamedTuple):
@@ -38,6 +40,7 @@ class Hooks:
     """
 
     _subject = "parameter"
+    _choice: Choice | None = None
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         # With a group that was built by hand, there may be no default group.
@@ -61,6 +64,13 @@ class Hooks:
     def rows(self) -> list[Row]:
         """The table, as data."""
         raise NotImplementedError
+
+    def choices(self) -> dict[str, Format | None]:
+        """The formats of "weights", "grads", "replicas" and "within_nodes"; None is torch's own.
+
+        `register(model, **choices)` makes them without measuring. It is empty for `register_tp`.
+        """
+        return dict(self._choice.formats) if self._choice else {}
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
@@ -132,12 +142,14 @@ class Hooks:
             self._switched()
 
     def state_dict(self) -> dict[str, Any]:
-        """This rank's residuals, counters and kept weights, as CPU tensors and plain values.
+        """This rank's residuals, counters, kept weights and choice, as CPU tensors and values.
 
         The key names the rank, since a distributed checkpoint keeps one copy of each name.
         """
         state = {"version": _STATE_VERSION, **self._state()}
-        old_defaults.stow(state, self._entries_new_to_the_default())
+        if self._choice and self._choice.free:
+            state[_CHOICE] = self._choice.record()
+        old_defaults.stow(state, [*self._entries_new_to_the_default(), (_CHOICE,)])
         return {self._key: state}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -161,7 +173,12 @@ class Hooks:
                 f"this release reads hook states of version {_STATE_VERSION}, "
                 f"but the state has version {mine.get('version')!r}"
             )
+        record = mine.pop(_CHOICE, None)
+        restore_choice = self._choice.loader(record) if self._choice and record else None
         self._load({name: value for name, value in mine.items() if name != "version"})
+        if restore_choice:
+            restore_choice()
+            self._follow_choice()
 
     def save(
         self, folder: str | os.PathLike[str], *, group: dist.ProcessGroup | None = None
@@ -169,7 +186,7 @@ class Hooks:
         """Write `state_dict()` as one file for each rank. All ranks call it, and wait for all.
 
         A save that fails or is cut off, on any rank, leaves the folder's earlier one whole. Hooks
-        that keep no state write nothing.
+        with no state and no measured choice write nothing.
 
         Args:
             folder: A path, or a URL that fsspec knows. Each handle needs a folder of its own.
@@ -198,7 +215,8 @@ class Hooks:
         return saved_state.load(self, checked, checked, group)
 
     def __str__(self) -> str:
-        return _table(self._subject, self.rows(), self.errors())
+        parts = _table(self._subject, self.rows(), self.errors()), self._hint(), self._choice
+        return "\n".join(filter(None, (str(part or "") for part in parts)))
 
     def __repr__(self) -> str:
         status = "removed" if self._removed else "active" if self.active else "suspended"
@@ -212,12 +230,19 @@ class Hooks:
     def _switched(self) -> None:
         """Called when `active` has changed, for subclasses to react."""
 
+    def _hint(self) -> str:
+        """A line to print below the table."""
+        return ""
+
+    def _follow_choice(self) -> None:
+        """Called when `_choice` may have changed, to install what it names and nothing else."""
+
     def _uninstall(self) -> None:
         """Called once, by `remove`."""
 
     @property
     def _keeps_state(self) -> bool:
-        """For `save` and `load`: whether `state_dict` has more than its version."""
+        """For `save` and `load`: whether it has state besides its choice."""
         return False
 
     def _trainable_weights(self) -> dict[str, torch.Tensor]:

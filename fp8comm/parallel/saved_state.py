@@ -93,6 +93,15 @@ class _Found(NamedTuple):
 
 
 def keeps_state(hooks: "Hooks") -> bool:
+    return not hooks._removed and (hooks._keeps_state or _has_choice(hooks))
+
+
+def _has_choice(hooks: "Hooks") -> bool:
+    return bool(hooks._choice and hooks._choice.free)
+
+
+def _needs_state(hooks: "Hooks") -> bool:
+    """Whether a missing state is a loss. A missing choice is not: it has been measured anew."""
     return not hooks._removed and hooks._keeps_state
 
 
@@ -148,6 +157,9 @@ def load(
             cause = f"the ranks' files in {folder.path} are from different saves"
         with _agreeing(group, "loading fp8comm's state") as ranks:
             causes = ranks.share(cause)
+        if hooks._choice and _has_choice(hooks):
+            hooks._choice.share_restored()
+            hooks._follow_choice()
     if failed := [rank for rank, cause in causes.items() if cause]:
         _text.warn(
             f"fp8comm: on {_text.ranks(failed)}, {causes[failed[0]]}. Training goes on without "
@@ -242,7 +254,7 @@ def _find(
             if not (other := _other_weight(hooks, record.pop(_DIGESTS, {}))):
                 save_id = record.pop(_SAVE, None)
                 found.setdefault(save_id, _Found(path, name == _earlier(hooks), record))
-            elif keeps_state(hooks):
+            elif _needs_state(hooks):
                 causes.append(
                     f"{path} is left from another checkpoint, whose {other} had other values, "
                     "or the model's weights have not been loaded yet"
@@ -251,7 +263,7 @@ def _find(
             causes.append(f"{path} cannot be loaded: {error}")
         if None in found:  # Without an id, only the digests tell two saves apart.
             break
-    if not (found or causes) and keeps_state(hooks):
+    if not (found or causes) and _needs_state(hooks):
         causes.append(_why_missing(hooks, folder))
     return found, causes[0] if causes and not found else None
 

@@ -95,8 +95,6 @@ def select(
                 f"pass {side}='exact' to quantize only what {option} names"
             )
         return {}
-    if isinstance(default, Mapping) or callable(default):
-        raise TypeError(f"{side} is one format; choose formats by parameter with {option}=")
     fmt = get_format(default)
     chosen = _overridden(parameters, overrides, option)
 

@@ -8,12 +8,21 @@ from fp8comm.runtime.control import (
     Pair,
     Setting,
     agreeing,
+    first_in_the_job,
     raise_refusals,
     recv_frame,
     refusal,
     send_frame,
 )
-from fp8comm.runtime.counting import Counters, compared, count, counters, record, record_stock
+from fp8comm.runtime.counting import (
+    Counters,
+    compared,
+    count,
+    counters,
+    record,
+    record_stock,
+    uncounted,
+)
 from fp8comm.runtime.error_meter import Errors, Meter
 from fp8comm.runtime.feedback import ErrorFeedback
 from fp8comm.runtime.handle import Handle, resolved

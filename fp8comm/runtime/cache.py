@@ -20,6 +20,15 @@ class Cache:
         self._entries = collections.OrderedDict[Hashable, tuple[Any, int]]()
         self._lock = threading.Lock()
 
+    def keys(self) -> set[Hashable]:
+        with self._lock:
+            return set(self._entries)
+
+    def keep_only(self, keys: set[Hashable]) -> None:
+        with self._lock:
+            for key in self._entries.keys() - keys:
+                self.nbytes -= self._entries.pop(key)[1]
+
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
         """`build` must not communicate: ranks miss at different times."""
         with self._lock:

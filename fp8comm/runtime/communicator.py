@@ -4,6 +4,7 @@ import functools
 import os
 import weakref
 from collections.abc import Hashable, Mapping
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,14 @@ from fp8comm.runtime.queues import PeerQueue, Queue, StreamQueue, WorkerQueue
 from fp8comm.transport import CollectiveTransport, GlooTransport, Subgroups
 
 CPU = torch.device("cpu")
+
+
+class Holdings(NamedTuple):
+    """What a communicator had at one time, so that it can give back what came later."""
+
+    layouts: set[Hashable]
+    subgroups: set[Hashable]
+    mapped_queues: list[Queue]
 
 
 class Communicator:
@@ -109,6 +118,21 @@ class Communicator:
             hops.insert(0, network.node)
         for members in filter(None, map(network.subgroup, hops)):
             queue.run(functools.partial(queue.transport.connect, members))
+
+    def holdings(self) -> Holdings:
+        queues = self._queues.values()
+        mapped = [queue for queue in queues if queue.peer_memory and queue.peer_memory.serves_jobs]
+        return Holdings(self.cache.keys(), self._subgroups.keys(), mapped)
+
+    def release(self, earlier: Holdings, keeps_subgroups: bool) -> None:
+        """Free what has been made since. All ranks call it, once their jobs have finished."""
+        self.cache.keep_only(earlier.layouts)
+        if not keeps_subgroups:
+            self._subgroups.close(earlier.subgroups)
+        for queue in self._queues.values():
+            queue.transport.free_scratch()
+            if queue.peer_memory and queue not in earlier.mapped_queues:
+                queue.peer_memory.unmap_jobs()
 
     def assumed_topology(self) -> Topology:
         """The topology for calls that exchange no descriptors."""

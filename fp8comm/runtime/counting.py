@@ -101,6 +101,19 @@ def count(*, error: bool = False) -> Iterator[Counters]:
                 active.remove(block)
 
 
+@contextlib.contextmanager
+def uncounted() -> Iterator[None]:
+    """Keep the block's calls, which are not the user's, out of the totals and of `count`."""
+    with _lock:
+        paused = _counting[:], measuring[:]
+        _counting[:] = measuring[:] = []
+    try:
+        yield
+    finally:
+        with _lock:
+            _counting[:0], measuring[:0] = paused
+
+
 def record(traffic: Traffic, also: Sequence[Counters] = ()) -> None:
     """Count one call: in the totals, in every open `count` block, and in `also`."""
     with _lock:

@@ -96,6 +96,14 @@ class PeerMemory:
             )
         return need.nbytes <= MAX_WINDOW_BYTES
 
+    @property
+    def serves_jobs(self) -> bool:
+        return JOBS in self._lanes
+
+    def unmap_jobs(self) -> None:
+        """Free the jobs' window, which no plan may hold. All ranks call it, between transfers."""
+        self._lanes.pop(JOBS, None)
+
     def hang_up(self) -> None:
         """Make every wait in host memory fail, here and on the peers."""
         if self._journal:

@@ -113,6 +113,9 @@ class Transport:
         """A buffer that is valid until the next one is asked for."""
         return self.allocate(nbytes)
 
+    def free_scratch(self) -> None:
+        """Give back any memory that `scratch` keeps."""
+
     def connect(self, members: Members) -> None:
         """Do now what their first transfer would have to. All of them must call it."""
 

@@ -62,6 +62,9 @@ class GlooTransport(Transport):
                 self._scratch = self.allocate(nbytes)
         return self._scratch
 
+    def free_scratch(self) -> None:
+        self._scratch = None
+
     def post(self, transfer: Transfer, buffer: torch.Tensor, purpose: Purpose = UNNAMED) -> Any:
         if "gloo" not in transfer.prepared:
             transfer.prepared["gloo"] = (

@@ -6,7 +6,7 @@ of our own has neither fault, since it can bound its channels.
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -48,10 +48,14 @@ class Subgroups:
             if made and _torch_private.group_members(made)[1] == {"cpu": "gloo"}:
                 GlooTransport(made, device, times_out=True).disconnect()
 
-    def close(self) -> None:
-        made, self._made = self._made, {}
-        for subgroup in filter(None, made.values()):
-            torch_subgroups.destroy(subgroup)
+    def keys(self) -> set[Hashable]:
+        return set(self._made)
+
+    def close(self, kept: Collection[Hashable] = ()) -> None:
+        """Destroy all but those with the keys `kept`. A later transfer would connect again."""
+        for key in [key for key in self._made if key not in kept]:
+            if subgroup := self._made.pop(key):
+                torch_subgroups.destroy(subgroup)
 
     def _connect(self, members: Members, device: torch.device) -> dist.ProcessGroup | None:
         group, (ranks, is_node) = self._group(), members

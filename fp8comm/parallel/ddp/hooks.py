@@ -15,12 +15,13 @@ from fp8comm.collectives import parse_op
 from fp8comm.exchange import Exchange, Sums, Topology
 from fp8comm.formats import Format
 from fp8comm.parallel import old_defaults, shares
-from fp8comm.parallel.ddp import saved_residuals
+from fp8comm.parallel.choosing import Choice
+from fp8comm.parallel.ddp import rehearsal, saved_residuals
 from fp8comm.parallel.gradients import Gradients, Lossy
 from fp8comm.parallel.handle import Hooks, Row
 from fp8comm.parallel.registration import changed_internals
 from fp8comm.parallel.selection import Named, all_reduce_bytes
-from fp8comm.runtime import Communicator, Meter, Residual, record_stock
+from fp8comm.runtime import Meter, Residual, communicator, record_stock
 
 
 class HookState:
@@ -30,6 +31,12 @@ class HookState:
         self.group, self.ddp = ddp.process_group, weakref.ref(ddp)
         self.hooks: DDPHooks | None = None
         self._ranks_with_input: int = self.group.size()
+        _states.add(self)
+
+    def install(self) -> None:
+        ddp = self.ddp()
+        if ddp is None or self in _torch_private.ddp_hook_states(ddp):
+            return
         if hasattr(ddp, "reducer"):  # It has none if every all-reduce is delayed.
             ddp.register_comm_hook(self, _hook)
 
@@ -41,7 +48,8 @@ class HookState:
                 "DDP's Python reducer has no buckets; leave torch._dynamo.config.optimize_ddp at "
                 "its default"
             )
-        for state in _torch_private.ddp_hook_states(ddp):
+        uninstalled = [state for state in _states if state.ddp() is ddp]
+        for state in (*_torch_private.ddp_hook_states(ddp), *uninstalled):
             if not isinstance(state, HookState):
                 raise ValueError(
                     "this model has another communication hook, and DDP takes only one"
@@ -69,6 +77,10 @@ class HookState:
         return {"group": None, "hooks": None}
 
 
+_states = weakref.WeakSet[HookState]()
+"""A model that stays stock does not know its state, which lives as long as its handle."""
+
+
 def _hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
     divisor = state.divisor(bucket)
     if state.hooks and (started := state.hooks._start(bucket, divisor)):
@@ -89,18 +101,20 @@ class _Part(NamedTuple):
 class DDPHooks(Hooks):
     def __init__(
         self,
-        state: HookState,
-        comm: Communicator,
+        ddp: DistributedDataParallel,
+        state: HookState | None,
+        choice: Choice,
         nodes: Topology,
         formats: Mapping[Named, Format | None],
         gradients: Gradients,
-        bucket_bytes: int,
     ) -> None:
+        comm, state = communicator(ddp.process_group), state or HookState(ddp)
         super().__init__(comm.group)
+        self._choice: Choice = choice
         self._hook_state, self._comm, self._nodes = state, comm, nodes
-        self._formats, self._gradients, self._bucket_bytes = formats, gradients, bucket_bytes
+        self._formats, self._gradients = formats, gradients
+        self._bucket_bytes: int = ddp.bucket_bytes_cap
         self._quantized = {named: fmt for named, fmt in formats.items() if fmt}
-        self._by_id = {id(named.parameter): named for named in self._quantized}
         self._by_rows = {
             named: shares.by_rows(fmt, named.parameter.shape, named.parameter.dtype, comm.size)
             for named, fmt in self._quantized.items()
@@ -111,18 +125,38 @@ class DDPHooks(Hooks):
         self._buckets: dict[int, tuple[tuple[int, ...], list[_Part]]] = {}
         self._owed: dict[Named, Residual] = {}
         """Loaded residuals that are laid out by rows, though their gradients no longer are."""
+        link = rehearsal.link(comm, nodes, ddp.device, self._quantized, self._expected_buckets())
+        choice.measure([link], [named.name for named in trainable])
+        self._follow_choice()
+        if self._by_id:
+            comm.connect(ddp.device, nodes)
         state.hooks = self
 
     def rows(self) -> list[Row]:
         return [self._row(named) for named in _trainable(self._formats)]
 
     def _row(self, named: Named) -> Row:
-        if self._formats[named] is None:
+        if id(named.parameter) not in self._by_id:
             plain = all_reduce_bytes(named.parameter.nbytes, self._comm.size)
             return Row(named.name, "grads", None, plain, plain)
         alone = self._lay_out([named])
         (sent, plain, *_), residual = alone.traffic, self._gradients.residual_bytes(alone)
         return Row(named.name, "grads", alone.stages[0].format, plain, sent, residual)
+
+    def _expected_buckets(self) -> Iterator[Sequence[Named]]:
+        """The buckets that DDP forms if gradients come in the reverse of the parameters' order."""
+        members = _trainable(self._quantized)[::-1]
+        for dtype in dict.fromkeys(named.parameter.dtype for named in members):
+            alike = [named for named in members if named.parameter.dtype == dtype]
+            yield from _within_cap(alike, self._bucket_bytes)
+
+    def _follow_choice(self) -> None:
+        is_on = self._choice.needs_hooks
+        self._by_id = {id(named.parameter): named for named in self._quantized if is_on}
+        self._gradients.within_nodes = self._choice.formats["within_nodes"]
+        self._buckets.clear()
+        if is_on and not self._removed:
+            self._hook_state.install()
 
     def _start(
         self, bucket: dist.GradBucket, divisor: int

@@ -6,6 +6,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fp8comm import _text, _torch_private
 from fp8comm.formats import DTYPES, FormatLike
 from fp8comm.parallel import registration
+from fp8comm.parallel.choosing import Choice
 from fp8comm.parallel.ddp.hooks import DDPHooks, HookState
 from fp8comm.parallel.gradients import Gradients
 from fp8comm.parallel.handle import Hooks
@@ -48,6 +49,10 @@ def register_ddp(
     comm.adopt(ddp.device)
     with agreeing(comm, _OPERATION) as ranks:
         check_ranks_per_node(ranks_per_node)
+        is_fixed = error_feedback or rounding or grad_overrides is not None
+        asked = {"grads": grads, "within_nodes": within_nodes}
+        choice = Choice(asked, ["grads"] if is_fixed else [], [comm], ddp.device)
+        grads, within_nodes = (choice.formats[key] for key in asked)
         spared = routers(module)
         gradients = Gradients(grads, error_feedback, rounding, spared, within_nodes)
         state = HookState.of(ddp)
@@ -65,7 +70,7 @@ def register_ddp(
         stock = {named for named in parameters if named.parameter in delayed or _stays_stock(named)}
         reduced = {named: None if named in stock else formats.get(named) for named in parameters}
         trainable = [named for named in parameters if named.parameter.requires_grad]
-        settings = {**gradients.settings, "ranks_per_node": ranks_per_node}
+        settings = {**gradients.settings, "ranks_per_node": ranks_per_node, **choice.settings}
         details = {
             f"grads of {named.name}": f"{spelled(reduced[named])} from {named.parameter.dtype}"
             for named in trainable
@@ -80,9 +85,7 @@ def register_ddp(
             f"register_ddp: the gradients of {which} stay stock, since they are sparse, or not "
             "float32, float16 or bfloat16, or their all-reduce is delayed"
         )
-    if any(reduced.values()):
-        comm.connect(ddp.device, nodes)
-    return DDPHooks(state or HookState(ddp), comm, nodes, reduced, gradients, ddp.bucket_bytes_cap)
+    return DDPHooks(ddp, state, choice, nodes, reduced, gradients)
 
 
 def _unwrap(model: nn.Module) -> tuple[DistributedDataParallel, nn.Module]:

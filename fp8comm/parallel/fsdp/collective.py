@@ -50,6 +50,7 @@ class UnitCollective:
     ) -> None:
         self.hooks, self.unit, self.names, self.formats = hooks, unit, names, formats
         self.nodes, self.gradients, self.stock = nodes, gradients, unit.comm(self.side)
+        self._selected = formats
         self._exchange = functools.lru_cache(_EXCHANGES_KEPT)(self._lay_out)
 
     @functools.cached_property
@@ -60,6 +61,11 @@ class UnitCollective:
     @property
     def quantizes(self) -> bool:
         return bool(self.formats) and self.hooks.active
+
+    def switch(self, is_on: bool) -> None:
+        """Take the formats that it was made with, or none. The options may have changed too."""
+        self.formats = self._selected if is_on else []
+        self._exchange.cache_clear()
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Any:
         return self.stock.allocate(size, dtype=dtype, device=device)

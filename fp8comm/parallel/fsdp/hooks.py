@@ -11,6 +11,8 @@ from fp8comm._torch_private.fsdp import FSDPUnit
 from fp8comm.exchange import Topology
 from fp8comm.formats import Format
 from fp8comm.parallel import old_defaults
+from fp8comm.parallel.choosing import Choice
+from fp8comm.parallel.fsdp import rehearsal
 from fp8comm.parallel.fsdp.collective import UnitCollective
 from fp8comm.parallel.fsdp.differences import DifferenceGather
 from fp8comm.parallel.fsdp.gather import AllGather
@@ -24,7 +26,7 @@ _ENTRIES = {"weights": ["weights"], "grads": ["residuals"], "replicas": ["replic
 """For each side, the keys in a rank's state under which its parameters have their entries."""
 
 
-class Choice(NamedTuple):
+class UnitFormats(NamedTuple):
     """One unit's formats, by side and position. A side that stays stock has none."""
 
     unit: FSDPUnit
@@ -37,17 +39,19 @@ class Choice(NamedTuple):
 class FSDPHooks(Hooks):
     def __init__(
         self,
-        choices: Sequence[Choice],
+        units: Sequence[UnitFormats],
+        choice: Choice,
         topologies: Mapping[dist.ProcessGroup, Topology],
         gradients: Mapping[str, Gradients],
         weight_differences: bool,
     ) -> None:
         super().__init__()
-        self._gradients = gradients
+        self._gradients, self._is_installed = gradients, False
+        self._choice: Choice = choice
         self._collectives: list[UnitCollective] = []
         self._differences: list[DifferenceGather] = []
         jump_check = functools.cache(JumpCheck)
-        for unit, names, formats, _ in choices:
+        for unit, names, formats, _ in units:
             for side, chosen in formats.items():
                 group = unit.group_of(side)
                 nodes = topologies[group] if group else Topology([0])
@@ -59,10 +63,14 @@ class FSDPHooks(Hooks):
                 else:
                     collective = _KINDS[side](*arguments)
                 self._collectives.append(collective)
-                unit.set_comm(side, collective)
-            unit.listen(unit.comm("weights").before_unshard)
+        all_names = [name for entry in units for name in entry.names]
+        choice.measure(rehearsal.links(self._collectives), all_names)
+        self._follow_choice()
+        for collective in self._collectives:
+            collective.unit.is_registered = True
+            if collective.formats and collective.side != "weights":
+                collective.whole.connect(collective.unit.device, collective.nodes)
         self._watching = [watch for gather in self._differences for watch in gather.watch_loading()]
-        self._switched()
 
     def refresh(self) -> None:
         for gather in self._differences:
@@ -72,11 +80,10 @@ class FSDPHooks(Hooks):
     def rows(self) -> list[Row]:
         return [row for collective in self._collectives for row in collective.rows()]
 
-    def __str__(self) -> str:
+    def _hint(self) -> str:
         if "replicas" in self._gradients or not self._on("replicas"):
-            return super().__str__()
-        hint = 'To quantize what replicas send each other, pass replicas="mxfp8" to register_fsdp.'
-        return f"{super().__str__()}\n{hint}"
+            return ""
+        return 'To quantize what replicas send each other, pass replicas="auto" or a format.'
 
     def _on(self, side: str) -> list[UnitCollective]:
         return [collective for collective in self._collectives if collective.side == side]
@@ -88,12 +95,37 @@ class FSDPHooks(Hooks):
             if gather.formats and gather.unit.is_idle:
                 gather.unit.module.reshard()
 
-    def _uninstall(self) -> None:
+    def _follow_choice(self) -> None:
+        if self._removed:
+            return
+        formats = self._choice.formats
+        self._switched()
+        for gradients in self._gradients.values():
+            gradients.within_nodes = formats["within_nodes"]
         for collective in self._collectives:
-            if collective.unit.comm(collective.side) is collective:
-                collective.unit.set_comm(collective.side, collective.stock)
-        for collective in self._on("weights"):  # Each unit has one, even if it is stock.
-            collective.unit.stop_listening()
+            collective.switch(formats[collective.side] is not None)
+        self._install(self._choice.needs_hooks)
+        self._switched()
+
+    def _install(self, is_wanted: bool) -> None:
+        """Put our collectives in FSDP's place, or its own back."""
+        if is_wanted == self._is_installed:
+            return
+        self._is_installed = is_wanted
+        for collective in self._collectives:
+            unit, side = collective.unit, collective.side
+            if is_wanted:
+                collective.stock = unit.comm(side)
+                unit.set_comm(side, collective)
+            elif unit.comm(side) is collective:
+                unit.set_comm(side, collective.stock)
+            if isinstance(collective, AllGather):  # Each unit has one, even if it is stock.
+                unit.listen(collective.before_unshard) if is_wanted else unit.stop_listening()
+
+    def _uninstall(self) -> None:
+        self._install(False)
+        for collective in self._collectives:
+            collective.unit.is_registered = False
         for gradients in self._gradients.values():
             gradients.clear()
         for watch in self._watching:

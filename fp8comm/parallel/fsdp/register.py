@@ -10,7 +10,8 @@ from fp8comm._torch_private.fsdp import FSDPUnit, fsdp_units
 from fp8comm.exchange import consecutive
 from fp8comm.formats import DTYPES, Format, FormatLike, get_format
 from fp8comm.parallel import registration
-from fp8comm.parallel.fsdp.hooks import Choice, FSDPHooks
+from fp8comm.parallel.choosing import Choice
+from fp8comm.parallel.fsdp.hooks import FSDPHooks, UnitFormats
 from fp8comm.parallel.gradients import Gradients
 from fp8comm.parallel.handle import Hooks
 from fp8comm.parallel.routers import routers
@@ -38,7 +39,7 @@ def register_fsdp(
     """Quantize what every `fully_shard` unit beneath `model` sends. All its ranks call this.
 
     Vectors, the weights of embeddings, and mixture-of-experts routers travel exactly unless an
-    override names them.
+    override names them. Each of the four formats may be "auto", as for `register`.
 
     Args:
         model: A module on which, or on whose parts, `fully_shard` has been called.
@@ -70,6 +71,12 @@ def register_fsdp(
     with agreeing(comms, _OPERATION) as ranks:
         check_ranks_per_node(ranks_per_node)
         _check_differences(weight_differences, weights)
+        asked = {"weights": weights, "grads": grads, "replicas": replicas}
+        fixed = ["weights"] * (weight_differences or weight_overrides is not None)
+        if error_feedback or rounding or grad_overrides is not None:
+            fixed += ["grads", "replicas"]
+        choice = Choice(asked | {"within_nodes": within_nodes}, fixed, comms, units[0].device)
+        weights, grads, replicas, within_nodes = choice.formats.values()
         gradient_format = replicas if grads is None else grads
         names, spared = Names(model), routers(model)
         options = Gradients(gradient_format, error_feedback, rounding, spared, within_nodes)
@@ -86,28 +93,24 @@ def register_fsdp(
             selected["grads"] = select(everyone, "grads", grads, grad_overrides, spared)
         for side in gradients:
             options.check(selected.get(side, {}).values())
-        choices = [_choose(*pair, selected) for pair in zip(units, members, strict=True)]
+        by_unit = [_unit_formats(*pair, selected) for pair in zip(units, members, strict=True)]
 
         settings = {**options.settings, "weights": spelled(weights)}
         if weight_differences:
             settings["weights"] = f"differences in {spelled(weights)}"
         settings |= {"grads": spelled(grads), "replicas": spelled(replicas)}
-        settings["ranks_per_node"] = ranks_per_node
-        details = [_details(choices, group) for group in groups]
+        settings |= {"ranks_per_node": ranks_per_node, **choice.settings}
+        details = [_details(by_unit, group) for group in groups]
         found = registration.agree(ranks, settings, details)
     topologies = dict(zip(groups, found, strict=True))
     for unit in units:
         if (group := unit.replica_group) and ranks_per_node:
             shards = unit.shard_group.size() if unit.shard_group else 1
             topologies[group] = consecutive(group.size(), max(ranks_per_node // shards, 1))
-    for unit, _, formats, _ in choices:
-        for side in ("grads", "replicas"):
-            if formats.get(side) and (group := unit.group_of(side)):
-                communicator(group).connect(unit.device, topologies[group])
-    _warn(choices, names)
-    if replicas is not None and not any("replicas" in choice.formats for choice in choices):
+    _warn(by_unit, names)
+    if replicas is not None and not any("replicas" in entry.formats for entry in by_unit):
         _text.warn("register_fsdp: no unit has several replicas, so replicas= does nothing")
-    return FSDPHooks(choices, topologies, gradients, weight_differences)
+    return FSDPHooks(by_unit, choice, topologies, gradients, weight_differences)
 
 
 def _check_differences(wanted: object, weights: FormatLike | None) -> None:
@@ -146,9 +149,9 @@ def _members(unit: FSDPUnit, names: Names) -> list[Named]:
     return [names.of(held.parameter, held.owners) for held in unit.parameters]
 
 
-def _choose(
+def _unit_formats(
     unit: FSDPUnit, members: Sequence[Named], selected: Mapping[str, Mapping[Named, Format]]
-) -> Choice:
+) -> UnitFormats:
     formats: dict[str, list[Format]] = {"weights": [], "grads": []}
     for side in ("weights", "grads", "replicas"):
         if (group := unit.group_of(side)) and group.size() > 1:
@@ -173,13 +176,13 @@ def _choose(
                 f"the unit of {members[0].name} already sends its {side} through a custom "
                 f"{type(unit.comm(side)).__name__}; pass {side}=None to keep that"
             )
-    return Choice(unit, [named.name for named in members], formats, caveat)
+    return UnitFormats(unit, [named.name for named in members], formats, caveat)
 
 
-def _details(choices: Sequence[Choice], group: dist.ProcessGroup) -> dict[str, str]:
+def _details(by_unit: Sequence[UnitFormats], group: dist.ProcessGroup) -> dict[str, str]:
     """What the ranks of `group` must have in common for each parameter."""
     details = {}
-    for unit, names, formats, _ in choices:
+    for unit, names, formats, _ in by_unit:
         for position, name in enumerate(names if group in unit.groups else ()):
             held = unit.parameters[position]
             details[f"unit of {name}"] = f"the one that starts with {names[0]}"
@@ -192,11 +195,11 @@ def _details(choices: Sequence[Choice], group: dist.ProcessGroup) -> dict[str, s
     return details
 
 
-def _warn(choices: Sequence[Choice], names: Names) -> None:
+def _warn(by_unit: Sequence[UnitFormats], names: Names) -> None:
     affected: dict[str, dict[str, None]] = {}
-    for choice in choices:
-        if choice.caveat:
-            affected.setdefault(choice.caveat, {})[_unit_name(choice.unit, names)] = None
+    for entry in by_unit:
+        if entry.caveat:
+            affected.setdefault(entry.caveat, {})[_unit_name(entry.unit, names)] = None
     for caveat, (first, *others) in affected.items():
         where = f"{first} and {len(others)} more" if others else first
         _text.warn(f"register_fsdp: in {where}, {caveat}")

@@ -1,5 +1,7 @@
 import pytest
 
+from tests.distributed import races
+
 
 @pytest.fixture(autouse=True)
 def _as_under_torchrun(monkeypatch, rank, size, device):
@@ -9,3 +11,8 @@ def _as_under_torchrun(monkeypatch, rank, size, device):
     variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0, "HF_HUB_OFFLINE": 1}
     for name, value in variables.items():
         monkeypatch.setenv(name, str(value))
+
+
+@pytest.fixture(autouse=True)
+def _quantizing_wins(monkeypatch):
+    races.script(monkeypatch)
