@@ -315,7 +315,8 @@ def test_groups_with_the_same_weights_decide_alike(rank, device, monkeypatch, ca
     """As tensor-parallel peers, which may hold copies of one weight."""
     group, _ = dist.new_subgroups(2)
     races.script(monkeypatch, WINS if rank < 2 else LOSES)
-    model = nn.ModuleDict({f"on_{device.type}": models.Block()})
+    model = nn.Sequential()
+    model.add_module(f"on_{device.type}", models.Block())  # The job remembers each model's choice.
     hooks = fp8comm.register(fully_shard(model, mesh=DeviceMesh.from_group(group, device.type)))
     everyones = [None] * 4
     dist.all_gather_object(everyones, (chosen(hooks), bool(capsys.readouterr().err)))
