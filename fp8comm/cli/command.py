@@ -9,6 +9,7 @@ from fp8comm import __version__
 from fp8comm.cli import doctor, run
 from fp8comm.cli.bench import (
     activations,
+    auto,
     collectives,
     ddp,
     estimate,
@@ -31,6 +32,7 @@ BENCHMARKS = (
     memory,
     plans,
     overlap,
+    auto,
     fsdp,
     ddp,
     activations,

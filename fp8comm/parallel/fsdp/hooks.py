@@ -48,6 +48,7 @@ class FSDPHooks(Hooks):
         super().__init__()
         self._gradients, self._is_installed = gradients, False
         self._choice: Choice = choice
+        self._groups = list(topologies)
         self._collectives: list[UnitCollective] = []
         self._differences: list[DifferenceGather] = []
         jump_check = functools.cache(JumpCheck)

@@ -174,9 +174,10 @@ def test_lightning_ignores_the_state_of_an_overwritten_checkpoint(tiny, device, 
 
 def test_hooks_that_keep_nothing_write_nothing(tiny, device, shared_path):
     path = shared_path / "a.ckpt"
-    tiny.fit(device, shared_path, error_feedback=False)[0].save_checkpoint(path)
+    options = {"grads": "int8_cubic", "error_feedback": False}  # A measured choice would be kept.
+    tiny.fit(device, shared_path, **options)[0].save_checkpoint(path)
     assert names(shared_path) == ["a.ckpt"]
-    assert tiny.fit(device, shared_path, path, steps=3, error_feedback=False)[0].global_step == 3
+    assert tiny.fit(device, shared_path, path, steps=3, **options)[0].global_step == 3
 
 
 @pytest.fixture
