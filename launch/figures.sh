@@ -47,6 +47,16 @@ part_inner_equal() { both_links 100mbit --collectives reduce_scatter "$@"; }
 part_inner_within() { part_inner_equal --within-nodes int8_cubic "$@"; }
 part_estimate() { python -m fp8comm bench estimate "$@"; }
 part_memory() { loopback -m fp8comm bench memory --device cpu --formats mxfp8 --seconds 0 "$@"; }
+# Two nodes of two ranks. The models are as large as the links' rates make bearable.
+auto=(-m fp8comm bench auto --device cpu)
+auto_at() { launch/nodes.sh --ranks-per-node 2 --rate "$1" "${auto[@]}" --large "${@:2}"; }
+part_auto_100mbit() { auto_at 100mbit --width 128 --rounds 5 "$@"; }
+part_auto_1gbit() { auto_at 1gbit --width 384 "$@"; }
+part_auto_10gbit() { auto_at 10gbit --width 384 --rounds 21 "$@"; }
+part_auto_host() {
+    python -m torch.distributed.run --standalone --nproc-per-node 4 "${auto[@]}" --width 384 --rounds 21 "$@"
+}
+part_auto_reference() { part_auto_host --kernels reference --width 256 --rounds 15 "$@"; }
 part_fsdp() { launch/nodes.sh --rate 1gbit -m fp8comm bench fsdp --device cpu "$@"; }
 part_fsdp_16() { part_fsdp --tokens 16 --rounds 5 "$@"; }
 part_fsdp_loopback() { loopback -m fp8comm bench fsdp --device cpu "$@"; }
@@ -68,6 +78,7 @@ part_plans() { python -m fp8comm bench plans "$@"; }
 
 parts=(kernels avx2 narrow torchao 1gbit 2x2 10gbit loopback memory overlap plans)
 parts+=(sockets 2x2_10gbit 2x2_sockets fsdp fsdp_16 fsdp_loopback fsdp_memory hsdp activations)
+parts+=(auto_100mbit auto_1gbit auto_10gbit auto_host auto_reference)
 parts+=(inner_fast inner_equal inner_within estimate weights push)
 for part in "$@"; do
     declare -F "part_$part" >/dev/null || { echo "no part '$part' among ${parts[*]}" >&2 && exit 2; }

@@ -32,6 +32,13 @@ BOTH_LINKS = {
     "inner_equal": "the network's",
     "inner_within": "the network's, with `within_nodes`",
 }
+AUTO_LINKS = {
+    "auto_100mbit": "100 Mbit/s",
+    "auto_1gbit": "1 Gbit/s",
+    "auto_10gbit": "10 Gbit/s",
+    "auto_host": "one host",
+    "auto_reference": "one host, reference kernels",
+}
 FORMATS = ("int8_cubic", "mxfp8", "nvfp4", "int4_hadamard")
 
 Row = dict[str, object]
@@ -64,6 +71,20 @@ def hardware(results: Measurements) -> Iterator[Row]:
         "instructions": settings["instructions"],
         "torch": settings["torch"],
     }
+
+
+def auto(results: Measurements) -> Iterator[Row]:
+    for part, link in AUTO_LINKS.items():
+        for result in results[part]:
+            seconds = max(result["choosing_seconds"], result["large_choosing_seconds"] or 0)
+            yield {
+                "link": link,
+                "under": result["under"],
+                "quantized": result["quantized"].replace(", ", "+"),
+                "over stock": times(result["stock_seconds"] / result["auto_seconds"]),
+                "time, of the better": times(result["times_better"]),
+                "registering": f"{seconds:.1f} s",
+            }
 
 
 def collectives(results: Measurements) -> Iterator[Row]:
@@ -276,6 +297,7 @@ def latency(results: Measurements) -> Iterator[Row]:
 def fill(page: str, results: Measurements) -> str:
     for rows in (
         estimates,
+        auto,
         both_links,
         hardware,
         collectives,

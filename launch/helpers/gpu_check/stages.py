@@ -91,6 +91,7 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         "parallel/fsdp/test_against_stock.py",
     )
     across_nodes = distributed("collectives/test_rounds.py", "parallel/fsdp/test_within_nodes.py")
+    across_nodes += " " + distributed("parallel/fsdp/test_choosing.py")
     operands = distributed("collectives/test_columnwise.py", "overlap/test_scaled_matmul.py")
     operands += " tests/unit/overlap/test_scaled.py"
     differences = distributed("parallel/fsdp/test_differences.py")
@@ -105,6 +106,8 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         Stage("gpu", 0, ("-c", DESCRIBE_GPU, device), is_prerequisite=True),
         Stage("build", 0, (), wrapper=("sh", "-c", BUILD, sys.executable), is_prerequisite=True),
         script("demo", 70, f"launch/demo.py --steps {2 if is_small else 40}", ranks=2),
+        script("auto", 30, f"-m fp8comm bench auto --device {device} {small_model}", ranks=2),
+        tests("choosing", 15, distributed("parallel/fsdp/test_choosing.py"), ranks=2),
         script("fsdp_step", 45, f"-m fp8comm bench fsdp --device {device} {small_model}", ranks=2),
         tests("kernels", 50, "--telling=most tests/cuda tests/unit/kernels"),
         script(
