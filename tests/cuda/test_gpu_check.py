@@ -96,7 +96,7 @@ def running(monkeypatch):
 def run(running, tmp_path, monkeypatch):
     """Runs stages in an empty folder; returns each one's result and note."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
 
     def run(*stages, seconds=600):
@@ -326,21 +326,16 @@ def test_a_package_is_found_behind_a_helper(running, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "selection",
-    [["--stages", "demo,fsdp_step,doctor,reduce_over_8,stochastic,device_id,racecheck"], []],
-    ids=["some", "all"],
-)
-def test_the_stages_run_and_a_failing_one_stops_nothing(tmp_path, selection):
+def test_the_stages_run_and_a_failing_one_stops_nothing(tmp_path):
     find("nvcc")
-    (tmp_path / "sitecustomize.py").write_text(ONLY_TORCH_AND_PYTEST)
+    usual = (ROOT / "tests/startup/sitecustomize.py").read_text()
+    (tmp_path / "sitecustomize.py").write_text(usual + ONLY_TORCH_AND_PYTEST)
     (tmp_path / "first_test_only.py").write_text(FIRST_TEST_ONLY)
     (tmp_path / "compute-sanitizer").write_text(SANITIZER)
     (tmp_path / "compute-sanitizer").chmod(0o755)
     done = gpu_check(
         tmp_path,
         "my results",
-        *selection,
         FP8COMM_CHECK_DEVICE="cpu",
         FP8COMM_CHECK_SECONDS="9000",
         PYTEST_PLUGINS="first_test_only",

@@ -19,11 +19,11 @@ def test_the_kernels_pass_on_the_shim(shim):
     assert shim.pytest("-q", "tests/cuda/emulated", *others) == 0
 
 
-def test_the_shim_catches_planted_bugs(shim, tmp_path):
-    plant(tmp_path / "csrc")
-    assert shim.pytest("-q", "tests/cuda/emulated/planted_bugs.py", csrc=tmp_path / "csrc") == 0
-
-
 @pytest.mark.slow
 def test_the_kernels_pass_longer_tests_on_the_shim(shim):
     assert shim.pytest("-q", "--slow", "-m", "slow", "tests/cuda/emulated") == 0
+
+
+def test_the_shim_catches_planted_bugs(shim, tmp_path):
+    plant(tmp_path / "csrc")
+    assert shim.pytest("-q", "tests/cuda/emulated/planted_bugs.py", csrc=tmp_path / "csrc") == 0

@@ -5,7 +5,9 @@ A rank that fails, skips or hangs ends the job, since later tests would pair up 
 
 import datetime
 import faulthandler
+import functools
 import os
+import re
 import sys
 import tempfile
 
@@ -44,8 +46,27 @@ def _is_here(item):
     return item.path.is_relative_to(os.path.dirname(__file__))
 
 
-def pytest_ignore_collect(config):
-    return None if _is_launched(config) else True
+def _default_sizes(config):
+    return SLOW_WORLD_SIZES if config.getoption("--slow") else DEFAULT_WORLD_SIZES
+
+
+@functools.cache
+def _may_run_at(size, path, default_sizes):
+    """Judged by the marks in a module's text, since importing it can take each rank seconds."""
+    text = path.read_text(encoding="utf-8")
+    marks = re.findall(r"mark\.ranks\(([\d, ]+)\)", text)
+    if len(marks) < text.count("mark.ranks") or str(size) in re.findall(r"\d+", " ".join(marks)):
+        return True
+    return size in default_sizes and not re.search(r"^pytestmark = .*mark\.ranks", text, re.M)
+
+
+def pytest_ignore_collect(collection_path, config):
+    if not _is_launched(config):
+        return True
+    if collection_path.match("test_*.py"):
+        _, size = _rank_and_size(config)
+        return None if _may_run_at(size, collection_path, _default_sizes(config)) else True
+    return None
 
 
 def pytest_collection_modifyitems(config, items):
@@ -55,10 +76,13 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--ranks") not in (None, size):
         raise pytest.UsageError(f"expected {config.getoption('--ranks')} ranks, but got {size}")
 
+    default = _default_sizes(config)
+
     def runs(item):
         marker = item.get_closest_marker("ranks")
-        default = SLOW_WORLD_SIZES if config.getoption("--slow") else DEFAULT_WORLD_SIZES
         sizes = marker.args if marker else default
+        if _is_here(item) and not all(_may_run_at(each, item.path, default) for each in sizes):
+            raise pytest.UsageError(f"write the mark.ranks of {item.nodeid} in its own module")
         if max(sizes) > 4 and item.path.parent.name != "collectives":
             raise pytest.UsageError(f"launch/test.sh would never give {item.nodeid} its ranks")
         is_wanted = size in sizes and config.getoption("--not-at-ranks") not in sizes

@@ -76,14 +76,13 @@ def main(rank, store_path):
 
 
 @pytest.mark.parametrize("peer_memory", "01")
-def test_the_others_raise_and_keep_their_inputs(peer_memory, tmp_path):
+def test_the_others_raise_and_keep_their_inputs(peer_memory, tmp_path, monkeypatch):
     reading, writing = os.pipe()
-    environment = {**os.environ, "PYTHONPATH": str(Path(fp8comm.__file__).parents[1])}
-    environment["FP8COMM_PEER_MEMORY"] = peer_memory
+    monkeypatch.setenv("PYTHONPATH", str(Path(fp8comm.__file__).parents[1]), prepend=os.pathsep)
+    monkeypatch.setenv("FP8COMM_PEER_MEMORY", peer_memory)
     ranks = [
         subprocess.Popen(
             [sys.executable, __file__, str(rank), tmp_path / "store"],
-            env=environment,
             stdin=reading,
             stdout=subprocess.PIPE,
             text=True,

@@ -24,7 +24,7 @@ WRAP = [f"-Wl,--wrap=__asan_{kind}{n}" for kind in ("load", "store") for n in (1
 
 class Shim:
     def __init__(self, folder):
-        self._folder = folder
+        self._folder, self._built = folder, None
         self._flags = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off"]
         self._flags += ["-fno-strict-aliasing", f"-I{SHIM}"]
         for path in (*include_dirs(), pybind11.get_include(), sysconfig.get_path("include")):
@@ -37,8 +37,10 @@ class Shim:
     def pytest(self, *arguments, csrc=ROOT / "csrc"):
         """Build the kernels in `csrc` and test them. Returns pytest's exit status."""
         module = self._folder / "_C.so"
-        kernels = self._compile("kernels", *INSTRUMENT, csrc=csrc)
-        output_of("g++", "-shared", *SANITIZE, *WRAP, kernels, *self._objects, "-o", module)
+        if csrc != self._built:
+            kernels = self._compile("kernels", *INSTRUMENT, csrc=csrc)
+            output_of("g++", "-shared", *SANITIZE, *WRAP, kernels, *self._objects, "-o", module)
+            self._built = csrc
         # ASan must be loaded first, and must find the C++ library's `throw` when it starts.
         preload = [output_of("g++", f"-print-file-name=lib{n}.so") for n in ("asan", "stdc++")]
         environment = os.environ | {

@@ -10,6 +10,7 @@ that fails runs on stock torch too.
 import contextlib
 import datetime
 import functools
+import gc
 import importlib
 import json
 import multiprocessing
@@ -193,6 +194,7 @@ def main(path, *parts):
     results = {}
     for size in WORLD_SIZES:
         suite, tests = load_tests(size)
+        gc.freeze()  # Or each forked rank would copy most of this process, to look for garbage.
         for name in unittest.TestLoader().getTestCaseNames(tests):
             has_run = name in results and results[name]["group"]["status"] != "skipped"
             if not has_run and any(part in name for part in parts or [""]):
