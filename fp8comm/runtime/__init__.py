@@ -1,6 +1,12 @@
 """What runs an exchange: a group's state, agreement, queues, error feedback and counters."""
 
-from fp8comm.runtime.communicator import Communicator, communicator, detect_topology, process_group
+from fp8comm.runtime.communicator import (
+    Communicator,
+    Holdings,
+    communicator,
+    detect_topology,
+    process_group,
+)
 from fp8comm.runtime.control import (
     Agreeing,
     Agreement,

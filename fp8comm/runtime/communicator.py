@@ -124,11 +124,13 @@ class Communicator:
         mapped = [queue for queue in queues if queue.peer_memory and queue.peer_memory.serves_jobs]
         return Holdings(self.cache.keys(), self._subgroups.keys(), mapped)
 
-    def release(self, earlier: Holdings, keeps_subgroups: bool) -> None:
-        """Free what has been made since. All ranks call it, once their jobs have finished."""
+    def close_subgroups(self, earlier: Holdings) -> None:
+        """Destroy those made since. All ranks call it, once their jobs have finished."""
+        self._subgroups.close(earlier.subgroups)
+
+    def free_buffers(self, earlier: Holdings) -> None:
+        """Free the layouts and memory taken since. All ranks call it, as `close_subgroups`."""
         self.cache.keep_only(earlier.layouts)
-        if not keeps_subgroups:
-            self._subgroups.close(earlier.subgroups)
         for queue in self._queues.values():
             queue.transport.free_scratch()
             if queue.peer_memory and queue not in earlier.mapped_queues:

@@ -7,12 +7,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 import torch
 import torch.distributed as dist
 
-from fp8comm import _text, _torch_private
+from fp8comm import _streams, _text, _torch_private
 from fp8comm.formats import Format, FormatLike, get_format
 from fp8comm.parallel.choosing.link import Link
 from fp8comm.parallel.choosing.race import Race, failed_check, slowest
 from fp8comm.runtime import (
     Communicator,
+    Holdings,
     agreeing,
     first_in_the_job,
     uncounted,
@@ -24,7 +25,7 @@ _FORMAT = get_format("int8_cubic")
 _SIDES = ("weights", "grads", "replicas")
 _SUMS, _NEAR = _SIDES[1:], "within_nodes"
 _WINNING_RATIO = 1.1
-_SECONDS = 1.2
+_SECONDS = 1.0
 """For all links together. Each sample takes two rounds or more, however long those are."""
 
 
@@ -60,10 +61,13 @@ class Choice:
         sums = [side for side in _SUMS if self.formats[side]]
         if _NEAR in auto and sums and all(side in self.free for side in sums):
             self.free.append(_NEAR)
-        self._comms, self._obstacle = comms, _obstacle(comms, device)
+        self._comms, self._device, self._obstacle = comms, device, _obstacle(comms, device)
         self._sides, self._has_other_options = asked.keys() - {_NEAR}, bool(fixed)
         self._seconds: dict[str, Sequence[float]] = {}
         """By side, the time for one pass over the model: torch's, ours, and with `within_nodes`."""
+        self._sums: list[Link] = []
+        self._before: list[Holdings] = []
+        """What each group held before anything was measured."""
         self._origin, self._is_restored, self._speaks = "", False, False
 
     @property
@@ -83,10 +87,13 @@ class Choice:
         `names` are the model's parameters. Other meshes of the job that have the same ones may be
         tensor-parallel peers, whose copies of a weight must stay equal, so they decide alike.
         """
-        if not self.free or self._obstacle:
+        if not self.free:
             return
         links = [link for link in links if link.side in self.free and link.samples()]
-        before = [comm.holdings() for comm in self._comms]
+        self._sums = [link for link in links if link.side in _SUMS]
+        self._before = [comm.holdings() for comm in self._comms]
+        if self._obstacle:
+            return
         with uncounted(), torch.no_grad():
             failure = self._time(links)
         decision = _decided(self._seconds)
@@ -103,9 +110,9 @@ class Choice:
             self._origin = f"Rank {speaker}'s group has the same weights, and its choice holds."
         failed = [rank for rank, (failure, _) in notes.items() if failure]
         self._take(() if failed else taken)
-        for comm, holdings in zip(self._comms, before, strict=True):
-            sums = (link.side for link in links if link.comm is comm and link.side in _SUMS)
-            comm.release(holdings, keeps_subgroups=any(self.formats[side] for side in sums))
+        for comm, holdings in zip(self._comms, self._before, strict=True):
+            comm.free_buffers(holdings)
+        self._reconnect()
         if failed:
             difference = notes[failed[0]][0]
             raise failed_check(f"on {_text.ranks(failed)} the results differ by {difference}")
@@ -140,6 +147,7 @@ class Choice:
             records = ranks.share(self.record() if self._is_restored else None)
         if restored := next(filter(None, records.values()), None):
             self.loader(restored)()
+            self._reconnect()
 
     def __str__(self) -> str:
         if not self.free:
@@ -166,16 +174,28 @@ class Choice:
         """Fills `_seconds`. Returns what was wrong with this rank's results, if anything."""
         totals, failures = {side: [0.0] * 3 for side in _SIDES}, []
         for link in links:
-            tries_near = _NEAR in self.free and link.side in _SUMS and link.topology.has_two_levels
+            # A mesh's groups may lie differently on the nodes, but must take the same turns.
+            (spans_nodes,) = slowest(link.mesh, link.device, [link.topology.has_two_levels])
+            tries_near = _NEAR in self.free and link.side in _SUMS and spans_nodes
             race = Race(link, [None, _FORMAT] if tries_near else [None])
             times = race.seconds(_SECONDS / len(links))
             for index, seconds in enumerate((times[0], times[1], times[-1])):
                 totals[link.side][index] += seconds
             failures.append(race.failure)
         for side in (side for side in _SIDES if side in self.free):
-            if any(times := slowest(self._comms, totals[side])):
+            if any(times := slowest(self._comms, self._device, totals[side])):
                 self._seconds[side] = times
         return next(filter(None, failures), None)
+
+    def _reconnect(self) -> None:
+        """Make the subgroups that the chosen sums need, and destroy those made for the others."""
+        _streams.synchronize(self._device)
+        for comm, holdings in zip(self._comms, self._before, strict=True):
+            own = [link for link in self._sums if link.comm is comm]
+            if chosen := [link for link in own if self.formats[link.side]]:
+                comm.connect(chosen[0].device, chosen[0].topology)
+            elif own:
+                comm.close_subgroups(holdings)
 
     def _take(self, quantized: Collection[str]) -> None:
         self.formats |= {key: _FORMAT if key in quantized else None for key in self.free}

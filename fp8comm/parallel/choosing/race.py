@@ -20,6 +20,7 @@ _LEAST_BYTES, _MOST_BYTES = 4 << 20, 256 << 20
 """A payload above the first size is shrunk, to the second at most, as far as time demands."""
 _ENOUGH_ROUNDS, _MOST_ROUNDS = 4, 10
 _LONG_ROUND_SECONDS = 0.15  # Beside this noise is small, and two rounds are enough.
+_SHORT_ROUND_SECONDS, _LEAST_GROWTH = 0.025, 4  # It may be all latency, whatever the budget.
 _ROUNDS_TO_PREPARE = 2
 
 
@@ -34,7 +35,7 @@ class Race:
     def seconds(self, budget: float) -> list[float]:
         """The time for all the link's payloads, torch's first. It takes about `budget` to find."""
         samples, totals = self._link.samples(), [0.0] * (1 + len(self._near_formats))
-        (budget,) = slowest(self._link.mesh, [budget / len(samples)])
+        (budget,) = slowest(self._link.mesh, self._link.device, [budget / len(samples)])
         for payload, nbytes in samples:
             for index, seconds in enumerate(self._seconds_per_byte(payload, budget)):
                 totals[index] += seconds * nbytes
@@ -43,10 +44,7 @@ class Race:
     def _seconds_per_byte(self, payload: Payload, budget: float) -> list[float]:
         sample = payload.shrunk(_LEAST_BYTES)
         runs, rounds = self._started(sample)
-        shortest = min(map(sum, rounds))
-        growth = budget / (shortest * (_ENOUGH_ROUNDS + _ROUNDS_TO_PREPARE))
-        larger = payload.shrunk(min(int(sample.nbytes * growth), _MOST_BYTES))
-        if larger.nbytes >= 2 * sample.nbytes:
+        while larger := _grown(sample, payload, min(map(sum, rounds)), budget):
             del runs
             runs, rounds = self._started(sample := larger)
         while _wants_more(rounds, budget):
@@ -80,14 +78,14 @@ class Race:
         mesh, device = self._link.mesh, self._link.device
         times, kept = [0.0] * len(runs), list[Sequence[torch.Tensor]]([()] * len(runs))
         _streams.synchronize(device)
-        slowest(mesh, [0.0])
+        slowest(mesh, device, [0.0])
         for index in sorted(range(len(runs)), reverse=is_reversed):
             start = time.perf_counter()
             kept[index] = runs[index]()
             _streams.synchronize(device)
             seconds = time.perf_counter() - start
             kept[index] = kept[index] if keeps_results else ()
-            (times[index],) = slowest(mesh, [seconds])  # The next run's barrier, too.
+            (times[index],) = slowest(mesh, device, [seconds])  # The next run's barrier, too.
         return times, kept
 
     def _facts(self, sample: Payload, near: Format | None) -> str:
@@ -114,13 +112,24 @@ def failed_check(outcome: str) -> RuntimeError:
     )
 
 
-def slowest(mesh: Sequence[Communicator], seconds: Sequence[float]) -> list[float]:
-    """The largest of each value over the mesh. It is also a barrier with little skew."""
+def slowest(
+    mesh: Sequence[Communicator], device: torch.device, seconds: Sequence[float]
+) -> list[float]:
+    """The largest of each value over the mesh. On a GPU it is a barrier with little skew."""
     for comm in mesh:
-        values = torch.tensor(seconds, dtype=torch.float64, device=comm.control_device)
+        values = torch.tensor(seconds, dtype=torch.float64, device=device)
         dist.all_reduce(values, dist.ReduceOp.MAX, comm.group)
         seconds = values.tolist()
     return list(seconds)
+
+
+def _grown(sample: Payload, payload: Payload, seconds: float, budget: float) -> Payload | None:
+    """The next sample, after one whose round took `seconds`; None if it would be little larger."""
+    growth = budget / (seconds * (_ENOUGH_ROUNDS + _ROUNDS_TO_PREPARE))
+    if seconds < _SHORT_ROUND_SECONDS:
+        growth = max(growth, _LEAST_GROWTH)
+    larger = payload.shrunk(min(int(sample.nbytes * growth), _MOST_BYTES))
+    return larger if larger.nbytes >= 2 * sample.nbytes else None
 
 
 def _wants_more(rounds: Sequence[Sequence[float]], budget: float) -> bool:

@@ -31,6 +31,7 @@ HALF = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 @pytest.fixture(autouse=True)
 def _two_rounds(monkeypatch):
     monkeypatch.setattr(race, "_LONG_ROUND_SECONDS", 0)
+    monkeypatch.setattr(race, "_SHORT_ROUND_SECONDS", 0)
 
 
 def language(wrap, device, **options):
@@ -136,10 +137,17 @@ def test_ranks_whose_clocks_disagree_decide_alike_by_the_slowest(wrap, rank, dev
     assert not chosen(hooks) and texts[0] == texts[1] and "0.00× as fast" in texts[0]
 
 
-@pytest.mark.parametrize("budget", [0.0, 1e9], ids=["slow link", "fast link"])
-def test_a_sample_grows_to_its_unit_if_time_allows(budget, device, monkeypatch):
+@pytest.mark.parametrize(
+    ("budget", "short_round", "expected"),
+    [(0.0, 0.0, [4]), (1e9, 0.0, [4, 64]), (0.0, 1e9, [4, 16, 64])],
+    ids=["slow link", "fast link", "all latency"],
+)
+def test_a_sample_grows_to_its_unit_if_time_allows(
+    budget, short_round, expected, device, monkeypatch
+):
+    monkeypatch.setattr(race, "_SHORT_ROUND_SECONDS", short_round)
     sizes, started = [], race.Race._started
-    monkeypatch.setattr(race, "_LEAST_BYTES", 16 << 10)
+    monkeypatch.setattr(race, "_LEAST_BYTES", 4 << 10)
     monkeypatch.setattr(race, "_MOST_ROUNDS", 2)
     monkeypatch.setattr(race.Race, "seconds", lambda self, _: races._measure(self, budget))
     monkeypatch.setattr(
@@ -148,7 +156,7 @@ def test_a_sample_grows_to_its_unit_if_time_allows(budget, device, monkeypatch):
         lambda self, sample: sizes.append(sample.nbytes) or started(self, sample),
     )
     fp8comm.register(models.shard(nn.Linear(128, 128, bias=False), device), grads=None)
-    assert sizes == ([16 << 10, 64 << 10] if budget else [16 << 10])
+    assert sizes == [kib << 10 for kib in expected]
 
 
 @pytest.mark.ranks(3)
@@ -315,13 +323,25 @@ def test_groups_with_the_same_weights_decide_alike(rank, device, monkeypatch, ca
     """As tensor-parallel peers, which may hold copies of one weight."""
     group, _ = dist.new_subgroups(2)
     races.script(monkeypatch, WINS if rank < 2 else LOSES)
-    model = nn.Sequential()
-    model.add_module(f"on_{device.type}", models.Block())  # The job remembers each model's choice.
-    hooks = fp8comm.register(fully_shard(model, mesh=DeviceMesh.from_group(group, device.type)))
+    model = fully_shard(models.Block(), mesh=DeviceMesh.from_group(group, device.type))
+    hooks = fp8comm.register(model)
     everyones = [None] * 4
     dist.all_gather_object(everyones, (chosen(hooks), bool(capsys.readouterr().err)))
     choices, speakers = zip(*everyones, strict=True)
     assert all(choice == choices[0] for choice in choices) and sum(speakers) == 1
+    hooks.remove()
+    races.script(monkeypatch, LOSES if choices[0] else WINS)
+    assert bool(chosen(fp8comm.register(model))) != bool(choices[0])
+
+
+@pytest.mark.parametrize(("saved", "now"), [(WINS, LOSES), (LOSES, WINS)], ids=["ours", "stock"])
+def test_a_restored_choice_has_its_own_subgroups(saved, now, device, shared_path, monkeypatch):
+    for times in (saved, now):
+        races.script(monkeypatch, times, really_runs=True)
+        group = groups.set_up(dist.new_group(), device, "0", prefers_collectives=True)
+        hooks = fp8comm.register(models.replicate(seeded(models.Block), device, group))
+        hooks.save(shared_path) if times is saved else hooks.load(shared_path)
+        assert len(groups.subgroups(group)) == (saved is WINS)
 
 
 @WRAPS
