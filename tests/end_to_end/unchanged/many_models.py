@@ -1,0 +1,75 @@
+"""Models of each kind, some of which the script hooks or registers by itself."""
+
+import gc
+import weakref
+
+import torch
+import torch.distributed as dist
+from torch.distributed._composable.replicate import replicate
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import fp8comm
+
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 64))
+
+    def forward(self, x):
+        return self.layers(x).tanh()
+
+
+def net(name):
+    return type(name, (Net,), {})()
+
+
+def shard(module):
+    return fully_shard(module, mesh=mesh)
+
+
+def calls(model):
+    with fp8comm.count() as sent:
+        model(torch.ones(2, 64)).sum().backward()
+    return sent.calls
+
+
+dist.init_process_group("gloo")
+mesh = dist.init_device_mesh("cpu", (2,))
+
+model = DistributedDataParallel(net("EvaluatedAlone"))
+if dist.get_rank() == 0:
+    with torch.no_grad():
+        model(torch.ones(2, 64))
+assert calls(model) == 1
+freed, model = weakref.ref(model), None
+gc.collect()
+assert freed() is None
+
+assert calls(replicate(net("Replicated"))) == 1
+
+graphs = []
+model = DistributedDataParallel(net("Compiled"))
+model = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+assert [calls(model) for _ in range(3)] == [1, 1, 1] and len(graphs) == 1
+
+model = net("OnlyLayers")
+for layer in model.layers:
+    shard(layer)
+assert calls(model) == 4
+
+model = shard(net("RegisteredBefore"))
+fp8comm.register(model, weights=None, grads="mxfp8")
+assert calls(model) == 1
+
+model = shard(net("RegisteredAfter"))
+assert calls(model) == 2
+fp8comm.register(model, weights=None, grads="mxfp8")
+assert calls(model) == 1
+
+model = DistributedDataParallel(net("Hooked"))
+model.register_comm_hook(None, fp16_compress_hook)
+assert calls(model) == 0
+dist.destroy_process_group()
