@@ -56,7 +56,7 @@ def assert_tried(done, model):
 
 
 def test_a_plain_loop_is_registered_and_tried_and_keeps_its_arguments(python):
-    arguments = ["25", "--trial", "--t", "-m", "--", "a b", "-h"]
+    arguments = ["24", "--trial", "--t", "-m", "--", "a b", "-h"]
     done = python(*TWO_RANKS, *TRIAL, "--weights", "mxfp8", SCRIPTS / "plain.py", *arguments)
     assert_tried(done, "Sequential")
     assert "with weights mxfp8 and grads" in done.stderr

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fp8comm import parallel
 from fp8comm._torch_private.first_forward import running_modules, watch_first_forwards
@@ -60,7 +60,7 @@ class Models:
         watch_first_forwards(self._found)
         parallel.observers.append(self._yield_to_the_script)
         if self._trial_steps:
-            register_optimizer_step_post_hook(torch.compiler.disable(self._stepped))
+            register_optimizer_step_pre_hook(torch.compiler.disable(self._begin_trial))
 
     def report(self) -> None:
         """Nothing is sent here, since the script may have failed, or destroyed its groups."""
@@ -85,7 +85,9 @@ class Models:
         self._rank = str(dist.get_rank()) if dist.is_initialized() else self._rank
         model = self._outermost(model)
         inner = getattr(model, "_orig_mod", model)  # What `torch.compile` or DDP wraps.
-        name = type(getattr(inner, "module", inner)).__name__.removeprefix("FSDP")
+        name = (
+            type(getattr(inner, "module", inner)).__name__.removeprefix("FSDP").removeprefix("DDP")
+        )
         outcome = _Outcome(name, weakref.ref(model), self._obstacle(model))
         self._outcomes.append(outcome)
         if not outcome.why_not:
@@ -147,7 +149,7 @@ class Models:
                 if hooks:
                     hooks.remove()
 
-    def _stepped(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+    def _begin_trial(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         hooks, self._awaiting_trial = [each for each in self._awaiting_trial if each.active], []
         if hooks and self._trial_steps:
             self._trial = Trial(hooks, optimizer, self._trial_steps, prints=True)

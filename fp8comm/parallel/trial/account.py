@@ -34,13 +34,14 @@ _DTENSOR = "torch.distributed.tensor"
 _OUTER = ("torch.nn.modules.module", "torch.autograd.graph")
 """Frames beyond these run the model, and say nothing of who communicates within it."""
 
-_NAMED_FORMAT = 'give `register` a format, as in {}="int8_cubic"'
-_OWN_REGISTER = "; a model that is not registered needs its own call"
+_NAMED_FORMAT = (
+    'register its model with {}="int8_cubic", which "auto" takes only where it is faster'
+)
 _RECIPES = {
-    ("FSDP", "all_gather"): _NAMED_FORMAT.format("weights") + _OWN_REGISTER,
-    ("FSDP", "reduce_scatter"): _NAMED_FORMAT.format("grads") + _OWN_REGISTER,
-    ("FSDP", "all_reduce"): _NAMED_FORMAT.format("replicas") + _OWN_REGISTER,
-    ("DDP", "all_reduce"): _NAMED_FORMAT.format("grads") + _OWN_REGISTER,
+    ("FSDP", "all_gather"): _NAMED_FORMAT.format("weights"),
+    ("FSDP", "reduce_scatter"): _NAMED_FORMAT.format("grads"),
+    ("FSDP", "all_reduce"): _NAMED_FORMAT.format("replicas"),
+    ("DDP", "all_reduce"): _NAMED_FORMAT.format("grads"),
     ("DDP", "broadcast"): "pass broadcast_buffers=False to DDP, if the buffers never change",
     ("pipeline", "send"): "build the stages with `fp8comm.PipelineStage`",
     "context parallelism": "build its mesh on a `fp8comm.QuantizedGroup`",

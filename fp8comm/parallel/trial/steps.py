@@ -70,6 +70,7 @@ class Trial:
         self._account, self._peaks = Account(), dict[str, int]()
         self._stock, self._watching = contextlib.ExitStack(), contextlib.ExitStack()
         self._calls_before, self._has_quantized = self._calls(), False
+        self._saved_alone = sum(map(_saved_alone, hooks))
         self._result: verdict.Estimate | None = None
         self._why_stopped = ""
         for each in hooks:
@@ -91,7 +92,7 @@ class Trial:
         if found:
             title = f"fp8comm's trial of {taken} steps"
         else:
-            state = self._why_stopped or "is under way"
+            state = self._why_stopped or "is unfinished"
             title = f"fp8comm's trial {state}, after {taken} of {self._steps} steps"
             found = _estimate(self._block_times())
             title += ". On this rank alone" if found else ": too few for a verdict."
@@ -191,12 +192,25 @@ class Trial:
         return (
             f"{_text.table(['', 'step', 'peak memory'], rows)}\n"
             f"Speed-up: {found.speedup:.2f}× (95% interval: {found.low:.2f} to {found.high:.2f}).\n"
-            f"{verdict.in_words(found, self._has_quantized)}"
+            f"{verdict.in_words(found, self._has_quantized, self._saved_alone)}"
         )
 
 
 def _estimate(blocks: Sequence[float]) -> verdict.Estimate | None:
     return verdict.estimate(blocks[::2], blocks[1::2]) if len(blocks) >= 4 else None
+
+
+def _saved_alone(hooks: "Hooks") -> float:
+    """The seconds that "auto" saw its collectives save in a pass, with no computation beside them.
+
+    It is 0 unless every quantized side was measured.
+    """
+    if not (choice := hooks._choice):
+        return 0.0
+    sides = [side for side in ("weights", "grads", "replicas") if choice.formats[side]]
+    if not all(side in choice._seconds for side in sides):
+        return 0.0
+    return sum(stock - min(ours) for stock, *ours in map(choice._seconds.__getitem__, sides))
 
 
 def _unwrapped(optimizer: Any) -> torch.optim.Optimizer:

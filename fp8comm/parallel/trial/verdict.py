@@ -41,14 +41,21 @@ def _student(freedom: int) -> float:
     return sum(term / freedom**power for power, term in enumerate(terms))
 
 
-def in_words(found: Estimate, has_quantized: bool) -> str:
+def in_words(found: Estimate, has_quantized: bool, saved_alone: float = 0.0) -> str:
+    """`saved_alone` is what the collectives gain in seconds when timed by themselves, if known."""
     if not has_quantized:
         return "No difference: nothing was quantized, so this compared stock with stock."
     if found.low > 1 and found.speedup >= _NEGLIGIBLE:
         return f"Faster: fp8comm takes {1 - 1 / found.speedup:.0%} off each step. Keep it."
     if found.high < 1 and found.speedup <= 1 / _NEGLIGIBLE:
         return f"Slower: fp8comm adds {1 / found.speedup - 1:.0%} to each step. Train without it."
-    if found.low > 1 / _NARROW and found.high < _NARROW:
+    is_narrow = found.low > 1 / _NARROW and found.high < _NARROW
+    alone = f"No difference: by themselves the collectives save {saved_alone * 1e3:.1f} ms a pass"
+    if saved_alone > max(1 - 1 / found.high, 1 - 1 / _NEGLIGIBLE) * found.stock:
+        return f"{alone}, but they were hidden behind computation anyway."
+    if is_narrow and saved_alone > 0:
+        return f"{alone}, which is too little of a step to matter."
+    if is_narrow:
         return (
             "No difference: fewer bytes gained nothing. Communication was hidden behind "
             "computation anyway, or the links are too fast for it to matter."

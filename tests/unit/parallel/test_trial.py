@@ -33,6 +33,15 @@ def test_the_verdict_claims_only_what_the_times_show(quantized, words):
     assert words in verdict.in_words(verdict.estimate([1.0] * 4, quantized), has_quantized=True)
 
 
+@pytest.mark.parametrize(
+    ("saved_alone", "words"),
+    [(0.2, "200.0 ms a pass, but they were hidden"), (0.005, "too little of a step")],
+)
+def test_the_collectives_own_times_tell_hidden_from_small(saved_alone, words):
+    found = verdict.estimate([1.0] * 4, [0.99, 1.0, 1.01])
+    assert words in verdict.in_words(found, True, saved_alone)
+
+
 def test_a_steps_peak_is_found_below_an_earlier_one_which_stays():
     torch.ones(96 << 20, dtype=torch.uint8)
     earlier, peaks = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, []

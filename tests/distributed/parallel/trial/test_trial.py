@@ -10,6 +10,7 @@ from torch.distributed.algorithms import Join
 
 import fp8comm
 from fp8comm import _streams
+from tests.distributed import races
 from tests.distributed.parallel.fsdp import models
 from tests.distributed.parallel.fsdp.models import assert_same
 
@@ -93,6 +94,26 @@ def test_the_slowest_rank_counts_and_first_steps_and_evaluations_do_not(clock, r
         job.optimizer.step()
     assert trial.speedup == pytest.approx(2.5) and trial.interval == pytest.approx((2.5, 2.5))
     assert "500.0 ms" in str(trial) and "compared stock with stock" in str(trial)
+
+
+@wraps
+@pytest.mark.parametrize(
+    ("times", "words"),
+    [(races.WINS, "but they were hidden"), (races.LOSES, "compared stock with stock")],
+    ids=["quantized", "stock"],
+)
+def test_no_difference_is_explained_by_what_auto_measured(
+    wrap, times, words, clock, device, monkeypatch
+):
+    races.script(monkeypatch, times)
+    job = Job(wrap, device)
+    job.hooks.remove()
+    trial = fp8comm.register(job.model).trial(job.optimizer, STEPS)
+    job.backward()
+    for _ in range(STEPS):
+        clock.now += 5
+        job.optimizer.step()
+    assert trial.speedup == 1 and "No difference" in str(trial) and words in str(trial)
 
 
 def test_a_job_that_ends_early_has_its_hooks_back_and_what_is_known(clock, device):
