@@ -55,8 +55,9 @@ plan_distributed() {
 
     paths=(tests/distributed/{collectives,overlap,parallel/fsdp/test_{values,handle}.py})
     ((!is_slow)) || paths=(tests/distributed)
+    # NCCL's schedule has run without peer memory above.
     stage "on sockets, without peer memory" \
-        env FP8COMM_PEER_MEMORY=0 mpiexec -n 3 "${pytest[@]}" --ranks 3 "${paths[@]}"
+        env FP8COMM_PEER_MEMORY=0 mpiexec -n 3 "${pytest[@]}" --ranks 3 --one-schedule "${paths[@]}"
 }
 
 plan_stream_checker() {

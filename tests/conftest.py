@@ -23,6 +23,7 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
     parser.addoption("--ranks", type=int, help="fail unless the job has this many ranks")
     parser.addoption("--not-at-ranks", type=int, help="only tests that leave out this world size")
+    parser.addoption("--one-schedule", action="store_true", help="leave out the nccl_style group")
     parser.addoption("--device-id", action="store_true", help="start NCCL eagerly, by device_id=")
     parser.addoption(
         "--stream-checker", action="store_true", help="take the CUDA branches, under the checker"

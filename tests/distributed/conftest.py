@@ -86,6 +86,8 @@ def pytest_collection_modifyitems(config, items):
         if max(sizes) > 4 and item.path.parent.name != "collectives":
             raise pytest.UsageError(f"launch/test.sh would never give {item.nodeid} its ranks")
         is_wanted = size in sizes and config.getoption("--not-at-ranks") not in sizes
+        if config.getoption("--one-schedule") and hasattr(item, "callspec"):
+            is_wanted &= item.callspec.params.get("group") != "nccl_style"
         return is_wanted or not _is_here(item)
 
     config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
