@@ -5,7 +5,14 @@ from fp8comm.parallel.automatic import is_data_parallel, register
 from fp8comm.parallel.ddp import register_ddp
 from fp8comm.parallel.format_trials import compare_formats
 from fp8comm.parallel.fsdp import register_fsdp
-from fp8comm.parallel.group import QuantizedGroup
+from fp8comm.parallel.group import (
+    MIN_BYTES,
+    Channel,
+    GroupHooks,
+    IdleWatch,
+    QuantizedGroup,
+    buckets,
+)
 from fp8comm.parallel.handle import Hooks, Row
 from fp8comm.parallel.registration import observers
 from fp8comm.parallel.trial import DEFAULT_STEPS, Trial, check_steps

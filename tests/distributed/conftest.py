@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from fp8comm.cli.world import claim_gpu
+from fp8comm.parallel.group import idle
 from fp8comm.runtime import PEER_MEMORY, Call, agreeing, communicator
 from tests.distributed import groups
 
@@ -146,6 +147,9 @@ def _in_step(request, _world):
     seconds = SLOW_HANG_SECONDS if slow else HANG_SECONDS
     faulthandler.dump_traceback_later(seconds, exit=True, file=request.config.stash[_stderr])
     yield
+    # A group lives as long as the world, and would warn in a later test that it is idle.
+    for watch in list(idle._watches):
+        watch.stop()
     name = torch.tensor([sum(map(ord, request.node.nodeid))])
     total = name.clone()
     dist.all_reduce(total)

@@ -36,6 +36,7 @@ class Choice:
         asked: The user's arguments for those four.
         fixed: The sides whose other options need a format, since they keep state or name weights.
         comms: All the groups of the registration, in the same order on each rank.
+        call: The user's call, with {} for the arguments that pin a choice.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Choice:
         fixed: Collection[str],
         comms: list[Communicator],
         device: torch.device,
+        call: str = "fp8comm.register(model, {})",
     ) -> None:
         for side in _SIDES:
             if isinstance(asked.get(side), Mapping) or callable(asked.get(side)):
@@ -68,6 +70,7 @@ class Choice:
         self._sums: list[Link] = []
         self._before: list[Holdings] = []
         """What each group held before anything was measured."""
+        self._template = call
         self._origin, self._is_restored, self._speaks = "", False, False
 
     @property
@@ -211,7 +214,7 @@ class Choice:
     def _call(self) -> str:
         values = {key: fmt for key, fmt in self.formats.items() if fmt or key in self._sides}
         listed = [f'{key}="{fmt}"' if fmt else f"{key}=None" for key, fmt in values.items()]
-        return f"fp8comm.register(model, {', '.join(listed + ['...'] * self._has_other_options)})"
+        return self._template.format(", ".join(listed + ["..."] * self._has_other_options))
 
     def _say(self, text: str) -> None:
         if self._speaks:

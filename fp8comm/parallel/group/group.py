@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -16,13 +17,23 @@ from fp8comm.exchange import Scaling
 from fp8comm.formats import DTYPES, FormatLike, get_format
 from fp8comm.parallel import registration
 from fp8comm.parallel.group import flat
-from fp8comm.parallel.group.flat import Flat
+from fp8comm.parallel.group.flat import UNCUT, Cuts, Flat
+from fp8comm.parallel.group.idle import IdleWatch
 from fp8comm.parallel.group.module_passes import ModulePasses
-from fp8comm.parallel.group.passing import PassingGroup, nbytes
+from fp8comm.parallel.group.passing import PassingGroup, first_tensor, nbytes
 from fp8comm.parallel.group.works import RegisteredWork, Works
 from fp8comm.parallel.selection import all_reduce_bytes, spelled
-from fp8comm.runtime import Handle, Job, agreeing, communicator, resolved, within_nodes_format
+from fp8comm.runtime import (
+    Handle,
+    Job,
+    Meter,
+    agreeing,
+    communicator,
+    resolved,
+    within_nodes_format,
+)
 
+MIN_BYTES = 65536
 _OPERATION = "QuantizedGroup"
 _OLD_NAMES = {
     "all_gather_single": "_allgather_base",
@@ -33,6 +44,10 @@ _OLD_NAMES = {
 }
 _NAMES = {new: new if hasattr(dist.ProcessGroup, new) else old for new, old in _OLD_NAMES.items()}
 """What this version of torch calls a method. 2.13 renamed them."""
+_WHAT_IS_QUANTIZED = (
+    "It takes only float tensors of min_bytes or more, in the operations that have a format, and "
+    "gathers only in the passes of `during`."
+)
 Tensors = Sequence[Tensor]
 
 
@@ -42,6 +57,7 @@ class QuantizedGroup(PassingGroup):
 
     Pass it wherever torch.distributed takes a group. All else passes through bit for bit: other
     operations, small tensors, integers, float64, and reductions other than sums and averages.
+    If it has quantized nothing after 10 optimizer steps or 1,000 calls, it warns once.
 
     Args:
         group: The process group that moves the bytes; by default the world.
@@ -72,7 +88,7 @@ class QuantizedGroup(PassingGroup):
         all_to_all: FormatLike | None = None,
         within_nodes: FormatLike | None = None,
         during: nn.Module | Literal["always"] | None = None,
-        min_bytes: int = 65536,
+        min_bytes: int = MIN_BYTES,
     ) -> None:
         comm = communicator(group)
         given = {"all_reduce": all_reduce, "reduce_scatter": reduce_scatter}
@@ -92,12 +108,19 @@ class QuantizedGroup(PassingGroup):
         self._within_nodes, self._during, self._passes = near, settings["during"], None
         if "all_gather" in self._formats and isinstance(during, nn.Module):
             self._passes = ModulePasses(during)
+        self._given_formats = self._formats
+        self._meter: Meter | None = None
+        self._cuts = weakref.WeakKeyDictionary[torch.UntypedStorage, Cuts]()
+        self._idle = IdleWatch(repr(self), _WHAT_IS_QUANTIZED)
+        _torch_private.when_destroyed(comm.group, self._idle.stop)
+        if not self._formats:
+            self._idle.stop()
 
     def __repr__(self) -> str:
-        options = "".join(f"{name}={fmt}, " for name, fmt in self._formats.items())
+        options = "".join(f"{name}={fmt}, " for name, fmt in self._given_formats.items())
         if self._within_nodes:
             options += f"within_nodes={self._within_nodes}, "
-        if "all_gather" in self._formats:
+        if "all_gather" in self._given_formats:
             options += f"during={self._during}, "
         return f"QuantizedGroup({options}min_bytes={self._min_bytes})"
 
@@ -161,6 +184,9 @@ class QuantizedGroup(PassingGroup):
     ) -> dist.Work:
         sent, received = self._split(x, in_splits), self._split(out, out_splits)
         if sent and received and self._quantizes_all_to_all([out, x], sent, received):
+            if (cuts := self._cuts_in(x)) != UNCUT and not (in_splits or out_splits):
+                sent = sent._replace(cuts=cuts)
+                received = sent.gathering(self._comm.rank)
             layout = sent, received, self._min_bytes
             return self._run("all_to_all", layout, [out], [x], _options(args, kwargs))
         method, kept = _NAMES["all_to_all_single"], sent.lengths[self._comm.rank] if sent else 0
@@ -175,6 +201,35 @@ class QuantizedGroup(PassingGroup):
                 return self._run("all_to_all", layout, outs, xs, _options(args, kwargs))
         leaving = nbytes(xs) - nbytes(xs[self._comm.rank : self._comm.rank + 1])
         return self._pass("alltoall", leaving, outs, xs, *args, **kwargs)
+
+    def _switch(self, is_on: bool) -> None:
+        """While it is off, everything passes through. All ranks switch at the same point."""
+        self._formats, self._idle.is_paused = self._given_formats if is_on else {}, not is_on
+
+    def _cut_at(self, gradients: Iterable[tuple[Tensor, bool]]) -> None:
+        """Learn the views that make up some flat buffers, and which of them must travel exactly.
+
+        No block then spans two views when those buffers are summed, or sent by an even all-to-all.
+        Padding joins the view before it. The buffers must be laid out alike on all ranks.
+        """
+        found: dict[torch.UntypedStorage, list[tuple[int, bool]]] = {}
+        for view, is_exact in gradients:
+            if view.numel():
+                cuts = found.setdefault(view.untyped_storage(), [])
+                cuts.append((int(view.storage_offset()), is_exact))
+        self._cuts.update({memory: tuple(sorted(cuts)) for memory, cuts in found.items()})
+
+    def _cuts_in(self, x: Tensor) -> Cuts:
+        cuts = self._cuts.get(torch_group.awaited(x).untyped_storage()) if self._cuts else None
+        return flat.within(cuts, int(x.storage_offset()), x.numel()) if cuts else UNCUT
+
+    def _pass(self, method: str, sent: float, *args: Any, **kwargs: Any) -> dist.Work:
+        if self._idle.is_on and not self._idle.is_paused:
+            tensors = [first_tensor(arg) for arg in args]
+            operands = [arg for arg, x in zip(args, tensors, strict=True) if x is not None]
+            dtype = next((x.dtype for x in tensors if x is not None), None)
+            self._idle.passed(method.strip("_"), dtype, max(map(nbytes, operands), default=0))
+        return super()._pass(method, sent, *args, **kwargs)
 
     def _quantizes(self, operation: str, out: Tensor, x: Tensor, options: Any) -> bool:
         """Whether to quantize this call. Bad sizes pass through, so that torch reports them."""
@@ -261,8 +316,10 @@ class QuantizedGroup(PassingGroup):
         ranks = 1 if operation == "all_reduce" else self._ranks
         parts = xs if operation == "all_gather" else outs
         wholes = tuple(Flat((part.numel(),) * ranks, part.dtype) for part in parts)
-        layout = (wholes,) if operation == "all_gather" else (wholes, self._scaling(options))
-        return self._run(operation, layout, outs, xs, options, results)
+        if operation == "all_gather":
+            return self._run(operation, (wholes,), outs, xs, options, results)
+        cut = tuple(w._replace(cuts=self._cuts_in(x)) for w, x in zip(wholes, xs, strict=True))
+        return self._run(operation, (cut, self._scaling(options)), outs, xs, options, results)
 
     def _run(
         self,
@@ -276,6 +333,8 @@ class QuantizedGroup(PassingGroup):
         """Run the exchange `flat.<operation>(*layout)`. Its work gives `results`, or `outs`."""
         comm, device, build = self._comm, xs[0].device, getattr(flat, operation)
         comm.check_device(device)
+        if self._idle.is_on:
+            self._idle.stop()
         queue = comm.queue(device)
         network = comm.network(queue, self._nodes, self._within_nodes)
         key = (network, self._formats[operation], *layout)
@@ -283,9 +342,10 @@ class QuantizedGroup(PassingGroup):
         inputs = [storage.dense(torch_group.awaited(x)) for x in xs]
         # As torch's collectives do, this writes unseen by autograd.
         written = [torch_group.awaited(out).data for out in outs]
-        job = Job(queue, steps, inputs, written, in_place=share_memory(inputs, written))
+        in_place = share_memory(inputs, written)
+        job = Job(queue, steps, inputs, written, in_place=in_place, meter=self._meter)
         async_op = getattr(options, "asyncOp", True)
-        handle = job.submit(f"group_{operation}", None, async_op, [self.counters])
+        handle = job.submit(f"group_{operation}", None, async_op, (self.counters, *self._totals))
         if async_op:
             self._note_background_job(queue, handle)
         else:

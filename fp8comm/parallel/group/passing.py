@@ -20,6 +20,8 @@ class PassingGroup(dist.ProcessGroup):
         super().__init__(inner.rank(), inner.size())  # type: ignore[call-arg, arg-type]
         self.inner = self._fp8comm_inner = inner
         self.counters, self._ranks, self._name = Counters(), inner.size(), ""
+        self._totals: list[Counters] = []
+        """Counters that it shares with other groups."""
         self._coalesced: list[dist.Work] | None = None
         self._background: dict[Queue, Handle[None]] = {}
         """For each queue, the end of the last job that this group started on it."""
@@ -39,16 +41,14 @@ class PassingGroup(dist.ProcessGroup):
         work = call()
         if is_async and method != "barrier":
             self._order_later_jobs_behind(work, args)
-        record_stock(int(nbytes), (self.counters,))
+        record_stock(int(nbytes), (self.counters, *self._totals))
         return self._started(work)
 
     def _order_later_jobs_behind(self, work: dist.Work, tensors: Any) -> None:
         """On NCCL, a later call may read this one's result before anyone has waited for it."""
-        while isinstance(tensors, list | tuple):
-            tensors = next((item for item in tensors if not isinstance(item, list) or item), None)
-        if not (isinstance(tensors, torch.Tensor) and _streams.has_streams(tensors.device)):
+        if (tensor := first_tensor(tensors)) is None or not _streams.has_streams(tensor.device):
             return
-        comm, device = communicator(self.inner), tensors.device
+        comm, device = communicator(self.inner), tensor.device
         if comm.has_pairs(device):  # gloo keeps no order, and its future would block the host.
             # Unlike the work's own wait, the future's leaves the caller's tensors held.
             wait = work.get_future().wait
@@ -132,6 +132,13 @@ class PassingGroup(dist.ProcessGroup):
 
     def _is_root(self, opts: Any = 0, *args: Any, root: int | None = None, **kwargs: Any) -> bool:
         return self.inner.rank() == (getattr(opts, "rootRank", opts) if root is None else root)
+
+
+def first_tensor(tensors: Any) -> torch.Tensor | None:
+    """The tensor with which nested lists begin, if they begin with one."""
+    while isinstance(tensors, list | tuple):
+        tensors = next((item for item in tensors if not isinstance(item, list) or item), None)
+    return tensors if isinstance(tensors, torch.Tensor) else None
 
 
 def nbytes(tensors: Any) -> int:

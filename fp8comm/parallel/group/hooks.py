@@ -1,0 +1,110 @@
+"""The hooks of a framework that calls torch.distributed itself, and gets `QuantizedGroup`s."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+
+from fp8comm.formats import Format, FormatLike
+from fp8comm.parallel import registration
+from fp8comm.parallel.choosing import Choice
+from fp8comm.parallel.group import rehearsal
+from fp8comm.parallel.group.group import QuantizedGroup
+from fp8comm.parallel.group.rehearsal import Channel
+from fp8comm.parallel.handle import Hooks, Row
+from fp8comm.parallel.selection import spelled
+from fp8comm.runtime import Meter, agreeing, communicator
+
+
+class GroupHooks(Hooks):
+    """Its table has a row for each link, with the bytes that this rank has sent on it so far.
+
+    Args:
+        asked: The user's format, "auto" or None for each side, and for "within_nodes".
+        call: The user's call, with {} for those arguments.
+    """
+
+    _subject = "link"
+
+    def __init__(self, asked: Mapping[str, FormatLike | None], call: str) -> None:
+        super().__init__()
+        self._asked, self._call = asked, call
+        self._made: list[Choice] = []
+        """Not `_choice`, which a saved state may change: a framework keeps the groups it got."""
+        self._links: list[tuple[Channel, Format | None, QuantizedGroup | None]] = []
+
+    def rows(self) -> list[Row]:
+        rows = []
+        for channel, fmt, group in self._links:
+            sent = (group.counters.plain_bytes, group.counters.bytes_sent) if group else ()
+            rows.append(Row(channel.name, channel.side, fmt, *sent))
+        return rows
+
+    def choices(self) -> dict[str, Format | None]:
+        return {key: self._made[0].formats[key] for key in self._asked} if self._made else {}
+
+    def _hint(self) -> str:
+        return "\n".join(filter(None, map(str, self._made)))
+
+    def _groups_for(
+        self,
+        channels: Sequence[Channel],
+        mesh: Sequence[dist.ProcessGroup],
+        device: torch.device,
+        names: Sequence[str],
+    ) -> list[dist.ProcessGroup]:
+        """Choose formats, and return the group to use for each channel. All of `mesh` calls it.
+
+        The product of the groups in `mesh` holds all the channels' ranks, which choose alike.
+        `names` are those of the model's parameters.
+        """
+        grid = [communicator(group) for group in mesh]
+        shared = [communicator(channel.group) for channel in channels if channel.group.size() > 1]
+        comms = list(dict.fromkeys([*grid, *shared]))
+        with agreeing(comms, "register") as ranks:
+            choice = Choice(self._asked, (), comms, device, self._call)
+            settings = {side: spelled(fmt) for side, fmt in choice.formats.items()}
+            settings |= {
+                **choice.settings,
+                "links": str([(c.name, c.operations) for c in channels]),
+            }
+            found = registration.agree(ranks, settings, [{}] * len(comms))
+        nodes = dict(zip(comms, found, strict=True))
+        links = [
+            rehearsal.link(channel, fmt, comm, nodes[comm], grid, device)
+            for channel in channels
+            if (fmt := choice.formats[channel.side]) and channel.group.size() > 1
+            for comm in [communicator(channel.group)]
+        ]
+        choice.measure(links, names)
+        self._made.append(choice)
+        self._groups = self._groups or list(mesh)  # It may have been made before the world was.
+        return [self._group_for(channel, choice.formats) for channel in channels]
+
+    def _group_for(
+        self, channel: Channel, formats: Mapping[str, Format | None]
+    ) -> dist.ProcessGroup:
+        if channel.group.size() == 1:
+            return channel.group
+        group = None
+        if fmt := formats[channel.side]:
+            near = None if channel.side == "weights" else formats["within_nodes"]
+            operations = dict.fromkeys(channel.operations, fmt)
+            group = QuantizedGroup(channel.group, **operations, within_nodes=near, during="always")
+            group._totals.append(self.counters)
+            group._meter = Meter(self._errors, channel.side, [channel.name])
+            group._switch(self.active)
+        self._links.append((channel, fmt, group))
+        return group or channel.group
+
+    def _cut_at(self, gradients: Iterable[tuple[torch.Tensor, bool]]) -> None:
+        """Tell the groups where each gradient lies in its buffer, and whether it is exact."""
+        gradients = list(gradients)
+        for _, _, group in self._links:
+            if group:
+                group._cut_at(gradients)
+
+    def _switched(self) -> None:
+        for _, _, group in self._links:
+            if group:
+                group._switch(self.active)
