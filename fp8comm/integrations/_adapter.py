@@ -97,9 +97,11 @@ class Adapter:
             )
         if any(kind.__name__ == "DeepSpeedEngine" for kind in type(model).__mro__):
             raise TypeError(
-                "fp8comm's adapters support FSDP2 and DDP, but this run uses DeepSpeed. Either "
-                f"turn DeepSpeed off and {self._use_fsdp2}; or drop the adapter, call "
-                "deepspeed.initialize yourself, and give it a fp8comm.QuantizedGroup through mpu="
+                "this adapter supports FSDP2 and DDP, but this run uses DeepSpeed. Either turn "
+                f"DeepSpeed off and {self._use_fsdp2}; or drop the adapter, and call "
+                "fp8comm.integrations.deepspeed.register(engine) once the engine is built. That "
+                "is what accelerator.prepare returns, or at the start of training "
+                "trainer.model_wrapped in transformers and trainer.strategy.model in Lightning"
             )
 
     def pause(self) -> None:

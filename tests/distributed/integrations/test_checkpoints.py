@@ -266,7 +266,10 @@ def test_a_first_step_with_nothing_to_lose_is_not_logged_as_no_error(tiny, devic
     ("wrapper", "advice"),
     [
         ("FSDP1", r'uses FSDP1; .*fsdp_config=\{"version": 2\}'),
-        ("DeepSpeed", r"uses DeepSpeed\. .*fsdp_config.* fp8comm\.QuantizedGroup"),
+        (
+            "DeepSpeed",
+            r"uses DeepSpeed\. .*fsdp_config.* fp8comm\.integrations\.deepspeed\.register",
+        ),
     ],
 )
 def test_trainer_says_what_to_use_in_place_of(wrapper, advice, tiny, device, shared_path):
