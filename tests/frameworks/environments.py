@@ -79,7 +79,8 @@ class Environment:
             launcher = [*UNSHARE, *launcher]
         with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
             _write_metadata(Path(scratch))
-            variables = os.environ | SETTINGS | {"PYTHONPATH": f"{ROOT}{os.pathsep}{scratch}"}
+            paths = ROOT, scratch, ROOT / "tests/startup"
+            variables = os.environ | SETTINGS | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
             variables["PATH"] = f"{self.python.parent}{os.pathsep}{variables['PATH']}"
             variables.pop("PYTHONDONTWRITEBYTECODE", None)
             job = subprocess.Popen(
