@@ -73,8 +73,7 @@ class WeightFolder:
         if not os.fspath(path):
             raise ValueError("path is empty; name a folder")
         self._full_every, self._keep, self._url = full_every, keep, os.fspath(path)
-        self._is_local = "://" not in self._url
-        if self._is_local:  # fsspec would take "::" in a name for a chain of file systems.
+        if "://" not in self._url:  # fsspec would take "::" in a name for a chain of file systems.
             self._url = self._root = os.path.abspath(os.path.expanduser(self._url))
             self._files = fsspec.filesystem("file")
         else:
@@ -210,7 +209,8 @@ class WeightFolder:
         self._files.makedirs(f"{self._root}/{step.folder}", exist_ok=True)
         with self._files.open(self._path(step, index), "wb") as file:
             file.write(message.cpu().numpy().data)
-            if self._is_local:  # After a crash, the mark must not be there without its messages.
+            # After a crash, the mark must not be there without its messages.
+            if "local" in self._files.protocol:
                 file.flush()
                 os.fsync(file.fileno())
 

@@ -19,8 +19,8 @@ from fp8comm.weight_sync.receiver import WeightReceiver
 from fp8comm.weight_sync.sender import WeightSender
 
 _CPU = torch.device("cpu")
-_VIEW_NAMES = """alias chunk detach expand narrow permute select slice split split_with_sizes
-squeeze t transpose unbind unsqueeze view _reshape_alias _unsafe_view"""
+_VIEW_NAMES = """alias detach expand permute select slice split split_with_sizes squeeze t transpose
+unbind unsqueeze view _reshape_alias _unsafe_view"""
 _VIEWS = {getattr(torch.ops.aten, name) for name in _VIEW_NAMES.split()}
 
 Named = Iterator[tuple[str, torch.Tensor]]
@@ -195,6 +195,9 @@ class _LazyTensor(torch.Tensor):
             if op is not torch.ops.aten.view.dtype or rest[0].itemsize == x.itemsize:
                 views = op(x.outline, *rest, **kwargs)
                 return each(torch.Tensor, lambda view: cls.of(x.source, view), views)
+        # In inference mode, such operators as `reshape` arrive whole, and may be views or copies.
+        if op.is_view and (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+            return result
         for written in _torch_private.written_arguments(op, args, kwargs):
             if isinstance(written, cls):
                 if torch.Tag.inplace_view in op.tags:

@@ -1,0 +1,254 @@
+"""`python -m tests.frameworks.vllm_on_cpu [CASE ...]`: trains tiny models, and serves them on vLLM.
+
+Importing vLLM is slow, so it is done once, and each case runs in a fork.
+"""
+
+import contextlib
+import functools
+import importlib
+import json
+import os
+import signal
+import sys
+import tempfile
+import time
+
+import pytest
+import requests
+import torch
+import torch.distributed as dist
+import transformers
+from vllm.distributed.weight_transfer.base import ModuleSource
+from vllm.distributed.weight_transfer.clients import HTTPVLLMWeightSyncClient, LLMWeightSyncClient
+
+import fp8comm
+from tests.frameworks.ranks import free_port
+from tests.frameworks.vllm_on_cpu import FORK
+from tests.frameworks.vllm_on_cpu.loop import (
+    CONFIGS,
+    OPTIONS,
+    Engines,
+    Trainer,
+    connect,
+    differences,
+    follow,
+    generate,
+    in_forks,
+    start,
+)
+from tests.frameworks.vllm_on_cpu.probe import PROMPT
+
+
+def training(kind, mode, size, **options):
+    os.environ["VLLM_RELOAD_MODE"] = mode
+    trainer = Trainer(kind)
+    llm = start(trainer.folder, tensor_parallel_size=size, **options)
+    backend = connect(LLMWeightSyncClient(llm), fp8comm.WeightSender(trainer.model))
+    assert all(0.99 < share < 1.1 for share in follow(llm, trainer, backend))
+
+
+def fp8_checkpoint():
+    trainer = Trainer("tiles")
+    llm = start(trainer.folder, tensor_parallel_size=2)
+    client = LLMWeightSyncClient(llm)
+    with pytest.raises(RuntimeError, match=r"do not fill.*weight_scale_inv"):
+        connect(client, fp8comm.WeightSender(trainer.model))
+    sender = fp8comm.WeightSender(trainer.model, fmt="fp8_tile", scale_suffix="_scale_inv")
+    assert max(follow(llm, trainer, connect(client, sender), 3)) < 1.1
+
+
+def server():
+    """`vllm serve` with the manual's flags, and vLLM's client for HTTP."""
+    trainer, port = Trainer("dense"), free_port()
+    url = f"http://127.0.0.1:{port}"
+
+    def serve():
+        os.environ |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+        os.setpgid(0, 0)
+        sys.argv = ["vllm", "--model", trainer.folder, "--host", "127.0.0.1", f"--port={port}"]
+        for name, value in (OPTIONS | {"tensor_parallel_size": 2}).items():
+            flag, text = name.replace("_", "-"), json.dumps(value).strip('"')
+            sys.argv.append(
+                {"true": f"--{flag}", "false": f"--no-{flag}"}.get(text, f"--{flag}={text}")
+            )
+        importlib.import_module("vllm.entrypoints.launchers.api_server.entry").main()
+
+    def post(path, **body):
+        (answer := requests.post(f"{url}/{path}", json=body)).raise_for_status()
+        return answer.json()
+
+    def differing():
+        greedy = {"temperature": 0, "max_tokens": 1, "detokenize": False}
+        post("inference/v1/generate", token_ids=PROMPT, sampling_params=greedy)
+        return post("collective_rpc", method="differences", args=[trainer.folder])["results"]
+
+    (process := FORK.Process(target=serve)).start()
+    try:
+        while process.is_alive():
+            with contextlib.suppress(requests.ConnectionError):
+                requests.get(f"{url}/health").raise_for_status()
+                break
+            time.sleep(0.2)
+        client = HTTPVLLMWeightSyncClient(url)
+        with pytest.raises(RuntimeError, match="no module or parameter named 'actor'"):
+            connect(client, fp8comm.WeightSender(trainer.model, rename="actor.{}".format))
+        backend = connect(client, fp8comm.WeightSender(trainer.model))
+        for _ in range(3):
+            trainer.step()
+            assert "logits" in differing()[0]
+            post("pause")
+            backend.send_weights()
+            post("resume")
+            assert differing() == [[], []]
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def lora(mode, size):
+    """As many trainer ranks as workers, under FSDP."""
+    os.environ["VLLM_RELOAD_MODE"] = mode
+    store = tempfile.mktemp(dir=".")
+
+    def on_rank(rank):
+        trainer = Trainer("dense", has_lora=True)
+        llm = None if rank else start(trainer.folder, tensor_parallel_size=size)
+        if size > 1:
+            dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=size)
+            trainer = Trainer("dense", has_lora=True, is_sharded=True)
+        sender = fp8comm.WeightSender(trainer.model, merge_lora=True, max_bytes=1 << 17)
+        backend = connect(llm and LLMWeightSyncClient(llm), sender, rank=rank)
+        assert max(follow(llm, trainer, backend) or [1]) < 1.1
+        for phase in ("transfer", "reload"):
+            if llm:
+                llm.collective_rpc("fail_once", args=(phase, size - 1))
+            with pytest.raises((ValueError, RuntimeError, MemoryError), match="planted"):
+                backend.send_weights()
+            follow(None, trainer, backend, 1)
+            assert not (llm and differences(llm, trainer))
+
+    in_forks(*(functools.partial(on_rank, rank) for rank in range(size)))
+
+
+def failures(mode):
+    os.environ["VLLM_RELOAD_MODE"] = mode
+    trainer = Trainer("dense")
+    llm = start(trainer.folder, tensor_parallel_size=2)
+    client, model = Engines(llm), trainer.model
+
+    wrong = {
+        "refuses the trainer's tensors": lambda name: f"actor.{name}",
+        "do not fill.*qkv_proj.weight.k": lambda name: None if "k_proj.w" in name else name,
+        "do not fill.*o_proj": lambda name: None if "o_proj" in name else name,
+    }
+    for cause, rename in wrong.items():
+        with pytest.raises(RuntimeError, match=cause):
+            connect(client, fp8comm.WeightSender(model, rename=rename))
+    with pytest.raises(ValueError, match="scale_suffix"):
+        connect(client, fp8comm.WeightSender(model, fmt="fp8_tile"))
+    backend = connect(client, fp8comm.WeightSender(model, max_bytes=1 << 17))
+    assert not differences(llm, trainer), "a dry run must leave the model as it was"
+    follow(llm, trainer, backend, 2)
+
+    # The engine stays on the old step, even if somebody finishes the update.
+    llm.collective_rpc("fail_once", args=("transfer", 1))
+    with torch.no_grad():
+        model.model.norm.weight.mul_(2)
+    with pytest.raises(ValueError, match="planted in the transfer"):
+        backend.send_weights()
+    with pytest.raises(RuntimeError, match="without a matching start"):
+        llm.finish_weight_update()
+    llm.start_weight_update()
+    with pytest.raises(RuntimeError, match="no whole step"):
+        llm.finish_weight_update()
+    assert not differences(llm, trainer)
+    follow(llm, trainer, backend, 2)
+
+    # One worker has loaded the new step, and the other only a part.
+    llm.collective_rpc("fail_once", args=("reload", 1))
+    trainer.step()
+    with pytest.raises(RuntimeError, match="planted in the reload"):
+        backend.send_weights()
+    assert llm.collective_rpc("refuses") == [True, True]
+    backend.send_weights()
+    assert not differences(llm, trainer)
+
+    # A trainer died within an update, and another takes over.
+    llm.start_weight_update()
+    address = backend._venue.address
+    backend.shutdown()
+    with pytest.raises(RuntimeError, match="shut down"):
+        backend.send_weights()
+    backend = connect(client, fp8comm.WeightSender(model), address=address)
+    follow(llm, trainer, backend, 2)
+
+    llm.collective_rpc("fail_once", args=("reload", 0))
+    with pytest.raises(RuntimeError, match="planted in the reload"):
+        backend.send_weights()
+    with pytest.raises(RuntimeError, match="part-way between two steps"):
+        generate(llm)
+
+
+def joining(route):
+    trainer = Trainer("experts")
+    first, second, third = (
+        start(trainer.folder, distributed_executor_backend="mp", load_format=kind)
+        for kind in ("auto", "dummy", "auto")
+    )
+    client, options = Engines(first), {}
+    if route == "folder":
+        options = {"folder": fp8comm.WeightFolder("steps", full_every=3), "whole_mirror": True}
+    trainer.model.bfloat16()
+    backend = connect(client, None, ModuleSource(trainer.model), **options)
+    follow(None, trainer, backend, 1)
+
+    def send(*are_full):
+        follow(None, trainer, backend, 1)
+        for llm, is_full in zip(client.engines, are_full, strict=True):
+            assert not differences(llm, trainer)
+            assert route == "folder" or (llm.collective_rpc("dense_share")[0] > 1) == is_full
+
+    first.collective_rpc("lose_weights")
+    send(False)
+    client.engines.append(second)
+    send(False, True)
+    first.llm_engine.engine_core.shutdown()
+    client.engines[0] = third
+    send(True, False)
+    third.shutdown_weight_transfer_engine()
+    send(True, False)
+    del client.engines[0]
+    send(False)
+
+
+CASES = {
+    "dense-1": lambda: training("dense", "layerwise", 1),
+    "dense-2": lambda: training("dense", "direct", 2),
+    "experts-1": lambda: training("experts", "direct", 1),
+    "experts-2": lambda: training("experts", "layerwise", 2),
+    "expert-parallel": lambda: training("experts", "direct", 2, enable_expert_parallel=True),
+    "llama": lambda: training("llama", "direct", 2),
+    "fp8-1": lambda: training("dense", "auto", 1, quantization="fp8"),
+    "fp8-2": lambda: training("dense", "layerwise", 2, quantization="fp8"),
+    "fp8-checkpoint": fp8_checkpoint,
+    "server": server,
+    "lora-1": lambda: lora("direct", 1),
+    "lora-2": lambda: lora("layerwise", 2),
+    "failures-direct": lambda: failures("direct"),
+    "failures-layerwise": lambda: failures("layerwise"),
+    "joining": lambda: joining("address"),
+    "folder": lambda: joining("folder"),
+}
+
+if __name__ == "__main__":
+    transformers.logging.disable_progress_bar()
+    for module in "cpu_worker", "cpu.standalone_model_runner":
+        importlib.import_module(f"vllm.v1.worker.{module}")
+    for config in CONFIGS.values():  # Imports their classes.
+        transformers.AutoModelForCausalLM.from_config(config)
+    for case in sys.argv[1:] or CASES:
+        print(f"\n=== {case}", flush=True)
+        try:
+            in_forks(CASES[case])
+        except AssertionError:
+            continue
+        print(f"--- {case} passed", flush=True)
