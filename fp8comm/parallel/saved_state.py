@@ -239,7 +239,7 @@ def _find(
 ) -> tuple[dict[str | None, _Found], str | None]:
     """This rank's files that fit, by their save's id and newest first; or why there are none."""
     found: dict[str | None, _Found] = {}
-    causes = []
+    causes: list[str] = []
     places = [(folder, _latest(hooks)), (folder, _earlier(hooks))]
     if without_digests and without_digests.path != folder.path:
         places.append((without_digests, _latest(hooks)))
