@@ -26,7 +26,8 @@ class SyncCounters:
         seconds: The host's time in each phase. A sender has "prepare" (reading the model and
             agreeing) and "find" (converting and comparing), a receiver "check" and "write". In
             `push` and `pull`, "meet" is the wait for the other side to call, and "transfer" all
-            later waiting that no other phase hid.
+            later waiting that no other phase hid. On a slow link, a full step also has "deflate"
+            and "inflate", and then fewer than `nbytes` travel.
     """
 
     step: int = 0

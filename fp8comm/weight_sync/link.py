@@ -7,16 +7,19 @@ pairs in one common order, so that no cycle of ranks waits on NCCL.
 
 import collections
 import contextlib
+import functools
 import itertools
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from fp8comm import collectives, runtime, storage
+from fp8comm import _streams, collectives, runtime, storage
 from fp8comm.formats import get_format
 from fp8comm.runtime import Call, Communicator, Handle, MismatchError
+from fp8comm.weight_sync import deflating
 from fp8comm.weight_sync.counters import timed
 
 _TWO_GROUPS = (
@@ -25,6 +28,8 @@ _TWO_GROUPS = (
 )
 # With two messages under way, the link need not wait for either end between them.
 _IN_FLIGHT = 2
+# A storage's dtype tells the receiver a message's form, so that it need not read a GPU's memory.
+_PLAIN, _DEFLATED = torch.float32, torch.float16
 
 
 def world_rank() -> int | None:
@@ -115,21 +120,33 @@ class Link:
             except MismatchError as refusal:
                 self.error = self.error or refusal
 
-    def send(self, peers: Sequence[int], messages: Iterable[torch.Tensor]) -> None:
+    def send(
+        self, peers: Sequence[int], messages: Iterable[torch.Tensor], is_full: bool, senders: int
+    ) -> None:
         """Send each message to all `peers`, and make the next ones while it travels."""
-        travelling = collections.deque[Handle[None]]()
+        travelling = collections.deque[tuple[int, list[Handle[None]]]]()
+        sent, started = 0, time.perf_counter()
         for message in messages:
+            has_waited = False
+            if len(travelling) == _IN_FLIGHT:
+                nbytes, handles = travelling.popleft()
+                has_waited = not all(handle.is_completed() for handle in handles)
+                self._wait_for(handles)
+                sent += nbytes
+            device = message.device
+            if device.type not in self._comm.backends or not self._comm.has_pairs(device):
+                message = message.to(self._comm.control_device)
+            stored, seconds = _as_storage(message, _PLAIN), time.perf_counter() - started
+            may_deflate = is_full and has_waited and not _streams.has_streams(message.device)
+            if may_deflate and deflating.pays(message, sent, seconds, senders):
+                with timed(self.seconds, "deflate"):
+                    if len(deflated := deflating.deflate(message)) < len(message):
+                        stored = _as_storage(deflated, _DEFLATED)
             with timed(self.seconds, "transfer"):
-                stored = self._as_storage(message)
-                for peer in peers:
-                    travelling.append(
-                        collectives.send(stored, peer, group=self._group, async_op=True)
-                    )
-                while len(travelling) > _IN_FLIGHT * len(peers):
-                    travelling.popleft().wait()
-        with timed(self.seconds, "transfer"):
-            for handle in travelling:
-                handle.wait()
+                send = functools.partial(collectives.send, stored, group=self._group)
+                travelling.append((len(stored.data), [send(dst, async_op=True) for dst in peers]))
+        for _, handles in travelling:
+            self._wait_for(handles)
 
     def receive(self, counts: Mapping[int, int]) -> Iterator[torch.Tensor]:
         """Yield `counts[peer]` messages from each peer, receiving the next ones meanwhile."""
@@ -140,21 +157,28 @@ class Link:
         for _ in order:
             with timed(self.seconds, "transfer"):
                 arriving.extend(itertools.islice(handles, _IN_FLIGHT + 1 - len(arriving)))
-                message = arriving.popleft().wait().data
+                arrived = arriving.popleft().wait()
+            message = arrived.data
+            if arrived.dtype == _DEFLATED:
+                with timed(self.seconds, "inflate"):
+                    message = deflating.inflate(message)
             yield message
+
+    def _wait_for(self, handles: Iterable[Handle[None]]) -> None:
+        with timed(self.seconds, "transfer"):
+            for handle in handles:
+                handle.wait()
 
     def _call(self, note: Any) -> Call:
         if self.error is not None:
             return runtime.refusal(self._operation, self.error)
         return Call(self._operation, note=note)
 
-    def _as_storage(self, message: torch.Tensor) -> storage.QuantizedTensorStorage:
-        """The bytes as an `exact` storage of float32, which `send` moves without reading them."""
-        device = message.device
-        if device.type not in self._comm.backends or not self._comm.has_pairs(device):
-            message = message.to(self._comm.control_device)
-        shape = (len(message) // 4,)
-        return storage.build_storage(get_format("exact"), shape, torch.float32, message, None, None)
+
+def _as_storage(message: torch.Tensor, dtype: torch.dtype) -> storage.QuantizedTensorStorage:
+    """The bytes as an `exact` storage, which `send` moves without reading them."""
+    shape = (len(message) // dtype.itemsize,)
+    return storage.build_storage(get_format("exact"), shape, dtype, message, None, None)
 
 
 def _greet(comm: Communicator, peer: int, call: Call, expected: str) -> Any:

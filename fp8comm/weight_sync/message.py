@@ -9,7 +9,7 @@ import json
 import math
 import struct
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,7 @@ _USUAL_HEAD_BYTES = 1 << 17  # Downloaded at once, so that most heads take one c
 _CUT_WORDS = 64  # A tensor is cut at a multiple of this, so that vector loads stay aligned.
 _SPARE_BYTES = 32  # For the digits of a part's start and length, its checksum, and padding.
 _MAX_DESCRIPTION_BYTES = 4 << 20
+_SMALL_BYTES, _LEAST_MESSAGES = 4 << 20, 5  # Each message costs both hosts about a millisecond.
 _MAX_TENSOR_BYTES = 256 << 30
 _DTYPE_NAMES = """bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16
 float32 float64 complex64 complex128 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz
@@ -180,14 +181,14 @@ class MessageEncoder:
         return out, counts
 
 
-def cut_into_messages(wholes: Iterable[WeightPart], max_bytes: int) -> Iterator[list[WeightPart]]:
+def cut_into_messages(wholes: Sequence[WeightPart], max_bytes: int) -> Iterator[list[WeightPart]]:
     """Each message's parts, so that none exceeds `max_bytes` even if every word changes.
 
     There is always one message, so that a rank without shards still reports its step.
     """
     parts: list[WeightPart] = []
-    empty = room = max_bytes - _FIXED_BYTES - _SPARE_BYTES
-    text = 0
+    total, done, text = sum(whole.box_words * whole.width for whole in wholes), 0, 0
+    room = _room(done, total, max_bytes)
     for whole in wholes:
         rest = whole._replace(length=whole.box_words)
         described = len(_to_json(whole)) + _SPARE_BYTES
@@ -198,7 +199,7 @@ def cut_into_messages(wholes: Iterable[WeightPart], max_bytes: int) -> Iterator[
             if (fits or length > 0) and text + described < _MAX_DESCRIPTION_BYTES:
                 parts.append(rest._replace(length=length))
                 room -= described + length * rest.width + 4 * ceil_div(length, changes.SPAN_WORDS)
-                text += described
+                text, done = text + described, done + length * rest.width
                 if fits:
                     break
                 rest = rest._replace(start=rest.start + length, length=rest.length - length)
@@ -208,8 +209,18 @@ def cut_into_messages(wholes: Iterable[WeightPart], max_bytes: int) -> Iterator[
                     "which is too much for a message"
                 )
             yield parts
-            parts, room, text = [], empty, 0
+            parts, room, text = [], _room(done, total, max_bytes), 0
     yield parts
+
+
+def _room(done: int, total: int, max_bytes: int) -> int:
+    """The bytes for the parts of the message that follows `done` of a step's `total`.
+
+    Finding, sending and applying overlap, except for the first message's finding and the last one's
+    applying. So those are small, and a step has several messages even if it would fit in one.
+    """
+    tapered = min(3 * done, (total - done) * 4 // 5, total // _LEAST_MESSAGES)
+    return min(max(tapered, _SMALL_BYTES), max_bytes) - _FIXED_BYTES - _SPARE_BYTES
 
 
 def _to_json(part: WeightPart) -> str:

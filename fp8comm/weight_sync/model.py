@@ -206,6 +206,7 @@ class ModelView:
     def find(self, name: str) -> ModelTensor | None:
         return self._by_name.get(name) or self._by_name.get(selection.unwrapped(name))
 
+    @functools.cached_property
     def addresses(self) -> list[tuple[Any, ...]]:
         planes = self.planes(self.tensors).items()
         return [(name, x.device, x.data_ptr(), x.shape, x.stride()) for (name, _, _), x in planes]

@@ -1,16 +1,18 @@
 """The inference side: applies messages in order."""
 
+import contextlib
 import dataclasses
 import itertools
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from fp8comm import runtime
+from fp8comm import _streams, runtime
 from fp8comm.runtime import MismatchError
 from fp8comm.storage import QuantizedTensor, QuantizedTensorStorage
 from fp8comm.weight_sync import model as models
@@ -102,6 +104,25 @@ class _Holdings:
     """True if it comes from a pickle of a release that kept none."""
 
 
+class _Pulling:
+    """What lets `pull` overlap its phases: a model that is read early, and a thread that writes."""
+
+    def __init__(self, pool: ThreadPoolExecutor) -> None:
+        self.view: ModelView | None = None
+        self._pool = pool
+        self._writing: Future[None] | None = None
+
+    def write(self, pending: PendingWrite, may_return_early: bool) -> None:
+        """One step's messages cover different words, so the next can be checked meanwhile."""
+        if self._writing:
+            self._writing.result()
+        # With more threads, the kernels take all of the process's cores by themselves.
+        if may_return_early and torch.get_num_threads() == 1:
+            self._writing = self._pool.submit(pending.write)
+        else:
+            pending.write()
+
+
 class WeightReceiver:
     """Applies a `WeightSender`'s messages in place, so that the weights equal its own bit for bit.
 
@@ -127,6 +148,7 @@ class WeightReceiver:
         self._comms = [] if model is None else models.communicators(model)
         self._progress, self._holdings, self._changed = Progress({}, {}), _Holdings(), set[str]()
         self.counters = SyncCounters()
+        self._pulling: _Pulling | None = None
         self._views: dict[tuple[int, int], ModelView | None] = {}
         """The model as it was read for the step that is under way, by run and step."""
         with runtime.agreeing(self._comms, "WeightReceiver") as ranks:
@@ -191,7 +213,11 @@ class WeightReceiver:
         checked = time.perf_counter()
         # If writing is interrupted or fails, the weights are at no step.
         self._progress, self._views = progress.abandoned(), {}
-        pending.write()
+        if self._pulling:
+            is_on_host = not any(_streams.has_streams(x.tensor.device) for x in destinations)
+            self._pulling.write(pending, is_on_host and not ends_step)
+        else:
+            pending.write()
         holdings.received.update(finder.new_received)
         changed = holdings.in_this_step
         changed.update(*itertools.compress(finder.names, parsed.changed_parts()))
@@ -222,7 +248,8 @@ class WeightReceiver:
             ValueError: As `apply`, and then on the senders too. The next pull brings everything.
                 Also if `src` is outside `group`, or names a rank that holds this receiver's model.
         """
-        with Link("pull", group, src, self._comms, self._own_side).open() as link:
+        link = Link("pull", group, src, self._comms, self._own_side)
+        with link.open(), self._overlapping_phases():
             coming, peers = link.greet((self._progress.run, self.step)), link.peers
             if link.error is None and (senders := coming[peers[0]][1]) != len(peers):
                 link.error = MismatchError(f"src must list all {senders} senders, but is {peers}")
@@ -258,6 +285,20 @@ class WeightReceiver:
         """
         view = self._read_whole_step()
         return dict(pair for name in self._holdings.received for pair in self._named(name, view))
+
+    @contextlib.contextmanager
+    def _overlapping_phases(self) -> Iterator[None]:
+        with ThreadPoolExecutor(1, "fp8comm") as pool:
+            try:
+                self._pulling = _Pulling(pool)
+                # While the senders prepare. After an error `apply` reads, and tells all ranks.
+                with contextlib.suppress(Exception):
+                    if view := self._read():
+                        _ = view.overlapping, view.addresses
+                        self._pulling.view = view
+                yield
+            finally:
+                self._pulling = None
 
     def _hand_out_changed(self, view: ModelView | None) -> Iterator[tuple[str, torch.Tensor]]:
         for name in [name for name in self._holdings.received if name in self._changed]:
@@ -309,9 +350,11 @@ class WeightReceiver:
     def _view_for(self, position: MessagePosition, ends_step: bool) -> ModelView | None:
         """Reads the model at a step's first message, and at its last to see that it is the same."""
         earlier = self._views.get((position.run, position.step))
+        if earlier is None and self._pulling:
+            earlier = self._pulling.view
         if earlier is None:
             return self._read()
-        if ends_step and (now := self._read()) and now.addresses() != earlier.addresses():
+        if ends_step and (now := self._read()) and now.addresses != earlier.addresses:
             raise ValueError(
                 f"the model's tensors were replaced part-way through step {position.step}, and the "
                 f"new ones lack its changes; {_WAY_OUT}"

@@ -222,7 +222,8 @@ class WeightSender:
             behind = [peer for peer in held if peer not in following]
             for peers, is_full in ((following, False), (behind, True)):
                 if peers:
-                    link.send(peers, self._messages(step._replace(is_full=is_full)))
+                    messages = self._messages(step._replace(is_full=is_full))
+                    link.send(peers, messages, is_full, self._position.senders)
             link.await_confirmations(held)
             self.counters.seconds.update(link.seconds)
 
@@ -266,7 +267,7 @@ class WeightSender:
         """Divide the shards that this rank sends among messages, and allocate their copy."""
         self._encoders = [
             MessageEncoder(message_parts, reference_device, reference_device != self._device)
-            for message_parts in cut_into_messages(itertools.chain(*parts.values()), max_bytes)
+            for message_parts in cut_into_messages([*itertools.chain(*parts.values())], max_bytes)
         ]
         shard_of = {part[:3]: shard for shard in parts for part in parts[shard]}
         self._sources = [

@@ -1,7 +1,8 @@
 """Train with FSDP, and push the weights to an inference process after every step.
 
 Needs torchrun. The last rank is the inference process. Each push is timed beside a broadcast of the
-same weights in bfloat16, and must leave the same bits as that.
+same weights in bfloat16, and must leave the same bits as that. "find" is the slowest trainer's time
+and "apply" the receiver's; a push overlaps them with each other and with the transfer.
 """
 
 import argparse
@@ -26,6 +27,8 @@ COLUMNS: report.Columns = (
     ("changed", "share", "{:.2%}".format),
     ("sent", "bytes", _text.size),
     ("for each", "bytes_per_change", "{:.2f} B".format),
+    ("find", "find_seconds", report.duration),
+    ("apply", "apply_seconds", report.duration),
     ("push", "seconds", report.duration),
     ("broadcast", "broadcast_seconds", report.duration),
     ("speed-up", "speed_up", report.ratio),
@@ -55,6 +58,9 @@ class Trainer:
     def sync(self) -> None:
         self._sender.push(dst=self._world.size - 1)
 
+    def busy_seconds(self) -> float:
+        return sum(self._sender.counters.seconds[phase] for phase in ("prepare", "find"))
+
     def flat_weights(self) -> torch.Tensor:
         shards = (weight.detach().bfloat16() for weight in self._model.parameters())
         return parameters_to_vector([shard.full_tensor() for shard in shards])  # type: ignore[attr-defined]
@@ -72,6 +78,9 @@ class Inference:
 
     def sync(self) -> None:
         self._receiver.pull(src=self._trainers)
+
+    def busy_seconds(self) -> float:
+        return sum(self._receiver.counters.seconds[phase] for phase in ("check", "write"))
 
     def flat_weights(self) -> torch.Tensor:
         return parameters_to_vector(self._model.parameters())
@@ -99,12 +108,15 @@ def measure(args: argparse.Namespace, world: World) -> list[report.Result]:
             raise report.WrongResult(f"after step {step} the two sides' weights differ")
         changed = int((own != before).sum()) if step else len(own)
         sent, before = sum(world.gather(counted.bytes_sent)), own
+        *find_seconds, apply_seconds = world.gather(side.busy_seconds())
         results.append(
             {
                 "step": step,
                 "share": changed / len(own),
                 "bytes": sent,
                 "bytes_per_change": sent / changed if changed else None,
+                "find_seconds": max(find_seconds),
+                "apply_seconds": apply_seconds,
                 "seconds": seconds,
                 "broadcast_seconds": broadcast_seconds,
                 "speed_up": broadcast_seconds / seconds,
@@ -129,5 +141,9 @@ def run(args: argparse.Namespace) -> None:
     with join(args.device, needs_peers=True) as world:
         results = measure(args, world)
         speed_up = report.ratio(statistics.median(row["speed_up"] for row in results[1:]))
-        note = f"The weights were equal after every step. The median speed-up is {speed_up}."
+        share = statistics.median(row["share"] for row in results[1:])
+        note = (
+            f"The weights were equal after every step. The median speed-up is {speed_up}, with "
+            f"{share:.2%} changed; that share grows with --lr."
+        )
         report.publish(args, world.device, world.settings, COLUMNS, results, [note])

@@ -1,5 +1,7 @@
 """`push` and `pull`, between the first ranks and the last."""
 
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import fp8comm
+from fp8comm.kernels import changes
 from tests.distributed import groups
 from tests.unit.weight_sync.helpers import assert_same, normal, nudge, zeros_like
 
@@ -82,6 +85,48 @@ def test_a_refusal_reaches_the_other_side_and_the_next_step_mends_it(state, rank
     del state["extra"]
     move()
     assert (receiver if rank else sender).step == 4
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.unchecked  # Only messages in host memory are deflated.
+@pytest.mark.parametrize("link_is_slow", [False, True])
+def test_only_a_full_step_on_a_slow_link_is_deflated(link_is_slow, rank, monkeypatch):
+    monkeypatch.setattr("fp8comm.weight_sync.deflating._SLOW_LINK", 1e30 * link_is_slow)
+    monkeypatch.setattr("fp8comm.weight_sync.deflating._MIN_BYTES", 100)
+    monkeypatch.setattr(fp8comm.Handle, "is_completed", lambda _: False)
+    noise = torch.randint(256, (30_001,), dtype=torch.uint8, generator=torch.manual_seed(0))
+    state = {"w": normal(500, 301), "noise": noise}
+    sender, receiver = fp8comm.WeightSender(state, max_bytes=10_000), fp8comm.WeightReceiver()
+    for is_full in (True, False):
+        nudge(state["w"], 0.1)
+        if rank:
+            receiver.pull(0)
+            assert_same(receiver.state_dict(), state)
+            assert ("inflate" in receiver.counters.seconds) == (is_full and link_is_slow)
+        else:
+            with fp8comm.count() as sent:
+                sender.push(1)
+            share = sent.bytes_sent / sender.counters.nbytes
+            assert share < 0.8 if is_full and link_is_slow else share >= 1
+            assert {"meet", "transfer"} < sender.counters.seconds.keys()
+
+
+@pytest.mark.ranks(2)
+def test_pull_returns_only_when_every_write_has_ended(state, rank, monkeypatch):
+    def slowly(deliveries):
+        time.sleep(0.01)
+        write(deliveries)
+
+    write, theirs = changes.write, zeros_like(state)
+    monkeypatch.setattr(changes, "write", slowly)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    sender, receiver = fp8comm.WeightSender(state, max_bytes=8192), fp8comm.WeightReceiver(theirs)
+    if rank:
+        receiver.pull(0)
+        assert_same(theirs, state)
+        assert receiver.counters.messages == 3
+    else:
+        sender.push(1)
 
 
 @pytest.mark.ranks(2)

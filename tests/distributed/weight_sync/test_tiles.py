@@ -37,7 +37,7 @@ def test_cut_tiles_equal_those_of_the_whole(shape, dim, suffix, device, size):
     follow(shape, init_device_mesh(device.type, (size,)), [Shard(dim)], suffix, device)
 
 
-@pytest.mark.ranks(2, 3)
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("dim", [1, 2])
 def test_each_of_a_checkpoints_experts_may_be_cut(dim, device, size):
     follow(

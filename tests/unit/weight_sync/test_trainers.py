@@ -75,6 +75,14 @@ def test_scale_suffix_takes_rows_scales_and_what_is_quantized_already():
         received({"experts": fp8comm.quantize(normal(2, 70, 9), "fp8_tile")}, **FP8)
 
 
+def test_a_large_step_begins_and_ends_with_a_small_message():
+    state = {"w": torch.arange(12 << 20, dtype=torch.int32)}
+    sender, receiver = fp8comm.WeightSender(state), fp8comm.WeightReceiver()
+    first, *middle, last = map(len, sync(sender, receiver))
+    assert max(first, last) <= 4 << 20 < middle[0] and len(middle) >= 4
+    assert_same(receiver.state_dict(), state)
+
+
 def test_counters_describe_the_latest_step():
     state = {"w": normal(300, 300), "count": torch.arange(50, dtype=torch.int32)}
     sender, receiver = fp8comm.WeightSender(state, max_bytes=50_000), fp8comm.WeightReceiver()
