@@ -69,17 +69,21 @@ part_overlap() {
     launch/nodes.sh --rate 200mbit -m fp8comm bench overlap --device cpu --seconds 0 "$@"
 }
 part_weights() { python -m fp8comm bench weights --device cpu "$@"; }
-part_push() {
+# At this learning rate about 2% of the weights change in a step, as in reinforcement learning.
+push_from() {
     local folder # The nodes have no route out of the machine.
     folder=$(hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include '*.safetensors')
-    launch/nodes.sh --rate 1gbit --ranks-per-node 2,1 -m fp8comm bench push --device cpu --model "$folder" "$@"
+    launch/nodes.sh --rate 1gbit --ranks-per-node "$1,1" -m fp8comm bench push --device cpu \
+        --model "$folder" --lr 1.25e-5 --steps 10 "${@:2}"
 }
+part_push() { push_from 1 "$@"; }
+part_push_sharded() { push_from 2 "$@"; }
 part_plans() { python -m fp8comm bench plans "$@"; }
 
 parts=(kernels avx2 narrow torchao 1gbit 2x2 10gbit loopback memory overlap plans)
 parts+=(sockets 2x2_10gbit 2x2_sockets fsdp fsdp_16 fsdp_loopback fsdp_memory hsdp activations)
 parts+=(auto_100mbit auto_1gbit auto_10gbit auto_host auto_reference)
-parts+=(inner_fast inner_equal inner_within estimate weights push)
+parts+=(inner_fast inner_equal inner_within estimate weights push push_sharded)
 for part in "$@"; do
     declare -F "part_$part" >/dev/null || { echo "no part '$part' among ${parts[*]}" >&2 && exit 2; }
 done

@@ -202,20 +202,22 @@ def passing(results: Measurements) -> Iterator[Row]:
 
 
 def push(results: Measurements) -> Iterator[Row]:
-    first, *later = results["push"]
-    for steps, rows in (("the first, which is full", [first]), (f"{len(later)} more", later)):
-        row: Row = {"pushes": steps}
-        for title, key, show in (
-            ("changed", "share", "{:.2%}".format),
-            ("bytes for each", "bytes_per_change", "{:.2f}".format),
-            ("push", "seconds", duration),
-            ("broadcast", "broadcast_seconds", duration),
-            ("speed-up", "speed_up", times),
-        ):
-            values = [result[key] for result in rows]
-            spread = f" ({show(min(values))} to {show(max(values))})" if len(rows) > 1 else ""
-            row[title] = show(statistics.median(values)) + spread
-        yield row
+    for trainers, part in (("1", "push"), ("2", "push_sharded")):
+        first, *later = results[part]
+        for steps, rows in (("the first", [first]), (f"{len(later)} more", later)):
+            row: Row = {"trainers": trainers, "pushes": steps}
+            for title, key, show in (
+                ("changed", "share", "{:.1%}".format),
+                ("bytes for each", "bytes_per_change", "{:.2f}".format),
+                ("push", "seconds", duration),
+                ("broadcast", "broadcast_seconds", duration),
+                ("speed-up", "speed_up", times),
+            ):
+                values = [result[key] for result in rows]
+                row[title] = show(statistics.median(values))
+                if len(rows) > 1 and key in ("share", "speed_up"):
+                    row[title] += f" ({show(min(values))} to {show(max(values))})"
+            yield row
 
 
 def weights(results: Measurements) -> Iterator[Row]:
