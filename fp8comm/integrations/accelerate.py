@@ -57,8 +57,8 @@ class _Entry:
         self.adapter, self.hooks, self._steps = adapter, hooks, itertools.count(1)
         self.old_name = old_name
         """Its folder in checkpoints of earlier releases, in which all DDP models shared one."""
-        self._watching = optimizer and optimizer.register_step_post_hook(self._stepped)
         adapter.begin_trial(optimizer)
+        self._watching = optimizer and optimizer.register_step_post_hook(self._stepped)
         if optimizer:
             adapter.begin_step(0)
 

@@ -342,7 +342,7 @@ def test_the_stages_run_and_a_failing_one_stops_nothing(tmp_path):
     )
     folder = tmp_path / "my results"
     rows = summary(folder)
-    assert list(rows)[:4] == ["gpu", "build", "demo", "fsdp_step"]
+    assert list(rows)[:7] == ["gpu", "build", "demo", "auto", "choosing", "run", "trial"]
     assert [name for name in rows if rows[name][0] != "passed"] == ["racecheck"], done.stdout
     assert done.returncode == 1
     assert "1 hazard" in rows["racecheck"][1]

@@ -75,6 +75,8 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
     small_model = "--width 64 --depth 1 --rounds 1" if is_small else "--rounds 3"
     few_tokens = "--tokens 512 --width 256 --rounds 1" if is_small else "--rounds 3"
     layers = "--width 64 --layers 1 --seconds 0" if is_small else "--width 2048 --seconds 0.1"
+    tried = "-m fp8comm run --weights int8_cubic --grads int8_cubic --trial-steps 24"
+    tried += f" launch/helpers/gpu_check/stock_job.py --device {device} --steps 24"
     apart = ("overlap", "parallel", "peer_memory", "weight_sync")
     others = " ".join(f"--ignore={distributed(name)}" for name in apart)
     fsdp = f"{distributed('parallel', 'weight_sync')} --ignore={distributed('parallel/tp')}"
@@ -110,6 +112,8 @@ def plan(device: str, root: Path, logs: Path) -> list[Stage]:
         script("demo", 70, f"launch/demo.py --steps {2 if is_small else 40}", ranks=2),
         script("auto", 30, f"-m fp8comm bench auto --device {device} {small_model}", ranks=2),
         tests("choosing", 15, distributed("parallel/fsdp/test_choosing.py"), ranks=2),
+        script("run", 20, f"{tried} --width {64 if is_small else 1024}", ranks=2),
+        tests("trial", 15, distributed("parallel/trial"), ranks=2),
         script("fsdp_step", 45, f"-m fp8comm bench fsdp --device {device} {small_model}", ranks=2),
         tests("kernels", 50, "--telling=most tests/cuda tests/unit/kernels"),
         script(
