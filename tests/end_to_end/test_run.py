@@ -143,3 +143,12 @@ def test_a_module_under_accelerate_launch_that_ends_before_its_trial(python):
     done = python(*launch, *RUN, "--grads", "mxfp8", "--trial", "-m", "plain", "22")
     assert "after 22 of 40 steps. On this rank alone" in done.stdout
     assert done.stdout.count("trained with ['22']") == 2 and "registered Sequential" in done.stderr
+
+
+@pytest.mark.slow
+def test_registering_within_a_forward_pass_has_no_fault_on_streams(python):
+    checked = ["-m", "tests.cuda.checker", ROOT / "fp8comm/__main__.py", *TRIAL[2:]]
+    job = [ROOT / "launch/helpers/gpu_check/stock_job.py", "--width", "32", "--steps", "24"]
+    done = python(*TWO_RANKS, *checked, *job)
+    assert_tried(done, "Transformer")
+    assert done.stderr.count("found no fault") == 2
