@@ -15,6 +15,7 @@ _LENGTH_BYTES = 8
 # A core inflates messages about twice as fast as this, in bytes per second.
 _SLOW_LINK = 250e6
 _MIN_BYTES = 1 << 20
+_SLICE_BYTES = 1 << 18  # Larger temporaries would be fresh pages, which are slow.
 
 
 def pays(message: torch.Tensor, sent_bytes: int, seconds: float, senders: int) -> bool:
@@ -23,22 +24,33 @@ def pays(message: torch.Tensor, sent_bytes: int, seconds: float, senders: int) -
     return is_measured and sent_bytes * senders < seconds * _SLOW_LINK
 
 
-def deflate(message: torch.Tensor) -> torch.Tensor:
-    """The message's length, its even bytes and its coded odd ones, filled up to an even length."""
-    raw, coder = message.numpy(), zlib.compressobj(strategy=zlib.Z_HUFFMAN_ONLY)
-    coded = coder.compress(raw[1::2].copy().data) + coder.flush()
-    length = len(raw).to_bytes(_LENGTH_BYTES, "little")
-    sections = length, raw[::2].copy().data, coded, bytes(len(coded) % 2)
-    return torch.frombuffer(bytearray().join(sections), dtype=torch.uint8)
+def deflate(message: torch.Tensor) -> torch.Tensor | None:
+    """The message's length, its even bytes and its coded odd ones. None unless that is shorter."""
+    deflated, raw = kernels.empty(message.shape, torch.uint8, message.device), message.numpy()
+    out, end = deflated.numpy(), _LENGTH_BYTES + len(raw) // 2
+    out[:_LENGTH_BYTES].view("<u8")[0], out[_LENGTH_BYTES:end] = len(raw), raw[::2]
+    coder = zlib.compressobj(strategy=zlib.Z_HUFFMAN_ONLY)
+    for start in range(0, len(raw), _SLICE_BYTES):
+        coded = coder.compress(raw[start + 1 : start + _SLICE_BYTES : 2].copy().data)
+        if start + _SLICE_BYTES >= len(raw):
+            coded += coder.flush()
+            coded += bytes((end + len(coded)) % 2)
+        if end + len(coded) >= len(raw):
+            return None
+        out[end : end + len(coded)] = np.frombuffer(coded, np.uint8)
+        end += len(coded)
+    return deflated[:end]
 
 
 def inflate(deflated: torch.Tensor) -> torch.Tensor:
-    raw = deflated.numpy()
+    raw, decoder, filled = deflated.numpy(), zlib.decompressobj(), 0
     half = int.from_bytes(raw[:_LENGTH_BYTES].data, "little") // 2
     even, coded = np.split(raw[_LENGTH_BYTES:], [half])
     message = kernels.empty((2 * len(even),), torch.uint8, deflated.device)
-    message.numpy()[::2] = even
-    message.numpy()[1::2] = np.frombuffer(
-        zlib.decompressobj().decompress(coded.data, half), np.uint8
-    )
+    pairs = message.numpy().reshape(-1, 2)
+    pairs[:, 0] = even
+    for start in range(0, len(coded), _SLICE_BYTES):
+        odd = np.frombuffer(decoder.decompress(coded[start : start + _SLICE_BYTES].data), np.uint8)
+        pairs[filled : filled + len(odd), 1] = odd
+        filled += len(odd)
     return message

@@ -140,7 +140,7 @@ class Link:
             may_deflate = is_full and has_waited and not _streams.has_streams(message.device)
             if may_deflate and deflating.pays(message, sent, seconds, senders):
                 with timed(self.seconds, "deflate"):
-                    if len(deflated := deflating.deflate(message)) < len(message):
+                    if (deflated := deflating.deflate(message)) is not None:
                         stored = _as_storage(deflated, _DEFLATED)
             with timed(self.seconds, "transfer"):
                 send = functools.partial(collectives.send, stored, group=self._group)

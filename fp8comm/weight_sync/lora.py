@@ -75,17 +75,18 @@ class Merge(NamedTuple):
     shape: Shape
     adapters: list[Adapter]
 
-    def check(self, name: str, dtype: torch.dtype, boxes: Iterable[Box]) -> None:
-        if dtype not in (*DTYPES, torch.float64):
-            raise ValueError(f"adapters cannot be merged into {name}, which is {dtype}; {_WAY_OUT}")
+    def check(self, name: str, dtype: torch.dtype, shards: Mapping[Box, Any]) -> None:
+        is_plain = all(isinstance(held, torch.Tensor) for held in shards.values())
+        if not is_plain or dtype not in (*DTYPES, torch.float64):
+            raise ValueError(f"adapters cannot be merged into the quantized {name}; {_WAY_OUT}")
         has_dora = any(adapter.magnitude is not None for adapter in self.adapters)
-        if has_dora and any(box.size[1:] != self.shape[1:] for box in boxes):
+        if has_dora and any(box.size[1:] != self.shape[1:] for box in shards):
             raise ValueError(f"DoRA needs whole rows, but {name} is sharded by columns; {_WAY_OUT}")
 
-    def gathered(self, boxes: Iterable[Box], device: torch.device | None) -> "Merge":
+    def gathered(self, boxes: Iterable[Box], device: torch.device) -> "Merge":
         """With plain factors for these shards. If they are DTensors, all their ranks must call it.
 
-        What is gathered is kept on `device`, or by default where it arrives.
+        What is gathered is kept on `device`.
         """
         bands = [band for box in boxes for band in self._bands(box)] or [(0, 0)]
         adapters = []
@@ -96,7 +97,7 @@ class Merge(NamedTuple):
                 adapter = adapter.by_expert(self.shape[0])
             if is_sharded:
                 adapter = adapter.narrow(min(bands)[0], max(bands)[1])
-                adapter = adapter.map(lambda x: x.to(device=device or x.device, copy=True))
+                adapter = adapter.map(lambda x: x.to(device=device, copy=True))
             adapters.append(adapter)
         return self._replace(adapters=adapters)
 

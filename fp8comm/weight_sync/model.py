@@ -51,7 +51,7 @@ class ModelTensor(NamedTuple):
     @property
     def is_statistic(self) -> bool:
         """Whether it is a running statistic of one of torch's norms, which replicas each keep."""
-        return self.names[0].endswith(_STATISTICS)
+        return (self.own_names or self.names)[0].endswith(_STATISTICS)
 
 
 def state_dict(model: Model) -> dict[str, Any]:

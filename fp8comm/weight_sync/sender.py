@@ -125,8 +125,17 @@ class WeightSender:
             self._layout, self._device = _layout(tensors), _device(tensors)
             sensitive = precision.find_sensitive(model, tensors, scale_suffix is not None)
             counts = precision.count_floats(tensors, sensitive)
-            notes = ranks.share((counts, secrets.randbits(63), world_rank(), self._source.unused))
-        float_counts, random_numbers, world_ranks, unused = zip(*notes.values(), strict=True)
+            options = f"merge_lora={merge_lora}, scale_suffix={scale_suffix!r}"
+            notes = ranks.share(
+                (counts, secrets.randbits(63), world_rank(), options, self._source.unused)
+            )
+        float_counts, random_numbers, world_ranks, spelled, unused = zip(
+            *notes.values(), strict=True
+        )
+        if len(set(spelled)) > 1:
+            raise MismatchError(
+                f"one rank of WeightSender has {min(spelled)}, another {max(spelled)}"
+            )
         if unused_everywhere := set(unused[0]).intersection(*unused):
             raise ValueError(min(unused_everywhere))
         self._own_side, is_master = set(world_ranks), precision.is_master_copy(float_counts)

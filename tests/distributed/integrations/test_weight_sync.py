@@ -5,6 +5,7 @@ import copy
 import peft
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -81,6 +82,45 @@ def test_merged_weights_equal_pefts_own(kind, is_sharded, device, size, monkeypa
         assert_same(whole(model.state_dict()), before)
 
 
+def test_wide_kernels_and_transposed_experts_are_merged(device):
+    model = nn.ModuleDict({"conv": nn.Conv2d(4, 6, 3), "experts": nn.Module()})
+    model.experts.w, model.experts.is_transposed = nn.Parameter(torch.ones(3, 5, 7)), True
+    config = peft.LoraConfig(r=2, target_modules=["conv"], target_parameters=["experts.w"])
+    train(model := peft.get_peft_model(model.to(device), config), 0)
+    sender, receiver = fp8comm.WeightSender(model, None, merge_lora=True), fp8comm.WeightReceiver()
+    for message in sender.update():
+        receiver.apply(message)
+    # PEFT multiplies a kernel's factors by a convolution, which may round differently.
+    torch.testing.assert_close(receiver.state_dict(), merged(model), check_device=False)
+
+
+@pytest.mark.slow
+def test_a_sharded_llama_is_merged_after_real_steps(device, size):
+    def build():
+        torch.manual_seed(0)
+        config = transformers.LlamaConfig(
+            vocab_size=50,
+            hidden_size=32,
+            intermediate_size=70,
+            num_hidden_layers=1,
+            num_attention_heads=2,
+        )
+        base = transformers.LlamaForCausalLM(config).to(device)
+        return peft.get_peft_model(base, peft.LoraConfig(r=3, target_modules="all-linear"))
+
+    model, mesh = build(), init_device_mesh(device.type, (size,))
+    fully_shard(model.base_model.model.model.layers[0], mesh=mesh), fully_shard(model, mesh=mesh)
+    optimizer, tokens = torch.optim.AdamW(model.parameters(), 0.1), torch.arange(9)[None].to(device)
+    sender, receiver = fp8comm.WeightSender(model, merge_lora=True), fp8comm.WeightReceiver()
+    for _ in range(3):
+        model(input_ids=tokens, labels=tokens).loss.backward()
+        optimizer.step()
+        model(input_ids=tokens)  # This leaves the root's weights gathered.
+        found, plain = step_of(sender, receiver), build()
+        plain.load_state_dict(whole(model.state_dict()))
+        assert_same(found, plain.merge_and_unload().bfloat16().state_dict())
+
+
 def test_merged_shards_are_renamed_and_quantized(device, size):
     model, plain = (adapted(device, torch.float32, target_modules=["up"]) for _ in range(2))
     train(shard(model, device, size), 0), train(plain, 0)
@@ -126,7 +166,12 @@ def test_an_adapter_unties_a_weight_and_may_not_change_during_a_step(device):
 
 def test_what_cannot_be_merged_is_refused(device):
     ia3 = peft.IA3Config(target_modules=["0"], feedforward_modules=[])
+    quantized = adapted(device, target_modules=["up"])
+    quantized.up.base_layer.weight = nn.Parameter(
+        fp8comm.QuantizedTensor(fp8comm.quantize(quantized.up.base_layer.weight, "mxfp8")), False
+    )
     for model, cause in (
+        (quantized, "merged into the quantized"),
         (nn.Linear(2, 2), "none of PEFT's LoRA layers"),
         (peft.get_peft_model(nn.Sequential(nn.Linear(2, 2)), ia3), r"cannot merge .*ia3"),
         (adapted(device, target_modules=["embed"], use_dora=True), "DoraEmbeddingVariant"),

@@ -94,6 +94,7 @@ def test_only_a_full_step_on_a_slow_link_is_deflated(link_is_slow, rank, monkeyp
     monkeypatch.setattr("fp8comm.weight_sync.deflating._SLOW_LINK", 1e30 * link_is_slow)
     monkeypatch.setattr("fp8comm.weight_sync.deflating._MIN_BYTES", 100)
     monkeypatch.setattr(fp8comm.Handle, "is_completed", lambda _: False)
+    monkeypatch.setattr("fp8comm.weight_sync.deflating._SLICE_BYTES", 1000)
     noise = torch.randint(256, (30_001,), dtype=torch.uint8, generator=torch.manual_seed(0))
     state = {"w": normal(500, 301), "noise": noise}
     sender, receiver = fp8comm.WeightSender(state, max_bytes=10_000), fp8comm.WeightReceiver()

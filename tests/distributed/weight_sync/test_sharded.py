@@ -171,6 +171,7 @@ def test_a_senders_mistake_is_an_error_on_all_ranks(mesh, device, rank):
         (state, {"max_bytes": 4096 * (rank != 1)}, "on rank 1: ValueError: max_bytes"),
         (state, {"dtype": torch.half if rank else None}, "same shapes, dtypes and formats"),
         (state | {"w" * 5000: normal(1)}, {"max_bytes": 4096}, "too much for a message"),
+        (state, {"scale_suffix": f"_{rank}"}, "one rank of WeightSender has .*'_0', another"),
         (partial, {}, "no rank holds its values"),
     ):
         with pytest.raises(fp8comm.MismatchError, match=cause):
