@@ -74,7 +74,7 @@ push_from() {
     local folder # The nodes have no route out of the machine.
     folder=$(hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include '*.safetensors')
     launch/nodes.sh --rate 1gbit --ranks-per-node "$1,1" -m fp8comm bench push --device cpu \
-        --model "$folder" --lr 1.25e-5 --steps 10 "${@:2}"
+        --model "$folder" --lr 1.25e-5 --steps 8 "${@:2}"
 }
 part_push() { push_from 1 "$@"; }
 part_push_sharded() { push_from 2 "$@"; }
