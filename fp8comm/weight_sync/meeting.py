@@ -5,14 +5,15 @@ finds a fault in it or tires of waiting writes the *verdict*, and the first verd
 """
 
 import contextlib
-import datetime
 import json
+import os
 import secrets
 import socket
 import time
 import urllib.parse
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from datetime import timedelta
+from typing import Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -25,6 +26,9 @@ _PRESENT, _VERDICT, _MEETINGS = "present", "verdict", "meetings"
 _ERRORS = {kind.__name__: kind for kind in (MismatchError, TimeoutError, RuntimeError)}
 _MAX_PAUSE, _CONNECT_SECONDS = 0.05, 30
 _MAX_MEMBERS = 1 << 16
+
+_hosted: dict[tuple[int, str, int], tuple[dist.TCPStore, str]] = {}
+"""Stores by process, host and port. They stay, so that receivers can wait for the next meeting."""
 
 Side = Literal["sender", "receiver"]
 
@@ -70,24 +74,13 @@ class Venue:
     def __init__(self, address: str, timeout: float, hosts: bool = False) -> None:
         host, port = _split(address, hosts)
         check_timeout(timeout)
-        self.timeout, options = timeout, dict[str, Any]()
+        self.timeout, self.hosts = timeout, hosts
         if hosts:
-            # By itself, torch's store would listen on every interface.
-            try:
-                family = socket.AF_INET6 if ":" in host else socket.AF_INET
-                listener = socket.create_server((host, port), family=family, backlog=4096)
-            except OSError as error:
-                raise OSError(
-                    f"sender 0 cannot listen at {address}: {error}; pass an address of its "
-                    "machine, with a free port"
-                ) from None
-            self._own_host, port = listener.getsockname()[:2]
-            options = {"master_listen_fd": listener.detach(), "wait_for_workers": False}
+            self.store, self._own_host = _listen(host, port)
         else:
-            self._own_host = _reach(host, port, timeout)
-        self.address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        patience = datetime.timedelta(seconds=timeout)
-        self.store = dist.TCPStore(host, port, is_master=hosts, timeout=patience, **options)
+            self._own_host, patience = _reach(host, port, timeout), timedelta(seconds=timeout)
+            self.store = dist.TCPStore(host, port, timeout=patience)
+        self.address = f"[{host}]:{self.store.port}" if ":" in host else f"{host}:{self.store.port}"
 
     @classmethod
     def already_at(cls, address: str, timeout: float) -> "Venue":
@@ -138,7 +131,7 @@ class Venue:
             member.senders + member.receivers,
             self._own_host,
             device,
-            datetime.timedelta(seconds=self.timeout),
+            timedelta(seconds=self.timeout),
         )
         return Meeting(group, member.senders)
 
@@ -159,10 +152,6 @@ class Venue:
             f"{', '.join(absent[:8])}{more} did not come to {self.address} within "
             f"{self.timeout:g} s; check {_counts(member)}, or raise timeout="
         )
-
-
-_hosted: dict[str, Venue] = {}
-"""Kept for the life of the process, so that a receiver can wait there for the next meeting."""
 
 
 def meet(
@@ -198,15 +187,14 @@ def meet(
     _check_member(member, gpu)
     _split(address, False)
     if member[:2] == ("sender", 0):
-        check_timeout(timeout)
-        venue = _hosted[address] = _hosted.get(address) or Venue(address, timeout, hosts=True)
-        venue.timeout, name = timeout, str(venue.store.add(_MEETINGS, 1))
+        venue = Venue(address, timeout, hosts=True)
+        name = str(venue.store.add(_MEETINGS, 1))
     else:
         venue, name = _next_meeting(address, timeout)
     try:
         venue.attend(name, member)
     except Exception:
-        if _hosted.get(address) is venue:  # The others need this process to read the verdict.
+        if venue.hosts:  # The others need this process to read the verdict.
             time.sleep(4 * _MAX_PAUSE)
         raise
     return venue.connect(name, member, gpu)
@@ -287,6 +275,25 @@ def _split(address: str, allows_any_port: bool) -> tuple[str, int]:
         'address is "host:port" as the others reach it, such as "10.0.0.1:29600", but got '
         f"{address!r}"
     )
+
+
+def _listen(host: str, port: int) -> tuple[dist.TCPStore, str]:
+    """This process's store at an address, and the host as a number. Port 0 is any free one."""
+    if (key := (os.getpid(), host, port)) not in _hosted:
+        try:  # By itself, torch's store would listen on every interface.
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            listener = socket.create_server((host, port), family=family, backlog=4096)
+        except OSError as error:
+            raise OSError(
+                f"sender 0 cannot listen at {host}:{port}: {error}; pass an address of its "
+                "machine, with a free port"
+            ) from None
+        own_host, port = listener.getsockname()[:2]
+        store = dist.TCPStore(
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        _hosted[key] = _hosted[os.getpid(), host, port] = store, own_host
+    return _hosted[key]
 
 
 def _reach(host: str, port: int, timeout: float) -> str:

@@ -55,7 +55,6 @@ class TrainerEngine(base.TrainerWeightTransferEngine):
         self._folder, self._senders = info.folder, self.sender._position.senders
         self._venue: Venue | None = None
         self._meeting: Meeting | None = None
-        self._is_shut_down = False
         with self._agreeing() as ranks:
             _check(info)
             if self.is_sender and info.address is not None:
@@ -89,8 +88,6 @@ class TrainerEngine(base.TrainerWeightTransferEngine):
             weight_version: What vLLM then reports as its weights' version.
         """
         with self._agreeing() as ranks:
-            if self._is_shut_down:
-                raise RuntimeError("this engine was shut down; call trainer_init again")
             opened = self._open() if self.is_sender else None
             call, workers, reconnects = next(filter(None, ranks.share(opened).values()))
         self._greeting.call = call
@@ -106,11 +103,7 @@ class TrainerEngine(base.TrainerWeightTransferEngine):
         self.reload_seconds = time.perf_counter() - start
 
     def shutdown(self) -> None:
-        """Hang up, and free the port. The workers keep their mirrors for the next trainer."""
-        self._hang_up()
-        self._venue, self._is_shut_down = None, True
-
-    def _hang_up(self) -> None:
+        """Hang up. The workers keep their mirrors, and a later `send_weights` connects again."""
         if self._meeting is not None:
             self._meeting.close()
         self._meeting = self._greeting.meeting = None
@@ -186,7 +179,7 @@ class TrainerEngine(base.TrainerWeightTransferEngine):
             with self._agreeing() as ranks, self._leaving_on_failure():
                 venue.attend(call, member)
                 if reconnects or self._meeting is None:
-                    self._hang_up()
+                    self.shutdown()
                     self._meeting, self._greeting.meeting = venue.connect(call, member), call
                 ranks.share(None)
             with self._agreeing() as ranks, self._leaving_on_failure():
@@ -204,7 +197,7 @@ class TrainerEngine(base.TrainerWeightTransferEngine):
         except BaseException as error:
             if self._venue is not None:
                 self._venue.call_off(self._greeting.call, error)
-            self._hang_up()
+            self.shutdown()
             raise
 
 

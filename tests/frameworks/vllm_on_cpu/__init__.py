@@ -102,7 +102,7 @@ CPUUnquantizedExperts.apply = run_experts
 # To save time: no further process imports vLLM, and idle workers do not spin.
 FORK = multiprocessing.get_context("fork")
 multiproc_executor.get_mp_context = engine_utils.get_mp_context = lambda: FORK
-SpinCondition.wait = lambda self, timeout_ms=None: time.sleep(0.004)
+SpinCondition.wait = lambda self, timeout_ms=None: time.sleep(0.01)
 for model in (
     qwen3.Qwen3ForCausalLM,
     qwen3_moe.Qwen3MoeForCausalLM,

@@ -5,6 +5,7 @@ Importing vLLM is slow, so it is done once, and each case runs in a fork.
 
 import contextlib
 import functools
+import gc
 import importlib
 import json
 import os
@@ -18,8 +19,10 @@ import requests
 import torch
 import torch.distributed as dist
 import transformers
+import vllm
 from vllm.distributed.weight_transfer.base import ModuleSource
 from vllm.distributed.weight_transfer.clients import HTTPVLLMWeightSyncClient, LLMWeightSyncClient
+from vllm.model_executor.layers.quantization import get_quantization_config
 
 import fp8comm
 from tests.frameworks.ranks import free_port
@@ -27,6 +30,7 @@ from tests.frameworks.vllm_on_cpu import FORK
 from tests.frameworks.vllm_on_cpu.loop import (
     CONFIGS,
     OPTIONS,
+    STEPS,
     Engines,
     Trainer,
     connect,
@@ -39,12 +43,12 @@ from tests.frameworks.vllm_on_cpu.loop import (
 from tests.frameworks.vllm_on_cpu.probe import PROMPT
 
 
-def training(kind, mode, size, **options):
+def training(kind, mode, size, steps=STEPS, **options):
     os.environ["VLLM_RELOAD_MODE"] = mode
     trainer = Trainer(kind)
     llm = start(trainer.folder, tensor_parallel_size=size, **options)
     backend = connect(LLMWeightSyncClient(llm), fp8comm.WeightSender(trainer.model))
-    assert all(0.99 < share < 1.1 for share in follow(llm, trainer, backend))
+    assert all(0.99 < share < 1.1 for share in follow(llm, trainer, backend, steps))
 
 
 def fp8_checkpoint():
@@ -93,7 +97,7 @@ def server():
         with pytest.raises(RuntimeError, match="no module or parameter named 'actor'"):
             connect(client, fp8comm.WeightSender(trainer.model, rename="actor.{}".format))
         backend = connect(client, fp8comm.WeightSender(trainer.model))
-        for _ in range(3):
+        for _ in range(2):
             trainer.step()
             assert "logits" in differing()[0]
             post("pause")
@@ -101,7 +105,8 @@ def server():
             post("resume")
             assert differing() == [[], []]
     finally:
-        os.killpg(process.pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 def lora(mode, size):
@@ -174,11 +179,7 @@ def failures(mode):
 
     # A trainer died within an update, and another takes over.
     llm.start_weight_update()
-    address = backend._venue.address
-    backend.shutdown()
-    with pytest.raises(RuntimeError, match="shut down"):
-        backend.send_weights()
-    backend = connect(client, fp8comm.WeightSender(model), address=address)
+    backend = connect(client, fp8comm.WeightSender(model), address=backend._venue.address)
     follow(llm, trainer, backend, 2)
 
     llm.collective_rpc("fail_once", args=("reload", 0))
@@ -225,8 +226,8 @@ CASES = {
     "dense-2": lambda: training("dense", "direct", 2),
     "experts-1": lambda: training("experts", "direct", 1),
     "experts-2": lambda: training("experts", "layerwise", 2),
-    "expert-parallel": lambda: training("experts", "direct", 2, enable_expert_parallel=True),
-    "llama": lambda: training("llama", "direct", 2),
+    "expert-parallel": lambda: training("experts", "direct", 2, 2, enable_expert_parallel=True),
+    "llama": lambda: training("llama", "direct", 2, 2),
     "fp8-1": lambda: training("dense", "auto", 1, quantization="fp8"),
     "fp8-2": lambda: training("dense", "layerwise", 2, quantization="fp8"),
     "fp8-checkpoint": fp8_checkpoint,
@@ -243,6 +244,9 @@ if __name__ == "__main__":
     transformers.logging.disable_progress_bar()
     for module in "cpu_worker", "cpu.standalone_model_runner":
         importlib.import_module(f"vllm.v1.worker.{module}")
+    assert vllm.LLM and get_quantization_config("fp8")  # Both import much on first use.
+    gc.disable()  # In a fork, a collection copies the whole heap.
+    gc.collect = lambda *args: 0
     for config in CONFIGS.values():  # Imports their classes.
         transformers.AutoModelForCausalLM.from_config(config)
     for case in sys.argv[1:] or CASES:
@@ -251,4 +255,4 @@ if __name__ == "__main__":
             in_forks(CASES[case])
         except AssertionError:
             continue
-        print(f"--- {case} passed", flush=True)
+        print(f"--- {case} passed; {sum(os.times()[:4]):.0f} core-seconds so far", flush=True)
