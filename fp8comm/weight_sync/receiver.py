@@ -21,7 +21,7 @@ from fp8comm.weight_sync.destinations import DestinationFinder, ReceivedWeight
 from fp8comm.weight_sync.link import Link, world_rank
 from fp8comm.weight_sync.message import MessagePosition, parse
 from fp8comm.weight_sync.model import Model, ModelView
-from fp8comm.weight_sync.writing import Checksums, Mirrors, PendingWrite
+from fp8comm.weight_sync.writing import Checksums, CopyFiller, PendingWrite
 
 _WAY_OUT = "update(full=True) starts afresh"
 
@@ -97,7 +97,7 @@ class _Holdings:
 
     received: dict[str, ReceivedWeight] = dataclasses.field(default_factory=dict)
     checksums: Checksums = dataclasses.field(default_factory=dict)
-    mirrors: Mirrors = dataclasses.field(default_factory=Mirrors)
+    filler: CopyFiller = dataclasses.field(default_factory=CopyFiller)
     in_this_step: set[str] = dataclasses.field(default_factory=set)
     """The tensors that have changed since the last whole step."""
     predates_checksums: bool = False
@@ -196,10 +196,10 @@ class WeightReceiver:
                 parsed, destinations, holdings.checksums, holdings.predates_checksums
             )
             entries = itertools.chain(holdings.received.values(), finder.new_received.values())
-            has_mirrors = ends_step and view is not None and any(entry.copies for entry in entries)
+            has_copies = ends_step and view is not None and any(entry.copies for entry in entries)
             altered = next(iter(finder.altered + pending.altered), None)
-            notes = ranks.share((parsed.head_checksum, altered, pending.replaced, has_mirrors))
-        heads, altered_names, replaced, have_mirrors = zip(*notes.values(), strict=True)
+            notes = ranks.share((parsed.head_checksum, altered, pending.replaced, has_copies))
+        heads, altered_names, replaced, have_copies = zip(*notes.values(), strict=True)
         if len(set(heads)) > 1:
             raise MismatchError("the ranks of a sharded model must apply the same message together")
         for rank, name in zip(notes, altered_names, strict=True):
@@ -225,9 +225,9 @@ class WeightReceiver:
             self._views = {(position.run, position.step): view}
         else:
             # Codes and their scales may come in different messages, so decoding waits until now.
-            if view and any(have_mirrors):
+            if view and any(have_copies):
                 with runtime.agreeing(self._comms, "apply") as ranks:
-                    holdings.mirrors.fill(view, holdings.received, changed, position.step)
+                    holdings.filler.fill(view, holdings.received, changed, position.step)
                     ranks.share(None)
             self._changed |= changed
             changed.clear()

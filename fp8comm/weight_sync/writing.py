@@ -143,7 +143,7 @@ class PendingWrite:
         return destination.name, destination.box, self._message.parts[destination.part][1:]
 
 
-class Mirrors:
+class CopyFiller:
     """Fills the model's tensors that cannot take changes directly, from the receiver's copies.
 
     Those are tensors that arrive quantized or in a wider dtype, and tensors that overlap.
