@@ -56,6 +56,8 @@ ON_TWO = {
     "graphs": {"settings": {**FEEDBACK, "measure_every": 1}, "graphs": True, "steps": 5},
     "validation": {"settings": {"pipeline": CUBIC, "experts": CUBIC}, "degrees": STAGES}
     | {"validates": True, "steps": 2},
+    "in the background": {"checkpoints": {"interval": 2, "async_mode": "async"}, "steps": 3}
+    | {"settings": {}},
     "trial": {"settings": {**NAMED, "trial": 24}, "steps": 25, "tokens": 64},
     "trial in a graph": {"settings": {"trial": True}, "graphs": True, "fails": True},
     "differences": {"settings": {"weight_differences": True}, "graphs": True, "fails": True},
@@ -125,6 +127,12 @@ def test_a_resumed_run_has_the_same_losses(name, results, folder):
     assert all(rank["warnings"] == [] for rank in results(f"{name} resumed"))
     assert len([*(folder / name / "checkpoint/step-10/fp8comm").iterdir()]) == len(results(name))
     assert not (folder / name / "checkpoint/step-20/fp8comm").exists()  # That is the model alone.
+
+
+def test_an_asynchronous_checkpoint_holds_the_measured_choice(results, folder):
+    assert len(logged(results("in the background"))) == 3
+    checkpoint = folder / "in the background/checkpoint/step-2"
+    assert (checkpoint / ".metadata").exists() and (checkpoint / "fp8comm/rank_1_of_2.pt").exists()
 
 
 def test_a_stock_checkpoint_resumes_and_warns_only_if_state_is_missing(results):
