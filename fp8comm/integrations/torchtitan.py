@@ -100,7 +100,7 @@ class _Engine:
         context, formats = self.parallelism_context, dict(self._formats)
         for link in [link for link in formats if getattr(context, _DEGREES[link]) == 1]:
             _text.warn(f"fp8comm: {link}={formats.pop(link)} does nothing at a degree of 1")
-        with _quantized_stages(formats.get("pipeline")):
+        with _quantized_stages(self, formats.get("pipeline")):
             stock()
         self._check_replays()
         if context.dp_cp_enabled:
@@ -250,22 +250,21 @@ def _head_prefetched(engine: Any) -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def _quantized_stages(fmt: Format | None) -> Iterator[None]:
+def _quantized_stages(engine: Any, fmt: Format | None) -> Iterator[None]:
     """In the block, torchtitan builds our pipeline stages in place of torch's."""
     if fmt is None:
         yield
         return
-    stages = []
-
-    def build(*args: Any, **kwargs: Any) -> PipelineStage:
-        stages.append(PipelineStage(*args, activations=fmt, grads=fmt, **kwargs))
-        return stages[-1]
-
+    build = functools.partial(PipelineStage, activations=fmt, grads=fmt)
     module = importlib.import_module("torchtitan.distributed.pipeline_parallel")
     with _replaced(module, "PipelineStage", build):
         yield
-    if not stages:
+    if not all(isinstance(stage, PipelineStage) for stage in _stages(engine.pp_schedule)):
         raise ValueError(f"this model builds pipeline stages of its own; drop pipeline={fmt}")
+
+
+def _stages(schedule: Any) -> list[Any]:
+    return getattr(schedule, "_stages", None) or [_need(schedule, "_stage")]
 
 
 def _infer_shapes_exactly(schedule: Any, hooks: Hooks) -> None:
@@ -275,7 +274,7 @@ def _infer_shapes_exactly(schedule: Any, hooks: Hooks) -> None:
         with hooks.suspended():
             return infer(*args, **kwargs)
 
-    for stage in getattr(schedule, "_stages", None) or [_need(schedule, "_stage")]:
+    for stage in _stages(schedule):
         for name in ("_forward_metadata_inference", "_backward_metadata_inference"):
             setattr(stage, name, functools.partial(suspended, _need(stage, name)))
 
@@ -309,7 +308,12 @@ def _quantize_dispatch(engine: Any, fmt: Format) -> None:
     """Give the two exchanges of tokens our group. That of their counts keeps torchtitan's."""
     module = importlib.import_module("torchtitan.models.common.moe.token_dispatcher")
     covered = _need(module, "AllToAllTokenDispatcher")
-    for name, config, *_ in engine.model_config.traverse(module.LocalTokenDispatcher.Config):
+    if not (configs := [*engine.model_config.traverse(module.LocalTokenDispatcher.Config)]):
+        raise ValueError(
+            f"experts={fmt} needs AllToAllTokenDispatcher, but this model has no dispatcher, as "
+            "under Dist-MoE; drop one of the two"
+        )
+    for name, config, *_ in configs:
         if not isinstance(config, covered.Config):
             raise ValueError(
                 f"experts={fmt} needs AllToAllTokenDispatcher, but {name} is a "

@@ -81,7 +81,8 @@ class Folder:
         files, folder = fsspec.url_to_fs(self.path)
         with contextlib.suppress(OSError):
             files.rm_file(posixpath.join(folder, name))
-            files.rmdir(folder)
+            if not files.ls(folder):  # Some file systems would remove all that it holds.
+                files.rmdir(folder)
 
 
 class _Found(NamedTuple):
@@ -98,11 +99,6 @@ def keeps_state(hooks: "Hooks") -> bool:
 
 def _has_choice(hooks: "Hooks") -> bool:
     return bool(hooks._choice and hooks._choice.free)
-
-
-def _needs_state(hooks: "Hooks") -> bool:
-    """Whether a missing state is a loss. A missing choice is not: it has been measured anew."""
-    return not hooks._removed and hooks._keeps_state
 
 
 def save(hooks: "Hooks", folder: Folder, group: dist.ProcessGroup | None = None) -> None:
@@ -254,7 +250,7 @@ def _find(
             if not (other := _other_weight(hooks, record.pop(_DIGESTS, {}))):
                 save_id = record.pop(_SAVE, None)
                 found.setdefault(save_id, _Found(path, name == _earlier(hooks), record))
-            elif _needs_state(hooks):
+            elif keeps_state(hooks):
                 causes.append(
                     f"{path} is left from another checkpoint, whose {other} had other values, "
                     "or the model's weights have not been loaded yet"
@@ -263,7 +259,7 @@ def _find(
             causes.append(f"{path} cannot be loaded: {error}")
         if None in found:  # Without an id, only the digests tell two saves apart.
             break
-    if not (found or causes) and _needs_state(hooks):
+    if not (found or causes) and keeps_state(hooks):
         causes.append(_why_missing(hooks, folder))
     return found, causes[0] if causes and not found else None
 

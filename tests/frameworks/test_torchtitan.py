@@ -135,12 +135,12 @@ def test_an_asynchronous_checkpoint_holds_the_measured_choice(results, folder):
     assert (checkpoint / ".metadata").exists() and (checkpoint / "fp8comm/rank_1_of_2.pt").exists()
 
 
-def test_a_stock_checkpoint_resumes_and_warns_only_if_state_is_missing(results):
+def test_a_stock_checkpoint_resumes_and_warns_once(results):
     stock = logged(results("fsdp stock"))
-    for name, count in ("from stock", 1), ("defaults", 0):
+    for name in ("from stock", "defaults"):
         assert logged(results(name))[0] == pytest.approx(stock[10], rel=0.005)
         for rank in results(name):
-            assert ["has no state" in warning for warning in rank["warnings"]] == [True] * count
+            assert ["has no state" in warning for warning in rank["warnings"]] == [True]
 
 
 @pytest.mark.parametrize("name", ["fsdp", "hsdp", "tp", "pp", "ep"])

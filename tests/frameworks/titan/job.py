@@ -9,7 +9,6 @@ import json
 import os
 import sys
 import time
-import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -93,14 +92,13 @@ def train(name, run):
         sys.argv += ["--override", f"{OVERRIDE}={json.dumps(settings)}" if settings else OVERRIDE]
     graphs = {"cuda_graphs_supported": lambda: True, "wrap_fwd_bwd_with_cuda_graph": as_a_graph}
     with contextlib.ExitStack() as stack:
-        caught = stack.enter_context(warnings.catch_warnings(record=True))
-        warnings.simplefilter("always")
+        warn = stack.enter_context(mock.patch("fp8comm._text.warn"))
         if run.get("graphs"):
             stack.enter_context(mock.patch.multiple(training_engine, **graphs))
         if run.get("fails"):
             stack.push(lambda kind, error, _: result.update(error=str(error)) or True)
         torchtitan.train.main()
-    result["warnings"] = [str(w.message) for w in caught if "fp8comm" in str(w.message)]
+    result["warnings"] = [call.args[0] for call in warn.call_args_list]
 
 
 BaseLogger.log, training_engine.TrainingEngine.close = log, close

@@ -346,7 +346,7 @@ def test_a_restored_choice_has_its_own_subgroups(saved, now, device, shared_path
 
 @WRAPS
 @pytest.mark.parametrize(("saved", "now"), [(WINS, LOSES), (LOSES, WINS)], ids=["ours", "stock"])
-@pytest.mark.parametrize("way", ["dcp", "folder", "one file lost"])
+@pytest.mark.parametrize("way", ["dcp", "folder", "one rank fails"])
 def test_a_resumed_run_keeps_its_choice(
     wrap, saved, now, way, rank, device, shared_path, monkeypatch
 ):
@@ -361,9 +361,13 @@ def test_a_resumed_run_keeps_its_choice(
         dcp.load({"hooks": later}, checkpoint_id=shared_path)
     else:
         hooks.save(shared_path)
-        if way == "one file lost" and rank == 1:
-            (shared_path / "rank_1_of_2.pt").unlink()
-        assert later.load(shared_path)
+        if way == "one rank fails":
+            if rank == 1:
+                monkeypatch.setattr(later, "_load", lambda state: 1 / 0)
+            with pytest.warns(UserWarning, match="on rank 1, .* cannot be loaded"):
+                assert not later.load(shared_path)
+        else:
+            assert later.load(shared_path)
     assert later.choices() == hooks.choices() and "saved state's choice" in str(later)
     assert_same(models.backward(resumed, device), models.backward(first, device))
 
@@ -381,9 +385,10 @@ def test_a_state_never_overrules_a_named_format_or_clears_residuals(device, monk
     assert_same(models.backward(resumed, device, 1), models.backward(first, device, 1))
 
 
-def test_a_missing_choice_is_no_loss_and_a_damaged_one_changes_nothing(device, shared_path):
+def test_a_missing_or_damaged_choice_changes_nothing(device, shared_path):
     hooks = fp8comm.register(language(models.shard, device))
-    assert hooks.load(shared_path)
+    with pytest.warns(UserWarning, match="has no state"):
+        assert not hooks.load(shared_path)
     hooks.load_state_dict({hooks._key: {"version": 1}})
     with pytest.raises(ValueError, match="choice of formats cannot be read"):
         hooks.load_state_dict({hooks._key: {"version": (1, {("choice",): "grads=nvfp4"})}})
