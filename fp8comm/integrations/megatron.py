@@ -87,13 +87,14 @@ class _MegatronHooks(PatchingHooks):
     def _build(self, stock: Callable[..., None], call: inspect.BoundArguments) -> None:
         """Build a `DistributedDataParallel` on a copy of its groups, in which ours stand."""
         self._unused.stop()
-        config, ddp_config, module, groups = map(call.arguments.get, _ARGUMENTS)
+        given: list[Any] = [call.arguments.get(name) for name in _ARGUMENTS]
+        config, ddp_config, module, groups = given
         collection = process_groups_config.ProcessGroupCollection
         groups = copy.copy(groups) if groups else collection.use_mpu_process_groups()
         if not getattr(groups, "dp_cp", None) and getattr(config, "context_parallel_size", 1) == 1:
             groups.dp_cp = getattr(groups, "dp", None)  # As Megatron would take it.
         trained = [named for named in _named(module) if named.parameter.requires_grad]
-        mesh = [getattr(groups, name, None) for name in ("tp", "dp_cp")]
+        mesh: list[Any] = [getattr(groups, name, None) for name in ("tp", "dp_cp")]
         if trained and all(mesh):  # Megatron itself reports a collection that lacks those.
             channels = _channels(groups, ddp_config, [named.parameter for named in trained])
             key = tuple((field, c.group, c.operations, c.dtype) for field, c in channels.items())

@@ -3,7 +3,7 @@
 import functools
 import sys
 import warnings
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 from unittest import mock
 
@@ -128,6 +128,17 @@ class Run:
             sent += 2 * parameter.numel() * (share + 2 * (1 - 1 / instances) / shards)
         return sent * dist.get_world_size()
 
+    def exact_gradients(self):
+        """The parameters whose mean over equal gradients keeps its mantissas on all ranks."""
+        names, parameters = zip(*self.model.named_parameters(), strict=True)
+        torch.manual_seed(0)
+        before = [p.main_grad.normal_().float().frexp()[0] for p in parameters]
+        self.reduce()
+        after = [p.main_grad.float().frexp()[0] for p in parameters]
+        is_exact = torch.tensor(list(map(torch.equal, before, after)))
+        dist.all_reduce(is_exact, dist.ReduceOp.MIN)
+        return sorted({name.split(".")[-2] for name in compress(names, is_exact)})
+
     def check_copies(self):
         """Each copy of a weight has the same bits, and each shard is its master's, rounded."""
         self.gather_weights()
@@ -165,11 +176,12 @@ def compare(name, folder):
     run.check_copies()
     ratio = jobs.interface_bytes(run.reduce) / run.ring_bytes()
     links = sorted({row.name for row in hooks.rows() if row.bytes_sent})
+    exact = run.exact_gradients()
     hooks.remove()
     calls = hooks.counters.calls
     run.reduce()
     assert hooks.counters.calls == calls
-    report(name, stock=stock, losses=losses, resumed=resumed, ratio=ratio, links=links)
+    report(name, stock=stock, losses=losses, resumed=resumed, ratio=ratio, links=links, exact=exact)
 
 
 def default_and_mistakes():

@@ -32,6 +32,12 @@ def test_gradients_take_at_most_055_of_a_rings_bytes(results, case):
     assert results[case]["links"] == LINKS[case]
 
 
+@pytest.mark.parametrize("case", ["llama", "experts", "fp32 sums"])
+def test_only_the_gradients_of_norms_and_routers_are_exact(results, case):
+    norms = ["final_layernorm", "input_layernorm", "pre_mlp_layernorm"]
+    assert results[case]["exact"] == norms + ["router"] * (case == "experts")
+
+
 @pytest.mark.parametrize("case", ["llama", "experts"])
 def test_it_resumes_bit_for_bit(results, case):
     assert results[case]["resumed"] == results[case]["losses"][jobs.SAVED_AT :]

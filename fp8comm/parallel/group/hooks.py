@@ -1,6 +1,7 @@
 """The hooks of a framework that calls torch.distributed itself, and gets `QuantizedGroup`s."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -89,7 +90,7 @@ class GroupHooks(Hooks):
         group = None
         if fmt := formats[channel.side]:
             near = None if channel.side == "weights" else formats["within_nodes"]
-            operations = dict.fromkeys(channel.operations, fmt)
+            operations: dict[str, Any] = dict.fromkeys(channel.operations, fmt)
             group = QuantizedGroup(channel.group, **operations, within_nodes=near, during="always")
             group._totals.append(self.counters)
             group._meter = Meter(self._errors, channel.side, [channel.name])
