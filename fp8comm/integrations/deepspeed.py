@@ -12,7 +12,15 @@ from deepspeed.utils.bwc import bwc_tensor_model_parallel_world_size
 
 from fp8comm.formats import FormatLike, ceil_div
 from fp8comm.integrations._patching import PatchingHooks, require
-from fp8comm.parallel import MIN_BYTES, Channel, Hooks, QuantizedGroup, buckets, routers, selection
+from fp8comm.parallel import (
+    MIN_BYTES,
+    Channel,
+    Hooks,
+    QuantizedGroup,
+    buckets,
+    router_names,
+    selection,
+)
 
 __all__ = ["register"]
 
@@ -227,7 +235,7 @@ def _id(parameter: Any) -> int:
 
 def _lossy_weights(module: Any, parameters: Sequence[selection.Named]) -> list[Any]:
     """The sharded parameters whose gathers may be quantized. Their `shape` is empty."""
-    spared, kept = routers.routers(module), list[Any]()
+    spared, kept = router_names(module), list[Any]()
     for named in parameters:
         parameter: Any = named.parameter
         is_matrix = sum(size > 1 for size in parameter.ds_shape) > 1

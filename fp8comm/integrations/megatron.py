@@ -14,7 +14,7 @@ from torch import nn
 
 from fp8comm.formats import FormatLike, get_format
 from fp8comm.integrations._patching import PatchingHooks, require
-from fp8comm.parallel import Channel, Hooks, IdleWatch, buckets, routers, selection
+from fp8comm.parallel import Channel, Hooks, IdleWatch, buckets, router_names, selection
 
 __all__ = ["register"]
 
@@ -108,7 +108,7 @@ class _MegatronHooks(PatchingHooks):
 
         # Tensor-parallel peers hold copies of some parameters, which stay equal only if their
         # gradients share no block with those of their neighbours.
-        formats = selection.select(trained, "grads", "int8_cubic", None, routers.routers(module))
+        formats = selection.select(trained, "grads", "int8_cubic", None, router_names(module))
         self._cut_at((_in_buffer(named.parameter), fmt.is_exact) for named, fmt in formats.items())
 
 
