@@ -29,6 +29,7 @@ from fp8comm.weight_sync.model import Model, ModelTensor
 from fp8comm.weight_sync.source import Rename, Source
 
 _MIN_BYTES = 4096
+_MAX_HOST_BYTES = 24 << 20  # malloc gives each block above 32 MiB fresh pages, which are slow.
 _CPU = torch.device("cpu")
 
 Shard = tuple[int, Box]
@@ -274,6 +275,8 @@ class WeightSender:
         self, parts: dict[Shard, list[WeightPart]], reference_device: torch.device, max_bytes: int
     ) -> None:
         """Divide the shards that this rank sends among messages, and allocate their copy."""
+        if self._device == _CPU:
+            max_bytes = min(max_bytes, _MAX_HOST_BYTES)
         self._encoders = [
             MessageEncoder(message_parts, reference_device, reference_device != self._device)
             for message_parts in cut_into_messages([*itertools.chain(*parts.values())], max_bytes)
