@@ -52,6 +52,7 @@ class FSDPHooks(Hooks):
         self._collectives: list[UnitCollective] = []
         self._differences: list[DifferenceGather] = []
         jump_check = functools.cache(JumpCheck)
+        collective: UnitCollective
         for unit, names, formats, _ in units:
             for side, chosen in formats.items():
                 group = unit.group_of(side)

@@ -4,7 +4,7 @@ import collections
 import functools
 import math
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -68,6 +68,7 @@ def _rehearse(
     names, kind = [str(position) for position in unit.reducing], type(real)
     options = (Gradients("exact", False, None, within_nodes=near) for near in near_formats)
     ours = [kind(Hooks(comm.group), unit, names, payload.formats, real.nodes, o) for o in options]
+    run: Callable[..., list[torch.Tensor]]
     if real.side == "weights":
         run, tensors = _gather, scratch.shards(payload, comm, device)
     elif real.side == "grads":
