@@ -163,12 +163,12 @@ class FSDPUnit:
     @property
     def is_registered(self) -> bool:
         """Whether a registration holds these parameters, even if it has left them stock."""
-        return any(getattr(raw, "_fp8comm_registered", False) for raw in self._group.fsdp_params)
+        return any(getattr(raw, "_fp8comm_registered", None) for raw in self._group.fsdp_params)
 
-    @is_registered.setter
-    def is_registered(self, value: bool) -> None:
+    def mark_registered(self, hooks: object | None) -> None:
+        """The mark keeps `hooks` alive, since only they can take it off again, with None."""
         for raw in self._group.fsdp_params:
-            raw._fp8comm_registered = value
+            raw._fp8comm_registered = hooks
 
     def listen(self, before_unshard: Callable[[bool], None]) -> None:
         """Patch FSDP so that `reducing`, `has_accumulated` and `forward_pass` are kept up to date.

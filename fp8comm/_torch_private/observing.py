@@ -38,6 +38,8 @@ _COLLECTIVES = {
 The process group is the argument after that.
 """
 _KEY = torch._C.DispatchKey.BackendSelect
+_MAX_TRACED = 1 << 20
+"""Allocator events. A block stays open for good if the job abandons its optimizer."""
 _listeners: list[Listener] = []
 _libraries: list[torch.library.Library] = []
 
@@ -83,19 +85,22 @@ def _kernel(name: str) -> Callable[..., Any]:
 def tracing_cuda_peak(device: torch.device, report: Callable[[int], None]) -> Iterator[None]:
     """Report the most bytes that tensors held in the block, without resetting torch's own peak.
 
-    Nothing is reported if the user is recording allocations, or the allocator cannot.
+    Nothing is reported if the user is recording allocations, if the allocator cannot, or if the
+    block has a million events or more.
     """
     memory: Any = torch.cuda.memory
     if torch.cuda.get_allocator_backend() != "native" or torch._C._cuda_isHistoryEnabled():
         yield
         return
     start = torch.cuda.memory_allocated(device)
-    memory._record_memory_history("all", context=None, clear_history=True)
+    memory._record_memory_history("all", context=None, max_entries=_MAX_TRACED, clear_history=True)
     try:
         yield
         trace = memory._snapshot(device)["device_traces"][device.index]
     finally:
         memory._record_memory_history(None)
+    if len(trace) >= _MAX_TRACED:  # Its start has been overwritten.
+        return
     signs = {"alloc": 1, "free_requested": -1}
     changes = (signs.get(entry["action"], 0) * entry["size"] for entry in trace)
     report(max(itertools.accumulate(changes, initial=start)))

@@ -51,7 +51,9 @@ class Models:
         """The modules that are in some registration, be it ours or the script's."""
         self._scripts_own = weakref.WeakSet[nn.Module]()
         self._is_registering, self._process = False, os.getpid()
-        self._launched = {os.environ[name] for name in _SIZES if name in os.environ}
+        # A size alone proves nothing: Lightning's users export WORLD_SIZE, and it starts the ranks.
+        launchers = zip(_SIZES, _RANKS, strict=True)
+        self._launched = {os.environ.get(size) for size, rank in launchers if rank in os.environ}
         self._rank = next((os.environ[name] for name in _RANKS if name in os.environ), "0")
         self._awaiting_trial: list[Hooks] = []
         self._trial: Trial | None = None
@@ -60,7 +62,7 @@ class Models:
         watch_first_forwards(self._found)
         parallel.observers.append(self._yield_to_the_script)
         if self._trial_steps:
-            register_optimizer_step_pre_hook(torch.compiler.disable(self._begin_trial))
+            register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step))
 
     def report(self) -> None:
         """Nothing is sent here, since the script may have failed, or destroyed its groups."""
@@ -121,7 +123,7 @@ class Models:
             # Lightning starts its other ranks without us, and they would never answer.
             return (
                 f"no launcher has started these {size} ranks, so the others may lack fp8comm; "
-                "use torchrun, `accelerate launch` or srun, or set WORLD_SIZE"
+                "use torchrun, `accelerate launch` or srun"
             )
         return ""
 
@@ -149,7 +151,9 @@ class Models:
                 if hooks:
                     hooks.remove()
 
-    def _begin_trial(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+    def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if self._trial:
+            self._trial._stop_if_replaced_by(optimizer)
         hooks, self._awaiting_trial = [each for each in self._awaiting_trial if each.active], []
         if hooks and self._trial_steps:
             self._trial = Trial(hooks, optimizer, self._trial_steps, prints=True)

@@ -69,7 +69,7 @@ class FSDPHooks(Hooks):
         choice.measure(rehearsal.links(self._collectives), all_names)
         self._follow_choice()
         for collective in self._collectives:
-            collective.unit.is_registered = True
+            collective.unit.mark_registered(self)
             if collective.formats and collective.side != "weights":
                 collective.whole.connect(collective.unit.device, collective.nodes)
         self._watching = [watch for gather in self._differences for watch in gather.watch_loading()]
@@ -127,7 +127,7 @@ class FSDPHooks(Hooks):
     def _uninstall(self) -> None:
         self._install(False)
         for collective in self._collectives:
-            collective.unit.is_registered = False
+            collective.unit.mark_registered(None)
         for gradients in self._gradients.values():
             gradients.clear()
         for watch in self._watching:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import statistics
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,12 @@ _ACCOUNTED_STEP = 2
 _MEMORY_BLOCKS = {2: "stock", 3: "quantized"}
 """The blocks in whose first step the peak memory is measured."""
 _OPERATION = "trial"
+_BYPASSED = (
+    "has no verdict: a block of quantized steps never called the hooks. If a CUDA graph replays "
+    "the forward and backward passes, they cannot switch; try it without the graph"
+)
+_UNSEEN_MEMORY = "Peak memory counts tensors, and not NCCL's buffers for fp8comm's subgroups."
+_UNSEEN_TRAFFIC = "Not counted: symmetric memory (async TP), DeepEP, and replays of CUDA graphs."
 
 
 def check_steps(steps: object) -> None:
@@ -39,7 +46,8 @@ class Trial:
 
     Attributes:
         speedup: A stock step's time over a quantized one's. It is None until the trial has ended,
-            and then equal on all ranks, as are the next two.
+            and then equal on all ranks, as are the next two. It stays None if the steps bypassed
+            the hooks, as the replays of a CUDA graph do.
         interval: The 95% interval of `speedup`, as (low, high).
         peak_memory: The bytes of a "stock" and of a "quantized" step, on the rank that took most:
             those of tensors on a GPU, and else the resident set. It is empty while torch records
@@ -70,6 +78,10 @@ class Trial:
         self._account, self._peaks = Account(), dict[str, int]()
         self._stock, self._watching = contextlib.ExitStack(), contextlib.ExitStack()
         self._calls_before, self._has_quantized = self._calls(), False
+        self._calls_at_switch, self._was_bypassed = 0, False
+        self._optimizer, self._parameters = weakref.ref(optimizer), _parameter_ids(optimizer)
+        self._other_optimizers = weakref.WeakSet[torch.optim.Optimizer]()
+        """Those that have stepped since ours last did."""
         self._saved_alone = sum(map(_saved_alone, hooks))
         self._result: verdict.Estimate | None = None
         self._why_stopped = ""
@@ -91,14 +103,20 @@ class Trial:
         found, taken = self._result, len(self._ends)
         if found:
             title = f"fp8comm's trial of {taken} steps"
+        elif self._was_bypassed:
+            title = f"fp8comm's trial {_BYPASSED}."
         else:
             state = self._why_stopped or "is unfinished"
             title = f"fp8comm's trial {state}, after {taken} of {self._steps} steps"
             found = _estimate(self._block_times())
             title += ". On this rank alone" if found else ": too few for a verdict."
         parts = [f"{title}:\n{self._comparison(found)}" if found else title]
+        is_on_gpu = self._device.type == "cuda"
+        if is_on_gpu and found and self._peaks:
+            parts.append(_UNSEEN_MEMORY)
         if taken > _ACCOUNTED_STEP:
             parts.append(f"What this rank sends in one step:\n{self._account}")
+            parts += [_UNSEEN_TRAFFIC] if is_on_gpu else []
         return "\n\n".join(parts)
 
     def __repr__(self) -> str:
@@ -114,8 +132,11 @@ class Trial:
         self._watching.close()
         self._ends.append(_streams.Moment(self._device))
         self._has_quantized |= self._calls() > self._calls_before
+        self._other_optimizers.clear()
         step = len(self._ends)
         block, position = divmod(step - self._warm_up, _BLOCK)
+        if block > 0 and position == 0:
+            self._end_block(block - 1)
         if step == self._steps:
             self._finish()
         elif step == _ACCOUNTED_STEP:
@@ -125,6 +146,23 @@ class Trial:
                 self._stop("stopped, since ranks under `Join` would switch at different steps")
         elif block >= 0 and position == 0:
             self._begin_block(block)
+
+    def _stop_if_replaced_by(self, optimizer: torch.optim.Optimizer) -> None:
+        """Call it before each optimizer's step.
+
+        A single step of another one means nothing: ours may wrap it, or take turns with it.
+        """
+        if not self.is_running or optimizer is self._optimizer() or is_in_outer_step(optimizer):
+            return
+        if optimizer in self._other_optimizers and self._parameters & _parameter_ids(optimizer):
+            self._stop("stopped, since another optimizer took over")
+        self._other_optimizers.add(optimizer)
+
+    def _end_block(self, block: int) -> None:
+        if block % 2 and self._calls() == self._calls_at_switch:
+            rows = (row for hooks in self._hooks for row in hooks.rows())
+            self._was_bypassed |= any(row.format and row.bytes_sent for row in rows)
+        self._calls_at_switch = self._calls()
 
     def _begin_block(self, block: int) -> None:
         self._stock.close()
@@ -156,8 +194,13 @@ class Trial:
     def _finish(self) -> None:
         self._release()
         with agreeing(self._comms, "the end of a trial") as ranks:
-            shared = ranks.share((self._block_times(), self._peaks, self._has_quantized))
-        times, peaks, have_quantized = zip(*shared.values(), strict=True)
+            mine = self._block_times(), self._peaks, self._has_quantized, self._was_bypassed
+            shared = ranks.share(mine)
+        times, peaks, have_quantized, were_bypassed = zip(*shared.values(), strict=True)
+        self._was_bypassed = any(were_bypassed)
+        if self._was_bypassed:
+            self._print()
+            return
         self._result = found = _estimate([max(block) for block in zip(*times, strict=True)])
         assert found
         self.speedup, self.interval = found.speedup, (found.low, found.high)
@@ -171,17 +214,17 @@ class Trial:
         if self.is_running:
             self._why_stopped = why
             self._release()
-            if not _streams.is_capturing(self._device):  # The report waits for the GPU.
-                self._print()
+            # The times would wait for the GPU, which a capture forbids.
+            self._print(f"fp8comm's trial {why}." if _streams.is_capturing(self._device) else "")
 
     def _release(self) -> None:
         self._hooks = []
         self._watching.close()
         self._stock.close()
 
-    def _print(self) -> None:
+    def _print(self, instead: str = "") -> None:
         if self._prints:
-            print(f"\n{self}\n", flush=True)
+            print(f"\n{instead or self}\n", flush=True)
 
     def _comparison(self, found: verdict.Estimate) -> str:
         peaks = self.peak_memory or self._peaks
@@ -220,6 +263,10 @@ def _unwrapped(optimizer: Any) -> torch.optim.Optimizer:
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"a trial counts an Optimizer's steps, but got {type(optimizer).__name__}")
     return optimizer
+
+
+def _parameter_ids(optimizer: torch.optim.Optimizer) -> set[int]:
+    return {id(each) for group in optimizer.param_groups for each in group["params"]}
 
 
 def _check_hooks(hooks: Sequence["Hooks"]) -> None:

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import fp8comm
 from tests.cuda import checker
 from tests.distributed.parallel.fsdp import models
 
@@ -32,9 +33,10 @@ def test_the_host_waits_only_after_a_trials_last_step(job):
     assert not within and at_the_end and trial.speedup
 
 
-def test_a_trial_stops_where_a_graph_captures_the_step(job):
+def test_a_trial_stops_where_a_graph_captures_the_step(job, rank, capsys):
     hooks, optimizer, _ = job
-    trial = hooks.trial(optimizer)
+    trial = fp8comm.Trial([hooks], optimizer, 40, prints=True)
     with checker.capture():
         optimizer.step()
     assert not trial.is_running and "CUDA graph" in str(trial)
+    assert ("CUDA graph" in capsys.readouterr().out) == (rank == 0)

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+from fp8comm._torch_private import observing
 from fp8comm.parallel.trial import memory, verdict
 
 
@@ -54,8 +55,13 @@ def test_a_steps_peak_is_found_below_an_earlier_one_which_stays():
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >= earlier
 
 
-@pytest.mark.parametrize("user_records", [False, True])
-def test_on_a_gpu_the_peak_comes_from_the_allocators_trace(user_records, monkeypatch):
+@pytest.mark.parametrize(
+    ("user_records", "limit", "expected"), [(False, 6, [140]), (False, 5, []), (True, 6, [])]
+)
+def test_on_a_gpu_the_peak_comes_from_the_allocators_trace(
+    user_records, limit, expected, monkeypatch
+):
+    monkeypatch.setattr(observing, "_MAX_TRACED", limit)
     trace = [("alloc", 30), ("segment_alloc", 999), ("free_requested", 50), ("free_completed", 50)]
     trace = [{"action": action, "size": size} for action, size in [*trace, ("alloc", 60)]]
     recorder, peaks = mock.create_autospec(torch.cuda.memory._record_memory_history), []
@@ -67,4 +73,5 @@ def test_on_a_gpu_the_peak_comes_from_the_allocators_trace(user_records, monkeyp
     with memory.measuring_peak(torch.device("cuda", 1), peaks.append):
         pass
     switches = [call.args[0] for call in recorder.call_args_list]
-    assert (peaks, switches) == (([], []) if user_records else ([140], ["all", None]))
+    assert (peaks, switches) == (expected, [] if user_records else ["all", None])
+    assert user_records or recorder.call_args_list[0].kwargs["max_entries"] == limit

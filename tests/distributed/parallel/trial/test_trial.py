@@ -91,9 +91,29 @@ def test_the_slowest_rank_counts_and_first_steps_and_evaluations_do_not(clock, r
         assert trial.speedup is None
         clock.now += (0.2 if rank else 0.1) if job.hooks.active else (0.3 if rank else 0.5)
         clock.now += 9 * (step % 4 == 0) + 70 * (step % 5 == 0)
-        job.optimizer.step()
+        job.train(1)
     assert trial.speedup == pytest.approx(2.5) and trial.interval == pytest.approx((2.5, 2.5))
-    assert "500.0 ms" in str(trial) and "compared stock with stock" in str(trial)
+    assert "500.0 ms" in str(trial) and "Faster: fp8comm takes 60% off" in str(trial)
+    for caveat in ("NCCL's buffers", "Not counted: symmetric memory"):
+        trial._device = torch.device("cpu")
+        assert caveat not in str(trial)
+        trial._device = torch.device("cuda")
+        assert caveat in str(trial)
+
+
+@wraps
+@pytest.mark.parametrize("eager_steps", [0, 3])
+def test_steps_that_bypass_the_hooks_as_a_graphs_replays_do_get_no_verdict(
+    wrap, eager_steps, device
+):
+    job = Job(wrap, device)
+    job.train(1)
+    trial = job.hooks.trial(job.optimizer, STEPS)
+    job.train(eager_steps)
+    for _ in range(STEPS - eager_steps):
+        job.optimizer.step()
+    assert not trial.is_running and job.hooks.active and trial.speedup is None
+    assert "no verdict" in str(trial) and "Speed-up" not in str(trial)
 
 
 @wraps
@@ -109,10 +129,9 @@ def test_no_difference_is_explained_by_what_auto_measured(
     job = Job(wrap, device)
     job.hooks.remove()
     trial = fp8comm.register(job.model).trial(job.optimizer, STEPS)
-    job.backward()
     for _ in range(STEPS):
         clock.now += 5
-        job.optimizer.step()
+        job.train(1)
     assert trial.speedup == 1 and "No difference" in str(trial) and words in str(trial)
 
 
