@@ -18,7 +18,8 @@ class SyncCounters:
     Attributes:
         step: The sender's step; 0 before the first.
         messages: How many were made, or applied.
-        nbytes: Their size. A message counts once, however many receivers get it.
+        nbytes: Their size. A message counts once, however many receivers get it. A full copy for
+            a late receiver, beside the others' changes, adds to this and to `messages` alone.
         dense_bytes: The size of the values that they cover, as a plain copy would move them.
         elements: How many values they cover. One of more than four bytes counts for each four.
         changed: How many of those changed. All count in a full step, and so does a span of 32,768
@@ -56,9 +57,13 @@ class SyncCounters:
         )
 
 
-def count_message(counters: SyncCounters, nbytes: int, spans: Spans, counts: Array) -> None:
+def count_message(
+    counters: SyncCounters, nbytes: int, spans: Spans, counts: Array, is_repeat: bool = False
+) -> None:
     counters.messages += 1
     counters.nbytes += nbytes
+    if is_repeat:
+        return
     counters.dense_bytes += int(spans.length @ spans.width)
     counters.elements += int(spans.length.sum())
     counters.changed += int(np.where(counts[:, 0] == WHOLE_SPAN, spans.length, counts[:, 0]).sum())

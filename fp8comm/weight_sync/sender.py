@@ -372,7 +372,7 @@ class WeightSender:
         return amaxes
 
     def _messages(self, step: _Step) -> Iterator[torch.Tensor]:
-        self._finished = -1
+        is_repeat, self._finished = self._finished == step.number, -1  # For those who joined late.
         copies = [encoder.reference for encoder in self._encoders]
         self._guard.acquire(self._device, [x for x in copies if x.device == self._device])
         scratch = self._host_scratch
@@ -398,7 +398,7 @@ class WeightSender:
                 with torch.inference_mode(encoder.reference.is_inference()), torch.no_grad():
                     message, counts = encoder.encode(position, sources, scratch)
             del sources
-            count_message(self.counters, len(message), encoder.spans, counts)
+            count_message(self.counters, len(message), encoder.spans, counts, is_repeat)
             if encoder is self._encoders[-1]:
                 self._finished = step.number
             yield message

@@ -1,7 +1,5 @@
 """`push` and `pull`, between the first ranks and the last."""
 
-import time
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -36,6 +34,8 @@ def follow(state, rank, size, group):
             with fp8comm.count() as sent:
                 sender.push(dst=range(1, size), group=group)
             assert sent.bytes_sent // 18_000 == full_ones
+            assert sender.counters.dense_bytes == 18_008
+            assert (sender.counters.changed_share < 0.01) == (full_ones < size - 1)
 
 
 def test_only_a_receiver_that_joins_late_gets_everything(state, group, rank, size):
@@ -113,21 +113,21 @@ def test_only_a_full_step_on_a_slow_link_is_deflated(link_is_slow, rank, monkeyp
 
 
 @pytest.mark.ranks(2)
-def test_pull_returns_only_when_every_write_has_ended(state, rank, monkeypatch):
-    def slowly(deliveries):
-        time.sleep(0.01)
-        write(deliveries)
+def test_a_write_that_fails_in_the_background_fails_the_step(state, rank, monkeypatch):
+    def fail_once(_):
+        monkeypatch.setattr(changes, "write", write)
+        raise RuntimeError("the write failed")
 
     write, theirs = changes.write, zeros_like(state)
-    monkeypatch.setattr(changes, "write", slowly)
+    monkeypatch.setattr(changes, "write", fail_once)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     sender, receiver = fp8comm.WeightSender(state, max_bytes=8192), fp8comm.WeightReceiver(theirs)
-    if rank:
-        receiver.pull(0)
-        assert_same(theirs, state)
-        assert receiver.counters.messages == 3
-    else:
-        sender.push(1)
+    move = (lambda: receiver.pull(0)) if rank else (lambda: sender.push(1))
+    with pytest.raises((RuntimeError, fp8comm.MismatchError), match="the write failed"):
+        move()
+    assert receiver.step is None
+    move()
+    assert_same(theirs if rank else state, state)
 
 
 @pytest.mark.ranks(2)

@@ -75,6 +75,7 @@ def test_scale_suffix_takes_rows_scales_and_what_is_quantized_already():
         received({"experts": fp8comm.quantize(normal(2, 70, 9), "fp8_tile")}, **FP8)
 
 
+@pytest.mark.slow
 def test_a_large_step_begins_and_ends_with_a_small_message():
     state = {"w": torch.arange(12 << 20, dtype=torch.int32)}
     sender, receiver = fp8comm.WeightSender(state), fp8comm.WeightReceiver()
