@@ -79,11 +79,18 @@ def _seams(engine: Any) -> dict[str, bool]:
             ("stage3", stage3, ["reduce_scatter_coalesced"]),
             ("Stage3", stage3.DeepSpeedZeroOptimizer_Stage3, ["_get_param_partition_group"]),
             ("partition_parameters", partition_parameters, ["MultipleAllGatherHandles", _DEPTH]),
+            ("coordinator", _coordinator(engine), ["_clean_inflight_param_registry"]),
             ("parameter", next(engine.module.parameters()), _PARAMETER_SEAMS),
         ]
     elif _reduces_by_itself(engine.optimizer):
         wanted += [("optimizer", engine.optimizer, ["dp_process_group", "expert_dp_process_group"])]
     return {f"{label}.{name}": hasattr(x, name) for label, x, names in wanted for name in names}
+
+
+def _coordinator(engine: Any) -> Any:
+    """What fetches and releases ZeRO-3's parameters, with or without an optimizer."""
+    offload = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
+    return getattr(offload, "param_coordinator", None)
 
 
 def _reduces_by_itself(optimizer: Any) -> bool:
@@ -93,6 +100,8 @@ def _reduces_by_itself(optimizer: Any) -> bool:
 
 def _check_settings(engine: Any, weights: FormatLike | None, grads: FormatLike | None) -> None:
     has_copies = bwc_tensor_model_parallel_world_size(engine.mpu) > 1
+    # Ulysses reports its sequence ranks as model-parallel ones, but ZeRO spans them.
+    has_copies &= not hasattr(engine.mpu, "initialize_sequence_parallel")
     if (weights or grads) and (has_copies or getattr(engine.module, "tied_comms", None)):
         raise ValueError(
             "fp8comm does not cover DeepSpeed with tensor parallelism, or with weights tied across "
@@ -144,6 +153,8 @@ class _DeepSpeedHooks(PatchingHooks):
             self._quantize_gathers(
                 [named.parameter for named in parameters], lossy, by_side["weights"]
             )
+            release = torch.compiler.disable(lambda *_: self._release_after_evaluation(engine))
+            self._undo.callback(engine.module.register_forward_hook(release).remove)
         if by_side["grads"] and is_sharded:
             self._quantize_scatters(optimizer, by_side["grads"])
         elif by_side["grads"]:
@@ -197,16 +208,27 @@ class _DeepSpeedHooks(PatchingHooks):
         try:
             for parameter in lossy:
                 parameter.ds_process_group = ours[parameter]
-            handles.append(stock(list(lossy), **options))
+            # Singly: each pass groups them differently, and a recomputation needs the same values.
+            handles += [stock([parameter], **options) for parameter in lossy]
         finally:
             for parameter, group in lossy.items():
                 parameter.ds_process_group = group
         return partition_parameters.MultipleAllGatherHandles(handles)
 
+    def _release_after_evaluation(self, engine: Any) -> None:
+        """ZeRO keeps weights for a backward pass, and exporters take what it keeps for exact."""
+        if torch.is_grad_enabled():
+            return
+        _coordinator(engine)._clean_inflight_param_registry()
+        available = partition_parameters.ZeroParamStatus.AVAILABLE
+        for parameter in self._decoded:
+            if parameter.ds_status == available and not parameter.ds_active_sub_modules:
+                parameter.partition()
+
     def _gather(
         self, stock: Callable[..., Any], own: Any, param_list: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        """ZeRO skips what it still holds from a pass, such as an evaluation. Gather that anew."""
+        """ZeRO skips what it still holds from a forward pass. Gather that anew."""
         status = partition_parameters.ZeroParamStatus
         for parameter in [own] if param_list is None else param_list:
             if parameter in self._decoded and parameter.ds_status != status.INFLIGHT:
@@ -239,7 +261,6 @@ def _lossy_weights(module: Any, parameters: Sequence[selection.Named]) -> list[A
     for named in parameters:
         parameter: Any = named.parameter
         is_matrix = sum(size > 1 for size in parameter.ds_shape) > 1
-        # A small one would pass through alone, but be quantized in a prefetch with others.
         is_large = parameter.ds_numel * parameter.dtype.itemsize >= MIN_BYTES
         is_spared = parameter.ds_persist or named.is_embedding or named.name in spared
         if is_matrix and is_large and not is_spared:
@@ -262,9 +283,8 @@ def _channels(engine: Any, lossy: Sequence[Any]) -> list[Channel]:
 
     channels = []
     for (name, group), members in by_group(lossy).items():
-        # Under stage3_use_all_reduce_for_fetch_params, a gather is a sum with zeros.
-        operations, sizes = ("all_gather", "all_reduce"), [p.ds_numel for p in members]
-        channels.append(Channel(name, "weights", group, operations, sizes, members[0].dtype))
+        sizes = [p.ds_numel for p in members]
+        channels.append(Channel(name, "weights", group, ("all_gather",), sizes, members[0].dtype))
     operations = ("all_reduce", "reduce_scatter")
     operations = operations[::-1] if is_sharded and engine.zero_reduce_scatter() else operations
     # Without an optimizer, as for a reference model, ZeRO-3 has a stand-in that takes no steps.

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from megatron.core import process_groups_config
 from megatron.core.distributed import DistributedDataParallel
 from torch import nn
 
+from fp8comm import _text
 from fp8comm.formats import FormatLike, get_format
 from fp8comm.integrations._patching import PatchingHooks, require
 from fp8comm.parallel import Channel, Hooks, IdleWatch, buckets, router_names, selection
@@ -21,6 +23,10 @@ __all__ = ["register"]
 _ARGUMENTS = ("config", "ddp_config", "module", "pg_collection")
 _GROUPS = ("tp", "dp_cp", "expt_dp", "intra_dp_cp", "intra_expt_dp", "inter_dist_opt")
 _DEFAULT_BUCKET = 40_000_000
+_ONE_QUEUE = (
+    "Under CUDA_DEVICE_MAX_CONNECTIONS=1, a decode that waits for its bytes can hold up the "
+    "backward pass, and undo overlap_grad_reduce."
+)
 
 
 def register(
@@ -36,7 +42,8 @@ def register(
 
     Args:
         grads: The format of dense and expert gradients, or None for Megatron's own collectives.
-            "auto" times both when the model is wrapped, as `fp8comm.register` does.
+            "auto" times both when the model is wrapped, as `fp8comm.register` does. It keeps
+            Megatron's under `overlap_grad_reduce` with CUDA_DEVICE_MAX_CONNECTIONS=1.
         replicas: The same for the all-reduce between optimizer instances; by default as `grads`.
         within_nodes: In a group that spans nodes, a format for the hop of each sum within a node.
 
@@ -67,6 +74,7 @@ def register(
 class _MegatronHooks(PatchingHooks):
     def __init__(self, asked: Mapping[str, FormatLike | None]) -> None:
         super().__init__(asked, "fp8comm.integrations.megatron.register({})")
+        self._given = asked
         self._chosen: dict[tuple[Any, ...], list[dist.ProcessGroup]] = {}
         """The chunks of an interleaved pipeline share their groups, and one measurement."""
         self._unused = IdleWatch(
@@ -97,10 +105,16 @@ class _MegatronHooks(PatchingHooks):
         mesh: list[Any] = [getattr(groups, name, None) for name in ("tp", "dp_cp")]
         if trained and all(mesh):  # Megatron itself reports a collection that lacks those.
             channels = _channels(groups, ddp_config, [named.parameter for named in trained])
-            key = tuple((field, c.group, c.operations, c.dtype) for field, c in channels.items())
+            has_one_queue = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS") == "1"
+            loses_overlap = has_one_queue and ddp_config.overlap_grad_reduce
+            key = loses_overlap, *((f, c.group, c.operations, c.dtype) for f, c in channels.items())
             if key not in self._chosen:
+                self._asked = _sparing_overlap(self._given) if loses_overlap else self._given
                 device, names = trained[0].parameter.device, [named.name for named in trained]
                 self._chosen[key] = self._groups_for([*channels.values()], mesh, device, names)
+                for _, _, ours in self._links:
+                    if ours:  # A needless wait behind a gather of parameters could block kernels.
+                        ours._callers_wait = True
             for field, group in zip(channels, self._chosen[key], strict=True):
                 setattr(groups, field, group)
             call.arguments["pg_collection"] = groups
@@ -110,6 +124,19 @@ class _MegatronHooks(PatchingHooks):
         # gradients share no block with those of their neighbours.
         formats = selection.select(trained, "grads", "int8_cubic", None, router_names(module))
         self._cut_at((_in_buffer(named.parameter), fmt.is_exact) for named, fmt in formats.items())
+
+    def _hint(self) -> str:
+        reason = f'{_ONE_QUEUE} So "auto" is stock.' if self._asked != self._given else ""
+        return f"{super()._hint()}\n{reason}".strip()
+
+
+def _sparing_overlap(asked: Mapping[str, FormatLike | None]) -> Mapping[str, FormatLike | None]:
+    """Make "auto" stock: it times collectives alone, and would not see the lost overlap."""
+    if any(fmt not in ("auto", None) for fmt in asked.values()):
+        _text.warn(f"{_ONE_QUEUE} Compare the time of a step with and without register")
+    if asked["within_nodes"] not in ("auto", None):  # That asks for quantized sums.
+        return asked
+    return {side: None if fmt == "auto" else fmt for side, fmt in asked.items()}
 
 
 def _named(module: Any) -> list[selection.Named]:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 import transformers
 from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
+from deepspeed.runtime.sequence_parallel import parallel_state_sp
 from deepspeed.runtime.zero import partition_parameters
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad, zero_to_fp32
 
@@ -118,7 +119,7 @@ def compare(name, folder):
 
 
 def exactness(name, folder, **zero):
-    """After an evaluation, ZeRO-3 keeps the gathered weights for a backward pass."""
+    """After a forward pass, ZeRO-3 keeps the gathered weights for a backward pass."""
     engine = initialize(ZERO_3 | {"stage3_prefetch_bucket_size": 0} | zero)
     hooks = register(engine, weights="int8_cubic", grads="int8_cubic")
     for step in range(3):
@@ -126,12 +127,17 @@ def exactness(name, folder, **zero):
     expected, wrong, held = masters(engine), {}, []
     parameters = dict(engine.module.named_parameters())
 
-    def evaluate():
-        with torch.no_grad():
+    def evaluate(has_gradients=True):
+        with torch.set_grad_enabled(has_gradients):
             forward(engine)
         kept = {name: p for name, p in parameters.items() if p.numel()}
         held.append(differing(kept, {name: expected[name] for name in kept}))
 
+    evaluate(has_gradients=False)
+    # As DeepSpeed-Chat exports: it gathers only what is not there.
+    absent = partition_parameters.ZeroParamStatus.NOT_AVAILABLE
+    with deepspeed.zero.GatheredParameters(p for p in parameters.values() if p.ds_status == absent):
+        wrong["export"] = differing(parameters, expected)
     evaluate()
     wrong["GatheredParameters"] = differing(gathered(engine), expected)
     evaluate()
@@ -145,7 +151,27 @@ def exactness(name, folder, **zero):
     evaluate()
     hooks.remove()
     wrong["after remove"] = differing(gathered(engine), expected)
-    report(name, wrong=wrong, lossy=held[0])
+    report(name, wrong=wrong, lossy=held[1])
+
+
+def neighbours():
+    """The weights that a prefetch decodes, where partitions are padded and end within a block."""
+    torch.use_deterministic_algorithms(True)  # This fills uninitialized memory with NaN.
+    engine = initialize(ZERO_3, odd_sizes())
+    torch.use_deterministic_algorithms(False)
+    register(engine, weights="int8_cubic", grads=None)
+    weights = [layer.weight for layer in engine.module]
+
+    def fetch(params):
+        params[0].all_gather_coalesced(params).wait()
+        values = torch.cat([p.detach().float().flatten() for p in params])
+        params[0].partition(params)
+        return values
+
+    together, alone = fetch(weights), torch.cat([fetch([p]) for p in weights])
+    exact = torch.cat([safe_get_full_fp32_param(p).flatten() for p in weights])
+    error = ((together - exact).norm() / exact.norm()).item()
+    report("neighbours", are_equal=together.equal(alone), error=error)
 
 
 def one_step(name, zero, make_model, **settings):
@@ -197,6 +223,11 @@ def default_and_mistakes():
         engine, "mpu", types.SimpleNamespace(get_model_parallel_world_size=lambda: 2)
     ):
         errors["tensor parallel"] = error_of(lambda: register(engine))
+    with (
+        mock.patch.object(engine, "mpu", parallel_state_sp),
+        mock.patch.object(parallel_state_sp, "get_model_parallel_world_size", lambda: 2),
+    ):
+        errors["Ulysses"] = error_of(lambda: register(engine, weights=None, grads="int8_cubic"))
     engine = initialize({"stage": 2, "use_multi_rank_bucket_allreduce": False}, odd_sizes())
     errors["weights"] = error_of(lambda: register(engine, weights="mxfp8"))
     errors["reduce"] = error_of(lambda: register(engine))
@@ -214,6 +245,7 @@ if __name__ == "__main__":
     one_step("no ZeRO", {"stage": 0}, odd_sizes)
     one_step("float32 sums", {"stage": 1}, odd_sizes, data_types={"grad_accum_dtype": "fp32"})
     one_step("experts", {"stage": 2}, experts)
+    neighbours()
     exactness("gathers", home)
     exactness("gathers by sums", home, stage3_use_all_reduce_for_fetch_params=True)
     for case in CASES:

@@ -1,6 +1,7 @@
 """A small Llama and a mixture of experts under Megatron Core, on four ranks."""
 
 import functools
+import os
 import sys
 import warnings
 from itertools import chain, compress
@@ -26,17 +27,18 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 
 from fp8comm.integrations.megatron import register
+from fp8comm.parallel import QuantizedGroup
 from tests.frameworks import jobs
 from tests.frameworks.jobs import SAVED_AT, STEPS, error_of, report
 
 SHARDED = {"use_distributed_optimizer": True}
 OVERLAPPED = SHARDED | {"overlap_grad_reduce": True, "overlap_param_gather": True}
 CASES = {
-    "llama": ({"tensor_model_parallel_size": 2}, {}),
+    "llama": ({"tensor_model_parallel_size": 2}, {"grad_reduce_in_fp32": True}),
     "experts": ({"expert_model_parallel_size": 2}, OVERLAPPED | {"bucket_size": 200_000}),
     "instances": (
         {"expert_model_parallel_size": 2},
-        SHARDED | {"num_distributed_optimizer_instances": 2},
+        OVERLAPPED | {"num_distributed_optimizer_instances": 2},
     ),
     # Last, since Megatron never switches this off again.
     "fp32 sums": ({}, OVERLAPPED | {"reduce_scatter_with_fp32_accumulation": True}),
@@ -186,6 +188,7 @@ def compare(name, folder):
 
 def default_and_mistakes():
     initialize(*CASES["instances"])
+    os.environ.pop("CUDA_DEVICE_MAX_CONNECTIONS", None)
     hooks = register()
     twice = error_of(register)
     with jobs.winning("replicas"):
@@ -208,9 +211,28 @@ def default_and_mistakes():
     report("mistakes", twice=twice, late=late, old=old, typo=typo)
 
 
+@mock.patch.dict(os.environ, CUDA_DEVICE_MAX_CONNECTIONS="1")
+def one_hardware_queue():
+    initialize({}, OVERLAPPED)
+    for fmt in "auto", "int8_cubic":
+        hooks = register(grads=fmt)
+        with (
+            jobs.winning("grads"),
+            mock.patch.object(QuantizedGroup, "_order_later_jobs_behind") as wait,
+            warnings.catch_warnings(record=True) as caught,
+        ):
+            warnings.simplefilter("always")
+            Run({}, OVERLAPPED).model.start_param_sync()
+        warns = any("MAX_CONNECTIONS=1, a decode" in str(warning.message) for warning in caught)
+        formats = [row.format and row.format.name for row in hooks.rows()]
+        report(f"one queue, {fmt}", formats=formats, warns=warns, waits=wait.call_count)
+        hooks.remove()
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     default_and_mistakes()
+    one_hardware_queue()
     for case in CASES:
         compare(case, Path(sys.argv[1]))
     dist.destroy_process_group()

@@ -38,7 +38,7 @@ def test_it_resumes_bit_for_bit(results, stage):
 def test_what_zero_3_keeps_is_exact_though_a_pass_left_decoded_weights(results, case):
     assert len(results[case]["lossy"]) == 2 * 7
     assert all(name.endswith("_proj.weight") for name in results[case]["lossy"])
-    kept = "GatheredParameters", "16-bit model", "checkpoint", "after remove"
+    kept = "export", "GatheredParameters", "16-bit model", "checkpoint", "after remove"
     assert results[case]["wrong"] == {name: [] for name in kept}
 
 
@@ -48,6 +48,15 @@ def test_what_zero_3_keeps_is_exact_though_a_pass_left_decoded_weights(results, 
 def test_other_ways_to_reduce_gradients_are_covered(results, case):
     assert 0.003 < results[case]["error"] < 0.015
     assert results[case]["links"] == 1 + (case == "experts")
+
+
+def test_a_decoded_weight_does_not_depend_on_what_is_fetched_with_it(results):
+    assert results["neighbours"]["are_equal"]
+    assert 0.003 < results["neighbours"]["error"] < 0.015
+
+
+def test_ulysses_is_not_taken_for_tensor_parallelism(results):
+    assert results["mistakes"]["Ulysses"] == "no error"
 
 
 def test_an_engine_without_an_optimizer_quantizes_its_gathers(results):

@@ -49,6 +49,12 @@ def test_by_default_only_the_links_that_win_are_quantized(results):
     assert 'megatron.register(grads=None, replicas="int8_cubic")' in results["auto"]["text"]
 
 
+def test_with_one_hardware_queue_auto_is_stock_and_a_named_format_warns(results):
+    auto, named = results["one queue, auto"], results["one queue, int8_cubic"]
+    assert auto == {"formats": [None], "warns": False, "waits": 0}
+    assert named == {"formats": ["int8_cubic"], "warns": True, "waits": 0}
+
+
 def test_mistakes_are_named(results):
     mistakes = results["mistakes"]
     assert "registered with Megatron already" in mistakes["twice"]

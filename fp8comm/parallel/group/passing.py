@@ -22,6 +22,8 @@ class PassingGroup(dist.ProcessGroup):
         self.counters, self._ranks, self._name = Counters(), inner.size(), ""
         self._totals: list[Counters] = []
         """Counters that it shares with other groups."""
+        self._callers_wait = False
+        """Whether its callers wait for each call before another one reads its result."""
         self._coalesced: list[dist.Work] | None = None
         self._background: dict[Queue, Handle[None]] = {}
         """For each queue, the end of the last job that this group started on it."""
@@ -39,7 +41,7 @@ class PassingGroup(dist.ProcessGroup):
             else:
                 last.wait()
         work = call()
-        if is_async and method != "barrier":
+        if is_async and method != "barrier" and not self._callers_wait:
             self._order_later_jobs_behind(work, args)
         record_stock(int(nbytes), (self.counters, *self._totals))
         return self._started(work)
