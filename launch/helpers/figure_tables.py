@@ -75,16 +75,13 @@ def hardware(results: Measurements) -> Iterator[Row]:
 
 def auto(results: Measurements) -> Iterator[Row]:
     for part, link in AUTO_LINKS.items():
+        row: Row = {"link": link}
         for result in results[part]:
-            seconds = max(result["choosing_seconds"], result["large_choosing_seconds"] or 0)
-            yield {
-                "link": link,
-                "under": result["under"],
-                "quantized": result["quantized"].replace(", ", "+"),
-                "over stock": times(result["stock_seconds"] / result["auto_seconds"]),
-                "time, of the better": times(result["times_better"]),
-                "registering": f"{seconds:.1f} s",
-            }
+            is_stock = result["quantized"] == "nothing"
+            row[result["under"]] = times(result["times_better"]) + " (stock)" * is_stock
+        keys = "choosing_seconds", "large_choosing_seconds"
+        seconds = max(result[key] or 0 for result in results[part] for key in keys)
+        yield row | {"registering": f"{seconds:.1f} s"}
 
 
 def collectives(results: Measurements) -> Iterator[Row]:
