@@ -20,7 +20,10 @@ sweep=(-m fp8comm bench collectives --device cpu --formats int8_cubic mxfp8 nvfp
 
 part_kernels() { kernels --baselines --columnwise --seconds 2 "$@"; }
 part_avx2() { FP8COMM_ISA=avx2 kernels --baselines --kernels quantize dequantize "$@"; }
-part_narrow() { kernels --baselines --narrow 3 --shape 2048 4096 --seconds 0.2 "$@"; }
+part_narrow() {
+    kernels --baselines --narrow 3 --shape 2048 4096 --seconds 0.2 \
+        --formats fp8 fp8_block mxfp8 nvfp4 int4_hadamard int8_cubic "$@"
+}
 part_torchao() {
     kernels --baselines torchao --formats mxfp8 mxfp4 nvfp4 --kernels quantize dequantize "$@"
 }

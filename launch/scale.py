@@ -7,7 +7,7 @@ from fp8comm import exchange, get_format
 from fp8comm.exchange import Network, Slot, Sums, Traffic, by_peer, consecutive, slices
 from fp8comm.wire import Descriptor
 
-WORLD_SIZES = (8, 16, 32, 64, 128, 256, 512, 1024)
+WORLD_SIZES = (8, 16, 64, 256, 1024)
 PER_NODE = 8
 ROWS, COLS, DTYPE = 65536, 8192, torch.bfloat16  # 1 GiB
 
