@@ -93,7 +93,7 @@ class Venue:
         """Wait for all members. Either all of them return, or all raise."""
         store, token = dist.PrefixStore(name, self.store), secrets.token_hex(8)
         try:
-            store.append(_PRESENT, json.dumps([token, member]) + "\n")
+            store.append(_PRESENT, json.dumps([token, member]) + "\n")  # type: ignore[attr-defined]
             present = self._present(store)
             earlier = list(present.values())[: list(present).index(token) + 1]
             if fault := _fault(earlier):

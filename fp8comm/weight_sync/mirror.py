@@ -182,7 +182,7 @@ class _LazyTensor(torch.Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         return self.read().clone().numpy()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{self.dtype} {tuple(self.shape)} of {self.source.name}"
 
     @classmethod

@@ -18,7 +18,7 @@ _NEEDED = ("weight", "bias", "weight_scale", "weight_scale_inv")
 
 
 @torch.no_grad()
-def dry_run(model: nn.Module, model_config: Any, weights: Weights) -> None:
+def dry_run(model: Any, model_config: Any, weights: Weights) -> None:
     """Load into meta tensors, and raise unless the weights fit the model and fill it.
 
     vLLM's own `plan_loads` needs a reload under way, and refuses the layerwise mode and online
@@ -56,7 +56,7 @@ def dry_run(model: nn.Module, model_config: Any, weights: Weights) -> None:
 
 
 @torch.no_grad()
-def reload(model: nn.Module, model_config: Any, device: torch.device, weights: Weights) -> None:
+def reload(model: Any, model_config: Any, device: torch.device, weights: Weights) -> None:
     restore = _snapshot(model)
     try:
         reloading.start_reload(model)
@@ -118,9 +118,9 @@ def _snapshot(model: nn.Module) -> Callable[[], None]:
     return restore
 
 
-def _missing_shards(module: nn.Module) -> list[str]:
+def _missing_shards(module: Any) -> list[str]:
     """Parts of a fused layer that were not loaded, such as the k of a qkv."""
-    return module.pop_missing_shards() if hasattr(module, "pop_missing_shards") else []  # type: ignore[operator]
+    return module.pop_missing_shards() if hasattr(module, "pop_missing_shards") else []
 
 
 def _unloaded(

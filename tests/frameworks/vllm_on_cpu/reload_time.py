@@ -27,7 +27,8 @@ SMOLLM2_135M = transformers.LlamaConfig(
 
 def measure(mode, model):
     os.environ["VLLM_RELOAD_MODE"] = mode
-    llm, sender, state = start("model"), fp8comm.WeightSender(model), model.state_dict()
+    llm = start("model", kv_cache_memory_bytes=32 << 20)
+    sender, state = fp8comm.WeightSender(model), model.state_dict()
     backend, rows = connect(LLMWeightSyncClient(llm), sender), []
 
     def vllms_own(worker):
