@@ -4,6 +4,7 @@
 """
 
 import datetime
+import ipaddress
 import os
 import traceback
 from typing import Any
@@ -68,7 +69,7 @@ def create_alone(
     """A group on gloo, and with a `gpu` on NCCL too. The others reach this rank at `own_host`."""
     kinds = dist.ProcessGroup.BackendType
     gloo: Any = dist.ProcessGroupGloo
-    if os.environ.get("GLOO_SOCKET_IFNAME"):
+    if os.environ.get("GLOO_SOCKET_IFNAME") and not ipaddress.ip_address(own_host).is_loopback:
         backend = gloo(store, rank, size, timeout)
     else:  # gloo would take the host's name, which in a container often means loopback.
         options = gloo._Options()

@@ -8,6 +8,7 @@ file appears at once everywhere.
 import contextlib
 import os
 import re
+import secrets
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -73,6 +74,7 @@ class WeightFolder:
         if not os.fspath(path):
             raise ValueError("path is empty; name a folder")
         self._full_every, self._keep, self._url = full_every, keep, os.fspath(path)
+        self._has_options = bool(storage_options)
         if "://" not in self._url:  # fsspec would take "::" in a name for a chain of file systems.
             self._url = self._root = os.path.abspath(os.path.expanduser(self._url))
             self._files = fsspec.filesystem("file")
@@ -96,10 +98,13 @@ class WeightFolder:
             follows = bool(stored) and (stored[0].run, stored[0].step) == (run, sender.step)
             is_due = not any(old.is_full for old in stored[: self._full_every - 1]) or not follows
             number = stored[0].number + 1 if stored else 1
-            notes = list(
-                ranks.share((number, is_due, bool(full), sender._position.pieces)).values()
-            )
-        numbers, are_due, are_full, counts = zip(*notes, strict=True)
+            # A sender that was restored repeats steps, which readers must not take for those held.
+            if any(old.run == run and old.step > sender.step for old in stored):
+                run = secrets.randbits(63)
+            own = number, run, is_due, bool(full), sender._position.pieces
+            notes = list(ranks.share(own).values())
+        numbers, (run, *_), are_due, are_full, counts = zip(*notes, strict=True)
+        sender._position = sender._position._replace(run=run)
         is_full = are_due[0] or any(are_full)
         messages = sender.update(full=is_full)
         step = _Stored(numbers[0], run, sender.step, sum(counts), is_full)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 from vllm.model_executor.model_loader import reload as reloading
-from vllm.model_executor.model_loader.reload import layerwise, meta
+from vllm.model_executor.model_loader.reload import layerwise, meta, utils
 
 from fp8comm import _torch_private
 
@@ -29,10 +29,10 @@ def dry_run(model: Any, model_config: Any, weights: Weights) -> None:
     try:
         for module in model.modules():
             _missing_shards(module)  # Forgets earlier loads.
-            parameters = _torch_private.own_parameters(module)
-            for name, parameter in parameters.items():  # vLLM would leave biases real.
-                if parameter is not None:
-                    parameters[name] = meta.to_meta_tensor(parameter)
+            # vLLM would leave biases real. Loaders only read the maps of experts, and need them.
+            for name, tensor in utils.get_layer_tensors(module).items():
+                if name.endswith("bias") or name not in meta.SKIP_TENSORS:
+                    setattr(module, name, meta.to_meta_tensor(tensor))
         reloading.initialize_layerwise_reload(model, defer_processing=True)
         try:
             reported = model.load_weights(weights)
@@ -42,25 +42,23 @@ def dry_run(model: Any, model_config: Any, weights: Weights) -> None:
                 "checkpoint's names and shapes, for which WeightSender has rename=, merge_lora= "
                 "and scale_suffix=. If they have those, pass whole_mirror=True to skip this dry run"
             ) from error
-        missing = list(_unloaded(model, live, reported))
+        _check_filled(model, model_config, live, reported)
     finally:
         restore()
-    kept = model_config.sleep_preserve_parameter_names or ()
-    missing = [name for name in missing if not any(fnmatch.fnmatchcase(name, x) for x in kept)]
-    if missing:
-        more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
-        raise ValueError(
-            f"the trainer's tensors do not fill vLLM's {', '.join(missing[:3])}{more}; send the "
-            "whole checkpoint, with its frozen weights and any scales"
-        )
 
 
 @torch.no_grad()
-def reload(model: Any, model_config: Any, device: torch.device, weights: Weights) -> None:
-    restore = _snapshot(model)
+def reload(
+    model: Any, model_config: Any, device: torch.device, weights: Weights, had_dry_run: bool
+) -> None:
+    live, restore = dict(model.named_parameters(remove_duplicate=False)), _snapshot(model)
     try:
+        for module in () if had_dry_run else model.modules():
+            _missing_shards(module)
         reloading.start_reload(model)
-        model.load_weights(weights)
+        reported = model.load_weights(weights)
+        if not had_dry_run:
+            _check_filled(model, model_config, live, reported)
         reloading.finish_reload(model, model_config, device)
         if device.type != "cpu":  # A kernel that fails must do so before the workers agree.
             torch.accelerator.synchronize(device)
@@ -123,10 +121,23 @@ def _missing_shards(module: Any) -> list[str]:
     return module.pop_missing_shards() if hasattr(module, "pop_missing_shards") else []
 
 
+def _check_filled(
+    model: nn.Module, model_config: Any, live: dict[str, nn.Parameter], reported: Any
+) -> None:
+    kept = model_config.sleep_preserve_parameter_names or ()
+    names = _unloaded(model, live, reported)
+    if missing := [name for name in names if not any(fnmatch.fnmatchcase(name, x) for x in kept)]:
+        more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
+        raise ValueError(
+            f"the trainer's tensors do not fill vLLM's {', '.join(missing[:3])}{more}; send the "
+            "whole checkpoint, with its frozen weights and any scales"
+        )
+
+
 def _unloaded(
     model: nn.Module, live: dict[str, nn.Parameter], reported: Iterable[str] | None
 ) -> Iterator[str]:
-    """The parameters that a dry run left empty, which a reload would zero or leave as they were."""
+    """The parameters that were not loaded, which a reload would zero or leave as they were."""
     loaded, needed = set(reported or ()), []
     for prefix, module in model.named_modules():
         info, prefix = layerwise.get_layerwise_info(module), prefix and f"{prefix}."

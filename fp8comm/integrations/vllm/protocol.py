@@ -39,6 +39,7 @@ class Update(base.WeightTransferUpdateInfo):
     run: str | None = None
     """In hexadecimal, since JSON's numbers may be rounded."""
     step: int = 0
+    """The one to read from a folder."""
     senders: int = 0
     workers: int = 0
     reconnects: bool = False

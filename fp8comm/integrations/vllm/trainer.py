@@ -24,6 +24,7 @@ class InitInfo(base.TrainerInitInfo):
     Args:
         sender: Its names are the checkpoint's. None makes one for a `source=ModuleSource(model)`.
         address: "host" or "host:port" on the machine of rank 0, which the workers can reach.
+            Nothing is authenticated or encrypted, so it must be on a trusted network.
         folder: In place of `address`, a `WeightFolder` that the workers can read.
         whole_mirror: Each worker holds whole tensors, for a loader that cannot make a dry run.
         timeout: Seconds to wait for the other side. The client has a limit of its own.
@@ -55,6 +56,7 @@ class TrainerEngine(base.TrainerWeightTransferEngine):
         self._folder, self._senders = info.folder, self.sender._position.senders
         self._venue: Venue | None = None
         self._meeting: Meeting | None = None
+        self._has_failed = False
         with self._agreeing() as ranks:
             _check(info)
             if self.is_sender and info.address is not None:
@@ -82,7 +84,8 @@ class TrainerEngine(base.TrainerWeightTransferEngine):
     def send_weights(self, weight_version: str | None = None) -> None:
         """Bring all workers to the model's present weights. All the trainer's ranks call it.
 
-        After a failure, call it again: each worker gets what it lacks.
+        The engine's weights must be awake. vLLM keeps its prefix cache, so pause it around this
+        call, or reset that cache. After a failure, call it again: each worker gets what it lacks.
 
         Args:
             weight_version: What vLLM then reports as its weights' version.
@@ -91,13 +94,18 @@ class TrainerEngine(base.TrainerWeightTransferEngine):
             opened = self._open() if self.is_sender else None
             call, workers, reconnects = next(filter(None, ranks.share(opened).values()))
         self._greeting.call = call
-        run, step = f"{self.sender._position.run:x}", self.sender.step + 1
-        update = dataclasses.asdict(Update(run, step, self._senders, workers, reconnects))
+        if self._folder is not None:  # After a failure, workers may be stuck at a damaged file.
+            has_failed, self._has_failed = self._has_failed, True
+            self._folder.push(self.sender, full=has_failed)
+        run = f"{self.sender._position.run:x}"
+        update = dataclasses.asdict(
+            Update(run, self.sender.step, self._senders, workers, reconnects)
+        )
         if self._folder is None:
             self._push(update, Member("sender", self.rank, self._senders, workers), reconnects)
         else:
-            self._folder.push(self.sender)
             self._ask(lambda: self.client.update_weights(update))
+            self._has_failed = False
         start = time.perf_counter()
         self._ask(lambda: self.client.finish_weight_update(weight_version))
         self.reload_seconds = time.perf_counter() - start
@@ -220,6 +228,11 @@ def _check(info: InitInfo) -> None:
         )
     if not isinstance(info.folder, WeightFolder | None):
         raise TypeError(f"folder is a fp8comm.WeightFolder, but got {info.folder!r}")
+    if info.folder and info.folder._has_options:
+        raise ValueError(
+            "the workers would not get the folder's storage_options; give them to both sides by "
+            "fsspec's configuration, such as FSSPEC_S3_ENDPOINT_URL"
+        )
 
 
 register()  # vLLM loads plug-ins only where it builds an engine, which a trainer need not do.

@@ -81,7 +81,8 @@ class WorkerEngine(base.WeightTransferEngine):
         start = time.perf_counter()
         try:
             with self._agreeing() as ranks, self._telling_trainer(self._greeting.call):
-                loading.reload(self.model, self.model_config, self.device, mirror.checkpoint())
+                weights, had_dry_run = mirror.checkpoint(), not self._greeting.whole_mirror
+                loading.reload(self.model, self.model_config, self.device, weights, had_dry_run)
                 ranks.share(None)
         except BaseException as error:
             self._refusal.begin(error)
@@ -99,11 +100,18 @@ class WorkerEngine(base.WeightTransferEngine):
         return self.mirror
 
     def _new_mirror(self, greeting: Greeting) -> Mirror:
-        # A load balancer moves experts between workers, so any may be needed next time.
-        is_whole = greeting.whole_mirror or self.parallel_config.enable_eplb
-        dry_run = functools.partial(loading.dry_run, self.model, self.model_config)
+        tensors, config = protocol.unpack(greeting.tensors), self.model_config
+        heads = (x.names[0] for x in tensors if all(n.endswith("lm_head.weight") for n in x.names))
+        if getattr(config.hf_config, "tie_word_embeddings", False) and (head := next(heads, None)):
+            raise ValueError(
+                f"the trainer has {head} apart from its embeddings, but vLLM ties them; serve with "
+                "tie_word_embeddings=False, or if they are equal drop the head with rename="
+            )
+        dry_run = functools.partial(loading.dry_run, self.model, config)
         with set_current_vllm_config(self.vllm_config):
-            mirror = Mirror(protocol.unpack(greeting.tensors), None if is_whole else dry_run)
+            mirror = Mirror(tensors, None if greeting.whole_mirror else dry_run)
+        if self.parallel_config.enable_eplb:  # It moves experts, so any may be needed next time.
+            mirror = Mirror(tensors, None)
         logger.info("The mirror takes %s of host memory", _text.size(mirror.nbytes))
         return mirror
 

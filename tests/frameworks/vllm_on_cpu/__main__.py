@@ -13,6 +13,7 @@ import signal
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import pytest
 import requests
@@ -49,6 +50,12 @@ def training(kind, mode, size, steps=STEPS, **options):
     llm = start(trainer.folder, tensor_parallel_size=size, **options)
     backend = connect(LLMWeightSyncClient(llm), fp8comm.WeightSender(trainer.model))
     assert all(0.99 < share < 1.1 for share in follow(llm, trainer, backend, steps))
+    if size == 1:  # What a failed reload leaves must not be quantized or reordered in the next.
+        llm.collective_rpc("fail_once", args=("reload", 0))
+        with pytest.raises(RuntimeError, match="planted"):
+            backend.send_weights()
+        follow(None, trainer, backend, 1)
+        assert not differences(llm, trainer)
 
 
 def fp8_checkpoint():
@@ -148,6 +155,9 @@ def failures(mode):
     for cause, rename in wrong.items():
         with pytest.raises(RuntimeError, match=cause):
             connect(client, fp8comm.WeightSender(model, rename=rename))
+    untied = {name: x.clone() for name, x in model.state_dict().items()}
+    with pytest.raises(RuntimeError, match="vLLM ties them"):
+        connect(client, fp8comm.WeightSender(untied))
     with pytest.raises(ValueError, match="scale_suffix"):
         connect(client, fp8comm.WeightSender(model, fmt="fp8_tile"))
     backend = connect(client, fp8comm.WeightSender(model, max_bytes=1 << 17))
@@ -177,9 +187,16 @@ def failures(mode):
     backend.send_weights()
     assert not differences(llm, trainer)
 
+    # Without a dry run, only the reload finds that a tensor is missing.
+    lacking = fp8comm.WeightSender(model, rename=wrong["do not fill.*qkv_proj.weight.k"])
+    with pytest.raises(RuntimeError, match=r"do not fill.*qkv_proj.weight.k"):
+        connect(client, lacking, whole_mirror=True).send_weights()
+    assert llm.collective_rpc("refuses") == [True, True]
+
     # A trainer died within an update, and another takes over.
     llm.start_weight_update()
     backend = connect(client, fp8comm.WeightSender(model), address=backend._venue.address)
+    backend.send_weights()
     follow(llm, trainer, backend, 2)
 
     llm.collective_rpc("fail_once", args=("reload", 0))
@@ -219,6 +236,12 @@ def joining(route):
     send(True, False)
     del client.engines[0]
     send(False)
+    if route == "folder":
+        options["folder"].push(backend.sender, full=True)
+        max(Path("steps").glob("*/0.fp8w")).write_bytes(b"damaged")
+        with pytest.raises(RuntimeError, match=r"0\.fp8w"):
+            backend.send_weights()
+        send(True)
 
 
 CASES = {

@@ -1,5 +1,6 @@
 """`WeightFolder`, on a local folder and on an object store in memory."""
 
+import pickle
 import threading
 
 import fsspec
@@ -128,6 +129,17 @@ def test_a_damaged_file_is_named_and_a_full_step_mends_it(path):
     trainer.push(full=True)
     assert trainer.folder.pull(receiver)
     assert_same(receiver.state_dict(), trainer.state)
+
+
+def test_a_sender_that_was_restored_replaces_the_step_that_it_repeats(tmp_path):
+    trainer, receiver = Trainer(tmp_path), fp8comm.WeightReceiver()
+    trainer.push()
+    state, sender = pickle.loads(pickle.dumps((trainer.state, trainer.sender)))
+    trainer.push()
+    assert trainer.folder.pull(receiver)
+    trainer.folder.push(sender)
+    assert trainer.folder.pull(receiver) and receiver.step == 2
+    assert_same(receiver.state_dict(), state)
 
 
 def test_a_reader_waits_for_a_step(tmp_path):
