@@ -234,15 +234,15 @@ class WeightFolder:
         kept = {name for x in newest_first if x >= oldest for name in (x.mark, x.folder)}
         try:
             names = [name for name in self._names(self._root) if name not in kept]
-            for mark in filter(
-                _MARK.fullmatch, names
-            ):  # First, so that readers do not start on it.
+            # Marks go first, so that no reader starts on a step that is being removed.
+            for mark in filter(_MARK.fullmatch, names):
                 self._files.rm_file(f"{self._root}/{mark}")
             for folder in (f"{self._root}/{name}" for name in filter(_FOLDER.fullmatch, names)):
                 for message in filter(_MESSAGE.fullmatch, self._names(folder)):
                     self._files.rm_file(f"{folder}/{message}")
                 with contextlib.suppress(OSError):  # An object store has no folders.
-                    self._files.rmdir(folder)
+                    if not self._names(folder):  # Some file systems would remove what it holds.
+                        self._files.rmdir(folder)
         except OSError as error:
             _text.warn(f"the step is written, but old ones stay in {self._root}: {error}")
 

@@ -7,7 +7,6 @@ pairs in one common order, so that no cycle of ranks waits on NCCL.
 
 import collections
 import contextlib
-import functools
 import itertools
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
@@ -143,8 +142,10 @@ class Link:
                     if (deflated := deflating.deflate(message)) is not None:
                         stored = _as_storage(deflated, _DEFLATED)
             with timed(self.seconds, "transfer"):
-                send = functools.partial(collectives.send, stored, group=self._group)
-                travelling.append((len(stored.data), [send(dst, async_op=True) for dst in peers]))
+                handles = [
+                    collectives.send(stored, dst, group=self._group, async_op=True) for dst in peers
+                ]
+                travelling.append((len(stored.data), handles))
         for _, handles in travelling:
             self._wait_for(handles)
 
