@@ -50,11 +50,24 @@ class Hooks:
         self.counters, self._errors = Counters(), Errors()
         self._suspensions = 0  # Not thread-local: CUDA's backward runs on another thread.
         self._removed = False
-        self._groups = [own] if (own := group or world) else []
+        self._begin_in_this_process(group or world)
+
+    def _begin_in_this_process(self, group: dist.ProcessGroup | None) -> None:
+        self._groups = [group] if group else []
         """The groups in which its ranks agree, in the same order on all of them."""
         self._trial: Trial | None = None
         self._loaded_earlier: dict[str, bool] = {}
         """For each folder that was loaded, whether its earlier save was the one that fitted."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A tensor-parallel model holds its hooks, and may be copied or pickled, even in a trial.
+        is_on_trial = self._trial is not None and self._trial.is_running
+        suspensions = 0 if is_on_trial else self._suspensions
+        return vars(self) | {"_groups": [], "_trial": None, "_suspensions": suspensions}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._begin_in_this_process(dist.group.WORLD)
 
     @property
     def active(self) -> bool:
