@@ -20,6 +20,7 @@ from fp8comm.runtime import ErrorFeedback, agreeing, check_ranks_per_node, commu
 from fp8comm.storage import StochasticRounding
 
 _OPERATION = "register_fsdp"
+_ONE_RANK = "the shard group has one rank, so nothing is sent within it"
 
 
 def register_fsdp(
@@ -160,7 +161,7 @@ def _unit_formats(
     caveat = None
     is_sharded = unit.shard_group and unit.shard_group.size() > 1
     if not is_sharded and not formats.get("replicas"):
-        caveat = "the shard group has one rank, so nothing is sent within it"
+        caveat = _ONE_RANK
         caveat += "; replicas= quantizes what its replicas send" * ("replicas" in formats)
     if formats["weights"] and any(held.gathers_itself for held in unit.parameters):
         caveat = "weights stay stock, since a tensor subclass prepares its own all-gather"
@@ -197,8 +198,10 @@ def _details(by_unit: Sequence[UnitFormats], group: dist.ProcessGroup) -> dict[s
 
 def _warn(by_unit: Sequence[UnitFormats], names: Names) -> None:
     affected: dict[str, dict[str, None]] = {}
+    # Beside units that send, those that do not are no surprise: experts may each have one rank.
+    expected = _ONE_RANK if any(any(entry.formats.values()) for entry in by_unit) else None
     for entry in by_unit:
-        if entry.caveat:
+        if entry.caveat and entry.caveat != expected:
             affected.setdefault(entry.caveat, {})[_unit_name(entry.unit, names)] = None
     for caveat, (first, *others) in affected.items():
         where = f"{first} and {len(others)} more" if others else first
