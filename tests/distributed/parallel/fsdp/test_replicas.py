@@ -129,7 +129,9 @@ def test_a_state_that_does_not_fit_the_replicas_changes_nothing(device):
     assert next(iter(other.state_dict().values()))["rounding"]["calls"] == 0
 
 
-@pytest.mark.parametrize("options", [{}, {"replicas": "mxfp8"}, {"weights": None, "grads": None}])
+@pytest.mark.parametrize(
+    "options", [{}, {"replicas": "mxfp8"}, {"weights": None, "grads": None, "replicas": "exact"}]
+)
 def test_the_table_and_the_counters_hold_all_traffic(options, device):
     wrapping = HSDP | {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16)}
     model, hooks = models.hooked("fsdp", models.Probe(w=(64, 1024)), device, wrapping, **options)
@@ -143,7 +145,7 @@ def test_the_table_and_the_counters_hold_all_traffic(options, device):
             model({"w": torch.ones(64, 1024, device=device)}).backward()
         assert counters.stock_bytes == left + stock_bytes
         assert counters.bytes_sent + left == sum(row.bytes_sent for row in hooks.rows())
-    assert ('pass replicas="mxfp8"' in str(hooks)) == ("replicas" not in options)
+    assert ('pass replicas="auto"' in str(hooks)) == ("replicas" not in options)
     if not options:
         assert "stock: 130.00 KiB in place of 192.00 KiB (0.68×)" in str(hooks)
 
