@@ -65,7 +65,7 @@ class Results:
     def summary(self) -> str:
         lines = [(name, *self.rows[name]) for name in self._names if name in self.rows]
         lines.insert(0, ("stage", "result", "seconds", "note"))
-        return "".join("{:20}{:12}{:>7}  {}".format(*line).rstrip() + "\n" for line in lines)
+        return "".join("{:22} {:12}{:>7}  {}".format(*line).rstrip() + "\n" for line in lines)
 
     def archive(self) -> None:
         unfinished = self.logs / ARCHIVE
