@@ -80,13 +80,17 @@ def test_bad_options_are_refused_before_the_script_starts(arguments, error, caps
     assert error in capsys.readouterr().err
 
 
+# A shell's background job, as this test may be, begins with SIGINT ignored.
+INTERRUPTED = "signal.signal(2, signal.default_int_handler); signal.raise_signal(2)"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "ending", "status"),
     [
         (["job/__main__.py"], "sys.exit(7)", 7),
         (["-m", "job"], "raise ValueError('mine')", 1),
-        (["job"], "os.kill(os.getpid(), signal.SIGINT); signal.pause()", -signal.SIGINT),
+        (["job"], INTERRUPTED, -signal.SIGINT),
     ],
     ids=["script", "module", "folder"],
 )
