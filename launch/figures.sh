@@ -53,11 +53,11 @@ part_memory() { loopback -m fp8comm bench memory --device cpu --formats mxfp8 --
 # Two nodes of two ranks. The models are as large as the links' rates make bearable.
 auto=(-m fp8comm bench auto --device cpu)
 auto_at() { launch/nodes.sh --ranks-per-node 2 --rate "$1" "${auto[@]}" --large "${@:2}"; }
-part_auto_100mbit() { auto_at 100mbit --width 128 --rounds 5 "$@"; }
-part_auto_1gbit() { auto_at 1gbit --width 384 "$@"; }
-part_auto_10gbit() { auto_at 10gbit --width 384 --rounds 21 "$@"; }
+part_auto_100mbit() { auto_at 100mbit --width 128 --rounds 21 "$@"; }
+part_auto_1gbit() { auto_at 1gbit --width 384 --rounds 21 "$@"; }
+part_auto_10gbit() { auto_at 10gbit --width 384 --rounds 41 "$@"; }
 part_auto_host() {
-    python -m torch.distributed.run --standalone --nproc-per-node 4 "${auto[@]}" --width 384 --rounds 21 "$@"
+    python -m torch.distributed.run --standalone --nproc-per-node 4 "${auto[@]}" --width 384 --rounds 41 "$@"
 }
 part_auto_reference() { part_auto_host --kernels reference --width 256 --rounds 15 "$@"; }
 part_fsdp() { launch/nodes.sh --rate 1gbit -m fp8comm bench fsdp --device cpu "$@"; }
