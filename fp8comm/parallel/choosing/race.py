@@ -18,11 +18,10 @@ from fp8comm.runtime import Communicator, agreeing
 
 _LEAST_BYTES, _MOST_BYTES = 4 << 20, 256 << 20
 """A payload above the first size is shrunk, to the second at most, as far as time demands."""
-_ENOUGH_ROUNDS, _MOST_ROUNDS = 4, 40
+_ENOUGH_ROUNDS, _MOST_ROUNDS = 4, 10
 _LONG_ROUND_SECONDS = 0.15  # Beside this noise is small, and two rounds are enough.
 _SHORT_ROUND_SECONDS, _LEAST_GROWTH = 0.025, 4  # It may be all latency, whatever the budget.
 _ROUNDS_TO_PREPARE = 2
-_CLOSE_RATIOS = 0.8, 1.5
 
 
 class Race:
@@ -137,7 +136,4 @@ def _wants_more(rounds: Sequence[Sequence[float]], budget: float) -> bool:
     shortest = min(map(sum, rounds))
     if len(rounds) < _ENOUGH_ROUNDS:
         return shortest < _LONG_ROUND_SECONDS
-    stock, *ours = map(statistics.median_low, zip(*rounds, strict=True))
-    if shortest < _SHORT_ROUND_SECONDS and _CLOSE_RATIOS[0] < stock / min(ours) < _CLOSE_RATIOS[1]:
-        budget *= 2  # Short rounds are noisy, and here the noise could decide.
     return len(rounds) < _MOST_ROUNDS and shortest * (len(rounds) + _ROUNDS_TO_PREPARE) < budget

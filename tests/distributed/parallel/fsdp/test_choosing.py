@@ -32,7 +32,6 @@ HALF = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 def _two_rounds(monkeypatch):
     monkeypatch.setattr(race, "_LONG_ROUND_SECONDS", 0)
     monkeypatch.setattr(race, "_SHORT_ROUND_SECONDS", 0)
-    monkeypatch.setattr(race, "_MOST_ROUNDS", 12)
 
 
 def language(wrap, device, **options):
@@ -158,12 +157,6 @@ def test_a_sample_grows_to_its_unit_if_time_allows(
     )
     fp8comm.register(models.shard(nn.Linear(128, 128, bias=False), device), grads=None)
     assert sizes == [kib << 10 for kib in expected]
-
-
-@pytest.mark.parametrize(("stock", "goes_on"), [(0.0012, True), (0.004, False), (0.0005, False)])
-def test_a_close_call_gets_more_rounds(stock, goes_on, monkeypatch):
-    monkeypatch.setattr(race, "_SHORT_ROUND_SECONDS", 0.025)
-    assert race._wants_more([[stock, 0.001]] * 10, budget=10 * (stock + 0.001)) == goes_on
 
 
 @pytest.mark.ranks(3)
