@@ -111,7 +111,7 @@ class FSDPUnit:
             vars(self._group).setdefault(_COMMS["replicas"], dist.all_reduce)
         _ = self.is_resharded, self.is_idle, self.is_in_backward, *map(self.comm, _COMMS)
         _ = self.is_gathered, self.outlasts_forward, self.forward_pass, self._group._to_sharded
-        _ = self._group.post_backward, self._group.reduce_grads
+        _ = self._group.post_backward, self._group.reduce_grads, self.hands_sums_on
         _ = self._state._root_pre_forward, self._state._is_root, self._state._training_state
         _ = [parameter.shard for parameter in self.parameters]
 
@@ -155,6 +155,19 @@ class FSDPUnit:
     def is_gathered(self) -> bool:
         """Whether it holds gathered weights, or has begun to gather them."""
         return self._group._all_gather_result is not None or not self._group.is_sharded
+
+    @property
+    def hands_sums_on(self) -> bool:
+        """Whether FSDP passes a reduce-scatter's output to an all-reduce, or to a user's hook."""
+        hooks = (held.parameter._post_accumulate_grad_hooks for held in self.parameters)
+        return bool(self.replica_group or self._group._all_reduce_hook or any(hooks))
+
+    def map_gradients(self, replace: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """Replace the local tensor of each sharded gradient."""
+        for held in self.parameters:
+            gradient: Any = held.parameter.grad
+            if gradient is not None:
+                gradient._local_tensor = replace(gradient._local_tensor)
 
     def drop_gathered(self) -> None:
         self._group.wait_for_unshard()

@@ -144,10 +144,15 @@ def real(
     return x.buffer.real(use)[x.start : x.start + x.numel()].view(x.shape)
 
 
+def unused(tensor: torch.Tensor) -> Any:
+    """The buffer of a stand-in that still has no memory; else None."""
+    return tensor.buffer if isinstance(tensor, StandIn) and tensor.buffer.flat is None else None
+
+
 def deferred(tensor: torch.Tensor) -> Any:
-    """The buffer of a stand-in that has been copied into, and still has no memory; else None."""
-    buffer = tensor.buffer if isinstance(tensor, StandIn) else None
-    return buffer if buffer and buffer.tensors and buffer.flat is None else None
+    """As `unused`, if the stand-in has also been copied into."""
+    buffer = unused(tensor)
+    return buffer if buffer and buffer.tensors else None
 
 
 def _are_plain(tensors: Sequence[torch.Tensor], like: torch.Tensor) -> bool:

@@ -13,6 +13,7 @@ from fp8comm.formats import Format
 from fp8comm.parallel import old_defaults
 from fp8comm.parallel.choosing import Choice
 from fp8comm.parallel.fsdp import rehearsal
+from fp8comm.parallel.fsdp.background import BackgroundSums
 from fp8comm.parallel.fsdp.collective import UnitCollective
 from fp8comm.parallel.fsdp.differences import DifferenceGather
 from fp8comm.parallel.fsdp.gather import AllGather
@@ -51,7 +52,7 @@ class FSDPHooks(Hooks):
         self._groups = list(topologies)
         self._collectives: list[UnitCollective] = []
         self._differences: list[DifferenceGather] = []
-        jump_check = functools.cache(JumpCheck)
+        jump_check, background = functools.cache(JumpCheck), BackgroundSums()
         collective: UnitCollective
         for unit, names, formats, _ in units:
             for side, chosen in formats.items():
@@ -64,6 +65,8 @@ class FSDPHooks(Hooks):
                     self._differences.append(collective)
                 else:
                     collective = _KINDS[side](*arguments)
+                if isinstance(collective, ReduceScatter):
+                    collective.background = background
                 self._collectives.append(collective)
         all_names = [name for entry in units for name in entry.names]
         choice.measure(rehearsal.links(self._collectives), all_names)

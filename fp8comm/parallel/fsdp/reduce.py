@@ -11,7 +11,8 @@ from fp8comm import exchange
 from fp8comm.collectives import Op, parse_op
 from fp8comm.exchange import Columns, Exchange, Input, Scaling, Sums
 from fp8comm.formats import DTYPES
-from fp8comm.parallel.fsdp.buffers import ScatterBuffer, deferred, real
+from fp8comm.parallel.fsdp.background import BackgroundSums, SumBuffer
+from fp8comm.parallel.fsdp.buffers import ScatterBuffer, deferred, real, unused
 from fp8comm.parallel.fsdp.collective import UnitCollective, check_size, flat_rows
 from fp8comm.parallel.registration import changed_internals
 from fp8comm.parallel.selection import all_reduce_bytes
@@ -49,12 +50,11 @@ class _Reduction(UnitCollective):
         comm = communicator(group)
         return _Layout(comm, self._positions(), dtype, parse_op(op, comm.size)[1])
 
-    def _reduce(self, layout: _Layout, x: Input, out: torch.Tensor) -> None:
+    def _reduce(self, layout: _Layout, x: Input, out: torch.Tensor, async_op: bool = False) -> Any:
         reduce = self._exchange(layout, out.nbytes)
         names = tuple(self.names[position] for position in layout.positions)
         job = self.gradients.job(layout.comm.queue(out.device), reduce, self._meter(names), x, out)
-        # FSDP never waits for it, so it must be complete, or on FSDP's stream, on return.
-        job.submit(self.operation, None, False, [self.hooks.counters])
+        return job.submit(self.operation, out, async_op, [self.hooks.counters])
 
     def _lay_out(self, layout: _Layout, nbytes: int) -> Exchange:
         if layout.dtype not in DTYPES:
@@ -72,7 +72,10 @@ class _Reduction(UnitCollective):
 
 
 class ReduceScatter(_Reduction):
+    """FSDP never waits for it. On return it is done, or on FSDP's stream, or in `background`."""
+
     side, operation = "grads", "fsdp_reduce_scatter"
+    background: BackgroundSums | None = None
 
     def alone(self, position: int) -> Exchange:
         dtype, computed = self._dtype(position), self.unit.parameters[position].gather_dtype
@@ -83,6 +86,8 @@ class ReduceScatter(_Reduction):
         # FSDP also asks for the output, which has a single row.
         if self.quantizes and math.prod(size) == self.nodes.size * sum(self._shard_sizes()) > 0:
             return self._stand_in(ScatterBuffer, size, dtype, device)
+        if self.background and self.background.suits(self.unit):
+            return self._stand_in(SumBuffer, size, dtype, device)
         return super().allocate(size, dtype=dtype, device=device)
 
     def __call__(
@@ -99,6 +104,7 @@ class ReduceScatter(_Reduction):
                 out, output_tensor=out, input_tensor=x, group=group, op=op, **options
             )
         layout = self._layout(group, out.dtype, op)
+        addends: Input
         if buffer := deferred(x):
             gradients = buffer.gradients()
             dtype, lengths = gradients[0].dtype, tuple(gradient.nbytes for gradient in gradients)
@@ -108,9 +114,14 @@ class ReduceScatter(_Reduction):
             is_narrow = dtype.itemsize < out.itemsize and not self.unit.has_accumulated
             narrow = dtype if is_narrow else None
             layout = layout._replace(columns=columns, gradient_dtype=dtype, narrow_dtype=narrow)
-            self._reduce(layout, columns.padded(gradients), out)
+            addends = columns.padded(gradients)
         else:
-            self._reduce(layout, real(x), out)
+            addends = real(x)
+        if self.background and (sums := unused(out)):
+            flat = self.stock.allocate(out.shape, dtype=out.dtype, device=out.device)
+            self.background.follow(self.unit, sums, self._reduce(layout, addends, flat, True))
+        else:
+            self._reduce(layout, addends, real(out))
         return None
 
     def _shard_sizes(self) -> list[int]:

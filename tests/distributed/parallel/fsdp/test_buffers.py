@@ -15,6 +15,7 @@ import fp8comm
 from fp8comm._torch_private.fsdp import FSDPUnit
 from fp8comm.exchange import columns
 from fp8comm.parallel.fsdp import buffers
+from fp8comm.parallel.fsdp.background import SumBuffer
 from fp8comm.parallel.fsdp.collective import UnitCollective
 from fp8comm.parallel.fsdp.gather import AllGather
 from fp8comm.parallel.fsdp.reduce import ReduceScatter
@@ -91,10 +92,15 @@ def through_flat_buffers(case, device, monkeypatch, fmt="nvfp4"):
         return outcome(case, device, fmt)
 
 
+def forbid_flat_buffers(monkeypatch):
+    for kind in (buffers.GatherBuffer, buffers.ScatterBuffer):
+        monkeypatch.setattr(kind, "real", None)
+
+
 @stock.cases(CASES)
 def test_values_and_residuals_are_those_of_flat_buffers(case, device, monkeypatch):
     expected = through_flat_buffers(case, device, monkeypatch)
-    monkeypatch.delattr(buffers.Buffer, "real")
+    forbid_flat_buffers(monkeypatch)
     models.assert_same(outcome(case, device), expected)
 
 
@@ -102,7 +108,7 @@ def test_values_and_residuals_are_those_of_flat_buffers(case, device, monkeypatc
 def test_so_they_are_on_two_nodes_though_gradients_travel_unwidened_there(device, monkeypatch):
     case = Case(options=WIDENED)
     *values, widened_bytes = expected = through_flat_buffers(case, device, monkeypatch)
-    monkeypatch.delattr(buffers.Buffer, "real")
+    forbid_flat_buffers(monkeypatch)
     *found, nbytes = outcome(case, device)
     models.assert_same(found, values)
     assert nbytes < widened_bytes
@@ -157,7 +163,7 @@ def test_the_profiler_shows_neither_copy(device):
 def test_tools_that_watch_operators_change_nothing(watcher, device, monkeypatch):
     case = Case(partial(Language, depth=1), WIDENED, steps=1)
     expected = outcome(case, device)
-    monkeypatch.delattr(buffers.Buffer, "real")
+    forbid_flat_buffers(monkeypatch)
     with watcher():
         models.assert_same(outcome(case, device), expected)
 
@@ -165,7 +171,7 @@ def test_tools_that_watch_operators_change_nothing(watcher, device, monkeypatch)
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_an_evaluation_after_an_early_unshard_needs_no_buffer(mode, device, monkeypatch):
-    monkeypatch.delattr(buffers.Buffer, "real")
+    forbid_flat_buffers(monkeypatch)
     model, _ = models.hooked("fsdp", Language(), device, {"reshard_after_forward": True})
     expected = models.loss_of(model, device).item()
     model.unshard(async_op=True)
@@ -252,13 +258,14 @@ def test_no_buffer_outlives_a_step_or_waits_for_the_collector(device, monkeypatc
 
     def init(self, *args):
         stock_init(self, *args)
-        made.append(weakref.ref(self))
+        made.append((type(self), weakref.ref(self)))
 
     monkeypatch.setattr(buffers.Buffer, "__init__", init)
     model, hooks = models.hooked("fsdp", Language(), device)
     gc.disable()
     try:
         models.loss_of(model, device).backward()
-        assert [each() for each in made] == [None] * hooks.counters.calls
+        assert [buffer() for _, buffer in made] == [None] * len(made)
+        assert sum(kind is not SumBuffer for kind, _ in made) == hooks.counters.calls
     finally:
         gc.enable()
