@@ -7,3 +7,4 @@ fills and compares, and a `Choice` decides from the times and remembers.
 from fp8comm.parallel.choosing import scratch
 from fp8comm.parallel.choosing.choice import Choice
 from fp8comm.parallel.choosing.link import Link, Payload, Run
+from fp8comm.parallel.choosing.rehearsal import rehearse

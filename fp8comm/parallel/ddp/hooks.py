@@ -2,6 +2,7 @@
 
 # DDP inspects its hook's annotations, so they must not become strings.
 
+import functools
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,11 +13,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fp8comm import _torch_private, exchange
 from fp8comm.collectives import parse_op
-from fp8comm.exchange import Exchange, Sums, Topology
+from fp8comm.exchange import Exchange, Network, Scaling, Sums, Topology
 from fp8comm.formats import Format
 from fp8comm.parallel import old_defaults, shares
-from fp8comm.parallel.choosing import Choice
-from fp8comm.parallel.ddp import rehearsal, saved_residuals
+from fp8comm.parallel.choosing import Choice, Link, Payload, rehearse
+from fp8comm.parallel.ddp import saved_residuals
 from fp8comm.parallel.gradients import Gradients, Lossy
 from fp8comm.parallel.handle import Hooks, Row
 from fp8comm.parallel.registration import changed_internals
@@ -125,8 +126,7 @@ class DDPHooks(Hooks):
         self._buckets: dict[int, tuple[tuple[int, ...], list[_Part]]] = {}
         self._owed: dict[Named, Residual] = {}
         """Loaded residuals that are laid out by rows, though their gradients no longer are."""
-        link = rehearsal.link(comm, nodes, ddp.device, self._quantized, self._expected_buckets())
-        choice.measure([link], [named.name for named in trainable])
+        choice.measure([self._link(ddp.device)], [named.name for named in trainable])
         self._follow_choice()
         if self._by_id:
             comm.connect(ddp.device, nodes)
@@ -143,12 +143,17 @@ class DDPHooks(Hooks):
         (sent, plain, *_), residual = alone.traffic, self._gradients.residual_bytes(alone)
         return Row(named.name, "grads", alone.stages[0].format, plain, sent, residual)
 
-    def _expected_buckets(self) -> Iterator[Sequence[Named]]:
+    def _link(self, device: torch.device) -> Link:
         """The buckets that DDP forms if gradients come in the reverse of the parameters' order."""
-        members = _trainable(self._quantized)[::-1]
+        members, payloads = _trainable(self._quantized)[::-1], []
         for dtype in dict.fromkeys(named.parameter.dtype for named in members):
             alike = [named for named in members if named.parameter.dtype == dtype]
-            yield from _within_cap(alike, self._bucket_bytes)
+            for bucket in _within_cap(alike, self._bucket_bytes):
+                formats = tuple(self._quantized[named] for named in bucket)
+                shapes = tuple(tuple(named.parameter.shape) for named in bucket)
+                payloads.append(Payload(formats, shapes, dtype, dtype))
+        runs = functools.partial(rehearse, "all_reduce", _sum_of, self._comm, self._nodes, device)
+        return Link("grads", self._comm, self._nodes, [self._comm], device, payloads, runs)
 
     def _follow_choice(self) -> None:
         is_on = self._choice.needs_hooks
@@ -288,6 +293,15 @@ class DDPHooks(Hooks):
     def _balanced_with_residuals(self) -> list[Named]:
         members = self._with_residuals()
         return [named for named in members if self._divisions[named] != self._by_rows[named]]
+
+
+def _sum_of(network: Network, payload: Payload) -> Exchange:
+    """The exchange that "auto" times for a bucket."""
+    dtype, ranks = payload.dtype, network.size
+    pairs = zip(payload.formats, payload.shapes, strict=True)
+    divided = (shares.by_rows(fmt, shape, dtype, ranks) for fmt, shape in pairs)
+    parts = shares.in_one_buffer(shares.balanced(divided, ranks), ranks)
+    return exchange.all_reduce(network, parts, [dtype], Sums((dtype,), Scaling()), dtype)
 
 
 def _within_cap(members: Sequence[Named], cap: int) -> Iterator[Sequence[Named]]:

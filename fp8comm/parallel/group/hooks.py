@@ -1,20 +1,57 @@
 """The hooks of a framework that calls torch.distributed itself, and gets `QuantizedGroup`s."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from fp8comm.formats import Format, FormatLike
+from fp8comm.exchange import Exchange, Network, Scaling
+from fp8comm.formats import Format, FormatLike, ceil_div
 from fp8comm.parallel import registration
-from fp8comm.parallel.choosing import Choice
-from fp8comm.parallel.group import rehearsal
-from fp8comm.parallel.group.group import QuantizedGroup
-from fp8comm.parallel.group.rehearsal import Channel
+from fp8comm.parallel.choosing import Choice, Link, Payload, rehearse
+from fp8comm.parallel.group import flat
+from fp8comm.parallel.group.group import MIN_BYTES, QuantizedGroup
 from fp8comm.parallel.handle import Hooks, Row
 from fp8comm.parallel.selection import spelled
 from fp8comm.runtime import Meter, agreeing, communicator
+
+
+class Channel(NamedTuple):
+    """The collectives by which a framework sends one kind of tensor on one group."""
+
+    name: str
+    side: str
+    """One of "weights", "grads" and "replicas"."""
+    group: dist.ProcessGroup
+    operations: tuple[str, ...]
+    """As `QuantizedGroup` names them. The first is the usual one, which is timed."""
+    sizes: Sequence[int]
+    """The elements in each call of one pass over the model, with all ranks' shares."""
+    dtype: torch.dtype
+
+    def payloads(self, fmt: Format) -> list[Payload]:
+        """Those of its calls that are large enough to be quantized."""
+        dtype, ranks = self.dtype, self.group.size()
+        large = (size for size in self.sizes if size * dtype.itemsize >= MIN_BYTES)
+        return [Payload((fmt,), ((ceil_div(size, ranks),),), dtype, dtype, ranks) for size in large]
+
+    def lay_out(self, network: Network, payload: Payload) -> Exchange:
+        """The exchange that "auto" times for one of its payloads."""
+        operation, (fmt,) = self.operations[0], payload.formats
+        whole = flat.Flat(tuple(payload.sizes) * network.size, self.dtype)
+        if operation == "all_gather":
+            return flat.all_gather(network, fmt, [whole])
+        if operation == "all_to_all":
+            return flat.all_to_all(network, fmt, whole, whole, MIN_BYTES)
+        return getattr(flat, operation)(network, fmt, [whole], Scaling())
+
+
+def buckets(elements: int, limit: int) -> list[int]:
+    """The sizes of the calls that send this many elements, at most `limit` at a time."""
+    count = ceil_div(elements, max(limit, 1))
+    return [ceil_div(elements, count)] * count if count else []
 
 
 class GroupHooks(Hooks):
@@ -70,13 +107,13 @@ class GroupHooks(Hooks):
                 "links": str([(c.name, c.operations) for c in channels]),
             }
             found = registration.agree(ranks, settings, [{}] * len(comms))
-        nodes = dict(zip(comms, found, strict=True))
-        links = [
-            rehearsal.link(channel, fmt, comm, nodes[comm], grid, device)
-            for channel in channels
-            if (fmt := choice.formats[channel.side]) and channel.group.size() > 1
-            for comm in [communicator(channel.group)]
-        ]
+        topologies, links = dict(zip(comms, found, strict=True)), []
+        for channel in channels:
+            if (fmt := choice.formats[channel.side]) and channel.group.size() > 1:
+                comm, operation = communicator(channel.group), channel.operations[0]
+                nodes, payloads = topologies[comm], channel.payloads(fmt)
+                runs = functools.partial(rehearse, operation, channel.lay_out, comm, nodes, device)
+                links.append(Link(channel.side, comm, nodes, grid, device, payloads, runs))
         choice.measure(links, names)
         self._made.append(choice)
         self._groups = self._groups or list(mesh)  # It may have been made before the world was.

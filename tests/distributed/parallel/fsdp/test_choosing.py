@@ -209,7 +209,6 @@ def first_row_for_all(monkeypatch):
     monkeypatch.setattr(Columns, "_home", lambda *args: right(*args)._replace(peer_stride=0))
 
 
-@pytest.mark.unchecked
 @pytest.mark.parametrize(
     ("plant", "wrap", "side"),
     [
@@ -236,7 +235,6 @@ def test_a_bug_on_one_rank_is_caught_on_all(plant, wrap, side, rank, device, mon
     assert_same(models.take_gradients(model), models.take_gradients(plain))
 
 
-@pytest.mark.unchecked
 def test_a_kernel_that_fails_on_one_rank_ends_the_wait_of_all(rank, device, monkeypatch):
     races.script(monkeypatch, really_runs=True)
     model = language(models.shard, torch.device("cpu"), group=dist.new_group(backend="gloo"))
