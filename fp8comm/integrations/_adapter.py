@@ -1,13 +1,14 @@
-"""What all adapters do: register, measure now and then, and say what to log."""
+"""What adapters do: check the framework, register, measure now and then, and say what to log."""
 
 import contextlib
+import importlib.metadata
 import inspect
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel
 
 from fp8comm import _text
 from fp8comm.parallel import (
@@ -16,6 +17,7 @@ from fp8comm.parallel import (
     Row,
     Trial,
     check_steps,
+    has_fsdp1,
     is_data_parallel,
     register,
 )
@@ -91,7 +93,7 @@ class Adapter:
             self.trial._stop("ended with the training")
 
     def _check(self, model: nn.Module) -> None:
-        if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
+        if has_fsdp1(model):
             raise TypeError(
                 f"fp8comm supports FSDP2 and DDP, but this run uses FSDP1; {self._use_fsdp2}"
             )
@@ -150,3 +152,16 @@ class Adapter:
         ratio = (sent.bytes_sent + sent.stock_bytes) / (sent.plain_bytes + sent.stock_bytes)
         saved = sent.plain_bytes - sent.bytes_sent
         return {"fp8comm/bytes_saved": saved, "fp8comm/bytes_ratio": ratio, **errors}
+
+
+def require(package: str, known: str, seams: Mapping[str, bool]) -> None:
+    """Refuse a version of `package` that lacks one of `seams`, which say whether each is there."""
+    if missing := [name for name, is_there in seams.items() if not is_there]:
+        try:
+            version = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:  # It runs from a checkout.
+            version = "of this version"
+        raise RuntimeError(
+            f"fp8comm needs {', '.join(missing)}, which {package} {version} does not have. Nothing "
+            f"was registered. Upgrade fp8comm, or use {package} {known}"
+        )

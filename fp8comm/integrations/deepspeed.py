@@ -1,5 +1,6 @@
 """Quantized gradients for a DeepSpeed engine, and under ZeRO-3 quantized gathers of weights."""
 
+import collections
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,10 +12,11 @@ from deepspeed.runtime.zero import partition_parameters, stage3
 from deepspeed.utils.bwc import bwc_tensor_model_parallel_world_size
 
 from fp8comm.formats import FormatLike, ceil_div
-from fp8comm.integrations._patching import PatchingHooks, require
+from fp8comm.integrations._adapter import require
 from fp8comm.parallel import (
     MIN_BYTES,
     Channel,
+    GroupHooks,
     Hooks,
     QuantizedGroup,
     buckets,
@@ -129,7 +131,7 @@ def _check_settings(engine: Any, weights: FormatLike | None, grads: FormatLike |
             )
 
 
-class _DeepSpeedHooks(PatchingHooks):
+class _DeepSpeedHooks(GroupHooks):
     def __init__(self, engine: Any, asked: Mapping[str, FormatLike | None]) -> None:
         is_sharded, optimizer = engine.zero_optimization_partition_weights(), engine.optimizer
         asked = {**asked, "weights": asked["weights"] if is_sharded else None}
@@ -141,10 +143,7 @@ class _DeepSpeedHooks(PatchingHooks):
         channels = _channels(engine, lossy)
         names = [named.name for named in parameters]
         ours = self._groups_for(channels, [engine.seq_data_parallel_group], engine.device, names)
-        by_side: dict[str, dict[dist.ProcessGroup, dist.ProcessGroup]] = {
-            "weights": {},
-            "grads": {},
-        }
+        by_side = collections.defaultdict[str, dict[dist.ProcessGroup, dist.ProcessGroup]](dict)
         for channel, group in zip(channels, ours, strict=True):
             if group is not channel.group:
                 by_side[channel.side][channel.group] = group

@@ -15,8 +15,8 @@ from torch import nn
 
 from fp8comm import _text
 from fp8comm.formats import FormatLike, get_format
-from fp8comm.integrations._patching import PatchingHooks, require
-from fp8comm.parallel import Channel, Hooks, IdleWatch, buckets, router_names, selection
+from fp8comm.integrations._adapter import require
+from fp8comm.parallel import Channel, GroupHooks, Hooks, IdleWatch, buckets, router_names, selection
 
 __all__ = ["register"]
 
@@ -71,7 +71,7 @@ def register(
     return _MegatronHooks(asked)
 
 
-class _MegatronHooks(PatchingHooks):
+class _MegatronHooks(GroupHooks):
     def __init__(self, asked: Mapping[str, FormatLike | None]) -> None:
         super().__init__(asked, "fp8comm.integrations.megatron.register({})")
         self._given = asked
@@ -112,9 +112,9 @@ class _MegatronHooks(PatchingHooks):
                 self._asked = _sparing_overlap(self._given) if loses_overlap else self._given
                 device, names = trained[0].parameter.device, [named.name for named in trained]
                 self._chosen[key] = self._groups_for([*channels.values()], mesh, device, names)
-                for _, _, ours in self._links:
-                    if ours:  # A needless wait behind a gather of parameters could block kernels.
-                        ours._callers_wait = True
+                # A needless wait behind a gather of parameters could block kernels.
+                for ours in self._quantized_groups():
+                    ours._callers_wait = True
             for field, group in zip(channels, self._chosen[key], strict=True):
                 setattr(groups, field, group)
             call.arguments["pg_collection"] = groups
@@ -123,7 +123,9 @@ class _MegatronHooks(PatchingHooks):
         # Tensor-parallel peers hold copies of some parameters, which stay equal only if their
         # gradients share no block with those of their neighbours.
         formats = selection.select(trained, "grads", "int8_cubic", None, router_names(module))
-        self._cut_at((_in_buffer(named.parameter), fmt.is_exact) for named, fmt in formats.items())
+        views = [(_in_buffer(named.parameter), fmt.is_exact) for named, fmt in formats.items()]
+        for ours in self._quantized_groups():
+            ours._cut_at(views)
 
     def _hint(self) -> str:
         reason = f'{_ONE_QUEUE} So "auto" is stock.' if self._asked != self._given else ""

@@ -14,6 +14,6 @@ from fp8comm.parallel.group import (
     buckets,
 )
 from fp8comm.parallel.handle import Hooks, Row
-from fp8comm.parallel.registration import observers
+from fp8comm.parallel.registration import has_fsdp1, observers
 from fp8comm.parallel.routers import routers as router_names
 from fp8comm.parallel.trial import DEFAULT_STEPS, Trial, check_steps

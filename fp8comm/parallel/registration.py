@@ -13,13 +13,17 @@ observers: list[Callable[[nn.Module, str], None]] = []
 """Each is told of a model, and the function's name, before anything registers that model."""
 
 
-def check_model(model: nn.Module, operation: str) -> None:
+def has_fsdp1(model: nn.Module) -> bool:
     # Imported here because it is slow, and whoever has such a model has paid for it already.
     from torch.distributed.fsdp import FullyShardedDataParallel
 
+    return any(isinstance(module, FullyShardedDataParallel) for module in model.modules())
+
+
+def check_model(model: nn.Module, operation: str) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"{operation} takes a module, but got {type(model).__name__}")
-    if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
+    if has_fsdp1(model):
         raise TypeError(
             "FullyShardedDataParallel (FSDP1) is not supported; shard the model with "
             "torch.distributed.fsdp.fully_shard, then call register_fsdp"

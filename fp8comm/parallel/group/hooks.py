@@ -1,7 +1,8 @@
 """The hooks of a framework that calls torch.distributed itself, and gets `QuantizedGroup`s."""
 
+import contextlib
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -70,6 +71,7 @@ class GroupHooks(Hooks):
         self._made: list[Choice] = []
         """Not `_choice`, which a saved state may change: a framework keeps the groups it got."""
         self._links: list[tuple[Channel, Format | None, QuantizedGroup | None]] = []
+        self._undo = contextlib.ExitStack()
 
     def rows(self) -> list[Row]:
         rows = []
@@ -135,14 +137,20 @@ class GroupHooks(Hooks):
         self._links.append((channel, fmt, group))
         return group or channel.group
 
-    def _cut_at(self, gradients: Iterable[tuple[torch.Tensor, bool]]) -> None:
-        """Tell the groups where each gradient lies in its buffer, and whether it is exact."""
-        gradients = list(gradients)
-        for _, _, group in self._links:
-            if group:
-                group._cut_at(gradients)
+    def _quantized_groups(self) -> list[QuantizedGroup]:
+        return [group for _, _, group in self._links if group]
 
     def _switched(self) -> None:
-        for _, _, group in self._links:
-            if group:
-                group._switch(self.active)
+        for group in self._quantized_groups():
+            group._switch(self.active)
+
+    def _replace(self, owner: Any, name: str, value: Any) -> None:
+        """Set one of the framework's attributes, until the hooks are removed."""
+        if name in vars(owner):
+            self._undo.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            self._undo.callback(delattr, owner, name)
+        setattr(owner, name, value)
+
+    def _uninstall(self) -> None:
+        self._undo.close()
