@@ -275,18 +275,18 @@ def ddp_parameters(ddp: Any) -> tuple[set[torch.Tensor], set[torch.Tensor]]:
     return set(build()[0]), set(ddp._delay_all_reduce_params)
 
 
-def is_under_replicate(module: torch.nn.Module) -> bool:
+def ddp_modules(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """Each `DistributedDataParallel` in `model`, and each module under composable `replicate`."""
     from torch.distributed._composable.replicate import DDP
 
-    return isinstance(module, DDP)
+    kinds = torch.nn.parallel.DistributedDataParallel, DDP
+    return [module for module in model.modules() if isinstance(module, kinds)]
 
 
 def ddp_under_replicate(module: torch.nn.Module) -> Any:
-    """The `DistributedDataParallel` that the composable `replicate` keeps for it, or None."""
+    """The `DistributedDataParallel` that the composable `replicate` keeps for its module."""
     from torch.distributed._composable.replicate import replicate
 
-    if not is_under_replicate(module):
-        return None
     state = replicate.state(module)  # type: ignore[attr-defined]
     if not state.has_initialized:
         state.lazy_init()  # Otherwise its first forward pass would.

@@ -3,9 +3,9 @@
 from typing import Any
 
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
-from fp8comm import _text, _torch_private
+from fp8comm import _text
+from fp8comm._torch_private import ddp_modules
 from fp8comm._torch_private.fsdp import fsdp_units
 from fp8comm.formats import FormatLike
 from fp8comm.parallel import registration
@@ -58,7 +58,7 @@ def register(
         RuntimeError: On every rank, if measuring finds that our results differ from torch's.
     """
     registration.check_model(model, "register")
-    units, replicated = fsdp_units(model), _is_under_ddp(model)
+    units, replicated = fsdp_units(model), ddp_modules(model)
     if units and replicated:
         raise ValueError(
             f"this {type(model).__name__} has parts under both fully_shard and DDP; "
@@ -92,14 +92,7 @@ def register(
 
 def is_data_parallel(model: nn.Module) -> bool:
     """Whether any part of it is under FSDP, in either version, or DDP."""
-    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+    from torch.distributed.fsdp import FSDPModule
 
-    sharded = FSDPModule | FullyShardedDataParallel
-    return any(isinstance(module, sharded) for module in model.modules()) or _is_under_ddp(model)
-
-
-def _is_under_ddp(model: nn.Module) -> bool:
-    return any(
-        isinstance(module, DistributedDataParallel) or _torch_private.is_under_replicate(module)
-        for module in model.modules()
-    )
+    is_sharded = any(isinstance(module, FSDPModule) for module in model.modules())
+    return is_sharded or registration.has_fsdp1(model) or bool(ddp_modules(model))

@@ -91,14 +91,8 @@ def register_ddp(
 def _unwrap(model: nn.Module) -> tuple[DistributedDataParallel, nn.Module]:
     """The `DistributedDataParallel` in `model`, and the module whose gradients it averages."""
     registration.check_model(model, _OPERATION)
-    if isinstance(model, DistributedDataParallel):  # Even if it wraps another.
-        return model, model.module
-    found = []
-    for module in model.modules():
-        if isinstance(module, DistributedDataParallel):
-            found.append((module, module.module))
-        elif (ddp := _torch_private.ddp_under_replicate(module)) is not None:
-            found.append((ddp, module))
+    is_ddp = isinstance(model, DistributedDataParallel)  # Then ignore any other that it wraps.
+    found = [model] if is_ddp else _torch_private.ddp_modules(model)
     if len(found) > 1:
         raise ValueError(
             f"this {type(model).__name__} holds {len(found)} DistributedDataParallel modules; "
@@ -109,7 +103,9 @@ def _unwrap(model: nn.Module) -> tuple[DistributedDataParallel, nn.Module]:
             f"register_ddp needs a DistributedDataParallel, but got a {type(model).__name__}; "
             "wrap it first, or call register_fsdp on a model under fully_shard"
         )
-    return found[0]
+    if isinstance(module := found[0], DistributedDataParallel):
+        return module, module.module
+    return _torch_private.ddp_under_replicate(module), module
 
 
 def _stays_stock(named: Named) -> bool:
