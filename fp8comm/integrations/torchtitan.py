@@ -1,7 +1,6 @@
 """`quantize`, for torchtitan's `--override`."""
 
 import contextlib
-import fnmatch
 import functools
 import importlib
 import sys
@@ -21,7 +20,7 @@ from fp8comm.formats import Format, FormatLike, get_format
 from fp8comm.integrations._adapter import Adapter
 from fp8comm.parallel import Hooks, QuantizedGroup, saved_state
 from fp8comm.parallel.pipeline import PipelineStage
-from fp8comm.parallel.selection import Names
+from fp8comm.parallel.selection import Names, matches_any
 from fp8comm.runtime import agreeing, communicator, count
 
 __all__ = ["quantize"]
@@ -344,7 +343,7 @@ def _joined(
         if isinstance(overrides := options.get(option), Mapping):
             # A pattern may match in any stage, but a typo matches in none.
             with agreeing(communicator(None), option) as ranks:
-                matched = ranks.share([key for key in overrides if _matching(names, key)])
+                matched = ranks.share([key for key in overrides if matches_any(key, names)])
             if unused := set(overrides).difference(*matched.values()):
                 raise ValueError(f"{option} has {min(unused)!r}, which matches no parameter")
         if overrides is not None:
@@ -356,8 +355,4 @@ def _override_in_stage(overrides: Any, path: str, parameter: nn.Parameter) -> Fo
     _, name = path.split(".", 1)
     if not isinstance(overrides, Mapping):
         return overrides(name, parameter)
-    return next((fmt for key, fmt in overrides.items() if _matching([name], key)), None)
-
-
-def _matching(names: list[str], pattern: str) -> bool:
-    return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for name in names)
+    return next((fmt for key, fmt in overrides.items() if matches_any(key, [name])), None)

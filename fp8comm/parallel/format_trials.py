@@ -63,16 +63,16 @@ def compare_formats(
     with tqdm.tqdm(
         desc="formats", total=len(choices) + 1, leave=False, disable=not progress
     ) as bar:
-        trial, rows = _Trial(model, loss_fn, parameters), []
+        runner, rows = _Runner(model, loss_fn, parameters), []
         for fmt, (weights, grads) in choices.items():
             bar.update()
-            rows.append(_measure(trial, fmt, weights, grads))
+            rows.append(_measure(runner, fmt, weights, grads))
     given = {"weight_overrides": weight_overrides, "grad_overrides": grad_overrides}
     overrides = tuple(name for name in given if given[name] is not None)
-    return Comparison(trial.true_loss, rows, overrides)
+    return Comparison(runner.true_loss, rows, overrides)
 
 
-class _Trial(nn.Module):
+class _Runner(nn.Module):
     """Runs the loss and its backward pass on copies of the model's parameters and buffers.
 
     Both run inside `forward`, so that activation checkpointing recomputes with the copies too.
@@ -112,9 +112,9 @@ class _Trial(nn.Module):
 
 
 def _measure(
-    trial: _Trial, fmt: Format, weights: Mapping[Named, Format], grads: Mapping[Named, Format]
+    runner: _Runner, fmt: Format, weights: Mapping[Named, Format], grads: Mapping[Named, Format]
 ) -> Result:
-    (loss, found), true = trial.run(weights), trial.true_grads
+    (loss, found), true = runner.run(weights), runner.true_grads
     both, alone, updates, worst_update, zeros_moved = {}, [], [], 0.0, 0
     for named, gradient in true.items():
         arrived = _sent(found.get(named, torch.zeros_like(gradient)), grads[named])
@@ -140,7 +140,7 @@ def _measure(
         format=fmt,
         bytes_sent=sum(descriptor.sections.nbytes for descriptor in sent),
         plain_bytes=sum(descriptor.plain_bytes for descriptor in sent),
-        loss_change=loss - trial.true_loss,
+        loss_change=loss - runner.true_loss,
         grad_error=_relative([*both.values()]),
         grad_error_alone=_relative(alone),
         grad_errors=dict(sorted(errors.items(), key=lambda item: -item[1])),

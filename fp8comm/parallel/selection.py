@@ -133,6 +133,10 @@ def exact_like(fmt: Format) -> Format:
     return get_format("exact", nonfinite=fmt.nonfinite)
 
 
+def matches_any(pattern: str, names: Sequence[str]) -> bool:
+    return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for name in names)
+
+
 def _overridden(
     parameters: Sequence[Named], overrides: Overrides | None, option: str
 ) -> dict[Named, Format]:
@@ -148,11 +152,7 @@ def _overridden(
         )
     chosen: dict[Named, Format] = {}
     for pattern, fmt in overrides.items():
-        matches = [
-            named
-            for named in parameters
-            if any(name == pattern or fnmatch.fnmatchcase(name, pattern) for name in named.names)
-        ]
+        matches = [named for named in parameters if matches_any(pattern, named.names)]
         if not matches:
             raise ValueError(
                 f"the pattern {pattern!r} in {option} matches no parameter; "

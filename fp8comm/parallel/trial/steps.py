@@ -60,7 +60,7 @@ class Trial:
         self, hooks: Sequence["Hooks"], optimizer: Any, steps: int, prints: bool = False
     ) -> None:
         """All of `hooks` switch together. If it `prints`, their first rank does so at the end."""
-        groups = dict.fromkeys(group for each in hooks for group in each._groups)
+        groups = dict.fromkeys(group for handle in hooks for group in handle._groups)
         self._comms = [communicator(group) for group in groups]
         with agreeing(self._comms, _OPERATION) as ranks:
             check_steps(steps)
@@ -85,8 +85,8 @@ class Trial:
         self._saved_alone = sum(map(_saved_alone, hooks))
         self._result: verdict.Estimate | None = None
         self._why_stopped = ""
-        for each in hooks:
-            each._trial = self
+        for handle in hooks:
+            handle._trial = self
         # The hook outlasts the trial: torch cannot remove one while it is calling the hooks.
         optimizer.register_step_post_hook(torch.compiler.disable(self._stepped))
 
@@ -266,13 +266,13 @@ def _unwrapped(optimizer: Any) -> torch.optim.Optimizer:
 
 
 def _parameter_ids(optimizer: torch.optim.Optimizer) -> set[int]:
-    return {id(each) for group in optimizer.param_groups for each in group["params"]}
+    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
 def _check_hooks(hooks: Sequence["Hooks"]) -> None:
-    if any(each._trial and each._trial.is_running for each in hooks):
+    if any(handle._trial and handle._trial.is_running for handle in hooks):
         raise ValueError("these hooks are in a trial already; let it end, or call its stop()")
-    if not all(each.active for each in hooks):
+    if not all(handle.active for handle in hooks):
         raise ValueError("a trial needs active hooks, but these are suspended or removed")
 
 
