@@ -19,6 +19,7 @@ from fp8comm.runtime.control import (
     recv_frame,
     refusal,
     send_frame,
+    slowest,
 )
 from fp8comm.runtime.counting import (
     Counters,

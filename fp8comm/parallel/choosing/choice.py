@@ -10,12 +10,13 @@ import torch.distributed as dist
 from fp8comm import _streams, _text, _torch_private
 from fp8comm.formats import Format, FormatLike, get_format
 from fp8comm.parallel.choosing.link import Link
-from fp8comm.parallel.choosing.race import Race, failed_check, slowest
+from fp8comm.parallel.choosing.race import Race, failed_check
 from fp8comm.runtime import (
     Communicator,
     Holdings,
     agreeing,
     first_in_the_job,
+    slowest,
     uncounted,
     within_nodes_format,
 )

@@ -8,13 +8,12 @@ import time
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 
 from fp8comm import _streams, _text, _version, kernels
 from fp8comm.formats import Format
 from fp8comm.parallel.choosing import scratch
 from fp8comm.parallel.choosing.link import Link, Payload, Run
-from fp8comm.runtime import Communicator, agreeing
+from fp8comm.runtime import agreeing, slowest
 
 _LEAST_BYTES, _MOST_BYTES = 4 << 20, 256 << 20
 """A payload above the first size is shrunk, to the second at most, as far as time demands."""
@@ -110,17 +109,6 @@ def failed_check(outcome: str) -> RuntimeError:
         "was registered. To train on torch's own collectives, call "
         "fp8comm.register(model, weights=None, grads=None)"
     )
-
-
-def slowest(
-    mesh: Sequence[Communicator], device: torch.device, seconds: Sequence[float]
-) -> list[float]:
-    """The largest of each value over the mesh. On a GPU it is a barrier with little skew."""
-    for comm in mesh:
-        values = torch.tensor(seconds, dtype=torch.float64, device=device)
-        dist.all_reduce(values, dist.ReduceOp.MAX, comm.group)
-        seconds = values.tolist()
-    return list(seconds)
 
 
 def _grown(sample: Payload, payload: Payload, seconds: float, budget: float) -> Payload | None:

@@ -7,6 +7,9 @@ from collections.abc import Mapping, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+import torch
+import torch.distributed as dist
+
 from fp8comm import _streams, _torch_private
 from fp8comm.runtime import nodes
 from fp8comm.runtime.control import frames
@@ -104,6 +107,17 @@ def compare_on(transport: Transport, global_ranks: Sequence[int], call: Call) ->
     mine = _encode(call, global_ranks[rank])
     everyones = frames.all_gather(mine, size, lambda n: (transport, frames.slots(rank, size, n)[0]))
     return judge(everyones, global_ranks)
+
+
+def slowest(
+    mesh: Sequence["Communicator"], device: torch.device, seconds: Sequence[float]
+) -> list[float]:
+    """The largest of each value over the mesh. On a GPU it is a barrier with little skew."""
+    for comm in mesh:
+        values = torch.tensor(seconds, dtype=torch.float64, device=device)
+        dist.all_reduce(values, dist.ReduceOp.MAX, comm.group)
+        seconds = values.tolist()
+    return list(seconds)
 
 
 def _compare(comm: "Communicator", call: Call) -> Agreement:
