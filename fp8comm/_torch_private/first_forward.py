@@ -1,7 +1,6 @@
 """Finds the FSDP2 and DDP models of a script that we do not control."""
 
 import functools
-import traceback
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -56,10 +55,3 @@ def _precede(owner: type, name: str, before: Callable[..., None]) -> None:
 
     # Dynamo would take the attributes of a disabled function as leave to skip its wrapper.
     setattr(owner, name, functools.update_wrapper(method, stock, updated=()))
-
-
-def running_modules() -> list[nn.Module]:
-    """The modules whose forward pass is under way on this thread, the outermost first."""
-    frames = [frame for frame, _ in traceback.walk_stack(None)]
-    calls = (frame for frame in reversed(frames) if frame.f_code.co_name == "_call_impl")
-    return [module for call in calls if isinstance(module := call.f_locals.get("self"), nn.Module)]

@@ -13,8 +13,9 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fp8comm import parallel
-from fp8comm._torch_private.first_forward import running_modules, watch_first_forwards
+from fp8comm._torch_private.first_forward import watch_first_forwards
 from fp8comm._torch_private.fsdp import fsdp_units
+from fp8comm._torch_private.group import modules_being_called
 from fp8comm.parallel import Hooks, QuantizedGroup, Trial
 from fp8comm.runtime import Counters
 
@@ -103,7 +104,7 @@ class Models:
 
     def _outermost(self, model: nn.Module) -> nn.Module:
         """Where only a model's layers are sharded, each is a root. This finds their model."""
-        for outer in running_modules() if fsdp_units(model) else ():
+        for outer in reversed([*modules_being_called()]) if fsdp_units(model) else ():
             parts = set(outer.modules())
             is_free = not any(part in self._taken or part in self._scripts_own for part in parts)
             has_ddp = any(isinstance(part, nn.parallel.DistributedDataParallel) for part in parts)
