@@ -138,7 +138,7 @@ class _DeepSpeedHooks(GroupHooks):
         super().__init__(asked, "fp8comm.integrations.deepspeed.register(engine, {})")
         self._decoded: dict[Any, None] = {}
         """Parameters whose last gather may have been lossy, in an order that all ranks share."""
-        parameters = selection.Names(engine.module).all_of(engine.module)
+        parameters = selection.parameters_of(engine.module)
         lossy = _lossy_weights(engine.module, parameters) if is_sharded else []
         channels = _channels(engine, lossy)
         names = [named.name for named in parameters]

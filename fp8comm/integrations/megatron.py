@@ -101,7 +101,8 @@ class _MegatronHooks(GroupHooks):
         groups = copy.copy(groups) if groups else collection.use_mpu_process_groups()
         if not getattr(groups, "dp_cp", None) and getattr(config, "context_parallel_size", 1) == 1:
             groups.dp_cp = getattr(groups, "dp", None)  # As Megatron would take it.
-        trained = [named for named in _named(module) if named.parameter.requires_grad]
+        parameters = selection.parameters_of(module)
+        trained = [named for named in parameters if named.parameter.requires_grad]
         mesh: list[Any] = [getattr(groups, name, None) for name in ("tp", "dp_cp")]
         if trained and all(mesh):  # Megatron itself reports a collection that lacks those.
             channels = _channels(groups, ddp_config, [named.parameter for named in trained])
@@ -139,10 +140,6 @@ def _sparing_overlap(asked: Mapping[str, FormatLike | None]) -> Mapping[str, For
     if asked["within_nodes"] not in ("auto", None):  # That asks for quantized sums.
         return asked
     return {side: None if fmt == "auto" else fmt for side, fmt in asked.items()}
-
-
-def _named(module: Any) -> list[selection.Named]:
-    return selection.Names(module).all_of(module)
 
 
 def _channels(groups: Any, ddp_config: Any, trained: list[nn.Parameter]) -> dict[str, Channel]:

@@ -20,7 +20,7 @@ from fp8comm.formats import Format, FormatLike, get_format
 from fp8comm.integrations._adapter import Adapter
 from fp8comm.parallel import Hooks, QuantizedGroup, saved_state
 from fp8comm.parallel.pipeline import PipelineStage
-from fp8comm.parallel.selection import Names, matches_any
+from fp8comm.parallel.selection import matches_any, parameters_of
 from fp8comm.runtime import agreeing, communicator, count
 
 __all__ = ["quantize"]
@@ -337,7 +337,7 @@ def _joined(
     """This rank's stages as one module, and `options` with overrides that fit its names."""
     if not is_pipelined:
         return parts[0], options
-    names = [named.name for part in parts for named in Names(part).all_of(part)]
+    names = [named.name for part in parts for named in parameters_of(part)]
     options = dict(options)
     for option in ("weight_overrides", "grad_overrides"):
         if isinstance(overrides := options.get(option), Mapping):

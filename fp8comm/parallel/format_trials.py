@@ -11,7 +11,7 @@ from fp8comm.formats import DTYPES, FORMAT_NAMES, Format, FormatLike, get_format
 from fp8comm.parallel.automatic import is_data_parallel
 from fp8comm.parallel.comparison import Comparison, Result
 from fp8comm.parallel.routers import routers
-from fp8comm.parallel.selection import Named, Names, Overrides, describe, select
+from fp8comm.parallel.selection import Named, Overrides, describe, parameters_of, select
 
 _ADAM_EPSILON = 1e-8
 _EARLIER_BATCHES = 5
@@ -50,7 +50,7 @@ def compare_formats(
         formats = [name for name in FORMAT_NAMES if not get_format(name).is_exact]
     if isinstance(formats, str | Format) or not formats:
         raise TypeError(f"formats is a list of at least one format, but got {formats!r}")
-    parameters, spared = Names(model).all_of(model), routers(model)
+    parameters, spared = parameters_of(model), routers(model)
     if not any(named.parameter.requires_grad for named in parameters):
         raise ValueError(f"this {type(model).__name__} has no parameter that requires grad")
     choices = {

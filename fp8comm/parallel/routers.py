@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from fp8comm.parallel.selection import Names
+from fp8comm.parallel.selection import parameters_of
 
 _ROUTER = re.compile("router", re.IGNORECASE)
 _GATE = re.compile(r"(\w+_)?(gate|gating)(_weight|_network)?")
@@ -28,7 +28,7 @@ def routers(model: nn.Module) -> frozenset[str]:
             # Some models call a whole layer a router, with its experts.
             elif is_named and not any(_is_experts(path) for path, _ in part.named_parameters()):
                 found.update(part.parameters())
-    return frozenset(named.name for named in Names(model).all_of(model) if named.parameter in found)
+    return frozenset(named.name for named in parameters_of(model) if named.parameter in found)
 
 
 def _is_experts(label: str) -> bool:

@@ -67,13 +67,14 @@ class Names:
             )
         return Named(tuple(dict.fromkeys(names)), parameter, [module for module, _ in owners])
 
-    def all_of(self, model: nn.Module) -> list[Named]:
-        owners: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}
-        for module in model.modules():
-            own = module.named_parameters(recurse=False, remove_duplicate=False)
-            for attribute, parameter in own:
-                owners.setdefault(parameter, []).append((module, attribute))
-        return [self.of(parameter, held) for parameter, held in owners.items()]
+
+def parameters_of(model: nn.Module) -> list[Named]:
+    """Each parameter once, however many modules hold it."""
+    names, owners = Names(model), dict[nn.Parameter, list[tuple[nn.Module, str]]]()
+    for module in model.modules():
+        for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            owners.setdefault(parameter, []).append((module, attribute))
+    return [names.of(parameter, held) for parameter, held in owners.items()]
 
 
 def select(

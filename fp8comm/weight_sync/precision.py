@@ -12,7 +12,6 @@ from fp8comm import _torch_private
 from fp8comm.formats import DTYPES, Format, FormatLike, get_format
 from fp8comm.parallel import selection
 from fp8comm.parallel.routers import routers
-from fp8comm.parallel.selection import Names
 from fp8comm.storage import QuantizedTensorStorage
 from fp8comm.weight_sync import model as models
 from fp8comm.weight_sync.layout import Weight
@@ -41,7 +40,7 @@ def find_sensitive(model: Model, tensors: Sequence[ModelTensor], is_checkpoint: 
     if module is None:
         module = _module_with(name for local in tensors for name in local.own_names)
     of_routers, buffers = routers(module), set(map(id, module.buffers()))
-    embeddings = {named.name for named in Names(module).all_of(module) if named.is_embedding}
+    embeddings = {named.name for named in selection.parameters_of(module) if named.is_embedding}
 
     def is_delicate(local: ModelTensor) -> bool:
         attribute = local.own_names[0].rpartition(".")[2]

@@ -11,7 +11,7 @@ from fp8comm.parallel.ddp.hooks import DDPHooks, HookState
 from fp8comm.parallel.gradients import Gradients
 from fp8comm.parallel.handle import Hooks
 from fp8comm.parallel.routers import routers
-from fp8comm.parallel.selection import Named, Names, Overrides, select, spelled
+from fp8comm.parallel.selection import Named, Overrides, parameters_of, select, spelled
 from fp8comm.runtime import ErrorFeedback, agreeing, check_ranks_per_node, communicator
 from fp8comm.storage import StochasticRounding
 
@@ -60,7 +60,7 @@ def register_ddp(
         known, delayed = bucketed | delayed, delayed - bucketed
         parameters = [
             named
-            for named in Names(module).all_of(module)
+            for named in parameters_of(module)
             # One that is frozen now may have been given a bucket before.
             if named.parameter in known or not named.parameter.requires_grad
         ]
