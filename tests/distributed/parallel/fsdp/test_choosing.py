@@ -235,6 +235,7 @@ def test_a_bug_on_one_rank_is_caught_on_all(plant, wrap, side, rank, device, mon
     assert_same(models.take_gradients(model), models.take_gradients(plain))
 
 
+@pytest.mark.unchecked  # Only gloo can end the wait of a peer; under the rules of NCCL it hangs.
 def test_a_kernel_that_fails_on_one_rank_ends_the_wait_of_all(rank, device, monkeypatch):
     races.script(monkeypatch, really_runs=True)
     model = language(models.shard, torch.device("cpu"), group=dist.new_group(backend="gloo"))
