@@ -177,7 +177,7 @@ class Listing(NamedTuple):
 
     code: int  # Serialized messages hold it, so it is never changed or reused.
     format: Format
-    storage_class: str  # In storage/classes.py.
+    storage_class: str  # In storage/subclasses.py.
 
 
 _ROWS = (

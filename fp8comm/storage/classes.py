@@ -15,6 +15,9 @@ from fp8comm.storage import checks, layout
 # Version 2 adds the column-wise copy. A storage without one is saved as version 1, for old readers.
 _PICKLE_VERSION = 2
 
+CLASS_OF_FORMAT: dict[str, type["QuantizedTensorStorage"]] = {}
+"""By the format's name. `subclasses.py` fills it."""
+
 
 class QuantizedTensorStorage:
     """A quantized tensor's bytes and scales. `quantize` makes one, of its format's own subclass.
@@ -66,8 +69,8 @@ class QuantizedTensorStorage:
         columnwise: "QuantizedTensorStorage | None" = None,
     ) -> None:
         fmt = get_format(format)
-        if not isinstance(self, _CLASSES[fmt.name]):
-            wanted = _CLASSES[fmt.name].__name__
+        if not isinstance(self, CLASS_OF_FORMAT[fmt.name]):
+            wanted = CLASS_OF_FORMAT[fmt.name].__name__
             raise ValueError(f"{fmt} is held by {wanted}, not by {type(self).__name__}")
         check_dtype(fake_dtype, "fake_dtype")
         self.format, self._dtype = fmt, fake_dtype
@@ -294,60 +297,6 @@ class QuantizedTensorStorage:
         return part.detach() if part.requires_grad else part
 
 
-class Float8TensorStorage(QuantizedTensorStorage):
-    """`fp8` and `fp8_row`: one float32 scale for the tensor, or for each row."""
-
-    __slots__ = ()
-
-
-class Float8BlockwiseQTensorStorage(QuantizedTensorStorage):
-    """`fp8_block` and `fp8_tile`: a float32 scale for each 1×128 or 128×128 block."""
-
-    __slots__ = ()
-
-
-class Int8TensorStorage(QuantizedTensorStorage):
-    """`int8_block`: a float32 scale for each 128 integers."""
-
-    __slots__ = ()
-
-
-class CubicTensorStorage(QuantizedTensorStorage):
-    """`int8_cubic`: a bfloat16 scale for each 64 integers, which stand for their cubes."""
-
-    __slots__ = ()
-
-
-class MXFP8TensorStorage(QuantizedTensorStorage):
-    """`mxfp8`: an E8M0 scale for each 32 FP8 values."""
-
-    __slots__ = ()
-
-
-class MXFP4TensorStorage(QuantizedTensorStorage):
-    """`mxfp4`: an E8M0 scale for each 32 FP4 values."""
-
-    __slots__ = ()
-
-
-class NVFP4TensorStorage(QuantizedTensorStorage):
-    """`nvfp4` and `nvfp4_tile`: an e4m3 scale for each 1×16 or 16×16 block, and the `amax`."""
-
-    __slots__ = ()
-
-
-class HadamardTensorStorage(QuantizedTensorStorage):
-    """`int2_hadamard` to `int8_hadamard`: a bfloat16 scale for each 64 rotated integers."""
-
-    __slots__ = ()
-
-
-class ExactTensorStorage(QuantizedTensorStorage):
-    """`exact`: the input's own bytes."""
-
-    __slots__ = ()
-
-
 class ColumnwiseStorage(QuantizedTensorStorage):
     """A tensor of which only the column-wise copy exists, as backward passes keep their inputs."""
 
@@ -393,11 +342,6 @@ class ColumnwiseStorage(QuantizedTensorStorage):
         return out
 
 
-_CLASSES: dict[str, type[QuantizedTensorStorage]] = {
-    name: globals()[listing.storage_class] for name, listing in TABLE.items()
-}
-
-
 def build_storage(
     fmt: Format,
     shape: Sequence[int],
@@ -407,7 +351,7 @@ def build_storage(
     amax: torch.Tensor | None = None,
 ) -> QuantizedTensorStorage:
     """The format's storage over these parts, which are checked and may view a larger buffer."""
-    return _CLASSES[fmt.name](
+    return CLASS_OF_FORMAT[fmt.name](
         format=fmt, shape=shape, fake_dtype=dtype, data=data, scale_inv=scale_inv, amax=amax
     )
 
@@ -423,7 +367,7 @@ def assemble(
     columnwise: QuantizedTensorStorage | None = None,
 ) -> QuantizedTensorStorage:
     """`build_storage` without its checks, for parts that the library made itself."""
-    storage = object.__new__(_CLASSES[fmt.name])
+    storage = object.__new__(CLASS_OF_FORMAT[fmt.name])
     storage.format, storage.shape, storage._dtype = fmt, shape, dtype
     storage.data, storage.scale_inv, storage.amax = data, scale_inv, amax
     storage.columnwise = columnwise
@@ -445,23 +389,6 @@ def joined(
     both = assemble(rows.format, rows.shape, rows._dtype, *parts, columnwise=columns)
     both._check_columnwise(rows.device)
     return both
-
-
-def allocate(
-    fmt: Format,
-    shape: torch.Size,
-    dtype: torch.dtype,
-    device: torch.device,
-    columnwise: bool = False,
-) -> QuantizedTensorStorage:
-    """A storage whose payload and scales are not yet written."""
-    data_shape, scale_shape = layout.part_shapes(fmt, shape, dtype)
-    data = kernels.empty(data_shape, torch.uint8, device)
-    scale_inv = torch.empty(scale_shape, dtype=fmt.scale_dtype, device=device)
-    amax = torch.zeros(1, dtype=torch.float32, device=device) if fmt.stores_amax else None
-    transposed = torch.Size(as_matrix(shape)[::-1])
-    columns = allocate(fmt, transposed, dtype, device) if columnwise else None
-    return assemble(fmt, shape, dtype, data, scale_inv, amax, columnwise=columns)
 
 
 # Saved files name this function and its module, so neither may ever be renamed.

@@ -1,4 +1,4 @@
-"""Writes a storage's row-wise and column-wise copies."""
+"""Allocates and writes a storage's row-wise and column-wise copies."""
 
 import torch
 from torch.autograd.graph import increment_version
@@ -7,7 +7,7 @@ from fp8comm import kernels
 from fp8comm._torch_private import is_shape_only
 from fp8comm.formats import Format, FormatLike, as_matrix, get_format
 from fp8comm.storage import checks, layout
-from fp8comm.storage.classes import QuantizedTensorStorage, allocate, joined
+from fp8comm.storage.classes import QuantizedTensorStorage, assemble, joined
 from fp8comm.storage.recipe import Recipe, Scale
 from fp8comm.storage.state import StochasticRounding
 
@@ -59,6 +59,24 @@ def quantize(
         if out.columnwise is not None:
             fill_columns(out.columnwise, x, out, packing.key)
     return out
+
+
+def allocate(
+    fmt: Format,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    device: torch.device,
+    columnwise: bool = False,
+) -> QuantizedTensorStorage:
+    """A storage whose payload and scales are not yet written."""
+    data_shape, scale_shape = layout.part_shapes(fmt, shape, dtype)
+    data = kernels.empty(data_shape, torch.uint8, device)
+    scale_inv = torch.empty(scale_shape, dtype=fmt.scale_dtype, device=device)
+    amax = torch.zeros(1, dtype=torch.float32, device=device) if fmt.stores_amax else None
+    storage = assemble(fmt, shape, dtype, data, scale_inv, amax)
+    if columnwise:
+        storage.columnwise = allocate(fmt, torch.Size(as_matrix(shape)[::-1]), dtype, device)
+    return storage
 
 
 def quantize_shard(x: torch.Tensor, fmt: Format, amax: float) -> QuantizedTensorStorage:

@@ -12,9 +12,9 @@ import torch
 from fp8comm._torch_private import is_shape_only
 from fp8comm.formats import Format, as_matrix
 from fp8comm.storage import layout
-from fp8comm.storage.classes import QuantizedTensorStorage, allocate, assemble, joined
+from fp8comm.storage.classes import QuantizedTensorStorage, assemble, joined
 from fp8comm.storage.layout import SeamError
-from fp8comm.storage.quantizing import with_transposed_codes
+from fp8comm.storage.quantizing import allocate, with_transposed_codes
 
 
 def merge(shards: Sequence[QuantizedTensorStorage], dim: int) -> QuantizedTensorStorage:

@@ -12,8 +12,8 @@ from fp8comm import _torch_private
 from fp8comm._torch_private import tree_map_only
 from fp8comm.formats import DTYPES, Format, as_matrix
 from fp8comm.storage import layout
-from fp8comm.storage.classes import QuantizedTensorStorage, allocate, assemble
-from fp8comm.storage.quantizing import fill_columns, quantize
+from fp8comm.storage.classes import QuantizedTensorStorage, assemble
+from fp8comm.storage.quantizing import allocate, fill_columns, quantize
 from fp8comm.storage.values import read_strided
 
 aten = torch.ops.aten
