@@ -147,7 +147,11 @@ class QuantizedTensorStorage:
         except RuntimeError as error:
             raise ValueError(f"cannot view shape {tuple(self.shape)}: {error}") from None
         layout.check_view(self.format, self.shape, new, self.columnwise is not None)
-        return self._viewed(new)
+        if rows := self._rowwise():
+            data_shape, scale_shape = layout.part_shapes(self.format, new, self._dtype)
+            parts = rows.data.view(data_shape), rows.scale_inv.view(scale_shape), rows.amax
+            rows = assemble(self.format, new, self._dtype, *parts)
+        return joined(rows, self.columnwise, new)
 
     def t(self) -> "QuantizedTensorStorage":
         """The transposed matrix: the same bytes, with the two copies swapped.
@@ -259,11 +263,6 @@ class QuantizedTensorStorage:
         )
         return joined(rows, columns, self.shape)
 
-    def _viewed(self, shape: torch.Size) -> "QuantizedTensorStorage":
-        data_shape, scale_shape = layout.part_shapes(self.format, shape, self._dtype)
-        parts = self.data.view(data_shape), self.scale_inv.view(scale_shape), self.amax
-        return assemble(self.format, shape, self._dtype, *parts, columnwise=self.columnwise)
-
     def _check_columnwise(self, device: torch.device) -> None:
         given = self.columnwise
         if not isinstance(given, QuantizedTensorStorage):
@@ -334,9 +333,6 @@ class ColumnwiseStorage(QuantizedTensorStorage):
     def _rowwise(self) -> None:
         return None
 
-    def _viewed(self, shape: torch.Size) -> QuantizedTensorStorage:
-        return joined(None, self.columnwise, shape)
-
     def _decode(self, out: torch.Tensor) -> torch.Tensor:
         out.view(as_matrix(self.shape)).copy_(self.columnwise.dequantize(out.dtype).t())
         return out
@@ -363,14 +359,12 @@ def assemble(
     data: torch.Tensor,
     scale_inv: torch.Tensor,
     amax: torch.Tensor | None = None,
-    *,
-    columnwise: QuantizedTensorStorage | None = None,
 ) -> QuantizedTensorStorage:
     """`build_storage` without its checks, for parts that the library made itself."""
     storage = object.__new__(CLASS_OF_FORMAT[fmt.name])
     storage.format, storage.shape, storage._dtype = fmt, shape, dtype
     storage.data, storage.scale_inv, storage.amax = data, scale_inv, amax
-    storage.columnwise = columnwise
+    storage.columnwise = None
     return storage
 
 
@@ -385,8 +379,8 @@ def joined(
         return ColumnwiseStorage(shape=shape, columnwise=columns)
     if columns is None:
         return rows
-    parts = rows.data, rows.scale_inv, rows.amax
-    both = assemble(rows.format, rows.shape, rows._dtype, *parts, columnwise=columns)
+    both = assemble(rows.format, rows.shape, rows._dtype, rows.data, rows.scale_inv, rows.amax)
+    both.columnwise = columns
     both._check_columnwise(rows.device)
     return both
 

@@ -105,13 +105,17 @@ def fill_columns(
     kernels.pack_columns(out.format, x, kernels.Packed(out.data, out.scale_inv, out.amax), key)
 
 
+def transposed_codes(source: QuantizedTensorStorage) -> QuantizedTensorStorage:
+    """A new storage of the transposed matrix, for a format that `transposes_codes`."""
+    shape = torch.Size(as_matrix(source.shape)[::-1])
+    out = allocate(source.format, shape, source._dtype, source.device)
+    if not is_shape_only(out.data):
+        _transpose(source, out)
+    return out
+
+
 def with_transposed_codes(rows: QuantizedTensorStorage) -> QuantizedTensorStorage:
-    """Add a column-wise copy, for a format that `transposes_codes`."""
-    shape = torch.Size(as_matrix(rows.shape)[::-1])
-    columns = allocate(rows.format, shape, rows._dtype, rows.device)
-    if not is_shape_only(columns.data):
-        _transpose(rows, columns)
-    return joined(rows, columns, rows.shape)
+    return joined(rows, transposed_codes(rows), rows.shape)
 
 
 def _encode(x: torch.Tensor, out: QuantizedTensorStorage, options: kernels.PackOptions) -> None:

@@ -14,7 +14,7 @@ from fp8comm.formats import Format, as_matrix
 from fp8comm.storage import layout
 from fp8comm.storage.classes import QuantizedTensorStorage, assemble, joined
 from fp8comm.storage.layout import SeamError
-from fp8comm.storage.quantizing import allocate, with_transposed_codes
+from fp8comm.storage.quantizing import allocate, transposed_codes
 
 
 def merge(shards: Sequence[QuantizedTensorStorage], dim: int) -> QuantizedTensorStorage:
@@ -25,6 +25,8 @@ def merge(shards: Sequence[QuantizedTensorStorage], dim: int) -> QuantizedTensor
     """
     shards = [shard if shard.shape else shard.view(1) for shard in shards]
     shape, dim = _merged_shape(shards, dim)
+    dtype = functools.reduce(torch.promote_types, (shard._dtype for shard in shards))
+    shards = [shard.to(dtype) for shard in shards]
     rowwise = [shard._rowwise() for shard in shards]
     rows = _merge_rows(rowwise, dim) if all(rowwise) else None
     if not all(shard.columnwise for shard in shards):
@@ -38,24 +40,22 @@ def _merge_columns(
     shards: Sequence[QuantizedTensorStorage], shape: torch.Size, dim: int
 ) -> QuantizedTensorStorage:
     """Merge the shards' column-wise copies, as if the shards had been joined along `dim`."""
-    filled: list[Any] = [shard.columnwise for shard in shards if shard.shape.numel()]
-    transposed, runs = as_matrix(shape)[::-1], math.prod(shape[:dim])
-    dtype = functools.reduce(torch.promote_types, (shard._dtype for shard in shards))
+    filled = [shard for shard in shards if shard.shape.numel()]
+    copies: list[Any] = [shard.columnwise for shard in filled]
+    first, transposed, runs = shards[0], as_matrix(shape)[::-1], math.prod(shape[:dim])
     if not filled:
-        return allocate(shards[0].format, torch.Size(transposed), dtype, shards[0].device)
+        return allocate(first.format, torch.Size(transposed), first._dtype, first.device)
     try:
         if dim == len(shape) - 1 or len(filled) == 1:
-            return _merge_rows(filled, 0).to(dtype)
+            return _merge_rows(copies, 0)
         if runs == 1:
-            return _merge_rows(filled, 1).to(dtype)
-        if filled[0].format.transposes_codes:
+            return _merge_rows(copies, 1)
+        if first.format.transposes_codes:
             # The view below would move square tiles, so transpose back and merge row-wise.
-            rows = [with_transposed_codes(shard).columnwise for shard in filled]
-            own = (shard.shape for shard in shards if shard.shape.numel())
-            merged = _merge_rows(list(map(QuantizedTensorStorage.view, rows, own)), dim)  # type: ignore[arg-type]
-            return with_transposed_codes(merged.to(dtype)).t()._rowwise()
-        by_run = [shard.view(shape[-1], runs, -1) for shard in filled]
-        return _merge_rows(by_run, 2).view(transposed).to(dtype)
+            matrices = zip(map(transposed_codes, copies), filled, strict=True)
+            rows = [matrix.view(shard.shape) for matrix, shard in matrices]
+            return transposed_codes(_merge_rows(rows, dim))
+        return _merge_rows([copy.view(shape[-1], runs, -1) for copy in copies], 2).view(transposed)
     except SeamError as error:
         raise SeamError(
             f"the column-wise copies of shards with lengths {[s.shape[dim] for s in shards]} along "
@@ -65,9 +65,8 @@ def _merge_columns(
 
 def _merge_rows(shards: Sequence[QuantizedTensorStorage], dim: int) -> QuantizedTensorStorage:
     shape, dim = _merged_shape(shards, dim)
-    fmt = shards[0].format
-    dtype = functools.reduce(torch.promote_types, (shard._dtype for shard in shards))
-    filled = [shard.to(dtype) for shard in shards if shard.shape.numel()]
+    fmt, dtype = shards[0].format, shards[0]._dtype
+    filled = [shard for shard in shards if shard.shape.numel()]
     if not filled:
         return allocate(fmt, shape, dtype, shards[0].device)
     if len(filled) == 1:
