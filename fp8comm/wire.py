@@ -31,8 +31,20 @@ class Descriptor(NamedTuple):
     dtype: torch.dtype
 
     @property
+    @functools.lru_cache(maxsize=4096)  # noqa: B019 (a descriptor holds no memory)
     def sections(self) -> Sections:
-        return _sections(self)
+        fmt, shape, dtype = self
+        rows, cols = as_matrix(shape)
+        if rows * cols == 0:
+            return Sections(0, 0, 0, 0, 0)
+        data_bytes = rows * fmt.row_bytes(cols, dtype)
+        scale_offset = align(data_bytes)
+        scale_bytes = math.prod(fmt.scale_shape(shape)) * fmt.scale_dtype.itemsize
+        end = scale_offset + scale_bytes
+        # `fp8` needs its amax only while packing, and its one scale's padding has room for it.
+        amax_offset = align(end) if fmt.stores_amax else end
+        nbytes = align(amax_offset + 4 if fmt.needs_amax else end)
+        return Sections(data_bytes, scale_offset, scale_bytes, amax_offset, nbytes)
 
     @property
     def plain_bytes(self) -> int:
@@ -77,19 +89,3 @@ class Descriptor(NamedTuple):
 
 def align(nbytes: int) -> int:
     return (nbytes + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
-
-
-@functools.lru_cache(maxsize=4096)
-def _sections(descriptor: Descriptor) -> Sections:
-    fmt, shape, dtype = descriptor
-    rows, cols = as_matrix(shape)
-    if rows * cols == 0:
-        return Sections(0, 0, 0, 0, 0)
-    data_bytes = rows * fmt.row_bytes(cols, dtype)
-    scale_offset = align(data_bytes)
-    scale_bytes = math.prod(fmt.scale_shape(shape)) * fmt.scale_dtype.itemsize
-    end = scale_offset + scale_bytes
-    # `fp8` needs its amax only while packing, and its one scale's padding has room for it.
-    amax_offset = align(end) if fmt.stores_amax else end
-    nbytes = align(amax_offset + 4 if fmt.needs_amax else end)
-    return Sections(data_bytes, scale_offset, scale_bytes, amax_offset, nbytes)
