@@ -23,7 +23,6 @@ def merge(shards: Sequence[QuantizedTensorStorage], dim: int) -> QuantizedTensor
     Raises `SeamError` unless that is exact. Comparing the tensor scales of `fp8` and NVFP4 shards
     waits for the device. The result has each copy that all shards have.
     """
-    shards = [shard if shard.shape else shard.view(1) for shard in shards]
     shape, dim = _merged_shape(shards, dim)
     dtype = functools.reduce(torch.promote_types, (shard._dtype for shard in shards))
     shards = [shard.to(dtype) for shard in shards]
@@ -174,12 +173,10 @@ def _check_tensor_scales(shards: Sequence[QuantizedTensorStorage]) -> None:
 def _merged_shape(shards: Sequence[QuantizedTensorStorage], dim: int) -> tuple[torch.Size, int]:
     if not shards:
         raise ValueError("merge needs at least one shard")
-    # As in torch.cat, a tensor of shape (0,) fits anywhere.
-    shaped = [shard for shard in shards if shard.shape != (0,)] or shards
-    first = shaped[0]
+    first = shards[0]
     dim = _wrap_dim(dim, len(first.shape))
     before, after = first.shape[:dim], first.shape[dim + 1 :]
-    for shard in shaped:
+    for shard in shards:
         others = len(shard.shape), shard.shape[:dim], shard.shape[dim + 1 :]
         if others != (len(first.shape), before, after):
             raise ValueError(
@@ -188,7 +185,7 @@ def _merged_shape(shards: Sequence[QuantizedTensorStorage], dim: int) -> tuple[t
             )
         if (shard.format, shard.device) != (first.format, first.device):
             raise ValueError(f"merging needs one format and device, but got {first} and {shard}")
-    return torch.Size((*before, sum(shard.shape[dim] for shard in shaped), *after)), dim
+    return torch.Size((*before, sum(shard.shape[dim] for shard in shards), *after)), dim
 
 
 def _wrap_dim(dim: int, ndim: int) -> int:
