@@ -18,13 +18,7 @@ from fp8comm.overlap.entries import (
 )
 from fp8comm.overlap.gather import all_gather
 from fp8comm.overlap.jobs import Channel, Jobs, overlapping
-from fp8comm.overlap.matmul import (
-    all_gather_matmul,
-    check_tokens,
-    matmul_reduce_scatter,
-    multiply_arrivals,
-    multiply_shards,
-)
+from fp8comm.overlap.matmul import all_gather_matmul, check_tokens, matmul_reduce_scatter
 from fp8comm.overlap.pieces import Product, Split, matrix
 from fp8comm.overlap.scaled import warn_of_decoding
 from fp8comm.overlap.scatter import reduce

@@ -1,6 +1,5 @@
 """An all-gather whose parts can be multiplied as they arrive."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,34 +11,43 @@ from fp8comm.overlap import stock
 from fp8comm.overlap.config import Route
 from fp8comm.overlap.entries import RING
 from fp8comm.overlap.jobs import Jobs
-from fp8comm.overlap.pieces import Region, Shards, Split, chunk_regions
+from fp8comm.overlap.pieces import Product, Region, Shards, Split, chunk_regions
+from fp8comm.overlap.scaled import QuantizedWeight
 from fp8comm.overlap.tuning import UNTUNED, Tuning
 from fp8comm.runtime import Handle, Job, record_stock
 from fp8comm.storage import QuantizedTensorStorage, Recipe
 
 Arrivals = Iterator[tuple[Region | None, Sequence[int]]]
 """Waits for data; yields a region ready to multiply, if any, and the ranks that just completed."""
+Linears = Sequence[tuple[Any, torch.Tensor | None]]
+"""Pairs of a K×N weight, which may be quantized, and its bias."""
 
 
 class Gathering(NamedTuple):
-    """An all-gather under way. Consume it once, with `regions`, `shards` or `wait`."""
+    """An all-gather under way. The caller must finish it, with `multiply` or `wait`."""
 
     values: torch.Tensor
-    """The decoded concatenation. Only what `regions` has yielded is ready."""
+    """The decoded concatenation. Only what `arrivals` has yielded is ready."""
     arrivals: Arrivals
+    split: Split
     tuning: Tuning = UNTUNED
+    decodes: bool = True
     descriptors: Shards = ()
     buffer: Any = None
     offsets: Sequence[int] = ()
 
-    def regions(self) -> Iterator[Region]:
-        """Each part of `values`, once it has been decoded."""
-        return (region for region, _ in self.arrivals if region)
+    def multiply(self, linears: Linears, needs_values: bool) -> list[torch.Tensor]:
+        """`values @ weight + bias` for each pair, part by part as the values arrive.
 
-    def shards(self, split: Split) -> Iterator[tuple[Region, QuantizedTensorStorage]]:
-        """For a gather that does not decode: each shard, once it has arrived."""
-        whole = (rank for _, ranks in self.arrivals for rank in ranks)
-        return ((split.region(rank), self.shard(rank)) for rank in whole)
+        Quantized weights need a gather that does not decode. That fills `values` only if
+        `needs_values`, as any plain weight beside them does.
+        """
+        outs = [self.values.new_empty((*self.values.shape[:-1], w.shape[1])) for w, _ in linears]
+        if self.decodes:
+            self._multiply_regions(linears, outs)
+        else:
+            self._multiply_shards(linears, outs, needs_values)
+        return outs
 
     def wait(self) -> torch.Tensor:
         for _ in self.arrivals:
@@ -49,6 +57,27 @@ class Gathering(NamedTuple):
     def shard(self, rank: int) -> QuantizedTensorStorage:
         """View a shard in the reusable buffer. To use a peer's later, set `Jobs.keeps_buffers`."""
         return self.descriptors[rank].view(self.buffer, self.offsets[rank])
+
+    def _multiply_regions(self, linears: Linears, outs: list[torch.Tensor]) -> None:
+        for region in (region for region, _ in self.arrivals if region):
+            for (weight, bias), out in zip(linears, outs, strict=True):
+                product = Product([(region.of(self.values), weight)], bias)
+                product.compute(region.of(out), self.tuning)
+
+    def _multiply_shards(self, linears: Linears, outs: list[torch.Tensor], fills: bool) -> None:
+        weights = [w if isinstance(w, torch.Tensor) else QuantizedWeight(w) for w, _ in linears]
+        for rank in (rank for _, ranks in self.arrivals for rank in ranks):
+            region, shard = self.split.region(rank), self.shard(rank)
+            if fills:
+                shard.dequantize(out=region.of(self.values))
+            for weight, out in zip(weights, outs, strict=True):
+                if isinstance(weight, QuantizedWeight):
+                    weight.multiply(shard, region.of(out), self.tuning)
+                else:
+                    Product([(region.of(self.values), weight)]).compute(region.of(out), self.tuning)
+        for (_, bias), out in zip(linears, outs, strict=True):
+            if bias is not None:
+                out.add_(bias)
 
 
 def all_gather(
@@ -65,11 +94,12 @@ def all_gather(
     if route.format is None:
         assert isinstance(x, torch.Tensor)
         record_stock(stock.all_gather(jobs.comm.group, x, split, out), route.counters)
-        return Gathering(out, _all_at_once(None, 0))
+        return Gathering(out, _all_at_once(None, 0), split)
     shards, is_ring = split.shards(route.format, x.shape, x.dtype), route.method == RING
     source: Input = storage.dense(x) if isinstance(x, torch.Tensor) else [x]
-    build = _BUILDERS[is_ring, not isinstance(x, torch.Tensor)]
-    gather = jobs.exchange(build, shards, split.dim)
+    build = exchange.ring_gather if is_ring else _bulk
+    stored = () if isinstance(x, torch.Tensor) else (0,)
+    gather = jobs.exchange(build, shards, split.dim, stored)
     lease, recipe = jobs.lease(build, shards[0], [gather], route, out), Recipe(None, route.rounding)
     outs = [out] if decodes else []
     job = Job(jobs.queue, gather, [source], outs, lease=lease, recipe=recipe, meter=route.meter)
@@ -78,11 +108,12 @@ def all_gather(
         pauses = jobs.pauses(job, route.tuning)
         next(pauses)  # Packs this rank's shard, and sends it.
         arrivals = _around_ring(pauses, shards, split, jobs.network.chunk_bytes, route.tuning)
-        jobs.at_end.append(lambda: list(arrivals))
     else:
         is_overlapped = route.method is not None and not job.is_shape_only
         arrivals = _all_at_once(jobs.submit(job, route.tuning, is_overlapped), len(shards))
-    return Gathering(out, arrivals, route.tuning, shards, lease.buffer, gather.offsets)
+    return Gathering(
+        out, arrivals, split, route.tuning, decodes, shards, lease.buffer, gather.offsets
+    )
 
 
 def _all_at_once(handle: Handle[None] | None, size: int) -> Arrivals:
@@ -114,13 +145,6 @@ def _joined(first: Region, second: Region) -> Region | None:
     return Region(((dim, start, length + next_length),)) if start + length == next_start else None
 
 
-def _bulk(network: Network, shards: Shards, dim: int, stored: Sequence[int]) -> Exchange:
+def _bulk(network: Network, shards: Shards, dim: int, stored: Sequence[int] = ()) -> Exchange:
     incoming = by_peer([slices(shards, dim, 0, shards[0].dtype)])
     return exchange.all_gather(network, whole_tensors([shards[network.rank]]), incoming, stored)
-
-
-_BUILDERS = {
-    (is_ring, is_stored): functools.partial(build, stored=[0] * is_stored)
-    for is_ring, build in enumerate((_bulk, exchange.ring_gather))
-    for is_stored in (False, True)
-}

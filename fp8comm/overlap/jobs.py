@@ -9,7 +9,7 @@ import torch
 
 from fp8comm import _torch_private, runtime
 from fp8comm._streams import has_streams
-from fp8comm.exchange import Exchange, Network, Pause, Topology
+from fp8comm.exchange import Exchange, Pause, Topology
 from fp8comm.formats import Format
 from fp8comm.overlap.buffers import Userbuffers, spare_buffers
 from fp8comm.overlap.config import Route
@@ -20,7 +20,8 @@ from fp8comm.runtime import Communicator, Handle, Job, Lease, Lifetime
 from fp8comm.transport import Copying, PeerTransport
 from fp8comm.wire import Descriptor
 
-Builder = Callable[[Network, Shards, int], Exchange]
+Builder = Callable[..., Exchange]
+"""Takes a network, the shards, the dim along which they are split, and any further options."""
 
 
 class Channel(NamedTuple):
@@ -39,7 +40,6 @@ class Jobs:
         self.comm, self._buffers, self._spare = channel.comm, channel.buffers, spare
         self.queue, self._device = self.comm.queue(device), device
         self.network = self.comm.network(self.queue, channel.topology, channel.within_nodes)
-        self.at_end: list[Callable[[], object]] = []
         self.keeps_buffers = False
         """Whether the caller's results view the buffers, which rules out shared spare ones."""
         self.tuning = UNTUNED
@@ -74,8 +74,8 @@ class Jobs:
         except Exception as error:
             self._error = error
 
-    def exchange(self, build: Builder, shards: Shards, dim: int) -> Exchange:
-        key = (build, self.network, shards, dim)
+    def exchange(self, build: Builder, shards: Shards, dim: int, *options: object) -> Exchange:
+        key = (build, self.network, shards, dim, *options)
         return self.comm.cache.get(key, lambda: build(*key[1:]))
 
     def lease(
@@ -136,8 +136,6 @@ def overlapping(channel: Channel, device: torch.device) -> Iterator[Jobs]:
         try:
             with channel.comm.health:
                 yield jobs
-                for finish in jobs.at_end:
-                    finish()
         finally:
             # Wait for every job, even after one has failed: they write to memory that is reused.
             errors = [jobs._error] if jobs._error else []
@@ -148,7 +146,7 @@ def overlapping(channel: Channel, device: torch.device) -> Iterator[Jobs]:
                     errors.append(error)
             for lease in reversed(jobs._leases):
                 lease.release(jobs.queue)
-            for held in (jobs._started, jobs._leases, jobs.at_end):
-                held.clear()
+            jobs._started.clear()
+            jobs._leases.clear()
     if errors:
         raise errors[0]

@@ -15,17 +15,14 @@ from fp8comm.overlap import entries, scatter
 from fp8comm.overlap.buffers import Userbuffers
 from fp8comm.overlap.config import Route
 from fp8comm.overlap.entries import BULK, PIPELINE, RING
-from fp8comm.overlap.gather import Gathering, all_gather
+from fp8comm.overlap.gather import all_gather
 from fp8comm.overlap.jobs import Channel, overlapping
 from fp8comm.overlap.pieces import Product, Split
-from fp8comm.overlap.scaled import QuantizedWeight
 from fp8comm.runtime import Call, agreeing, communicator, profiled
 from fp8comm.wire import Descriptor
 
 Products = TypeVar("Products", torch.Tensor, list[torch.Tensor])
 Fmt = FormatLike | None
-Linears = Sequence[tuple[Any, torch.Tensor | None]]
-"""Pairs of a K×N weight and its bias."""
 Storages = tuple[storage.QuantizedTensorStorage, ...]
 
 
@@ -99,14 +96,11 @@ def all_gather_matmul(  # type: ignore[misc]
     with profiled(call.operation), overlapping(channel, source.device) as jobs:
         jobs.keeps_buffers = return_shards
         is_plain = [isinstance(operand, torch.Tensor) for operand in operands]
-        route, decodes = Route(shard.format, method), all(is_plain)
-        gathering = all_gather(jobs, source, split, route, decodes=decodes)
+        gathering = all_gather(
+            jobs, source, split, Route(shard.format, method), decodes=all(is_plain)
+        )
         jobs.beside(beside)
-        linears = [(operand, None) for operand in operands]
-        if decodes:
-            outs = multiply_arrivals(gathering, linears)
-        else:
-            outs = multiply_shards(gathering, split, linears, any(is_plain))
+        outs = gathering.multiply([(operand, None) for operand in operands], any(is_plain))
     result = outs if weights is weight else outs[0]
     return (result, tuple(map(gathering.shard, range(comm.size)))) if return_shards else result
 
@@ -167,34 +161,6 @@ def matmul_reduce_scatter(
         out = scatter.reduce_scatter(jobs, product, split, route)
         jobs.beside(beside)
     return out
-
-
-def multiply_arrivals(gathering: Gathering, linears: Linears) -> list[torch.Tensor]:
-    """`values @ weight + bias` for each pair, part by part as the values arrive."""
-    products = [Product([(gathering.values, weight)], bias) for weight, bias in linears]
-    outs = [product.new_empty(product.shape) for product in products]
-    for region in gathering.regions():
-        for product, out in zip(products, outs, strict=True):
-            product.select(region.of).compute(region.of(out), gathering.tuning)
-    return outs
-
-
-def multiply_shards(
-    gathering: Gathering, split: Split, linears: Linears, fills_values: bool
-) -> list[torch.Tensor]:
-    """As `multiply_arrivals`, for a gather that does not decode, and quantized weights."""
-    values, tuning = gathering.values, gathering.tuning
-    weights = [w if isinstance(w, torch.Tensor) else QuantizedWeight(w) for w, _ in linears]
-    outs = [values.new_empty((*values.shape[:-1], w.shape[1])) for w, _ in linears]
-    for region, shard in gathering.shards(split):
-        if fills_values:
-            shard.dequantize(out=region.of(values))
-        for weight, out in zip(weights, outs, strict=True):
-            if isinstance(weight, QuantizedWeight):
-                weight.multiply(shard, region.of(out), tuning)
-            else:
-                Product([(region.of(values), weight)]).compute(region.of(out), tuning)
-    return [out if b is None else out.add_(b) for out, (_, b) in zip(outs, linears, strict=True)]
 
 
 def check_tokens(buffers: Userbuffers | None, token_shape: Sequence[int]) -> None:

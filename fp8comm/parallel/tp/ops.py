@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fp8comm import storage
 from fp8comm.formats import get_format
-from fp8comm.overlap import Product, all_gather, matrix, multiply_arrivals, multiply_shards, reduce
+from fp8comm.overlap import Product, all_gather, matrix, reduce
 from fp8comm.parallel.tp import communication
 from fp8comm.parallel.tp.communication import ModuleCall
 
@@ -49,10 +49,7 @@ def column_forward(
         gathering = all_gather(jobs, x, call.split, forward, decodes=scaled is None)
         operands = (storage.quantize(weight, scaled) if scaled else weight for weight in weights)
         linears = [(weight.t(), bias) for weight, bias in zip(operands, biases, strict=True)]
-        if scaled:
-            outs = [*multiply_shards(gathering, call.split, linears, whole), gathering.values]
-        else:
-            outs = [*multiply_arrivals(gathering, linears), gathering.values]
+        outs = [*gathering.multiply(linears, whole), gathering.values]
         if fmt and wgrad.format:
             if wgrad.format == forward.format:
                 shard = gathering.shard(call.comm.rank).clone()  # The buffer will be reused.
@@ -115,7 +112,7 @@ def row_backward(key: Tensor, grad: Tensor, shape: Shape, weights: Tensors, wgra
         first = second = all_gather(jobs, grad, call.split, dgrad if weights else last)
         if weights and last.format != dgrad.format:
             second = all_gather(jobs, grad, call.split, last)
-        return [*multiply_arrivals(first, [(weight, None) for weight in weights]), second.wait()]
+        return [*first.multiply([(weight, None) for weight in weights], True), second.wait()]
 
 
 agree = _op(communication.agree)
