@@ -5,7 +5,7 @@ runs exchanges in the background, in `buffers`; `gather` and `scatter` interleav
 `scaled` multiplies without decoding, and `matmul` offers all that to users.
 """
 
-from fp8comm.overlap.buffers import Userbuffers
+from fp8comm.overlap.buffers import Userbuffers, check_tokens, max_tokens_of
 from fp8comm.overlap.config import OverlapConfig, Route, Routes
 from fp8comm.overlap.entries import (
     BULK,
@@ -17,8 +17,8 @@ from fp8comm.overlap.entries import (
     check_spelling,
 )
 from fp8comm.overlap.gather import all_gather
-from fp8comm.overlap.jobs import Channel, Jobs, overlapping
-from fp8comm.overlap.matmul import all_gather_matmul, check_tokens, matmul_reduce_scatter
+from fp8comm.overlap.jobs import Jobs
+from fp8comm.overlap.matmul import all_gather_matmul, matmul_reduce_scatter
 from fp8comm.overlap.pieces import Product, Split, matrix
 from fp8comm.overlap.scaled import warn_of_decoding
 from fp8comm.overlap.scatter import reduce

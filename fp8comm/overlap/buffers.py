@@ -2,9 +2,10 @@
 
 import collections
 import contextlib
+import math
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -117,6 +118,19 @@ class Userbuffers:
                 "call takes temporary memory; even out the shards, or raise max_tokens"
             )
         return torch.empty(nbytes, dtype=torch.uint8, device=device)
+
+
+def max_tokens_of(buffers: object) -> int | None:
+    """Check a `buffers` argument, and return the setting that all ranks must share."""
+    if not isinstance(buffers, Userbuffers | None):
+        raise TypeError(f"buffers must be Userbuffers, but is {type(buffers).__name__}")
+    return buffers.max_tokens if buffers else None
+
+
+def check_tokens(buffers: Userbuffers | None, token_shape: Sequence[int] = ()) -> None:
+    """Raise unless `buffers` are open, free, and large enough for these tokens."""
+    if buffers is not None:
+        buffers._check(math.prod(token_shape))
 
 
 _spares = weakref.WeakKeyDictionary[object, Userbuffers]()

@@ -55,7 +55,7 @@ class Gathering(NamedTuple):
         return self.values
 
     def shard(self, rank: int) -> QuantizedTensorStorage:
-        """View a shard in the reusable buffer. To use a peer's later, set `Jobs.keeps_buffers`."""
+        """View a shard in the reusable buffer. A peer's outlasts the call with `keeps_buffers`."""
         return self.descriptors[rank].view(self.buffer, self.offsets[rank])
 
     def _multiply_regions(self, linears: Linears, outs: list[torch.Tensor]) -> None:

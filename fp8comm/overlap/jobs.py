@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -24,31 +24,56 @@ Builder = Callable[..., Exchange]
 """Takes a network, the shards, the dim along which they are split, and any further options."""
 
 
-class Channel(NamedTuple):
-    """The group, topology and buffers that an agreed call's exchanges use."""
-
-    comm: Communicator
-    topology: Topology
-    buffers: Userbuffers | None
-    within_nodes: Format | None = None
-
-
 class Jobs:
-    """The background work of one call. Get one from `overlapping`, which waits for all of it."""
+    """The background work of one call, in the group, topology and buffers that it agreed on.
 
-    def __init__(self, channel: Channel, device: torch.device, spare: Userbuffers | None) -> None:
-        self.comm, self._buffers, self._spare = channel.comm, channel.buffers, spare
-        self.queue, self._device = self.comm.queue(device), device
-        self.network = self.comm.network(self.queue, channel.topology, channel.within_nodes)
-        self.keeps_buffers = False
-        """Whether the caller's results view the buffers, which rules out shared spare ones."""
+    Args:
+        keeps_buffers: Whether the caller's results view the buffers, which rules out spare ones.
+    """
+
+    def __init__(
+        self,
+        comm: Communicator,
+        device: torch.device,
+        topology: Topology,
+        buffers: Userbuffers | None,
+        *,
+        within_nodes: Format | None = None,
+        keeps_buffers: bool = False,
+    ) -> None:
+        self.comm, self.queue, self._device = comm, comm.queue(device), device
+        self.network = comm.network(self.queue, topology, within_nodes)
+        self._buffers, self._keeps_buffers = buffers, keeps_buffers
+        self._spare = None if buffers or keeps_buffers else spare_buffers(comm, device)
         self.tuning = UNTUNED
         """The tuning of the latest collective, which runs beside the next matmul."""
         self._leases: list[Lease] = []
         # A job's tensors belong to the caller's stream. Holding the job keeps the allocator from
         # reusing them until that stream has waited for it.
         self._started: list[tuple[Callable[[], Any], Handle[Any]]] = []
-        self._error: Exception | None = None
+        self._errors: list[Exception] = []
+
+    @contextlib.contextmanager
+    def running(self, name: str) -> Iterator["Jobs"]:
+        """When the block ends, all that it started is complete, as the caller's stream sees it."""
+        buffers = self._buffers or self._spare
+        reserved = buffers._reserved(self._device) if buffers else contextlib.nullcontext()
+        with runtime.profiled(name), reserved:
+            try:
+                with self.comm.health:
+                    yield self
+            finally:
+                # Wait for every job, even after one has failed: they write to reused memory.
+                for _, handle in self._started:
+                    try:
+                        handle.wait()
+                    except Exception as error:
+                        self._errors.append(error)
+                for lease in reversed(self._leases):
+                    lease.release(self.queue)
+                self._started, self._leases = [], []
+        if self._errors:
+            raise self._errors[0]
 
     def submit(
         self, job: Callable[[], Any], tuning: Tuning, overlapped: bool = True
@@ -72,7 +97,7 @@ class Jobs:
             if work:
                 work()
         except Exception as error:
-            self._error = error
+            self._errors.append(error)
 
     def exchange(self, build: Builder, shards: Shards, dim: int, *options: object) -> Exchange:
         key = (build, self.network, shards, dim, *options)
@@ -89,7 +114,7 @@ class Jobs:
         """A buffer that fits each of `exchanges`, and is released when the call ends."""
         nbytes = capacity = max(exchange.nbytes for exchange in exchanges)
         specs = [exchange.window_spec for exchange in exchanges if exchange.window_spec]
-        owner = self._spare if route.method == RING and not self.keeps_buffers else None
+        owner = self._spare if route.method == RING else None
         if self._buffers is not None:  # Size them for the same exchange with `max_tokens` tokens.
             owner, size = self._buffers, self.comm.size
             most = shard._replace(shape=(owner._largest_shard(size), shard.shape[-1]))
@@ -107,7 +132,7 @@ class Jobs:
             self.queue,
             Exchange(nbytes, (), window_spec=spec),
             Lifetime.CALL,
-            private=self.keeps_buffers,
+            private=self._keeps_buffers,
             may_map=not _torch_private.is_shape_only(out),
             copying=route.tuning.copying,
             allocate=lend,
@@ -125,28 +150,3 @@ class Jobs:
                 f"and {runtime.PEER_MEMORY}=1",
             )
         return lease
-
-
-@contextlib.contextmanager
-def overlapping(channel: Channel, device: torch.device) -> Iterator[Jobs]:
-    """When the block ends, all that it started is complete, as the caller's stream sees it."""
-    buffers = channel.buffers or spare_buffers(channel.comm, device)
-    with buffers._reserved(device) if buffers else contextlib.nullcontext():
-        jobs = Jobs(channel, device, buffers)
-        try:
-            with channel.comm.health:
-                yield jobs
-        finally:
-            # Wait for every job, even after one has failed: they write to memory that is reused.
-            errors = [jobs._error] if jobs._error else []
-            for _, handle in jobs._started:
-                try:
-                    handle.wait()
-                except Exception as error:
-                    errors.append(error)
-            for lease in reversed(jobs._leases):
-                lease.release(jobs.queue)
-            jobs._started.clear()
-            jobs._leases.clear()
-    if errors:
-        raise errors[0]

@@ -1,6 +1,5 @@
 """`all_gather_matmul` and `matmul_reduce_scatter`."""
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar, overload
@@ -12,13 +11,13 @@ from fp8comm import storage
 from fp8comm.collectives import Value, describe
 from fp8comm.formats import FormatLike, get_format
 from fp8comm.overlap import entries, scatter
-from fp8comm.overlap.buffers import Userbuffers
+from fp8comm.overlap.buffers import Userbuffers, check_tokens, max_tokens_of
 from fp8comm.overlap.config import Route
 from fp8comm.overlap.entries import BULK, PIPELINE, RING
 from fp8comm.overlap.gather import all_gather
-from fp8comm.overlap.jobs import Channel, overlapping
+from fp8comm.overlap.jobs import Jobs
 from fp8comm.overlap.pieces import Product, Split
-from fp8comm.runtime import Call, agreeing, communicator, profiled
+from fp8comm.runtime import Call, agreeing, communicator
 from fp8comm.wire import Descriptor
 
 Products = TypeVar("Products", torch.Tensor, list[torch.Tensor])
@@ -83,18 +82,15 @@ def all_gather_matmul(  # type: ignore[misc]
         if method == PIPELINE:
             raise ValueError(f"pipeline splits a reduce-scatter; a gather takes {RING} or {BULK}")
         entries.check_spelling("method", method, (RING, BULK))
-        settings: dict[str, Any] = {"device type": source.device.type, "dim": dim, "method": method}
-        settings |= _sizing(buffers, beside)
+        settings = _settings(source.device, dim, method, buffers, beside)
         stored = () if isinstance(source, torch.Tensor) else (0,)
         call = Call("all_gather_matmul", tuple(settings.items()), (shard,), stored)
         agreed = ranks.agree(call)
     split = Split(dim, agreed.lengths(dim))
-    tokens = split.whole_shape(shard.shape)[:-1]
-    check_tokens(buffers, tokens)
+    check_tokens(buffers, split.whole_shape(shard.shape)[:-1])
 
-    channel = Channel(comm, agreed.topology, buffers)
-    with profiled(call.operation), overlapping(channel, source.device) as jobs:
-        jobs.keeps_buffers = return_shards
+    jobs = Jobs(comm, source.device, agreed.topology, buffers, keeps_buffers=return_shards)
+    with jobs.running(call.operation):
         is_plain = [isinstance(operand, torch.Tensor) for operand in operands]
         gathering = all_gather(
             jobs, source, split, Route(shard.format, method), decodes=all(is_plain)
@@ -147,25 +143,18 @@ def matmul_reduce_scatter(
         elif num_splits is not None:
             raise ValueError(f"num_splits is for method pipeline, but the method is {method}")
         route, product = Route(get_format(fmt), method, num_splits), Product([(x, weight)])
-        settings: dict[str, Any] = {"device type": x.device.type, "dim": dim, "method": method}
-        settings |= {"num_splits": num_splits, **_sizing(buffers, beside)}
+        settings = _settings(x.device, dim, method, buffers, beside) | {"num_splits": num_splits}
         partial = Descriptor(get_format(fmt), product.shape, x.dtype)
         call = Call("matmul_reduce_scatter", tuple(settings.items()), (partial,))
         agreed = ranks.agree(call)
     agreed.lengths(None)  # Shapes, formats and dtypes must be equal.
     check_tokens(buffers, x.shape[:-1])
 
-    channel = Channel(comm, agreed.topology, buffers)
-    with profiled(call.operation), overlapping(channel, x.device) as jobs:
+    with Jobs(comm, x.device, agreed.topology, buffers).running(call.operation) as jobs:
         split = Split.like_shard(product.shape, dim, comm.size)
         out = scatter.reduce_scatter(jobs, product, split, route)
         jobs.beside(beside)
     return out
-
-
-def check_tokens(buffers: Userbuffers | None, token_shape: Sequence[int]) -> None:
-    if buffers is not None:
-        buffers._check(math.prod(token_shape))
 
 
 def _token_dim(dim: int, shape: Sequence[int]) -> int:
@@ -197,13 +186,12 @@ def _check_operands(x: Any, weights: Sequence[Any], as_given: Sequence[object]) 
         )
 
 
-def _sizing(buffers: object, beside: object) -> dict[str, Any]:
-    """Check `buffers` and `beside`, and return the setting that all ranks must share."""
+def _settings(
+    device: torch.device, dim: int, method: str, buffers: Userbuffers | None, beside: object
+) -> dict[str, Any]:
+    """Check `buffers` and `beside`, and return the settings that all ranks must share."""
     if beside is not None and not callable(beside):
         raise TypeError(f"beside must be a function, but is {type(beside).__name__}")
-    if buffers is None:
-        return {"max_tokens": None}
-    if not isinstance(buffers, Userbuffers):
-        raise TypeError(f"buffers must be Userbuffers, but is {type(buffers).__name__}")
-    buffers._check(0)
-    return {"max_tokens": buffers.max_tokens}
+    max_tokens = max_tokens_of(buffers)
+    check_tokens(buffers)
+    return {"device type": device.type, "dim": dim, "method": method, "max_tokens": max_tokens}

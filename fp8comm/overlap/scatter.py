@@ -1,6 +1,6 @@
 """Sums of a matmul over the ranks, sent while the rest of it is still being computed.
 
-Both functions return with the matmul enqueued. Their result is ready when `overlapping` ends.
+Both functions return with the matmul enqueued. Their result is ready when `Jobs.running` ends.
 """
 
 import functools

@@ -4,12 +4,11 @@ A custom op takes no Python object, so it finds its module by a key. The key is 
 an input of a compiled graph: were it a constant, each block of a model would be compiled anew.
 """
 
-import contextlib
 import dataclasses
-import functools
 import os
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -20,10 +19,10 @@ from torch.distributed.tensor.parallel import RowwiseParallel
 from fp8comm import overlap, runtime
 from fp8comm.exchange import Topology, consecutive
 from fp8comm.formats import Format, FormatLike, check_dtype, get_format
-from fp8comm.overlap import BULK, Channel, Jobs, OverlapConfig, Route, Routes, Split, Userbuffers
+from fp8comm.overlap import BULK, Jobs, OverlapConfig, Route, Routes, Split, Userbuffers
 from fp8comm.parallel.gradients import Gradients
 from fp8comm.parallel.handle import Hooks
-from fp8comm.runtime import Call, Counters, Meter, MismatchError, agreeing, communicator, profiled
+from fp8comm.runtime import Call, Counters, Meter, MismatchError, agreeing, communicator
 from fp8comm.storage import StochasticRounding
 from fp8comm.wire import Descriptor
 
@@ -60,24 +59,20 @@ class Options:
             self.overlap = OverlapConfig.from_yaml(self.overlap)
         elif not isinstance(self.overlap, OverlapConfig | None):
             self.overlap = OverlapConfig(self.overlap)
-        if not isinstance(self.buffers, Userbuffers | None):
-            raise TypeError(f"buffers must be Userbuffers, but is {type(self.buffers).__name__}")
+        max_tokens = overlap.max_tokens_of(self.buffers)
         runtime.check_ranks_per_node(self.ranks_per_node)
         self.formats = [f if f is None else get_format(f) for f in (self.activations, self.grads)]
         if self.scaled_matmul and self.activations is None and self.overlap is None:
             raise ValueError("scaled_matmul multiplies quantized activations; give their format")
         self.gradients = Gradients(self.grads, False, self.rounding)
+        self.near = runtime.within_nodes_format(self.within_nodes)
         self.gradients.check([self.near] if self.near else [])
-        self.compared: dict[str, Any] = {"max_tokens": self.buffers and self.buffers.max_tokens}
-        self.compared |= {"agree": bool(self.agree), "ranks_per_node": self.ranks_per_node}
+        self.compared: dict[str, Any] = {"max_tokens": max_tokens, "agree": bool(self.agree)}
+        self.compared["ranks_per_node"] = self.ranks_per_node
         self.compared["within_nodes"] = self.near and str(self.near)
         self.compared["scaled_matmul"] = bool(self.scaled_matmul)
         self.compared["rounding"] = self.gradients.settings["rounding"]
         """What must be equal on all ranks, besides each module's routes."""
-
-    @functools.cached_property
-    def near(self) -> Format | None:
-        return runtime.within_nodes_format(self.within_nodes)
 
 
 class Communication:
@@ -155,12 +150,10 @@ class ModuleCall:
             return None
         return fmt
 
-    @contextlib.contextmanager
-    def overlapping(self, name: str, device: torch.device) -> Iterator[Jobs]:
+    def overlapping(self, name: str, device: torch.device) -> AbstractContextManager[Jobs]:
         topology = self.module.agreed[self.split.dim if self.split else None]
-        channel = Channel(self.comm, topology, self.buffers, self.module.options.near)
-        with profiled(name), overlap.overlapping(channel, device) as jobs:
-            yield jobs
+        near = self.module.options.near
+        return Jobs(self.comm, device, topology, self.buffers, within_nodes=near).running(name)
 
 
 def agree(
@@ -180,7 +173,7 @@ def agree(
     with agreeing(comm, module.style, compares) as ranks:
         comm.check_device(x.device)
         _check_operands(x, [] if is_shard and splits_features else weights)
-        overlap.check_tokens(call.buffers, ())
+        overlap.check_tokens(call.buffers)
         if compares:
             settings: dict[str, Any] = {"suspension": not call.is_active, "dim": dim}
             if dim not in module.agreed:

@@ -251,7 +251,7 @@ BUGS = {
     ),
     "a pipeline drops its jobs": Bug("early free", pipeline, jobs.Jobs.submit, "((job,", "((None,"),
     "a pipeline returns before its jobs end": Bug(
-        "race", pipeline, jobs.overlapping, "handle.wait()"
+        "race", pipeline, jobs.Jobs.running, "handle.wait()"
     ),
     "a ring decodes before a shard has arrived": Bug("race", ring, Job.pauses, "handle.wait()"),
     "a batch is not waited for": Bug("race", ring, FINISH, "work.wait()"),
