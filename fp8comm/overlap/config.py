@@ -1,7 +1,7 @@
 """`OverlapConfig`: a userbuffers configuration as Megatron and NeMo keep it, and what it means."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from fp8comm import _text
@@ -14,6 +14,8 @@ from fp8comm.storage import StochasticRounding
 
 SECTIONS = ("ub_tp_comm_overlap_cfg", "tp_comm_overlap_cfg")
 Path = tuple[object, ...]
+Chooser = Callable[[Entry, Any], object]
+"""Gives an entry's format from the style's: each as a `Format`, or each in words."""
 
 
 class Route(NamedTuple):
@@ -41,12 +43,6 @@ class Routes(NamedTuple):
     backward: Route
     wgrad: Route
     """The gather for the weight gradient: a column layer's input, or a row layer's gradient."""
-
-    @staticmethod
-    def without_overlap(
-        is_column: bool, activations: Format | None, grads: Format | None
-    ) -> "Routes":
-        return Routes(Route(activations), Route(grads), Route(activations if is_column else grads))
 
 
 class OverlapConfig(Mapping[str, Entry]):
@@ -104,25 +100,30 @@ class OverlapConfig(Mapping[str, Entry]):
     ) -> str:
         """What each entry does when the styles have these `activations` and `grads` formats."""
         formats = [None if fmt is None else get_format(fmt) for fmt in (activations, grads)]
-        return self._table(lambda layer: [route.format for route in self._routes(layer, *formats)])
+        return self._table(Entry.format_for, *formats)
 
     def __str__(self) -> str:
-        return self._table(self._format_words)
+        return self._table(_format_in_words, "activations", "grads")
 
     def __repr__(self) -> str:
         return f"<OverlapConfig from {self._source}>"
 
     def _routes(self, layer: str, activations: Format | None, grads: Format | None) -> Routes:
         forward, backward, wgrad = self._deciding(layer)
-        ahead, back = forward.format_for(activations), backward.format_for(grads)
-        # By default, the wgrad gather uses the format in which the same tensor was first gathered.
-        style, same = (activations, ahead) if layer in COLUMN_LAYERS else (grads, back)
-        again = wgrad.format_for(style) if wgrad.sets_format else same
+        ahead, back, again = self._formats(layer, Entry.format_for, activations, grads)
         return Routes(
             Route(ahead, forward.method, forward.num_splits, tuning=forward.tuning),
             Route(back, backward.method, backward.num_splits, tuning=backward.tuning),
             Route(again, BULK, tuning=wgrad.tuning),
         )
+
+    def _formats(self, layer: str, choose: Chooser, activations: Any, grads: Any) -> list[Any]:
+        """The formats of a layer's forward, backward and wgrad routes, in order."""
+        forward, backward, wgrad = self._deciding(layer)
+        # By default, the wgrad gather uses the format in which the same tensor was first gathered.
+        first, style = (forward, activations) if layer in COLUMN_LAYERS else (backward, grads)
+        again = wgrad if wgrad.sets_format else first
+        return [choose(forward, activations), choose(backward, grads), choose(again, style)]
 
     def _deciding(self, layer: str) -> tuple[Entry, Entry, Entry]:
         """The entries that configure a layer's forward, backward and wgrad routes, in order."""
@@ -158,24 +159,13 @@ class OverlapConfig(Mapping[str, Entry]):
                     f"none to overlap; remove {name}, or give {dgrad.name} method bulk"
                 )
 
-    def _format_words(self, layer: str) -> list[str]:
-        def words(entry: Entry, side: str) -> str:
-            if entry.fp8_buf:
-                return f"{side} if FP8, else mxfp8"
-            return str(entry.format_for(None)) if entry.sets_format else side
-
-        forward, backward, wgrad = self._deciding(layer)
-        side, same = ("activations", forward) if layer in COLUMN_LAYERS else ("grads", backward)
-        return [
-            words(forward, "activations"),
-            words(backward, "grads"),
-            words(wgrad if wgrad.sets_format else same, side),
-        ]
-
-    def _table(self, formats_of: Callable[[str], Sequence[object]]) -> str:
+    def _table(self, choose: Chooser, activations: object, grads: object) -> str:
         rows = {}
         for layer in dict.fromkeys(name.split("_")[0] for name in self):
-            formats, deciding = formats_of(layer), self._deciding(layer)
+            formats, deciding = (
+                self._formats(layer, choose, activations, grads),
+                self._deciding(layer),
+            )
             is_column = layer in COLUMN_LAYERS
             if is_column:
                 sends = ["all-gather input", "reduce-scatter gradient", "all-gather saved input"]
@@ -190,6 +180,12 @@ class OverlapConfig(Mapping[str, Entry]):
                 rows[entry.name] = [*cells, ", ".join(key for key, _ in entry.ignored)]
         header = ["layer", "collective", "runs as", "format", "no effect"]
         return _text.table(header, [[name, *rows[name]] for name in self])
+
+
+def _format_in_words(entry: Entry, side: str) -> str:
+    if entry.fp8_buf:
+        return f"{side} if FP8, else mxfp8"
+    return str(entry.format_for(None)) if entry.sets_format else side
 
 
 def _how_it_runs(entry: Entry, is_column: bool) -> str:

@@ -81,9 +81,12 @@ class Communication:
     def __init__(self, mesh: DeviceMesh, options: Options, style: object, name: str = "") -> None:
         self.mesh, self.options, self.style = mesh, options, type(style).__name__
         is_column = not isinstance(style, RowwiseParallel)
-        routes = Routes.without_overlap(is_column, *options.formats)
+        activations, grads = options.formats
+        routes = Routes(
+            Route(activations), Route(grads), Route(activations if is_column else grads)
+        )
         if isinstance(options.overlap, OverlapConfig) and options.layer:
-            routes = options.overlap._routes(options.layer, *options.formats)
+            routes = options.overlap._routes(options.layer, activations, grads)
         hooks = options.hooks
         totals = (hooks.counters,) if hooks else ()
         meters = (Meter(hooks._errors, side, [name]) if hooks else None for side in SIDES)
