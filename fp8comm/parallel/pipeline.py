@@ -21,6 +21,7 @@ from fp8comm.runtime import Communicator, Counters, Job, communicator, lease, re
 from fp8comm.transport import STAMP_BYTES, Purpose, require_stamps, stamp_of, write_stamps
 from fp8comm.wire import Descriptor
 
+Ops = list[dist.P2POp]
 _prepared = weakref.WeakKeyDictionary[Communicator, weakref.WeakSet["PipelineStage"]]()
 """This rank's stages that a schedule has prepared so far. Its last stage agrees for all."""
 
@@ -33,13 +34,17 @@ class _Crossing(NamedTuple):
     chunk: int
 
 
-class _Arriving(NamedTuple):
-    """A receive that the schedule has been given, and the tensor to decode it into."""
+class _Packed(NamedTuple):
+    """A tensor that crosses quantized, and the buffer that its send or receive holds instead."""
 
-    decoding: Exchange
+    tensor: torch.Tensor
     buffer: torch.Tensor
-    out: torch.Tensor
+    exchange: Exchange
     purpose: Purpose
+
+    @property
+    def stamp(self) -> torch.Tensor:
+        return self.buffer[-STAMP_BYTES:].view(torch.int64)
 
 
 class PipelineStage(pipelining.PipelineStage):
@@ -77,27 +82,27 @@ class PipelineStage(pipelining.PipelineStage):
         self._agreed: tuple[dict[int, Boundary], Topology] | None = None
         self.counters = Counters()
         self._number = 0  # The group's count of agreements, which tells equal pipelines apart.
-        self._arriving: dict[tuple[str, int], list[_Arriving]] = {}
+        self._arriving: dict[tuple[str, int], list[_Packed]] = {}
 
-    def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
+    def get_fwd_send_ops(self, fwd_chunk_id: int) -> Ops:
         ops = super().get_fwd_send_ops(fwd_chunk_id)
         if ops and not _streams.is_capturing(ops[0].tensor.device):
             self._formats.check_choice([op.tensor for op in ops])
         crossing = _Crossing("activations", self.stage_index, fwd_chunk_id)
         return self._send(crossing, ops, self._boundary(self.stage_index).activations)
 
-    def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
+    def get_fwd_recv_ops(self, fwd_chunk_id: int) -> Ops:
         ops = super().get_fwd_recv_ops(fwd_chunk_id)
         crossing = _Crossing("activations", self.stage_index - 1, fwd_chunk_id)
         return self._receive(crossing, ops, self._boundary(self.stage_index - 1).activations)
 
-    def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
+    def get_bwd_send_ops(self, bwd_chunk_id: int) -> Ops:
         ops = super().get_bwd_send_ops(bwd_chunk_id)
         formats = self._boundary(self.stage_index - 1).grads
         crossing = _Crossing("grads", self.stage_index - 1, bwd_chunk_id)
         return self._send(crossing, ops, torch_stage.with_gradients(self, "input", formats))
 
-    def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
+    def get_bwd_recv_ops(self, bwd_chunk_id: int) -> Ops:
         ops = super().get_bwd_recv_ops(bwd_chunk_id)
         formats = torch_stage.with_gradients(self, "output", self._boundary(self.stage_index).grads)
         return self._receive(_Crossing("grads", self.stage_index, bwd_chunk_id), ops, formats)
@@ -139,70 +144,57 @@ class PipelineStage(pipelining.PipelineStage):
             )
         return self._agreed[0].get(index, Boundary((), ()))
 
-    def _send(
-        self, crossing: _Crossing, ops: list[dist.P2POp], formats: Sequence[Format | None]
-    ) -> list[dist.P2POp]:
-        return [self._packed(crossing, *pair) for pair in _paired(ops, formats)]
-
-    def _packed(self, crossing: _Crossing, op: dist.P2POp, fmt: Format | None) -> dist.P2POp:
-        packing, x = self._exchange(op, fmt), op.tensor
-        if packing is None:
-            record_stock(x.nbytes, [self.counters])
-            return op
-        queue = self._comm.queue(x.device)
-        buffer = queue.transport.allocate(packing.nbytes + STAMP_BYTES)
-        write_stamps([_stamp_in(buffer)], [self._purpose(crossing, x, fmt).stamp])
-        memory = lease(queue, packing, private=True, allocate=lambda _: buffer)
-        job = Job(queue, packing, [storage.dense(x)], lease=memory)
-        op.tensor = buffer
-        return job.submit("pipeline_send", op, False, [self.counters])
-
-    def _receive(
-        self, crossing: _Crossing, ops: list[dist.P2POp], formats: Sequence[Format | None]
-    ) -> list[dist.P2POp]:
-        arriving = self._arriving[crossing.side, crossing.chunk] = []
+    def _send(self, crossing: _Crossing, ops: Ops, formats: Sequence[Format | None]) -> Ops:
         for op, fmt in _paired(ops, formats):
-            if decoding := self._exchange(op, fmt):
-                out, nbytes = op.tensor, decoding.nbytes + STAMP_BYTES
-                op.tensor = buffer = self._comm.queue(out.device).transport.allocate(nbytes)
-                arriving.append(_Arriving(decoding, buffer, out, self._purpose(crossing, out, fmt)))
+            if packed := self._substitute(crossing, op, fmt):
+                self._pack(packed)
+            else:
+                record_stock(op.tensor.nbytes, [self.counters])
+        return ops
+
+    def _pack(self, packed: _Packed) -> None:
+        write_stamps([packed.stamp], [packed.purpose.stamp])
+        queue = self._comm.queue(packed.tensor.device)
+        memory = lease(queue, packed.exchange, private=True, allocate=lambda _: packed.buffer)
+        job = Job(queue, packed.exchange, [storage.dense(packed.tensor)], lease=memory)
+        job.submit("pipeline_send", None, False, [self.counters])
+
+    def _receive(self, crossing: _Crossing, ops: Ops, formats: Sequence[Format | None]) -> Ops:
+        arriving = (self._substitute(crossing, op, fmt) for op, fmt in _paired(ops, formats))
+        self._arriving[crossing.side, crossing.chunk] = list(filter(None, arriving))
         return ops
 
     def _decode(self, side: str, chunk: int) -> None:
         """Decode what has arrived for a chunk. The schedule has already waited for it."""
-        for decoding, buffer, out, purpose in self._arriving.pop((side, chunk), ()):
-            if self._comm.delivers(buffer.device):
+        for packed in self._arriving.pop((side, chunk), ()):
+            if self._comm.delivers(packed.buffer.device):
                 with self._comm.health:
-                    require_stamps([_stamp_in(buffer)], [purpose.stamp], purpose)
-            Job.decode(decoding, buffer, out)
+                    require_stamps([packed.stamp], [packed.purpose.stamp], packed.purpose)
+            Job.decode(packed.exchange, packed.buffer, packed.tensor)
 
-    def _purpose(self, crossing: _Crossing, x: torch.Tensor, fmt: Format | None) -> Purpose:
-        layout = wire_stamp(Descriptor(fmt, tuple(x.shape), x.dtype)) if fmt else None
-        name = f"the {crossing.side} of microbatch {crossing.chunk} in stage {self.stage_index}"
-        return Purpose(name, stamp_of(self._number, *crossing, layout))
-
-    def _exchange(self, op: dist.P2POp, fmt: Format | None) -> Exchange | None:
-        """How `op`'s tensor is packed, or None if it is not. Sender and receiver decide alike."""
-        x, comm = op.tensor, self._comm
+    def _substitute(
+        self, crossing: _Crossing, op: dist.P2POp, fmt: Format | None
+    ) -> _Packed | None:
+        """Give `op` a buffer in place of its tensor, if that is packed. Both ends decide alike."""
+        x, comm, peer = op.tensor, self._comm, op.group_peer
         if fmt is None or x.dtype not in DTYPES or not x.numel():
             return None
         sent = Descriptor(fmt, tuple(x.shape), x.dtype)
         if not fmt.is_exact and sent.sections.nbytes >= sent.plain_bytes:
             return None
         assert self._agreed is not None
-        network, peer = comm.network(comm.queue(x.device), self._agreed[1]), op.group_peer
-        return comm.cache.get(
+        queue = comm.queue(x.device)
+        network = comm.network(queue, self._agreed[1])
+        carried = comm.cache.get(
             (PipelineStage, network, peer, sent),
             lambda: exchange.carried(network, peer, whole_tensors([sent])),
         )
+        op.tensor = queue.transport.allocate(carried.nbytes + STAMP_BYTES)
+        name = f"the {crossing.side} of microbatch {crossing.chunk} in stage {self.stage_index}"
+        purpose = Purpose(name, stamp_of(self._number, *crossing, wire_stamp(sent)))
+        return _Packed(x, op.tensor, carried, purpose)
 
 
-def _paired(
-    ops: list[dist.P2POp], formats: Sequence[Format | None]
-) -> list[tuple[dist.P2POp, Format | None]]:
+def _paired(ops: Ops, formats: Sequence[Format | None]) -> list[tuple[dist.P2POp, Format | None]]:
     # On torch's fake backend a rank learns no formats from the others.
     return list(zip(ops, formats or [None] * len(ops), strict=True)) if ops else []
-
-
-def _stamp_in(buffer: torch.Tensor) -> torch.Tensor:
-    return buffer[-STAMP_BYTES:].view(torch.int64)
