@@ -16,7 +16,7 @@ from fp8comm.overlap.entries import (
     ROW_LAYERS,
     check_spelling,
 )
-from fp8comm.overlap.gather import all_gather
+from fp8comm.overlap.gather import Gathering
 from fp8comm.overlap.jobs import Jobs
 from fp8comm.overlap.matmul import all_gather_matmul, matmul_reduce_scatter
 from fp8comm.overlap.pieces import Product, Split, matrix

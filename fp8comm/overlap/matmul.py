@@ -14,7 +14,7 @@ from fp8comm.overlap import entries, scatter
 from fp8comm.overlap.buffers import Userbuffers, check_tokens, max_tokens_of
 from fp8comm.overlap.config import Route
 from fp8comm.overlap.entries import BULK, PIPELINE, RING
-from fp8comm.overlap.gather import all_gather
+from fp8comm.overlap.gather import Gathering
 from fp8comm.overlap.jobs import Jobs
 from fp8comm.overlap.pieces import Product, Split
 from fp8comm.runtime import Call, agreeing, communicator
@@ -91,10 +91,8 @@ def all_gather_matmul(  # type: ignore[misc]
 
     jobs = Jobs(comm, source.device, agreed.topology, buffers, keeps_buffers=return_shards)
     with jobs.running(call.operation):
-        is_plain = [isinstance(operand, torch.Tensor) for operand in operands]
-        gathering = all_gather(
-            jobs, source, split, Route(shard.format, method), decodes=all(is_plain)
-        )
+        route, is_plain = Route(shard.format, method), [torch.is_tensor(w) for w in operands]
+        gathering = Gathering(jobs, source, split, route, decodes=all(is_plain))
         jobs.beside(beside)
         outs = gathering.multiply([(operand, None) for operand in operands], any(is_plain))
     result = outs if weights is weight else outs[0]

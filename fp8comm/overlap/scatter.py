@@ -14,7 +14,7 @@ from fp8comm.exchange import Exchange, Network, Sums, Traffic, by_peer, shard_le
 from fp8comm.overlap import stock
 from fp8comm.overlap.config import Route
 from fp8comm.overlap.entries import BULK, RING
-from fp8comm.overlap.gather import all_gather
+from fp8comm.overlap.gather import Gathering
 from fp8comm.overlap.jobs import Jobs
 from fp8comm.overlap.pieces import Product, Region, Shards, Split, chunk_regions, matrix
 from fp8comm.runtime import Job
@@ -50,7 +50,7 @@ def reduce(jobs: Jobs, product: Product, split: Split | None, route: Route) -> t
     # A bulk gather reads its input inside its job, which follows those that write the sums.
     meter = route.meter and route.meter._replace(stage=1)
     again = route._replace(method=route.method and BULK, meter=meter)
-    all_gather(jobs, sums, split, again, matrix(out))
+    Gathering(jobs, sums, split, again, matrix(out))  # `Jobs.running` waits for it.
     return out
 
 

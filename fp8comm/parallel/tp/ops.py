@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fp8comm import storage
 from fp8comm.formats import get_format
-from fp8comm.overlap import Product, all_gather, matrix, reduce
+from fp8comm.overlap import Gathering, Product, matrix, reduce
 from fp8comm.parallel.tp import communication
 from fp8comm.parallel.tp.communication import ModuleCall
 
@@ -46,7 +46,7 @@ def column_forward(
     forward, _, wgrad = call.routes
     with call.overlapping("column_forward", x.device) as jobs:
         scaled = call.scaled_format(x) if weights else None
-        gathering = all_gather(jobs, x, call.split, forward, decodes=scaled is None)
+        gathering = Gathering(jobs, x, call.split, forward, decodes=scaled is None)
         operands = (storage.quantize(weight, scaled) if scaled else weight for weight in weights)
         linears = [(weight.t(), bias) for weight, bias in zip(operands, biases, strict=True)]
         outs = [*gathering.multiply(linears, whole), gathering.values]
@@ -85,7 +85,7 @@ def column_backward(
         amax = saved[2] if wgrad.format.stores_amax else None
         x = storage.build_storage(wgrad.format, shape, example.dtype, x, saved[1], amax)
     with call.overlapping("column_backward", example.device) as jobs:
-        gathering = saved and call.split and all_gather(jobs, x, call.split, wgrad)
+        gathering = saved and call.split and Gathering(jobs, x, call.split, wgrad)
         # The dgrad matmul runs beside that gather, and the wgrad matmuls beside this sum.
         terms = [(grad, w) for grad, w in zip(grads, weights, strict=True) if grad is not None]
         outs = [reduce(jobs, Product(terms, addend), call.split, backward)] if needs[0] else []
@@ -109,9 +109,9 @@ def row_backward(key: Tensor, grad: Tensor, shape: Shape, weights: Tensors, wgra
     call = ModuleCall(key)
     dgrad, last = call.routes.backward, call.routes.wgrad if wgrad else call.routes.backward
     with call.overlapping("row_backward", grad.device) as jobs:
-        first = second = all_gather(jobs, grad, call.split, dgrad if weights else last)
+        first = second = Gathering(jobs, grad, call.split, dgrad if weights else last)
         if weights and last.format != dgrad.format:
-            second = all_gather(jobs, grad, call.split, last)
+            second = Gathering(jobs, grad, call.split, last)
         return [*first.multiply([(weight, None) for weight in weights], True), second.wait()]
 
 
