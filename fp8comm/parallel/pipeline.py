@@ -16,7 +16,7 @@ from fp8comm._torch_private import pipeline as torch_stage
 from fp8comm.exchange import Exchange, Topology, whole_tensors, wire_stamp
 from fp8comm.formats import DTYPES, Format, FormatLike
 from fp8comm.parallel import pipeline_formats
-from fp8comm.parallel.pipeline_formats import Boundary, StageFormats
+from fp8comm.parallel.pipeline_formats import Boundaries, StageFormats
 from fp8comm.runtime import Communicator, Counters, Job, communicator, lease, record_stock
 from fp8comm.transport import STAMP_BYTES, Purpose, require_stamps, stamp_of, write_stamps
 from fp8comm.wire import Descriptor
@@ -79,7 +79,7 @@ class PipelineStage(pipelining.PipelineStage):
         self._comm = communicator(self.group)
         self._comm.adopt(torch.device(self.device))
         self._formats = StageFormats(self.stage_index, activations, grads)
-        self._agreed: tuple[dict[int, Boundary], Topology] | None = None
+        self._agreed: tuple[Boundaries, Topology] | None = None
         self.counters = Counters()
         self._number = 0  # The group's count of agreements, which tells equal pipelines apart.
         self._arriving: dict[tuple[str, int], list[_Packed]] = {}
@@ -88,24 +88,19 @@ class PipelineStage(pipelining.PipelineStage):
         ops = super().get_fwd_send_ops(fwd_chunk_id)
         if ops and not _streams.is_capturing(ops[0].tensor.device):
             self._formats.check_choice([op.tensor for op in ops])
-        crossing = _Crossing("activations", self.stage_index, fwd_chunk_id)
-        return self._send(crossing, ops, self._boundary(self.stage_index).activations)
+        return self._send(_Crossing("activations", self.stage_index, fwd_chunk_id), ops)
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> Ops:
         ops = super().get_fwd_recv_ops(fwd_chunk_id)
-        crossing = _Crossing("activations", self.stage_index - 1, fwd_chunk_id)
-        return self._receive(crossing, ops, self._boundary(self.stage_index - 1).activations)
+        return self._receive(_Crossing("activations", self.stage_index - 1, fwd_chunk_id), ops)
 
     def get_bwd_send_ops(self, bwd_chunk_id: int) -> Ops:
         ops = super().get_bwd_send_ops(bwd_chunk_id)
-        formats = self._boundary(self.stage_index - 1).grads
-        crossing = _Crossing("grads", self.stage_index - 1, bwd_chunk_id)
-        return self._send(crossing, ops, torch_stage.with_gradients(self, "input", formats))
+        return self._send(_Crossing("grads", self.stage_index - 1, bwd_chunk_id), ops)
 
     def get_bwd_recv_ops(self, bwd_chunk_id: int) -> Ops:
         ops = super().get_bwd_recv_ops(bwd_chunk_id)
-        formats = torch_stage.with_gradients(self, "output", self._boundary(self.stage_index).grads)
-        return self._receive(_Crossing("grads", self.stage_index, bwd_chunk_id), ops, formats)
+        return self._receive(_Crossing("grads", self.stage_index, bwd_chunk_id), ops)
 
     def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
         self._decode("activations", fwd_chunk_id)
@@ -135,17 +130,23 @@ class PipelineStage(pipelining.PipelineStage):
                 stage._agreed, stage._number = agreed, self._comm.agreements
         return result
 
-    def _boundary(self, index: int) -> Boundary:
-        """The formats between that stage and the next."""
+    def _paired(self, crossing: _Crossing, ops: Ops) -> list[tuple[dist.P2POp, Format | None]]:
+        """Each of `ops`, with the format that the stages have agreed on for it."""
         if self._agreed is None:
             raise RuntimeError(
                 f"stage {self.stage_index} has not agreed on formats with the other ranks; make "
                 "every stage an fp8comm.PipelineStage, and run them by one of torch's schedules"
             )
-        return self._agreed[0].get(index, Boundary((), ()))
+        side, boundary, _ = crossing
+        formats: Sequence[Format | None] = self._agreed[0].get((side, boundary), ())
+        if side == "grads":
+            is_ahead = boundary == self.stage_index
+            formats = torch_stage.with_gradients(self, "output" if is_ahead else "input", formats)
+        # On torch's fake backend a rank learns no formats from the others.
+        return list(zip(ops, formats or [None] * len(ops), strict=True)) if ops else []
 
-    def _send(self, crossing: _Crossing, ops: Ops, formats: Sequence[Format | None]) -> Ops:
-        for op, fmt in _paired(ops, formats):
+    def _send(self, crossing: _Crossing, ops: Ops) -> Ops:
+        for op, fmt in self._paired(crossing, ops):
             if packed := self._substitute(crossing, op, fmt):
                 self._pack(packed)
             else:
@@ -159,8 +160,8 @@ class PipelineStage(pipelining.PipelineStage):
         job = Job(queue, packed.exchange, [storage.dense(packed.tensor)], lease=memory)
         job.submit("pipeline_send", None, False, [self.counters])
 
-    def _receive(self, crossing: _Crossing, ops: Ops, formats: Sequence[Format | None]) -> Ops:
-        arriving = (self._substitute(crossing, op, fmt) for op, fmt in _paired(ops, formats))
+    def _receive(self, crossing: _Crossing, ops: Ops) -> Ops:
+        arriving = (self._substitute(crossing, op, fmt) for op, fmt in self._paired(crossing, ops))
         self._arriving[crossing.side, crossing.chunk] = list(filter(None, arriving))
         return ops
 
@@ -193,8 +194,3 @@ class PipelineStage(pipelining.PipelineStage):
         name = f"the {crossing.side} of microbatch {crossing.chunk} in stage {self.stage_index}"
         purpose = Purpose(name, stamp_of(self._number, *crossing, wire_stamp(sent)))
         return _Packed(x, op.tensor, carried, purpose)
-
-
-def _paired(ops: Ops, formats: Sequence[Format | None]) -> list[tuple[dist.P2POp, Format | None]]:
-    # On torch's fake backend a rank learns no formats from the others.
-    return list(zip(ops, formats or [None] * len(ops), strict=True)) if ops else []

@@ -1,7 +1,7 @@
 """Which format each output of a pipeline stage gets, and how the other ranks learn of it."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -15,13 +15,8 @@ _OPERATION = "PipelineStage"
 _MASKED = -1e8
 """Additive masks hold -1e9, -inf or their dtype's least value. Activations stay far above."""
 Formats = tuple[Format | None, ...]
-
-
-class Boundary(NamedTuple):
-    """A format or None for each tensor that a stage passes to the next, and for its gradient."""
-
-    activations: Formats
-    grads: Formats
+Boundaries = dict[tuple[str, int], Formats]
+"""By side and stage: a format or None for each tensor that the stage passes to the next."""
 
 
 class StageFormats:
@@ -29,7 +24,7 @@ class StageFormats:
 
     def __init__(self, index: int, activations: Any, grads: Any) -> None:
         self._index = index
-        self._options = dict(zip(Boundary._fields, map(_parse, (activations, grads)), strict=True))
+        self._options = {"activations": _parse(activations), "grads": _parse(grads)}
         self._outputs: Sequence[Output] = ()
         self._chosen: int | None = None
         self._is_guess = self._needs_check = False
@@ -78,9 +73,9 @@ class StageFormats:
         )
 
     def offer(self) -> tuple[Any, ...]:
-        """What other ranks learn, as JSON: its index, its single formats, and its `Boundary`."""
+        """What other ranks learn, as JSON: its index, its single formats, and each output's."""
         single = [(k, spelled(v)) for k, v in self._options.items() if not isinstance(v, tuple)]
-        sides = [[*map(_to_json, self._for_each_output(side))] for side in Boundary._fields]
+        sides = [(side, [*map(_to_json, self._for_each_output(side))]) for side in self._options]
         return self._index, single, sides
 
     def _for_each_output(self, side: str) -> Formats:
@@ -97,8 +92,8 @@ class StageFormats:
 
 def agree(
     comm: Communicator, stages: Sequence[StageFormats], num_stages: int
-) -> tuple[dict[int, Boundary], Topology]:
-    """All ranks call it, each with its own stages. Returns the boundary behind every stage."""
+) -> tuple[Boundaries, Topology]:
+    """All ranks call it, each with its own stages. Returns the formats behind every stage."""
     with agreeing(comm, _OPERATION) as ranks:
         agreed = ranks.agree(Call(_OPERATION, note=[stage.offer() for stage in stages]))
     offers = {index: rest for call in agreed.calls for index, *rest in call.note}
@@ -115,8 +110,9 @@ def agree(
                     f"and stage {index} has {side}={fmt}; only lists may differ"
                 )
     boundaries = {
-        index: Boundary(*(tuple(map(_from_json, side)) for side in sides))
+        (side, index): tuple(map(_from_json, formats))
         for index, (_, sides) in offers.items()
+        for side, formats in sides
     }
     return boundaries, agreed.topology
 
