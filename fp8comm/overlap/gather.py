@@ -48,7 +48,9 @@ class Gathering:
             record_stock(stock.all_gather(jobs.comm.group, x, split, out), route.counters)
             self._arrivals = _all_at_once(None, 0)
             return
-        shards, is_ring = split.shards(route.format, x.shape, x.dtype), route.method == RING
+        shards = split.shards(route.format, x.shape, x.dtype)
+        # Without features a ring has no chunk to pause at, yet the products must be written.
+        is_ring = route.method == RING and x.shape[-1] > 0
         source: Input = storage.dense(x) if isinstance(x, torch.Tensor) else [x]
         build = exchange.ring_gather if is_ring else _bulk
         stored = () if isinstance(x, torch.Tensor) else (0,)

@@ -254,3 +254,11 @@ def test_on_nccl_each_ring_step_is_launched_just_before_a_matmul(monkeypatch, de
         x.repeat(4, 1), weight, "fp8", method="ring_exchange", group=group
     )
     assert launches == ["step", "mm"] * 3 + ["mm"] + ["mm", "step"] * 3 + ["mm"]
+
+
+@pytest.mark.parametrize("method", ["ring_exchange", "bulk"])
+def test_an_input_without_features_gives_zeros(method, group, device, size, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_ones)
+    x, weight = torch.ones(5, 0, device=device), torch.ones(0, 8, device=device)
+    y = fp8comm.all_gather_matmul(x, weight, "mxfp8", method=method, group=group)
+    assert y.shape == (5 * size, 8) and not y.any()
