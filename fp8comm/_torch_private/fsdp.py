@@ -57,6 +57,12 @@ def trains(module: torch.nn.Module) -> bool:
     return is_on and any(parameter.requires_grad for parameter in module.parameters())
 
 
+def shares_memory(tensor: torch.Tensor) -> bool:
+    """Whether another tensor lies in the same storage."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # `tensor` and `storage` hold it.
+
+
 class ForwardPass:
     """One call of the outermost FSDP module, with the calls of all units beneath it."""
 

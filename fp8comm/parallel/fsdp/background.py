@@ -4,7 +4,9 @@ On CUDA, FSDP's streams do that. On the CPU it takes the sums as soon as our cal
 gets a `StandIn` for them. It can cast that and cut it into gradients, and any other use waits.
 """
 
+import functools
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,7 +51,9 @@ class BackgroundSums:
         buffer.allocate = lambda use: handle.wait()
         self.finish()
         self._running = unit, handle
-        call_after_backward(self.finish)
+        callback = functools.partial(self.finish)
+        call_after_backward(callback)
+        weakref.finalize(callback, self.finish)  # A backward pass that fails only drops it.
 
     def finish(self) -> None:
         """Wait, and put plain tensors in the place of the stand-ins."""

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from fp8comm import _torch_private, storage
+from fp8comm._torch_private.fsdp import shares_memory
 from fp8comm.formats import DTYPES
 
 _CHUNK_CAT = ("fsdp::chunk_cat", "fsdp::chunk_cat_mixed_dtype")
@@ -82,8 +83,11 @@ class ScatterBuffer(Buffer):
                 # The kernels widen to float32 as they read. Any other conversion rounds.
                 own, *others = {grad.dtype for grad in gradients}
                 widens = self.dtype == torch.float32 and own in DTYPES and not others
+                dtype = own if widens else self.dtype
+                # The backward pass goes on while they are read. It may write to an activation's
+                # gradient, of which a parameter's can be a view.
                 self.tensors = [
-                    storage.dense(grad.to(own if widens else self.dtype)) for grad in gradients
+                    storage.dense(grad.to(dtype, copy=shares_memory(grad))) for grad in gradients
                 ]
                 return None
         is_first_division = name == "aten::div_" and self.tensors and self._divisor is None
@@ -95,7 +99,7 @@ class ScatterBuffer(Buffer):
     def gradients(self) -> list[torch.Tensor]:
         if self._divisor is None:
             return self.tensors
-        # Not in place: a gradient may share its memory with another, or with an activation's.
+        # Not in place: the user may hold a gradient too.
         return [grad.to(self.dtype) / self._divisor for grad in self.tensors]
 
     def _catch_up(self, real: torch.Tensor) -> None:

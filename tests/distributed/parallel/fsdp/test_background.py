@@ -92,7 +92,8 @@ def test_a_backward_pass_that_fails_leaves_the_finished_gradients(rank, monkeypa
         during_backward_of(model.blocks[1], fail)
         with pytest.raises(FloatingPointError):
             models.loss_of(model, CPU).backward()
-        return local_gradients(model.blocks[2])
+        last = model.blocks[2].parameters()
+        return [torch.tensor(parameter.grad.to_local().numpy()) for parameter in last]
 
     models.assert_same(run(), without_background(monkeypatch, run))
 

@@ -1,6 +1,7 @@
 """FSDP's flat buffers are never made, and the values are those that they would give."""
 
 import gc
+import time
 import warnings
 import weakref
 from functools import partial
@@ -12,7 +13,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 from torch.utils.flop_counter import FlopCounterMode
 
 import fp8comm
-from fp8comm._torch_private.fsdp import FSDPUnit
+from fp8comm._torch_private.fsdp import FSDPUnit, shares_memory
 from fp8comm.exchange import columns
 from fp8comm.parallel.fsdp import buffers
 from fp8comm.parallel.fsdp.background import SumBuffer
@@ -192,6 +193,40 @@ def test_dividing_leaves_the_gradients_alone(device):
     model.set_gradient_divide_factor(16.0)
     model(torch.full((512,), 8.0, device=device)).backward()
     models.assert_same(models.take_gradients(model), dict.fromkeys("ab", torch.ones(8, 64)))
+
+
+class DoublesItsGradientInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.mul_(2)
+
+
+@pytest.mark.ranks(2)
+def test_a_gradient_that_views_an_activations_is_summed_before_that_changes(rank, device):
+    class Positions(models.Probe):
+        def forward(self, x):
+            return x + self.table[None]
+
+    model, _ = models.hooked("fsdp", Positions(table=(8, 64)), device, grads="exact")
+    x = DoublesItsGradientInPlace.apply(torch.ones(1, 8, 64, device=device, requires_grad=True))
+    loss = (model(x) * 3).sum()
+    time.sleep(0.1 * rank)  # So that rank 0 goes on before it has read its own part.
+    loss.backward()
+    models.assert_same(models.take_gradients(model), {"table": torch.full((8, 64), 3.0)})
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.unchecked
+@pytest.mark.parametrize("name", ["convolutions", "compiled blocks", "bfloat16 summed in float32"])
+def test_usual_gradients_are_not_copied(name, device, monkeypatch):
+    found = []
+    monkeypatch.setattr(buffers, "shares_memory", lambda x: found.append(shares_memory(x)) or False)
+    outcome(CASES[name], device)
+    assert set(found) == {False}
 
 
 def read(buffer):
