@@ -202,7 +202,10 @@ class _Scatter(Reduction):
         )
         stored = {index for index, dtype in enumerate(self._in_dtypes) if dtype is None}
         sums, local = Sums(out_dtypes, self.scaling), local_dtype(self.agreed)
-        return exchange.reduce_scatter(self.network, messages, sums, local, stored)
+        # Packed pieces cannot be cut into rounds, and some ranks may have them while others do not.
+        is_mixed = len({call.stored for call in self.agreed.calls}) > 1
+        count = 1 if stored or (is_mixed and not self.network.topology.has_two_levels) else None
+        return exchange.reduce_scatter(self.network, messages, sums, local, stored, count=count)
 
 
 _DTYPE = operator.attrgetter("dtype")

@@ -31,10 +31,10 @@ def reduce_scatter(
         local_dtype: Holds every rank's values exactly. They travel in it within a node.
         stored: The inputs that come quantized. Only a sum in one hop and one round takes any.
         narrow_dtype: A smaller dtype that holds them too, and travels in place of `local_dtype`.
-        count: The number of rounds; by default that of `round_count`.
+        count: The number of rounds, equal on all ranks; by default that of `round_count`.
     """
     dtype = narrow_dtype or local_dtype
-    count = count or (1 if stored else rounds.round_count(network, messages, dtype))
+    count = count or rounds.round_count(network, messages, dtype)
     details: list[object] = [*map(float, sums.scaling), count]
     if network.topology.has_two_levels:
         details += str(dtype), str(network.within_nodes)

@@ -48,6 +48,18 @@ def test_a_sum_on_one_node(in_rounds, rank, size, device, group):
     assert_same(plan(x, out=x.chunk(size)[rank]), expected)
 
 
+@pytest.mark.ranks(2, 3)
+def test_a_large_sum_of_a_storage_and_plain_tensors(rank, size, device, group, monkeypatch):
+    monkeypatch.setattr(rounds, "MAX_SCRATCH_BYTES", 1 << 14)
+    monkeypatch.setattr(communicator(group), "cache", Cache())
+    # These values are in the format already, so quantizing them again changes nothing.
+    sent = [oracle.quantized(x, "mxfp8") for x in oracle.everyone(size, SHAPE, torch.float32)]
+    values = [stored.dequantize() for stored in sent]
+    x = (values if rank else sent)[rank].to(device)
+    y = fp8comm.reduce_scatter(x, "mxfp8", group=group)
+    assert_same(y, oracle.scattered(values, "exact", rank))
+
+
 @pytest.mark.parametrize("near", [None, "int8_cubic"])
 def test_sums_across_nodes(near, in_rounds, pairs, rank, size, device, group):
     inputs, vectors = oracle.everyone(size, SHAPE), oracle.everyone(size, (40,))
