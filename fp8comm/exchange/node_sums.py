@@ -37,12 +37,13 @@ def build(
     network: Network,
     messages: Sequence[Slot],
     sums: Sums,
-    dtypes: tuple[torch.dtype, torch.dtype],
+    local_dtype: torch.dtype,
+    dtype: torch.dtype,
     count: int,
     stamp: int,
 ) -> Exchange:
-    """`dtypes` are the `local_dtype` of `reduce_scatter`, and that in which values travel."""
-    network, (local_dtype, dtype) = network._replace(chunk_bytes=0), dtypes
+    """The arguments are those of `reduce_scatter`. Within a node, values travel in `dtype`."""
+    network = network._replace(chunk_bytes=0)
     served: dict[int, list[int]] = {peer: [] for peer in network.node}
     for destination in range(network.size):
         served[network.topology.counterpart(destination, network.node)].append(destination)
@@ -89,7 +90,7 @@ def build(
         inputs = tables.stages([Slot(quantized[slot.message], slot.shift) for slot in messages])
         stages += (stage._replace(is_within_node=True) for stage in inputs)
     largest = max(
-        rounds.scratch_bytes(network, [portion.far for portion in portions], dtype)
+        rounds.two_hop_bytes(network, [portion.far for portion in portions], dtype)
         for portions in by_round
     )
     window_spec = WindowSpec(min(len(kept), rounds.IN_FLIGHT) * largest, network.topology)

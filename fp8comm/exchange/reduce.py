@@ -40,7 +40,7 @@ def reduce_scatter(
         details += str(dtype), str(network.within_nodes)
     stamp = transfers.layout_stamp(network, "reduce_scatter", messages, *details)
     if network.topology.has_two_levels:
-        built = node_sums.build(network, messages, sums, (local_dtype, dtype), count, stamp)
+        built = node_sums.build(network, messages, sums, local_dtype, dtype, count, stamp)
     else:
         built = _in_one_hop(network, messages, sums, stored, count, stamp)
     return dataclasses.replace(built, traffic=built.traffic.plus(ring_traffic(network, messages)))
@@ -79,17 +79,9 @@ def _in_one_hop(
         reduces = tables.reducing(own, offsets, sums, network.chunk_bytes, stored)
         built.append(hops.Hop(transfer, packs, reduces, first))
     traffic = transfers.sent(network, *(hop.transfer for hop in built))
-    window_spec = transfers.node_window(network, largest_buffer(network, *by_round))
+    window_spec = transfers.node_window(network, rounds.one_hop_bytes(network, *by_round))
     steps, stages = hops.pipeline(built), tables.stages(messages)
     return Exchange(space.nbytes, steps, traffic, stages, window_spec=window_spec)
-
-
-def largest_buffer(network: Network, *by_round: Sequence[Slot]) -> int:
-    """Upper bound on any rank's buffer for a sum in one hop, in bytes."""
-    sizes = [[network.room + slot.message.nbytes for slot in slots] for slots in by_round]
-    sent = max(sum(of_round) - min(of_round) for of_round in sizes)
-    received = (network.size - 1) * max(map(max, sizes))
-    return min(len(sizes), rounds.IN_FLIGHT) * (sent + received)
 
 
 def _cut(message: Message, count: int) -> list[Message]:

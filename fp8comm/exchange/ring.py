@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Sequence
 
-from fp8comm.exchange import tables, transfers
+from fp8comm.exchange import rounds, tables, transfers
 from fp8comm.exchange.exchange import Exchange
 from fp8comm.exchange.message import Slot, by_peer, lay_out, slices, whole_tensors
-from fp8comm.exchange.reduce import largest_buffer, ring_traffic
+from fp8comm.exchange.reduce import ring_traffic
 from fp8comm.exchange.steps import LastPause, Pause, Post, Send, Sent, Step, Wait
 from fp8comm.exchange.tables import Sums
 from fp8comm.exchange.topology import Network
@@ -80,7 +80,7 @@ def ring_scatter(network: Network, shards: Sequence[Descriptor]) -> Exchange:
     steps += [LastPause(rank, 0), *interleaved(*(each_chunk(Wait, hop) for hop in hops), reduces)]
 
     traffic = transfers.sent(network, *hops).plus(ring_traffic(network, pieces))
-    window_spec = transfers.node_window(network, largest_buffer(network, pieces))
+    window_spec = transfers.node_window(network, rounds.one_hop_bytes(network, pieces))
     return Exchange(nbytes, steps, traffic, tables.stages([own, *sent]), window_spec=window_spec)
 
 

@@ -9,7 +9,7 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -42,38 +42,36 @@ class Part(NamedTuple):
 
 def round_count(network: Network, messages: Sequence[Slot], dtype: torch.dtype) -> int:
     """How many rounds a reduce-scatter takes, if its values fit `dtype`. Equal on all ranks."""
-    whole = [slot.message for slot in messages]
-    scratch = scratch_bytes(network, whole, dtype)
+    whole, two_hops = [slot.message for slot in messages], network.topology.has_two_levels
+    scratch = two_hop_bytes(network, whole, dtype) if two_hops else one_hop_bytes(network, messages)
     most = _OVERLAPPING_ROUNDS[network.has_collectives]
     if scratch > MAX_SCRATCH_BYTES:
         return max(ceil_div(IN_FLIGHT * scratch, MAX_SCRATCH_BYTES), most)
-    if not network.topology.has_two_levels:
+    if not two_hops:
         return 1
     nbytes = sum(message.elements for message in whole) * dtype.itemsize
     return max(1, min(nbytes // ROUND_BYTES[network.has_collectives], most))
 
 
-def scratch_bytes(network: Network, messages: Sequence[Message], dtype: torch.dtype) -> int:
-    """Upper bound on any rank's buffer for one round, which has these messages for the ranks."""
-    counts, size, nodes = collections.Counter(messages), network.size, network.topology.nodes
+def one_hop_bytes(network: Network, *by_round: Sequence[Slot]) -> int:
+    """Upper bound on any rank's buffer for a sum in one hop, given each round's messages."""
+    sizes = [[network.room + slot.message.nbytes for slot in slots] for slots in by_round]
+    sent = max(sum(of_round) - min(of_round) for of_round in sizes)
+    received = (network.size - 1) * max(map(max, sizes))
+    return min(len(sizes), IN_FLIGHT) * (sent + received)
 
-    def total_and_largest(sizes: Sequence[int]) -> tuple[int, int]:
-        return sum(map(math.prod, zip(sizes, counts.values(), strict=True))), max(sizes)
 
-    if not network.topology.has_two_levels:
-        sizes = [network.room + message.nbytes for message in counts]
-        total, largest = total_and_largest(sizes)
-        return total - min(sizes) + (size - 1) * largest
+def two_hop_bytes(network: Network, messages: Sequence[Message], dtype: torch.dtype) -> int:
+    """Upper bound on any rank's buffer for one round in two hops, which has these messages."""
+    counts, nodes = collections.Counter(messages), network.topology.nodes
 
-    near, largest_near = total_and_largest(
-        [Message(for_node(network, message.pieces, dtype)).nbytes for message in counts]
-    )
-    summed, largest_sum = total_and_largest(
-        [sum(sum_bytes(piece) for piece in message.pieces) for message in counts]
-    )
-    far, largest_far = total_and_largest(
-        [sum(as_sum(piece).sections.nbytes for piece in message.pieces) for message in counts]
-    )
+    def total_and_largest(size_of: Callable[[Piece], int]) -> tuple[int, int]:
+        sizes = {message: sum(map(size_of, message.pieces)) for message in counts}
+        return sum(sizes[message] * n for message, n in counts.items()), max(sizes.values())
+
+    near, largest_near = total_and_largest(lambda p: Message(for_node(network, [p], dtype)).nbytes)
+    summed, largest_sum = total_and_largest(sum_bytes)
+    far, largest_far = total_and_largest(lambda p: as_sum(p).sections.nbytes)
     bounds = []
     for ranks in set(map(len, nodes)):
         served = sum(ceil_div(len(node), ranks) for node in nodes)

@@ -117,7 +117,8 @@ class Communicator:
         if not queue.peer_memory or queue.peer_memory.obstacle:
             hops.insert(0, network.node)
         for members in filter(None, map(network.subgroup, hops)):
-            queue.run(functools.partial(queue.transport.connect, members))
+            if len(members.ranks) > 1:
+                queue.run(functools.partial(self._subgroups.get, members, device))
 
     def holdings(self) -> Holdings:
         queues = self._queues.values()

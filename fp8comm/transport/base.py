@@ -116,9 +116,6 @@ class Transport:
     def free_scratch(self) -> None:
         """Give back any memory that `scratch` keeps."""
 
-    def connect(self, members: Members) -> None:
-        """Do now what their first transfer would have to. All of them must call it."""
-
     def post(self, transfer: Transfer, buffer: torch.Tensor, purpose: Purpose = UNNAMED) -> Any:
         """Get ready to receive. Pass the result to `send` and `wait`, for every chunk in order.
 

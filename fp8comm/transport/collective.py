@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from fp8comm import _torch_private
 from fp8comm.transport import stamps
-from fp8comm.transport.base import Members, Pattern, Span, Transfer, Transport
+from fp8comm.transport.base import Pattern, Span, Transfer, Transport
 from fp8comm.transport.stamps import MARK, ROOM_BYTES, STAMP_BYTES, Purpose
 from fp8comm.transport.subgroups import Subgroups
 
@@ -64,10 +64,6 @@ class CollectiveTransport(Transport):
         self._rank, self._size, self._has_pairs = group.rank(), group.size(), has_pairs
         self._subgroups, self._delivers, self._is_connected = subgroups, delivers, False
         self._under_way: dict[Transfer, _Started] = {}
-
-    def connect(self, members: Members) -> None:
-        if len(members.ranks) > 1:
-            self._subgroups.get(members, self.device)
 
     def send(self, posted: tuple[Transfer, torch.Tensor, Purpose], chunk: int) -> None:
         transfer, buffer, purpose = posted
