@@ -13,7 +13,7 @@ from fp8comm.collectives.arguments import Arguments, Formats, Outs, Value, Value
 from fp8comm.collectives.gathered import Copies, GatheredStorage, Layout, carrying
 from fp8comm.collectives.options import Async, Blocking, GatherOptions
 from fp8comm.collectives.plan import Collective, Inputs, Plan, Tensors
-from fp8comm.exchange import Network, shard_lengths, whole_tensors
+from fp8comm.exchange import Network, Topology, shard_lengths, whole_tensors
 from fp8comm.formats import FormatLike
 from fp8comm.runtime import Agreeing, Handle, agreeing, communicator
 from fp8comm.storage import QuantizedTensorStorage, Recipe, Scale, StochasticRounding
@@ -79,9 +79,9 @@ def all_gather(
         MismatchError: On every rank, if the calls do not fit together or one has a bad argument.
     """
     with agreeing(comm := communicator(group), Gather.name, agree) as ranks:
-        args = Arguments(comm, x, fmt, out, needs_rows=False)
         recipe = Recipe(scale, rounding)
-        gather = _agree(ranks, args, dim, shared_scale, recipe, ranks_per_node, columnwise)
+        args = Arguments(comm, x, fmt, out, recipe, ranks_per_node, needs_rows=False)
+        gather = _agree(ranks, args, dim, shared_scale, columnwise)
         result = gather.run(x, args.inputs(), args.outs, async_op)
     gather.warn()
     return result
@@ -108,9 +108,9 @@ class AllGatherPlan(Plan):
         columnwise: bool | None = None,
     ) -> None:
         with agreeing(comm := communicator(group), Gather.name) as ranks:
-            args, recipe = Arguments(comm, x, fmt, needs_rows=False), Recipe(scale, rounding)
-            gather = _agree(ranks, args, dim, shared_scale, recipe, ranks_per_node, columnwise)
-            super().__init__(gather, args)
+            recipe = Recipe(scale, rounding)
+            args = Arguments(comm, x, fmt, None, recipe, ranks_per_node, needs_rows=False)
+            super().__init__(_agree(ranks, args, dim, shared_scale, columnwise), args)
 
     @overload
     def __call__(
@@ -161,9 +161,8 @@ def gather_shards(
         own = whole_tensors(args.descriptors)
         return Layout([shards], [dim], functools.partial(exchange.all_gather, network, own))
 
-    gather = Gather(args, runtime.PLAIN, comm.assumed_topology())
+    gather = Gather(args, comm.assumed_topology(), (args.descriptors, dim, out.shape), lay_out)
     gather.returns_buffer = False
-    gather.find_layout((args.descriptors, dim, out.shape), lay_out)
     gather.run(x, args.inputs(), args.outs, async_op=False)
     gather.warn()
 
@@ -174,14 +173,17 @@ class Gather(Collective):
     name = "all_gather"
     returns_buffer, needs_rows = True, False
 
+    def __init__(
+        self, args: Arguments, nodes: Topology, key: Hashable, lay_out: Callable[[Network], Layout]
+    ) -> None:
+        """`lay_out` is called only if the cache has no layout under `key`."""
+        super().__init__(args, nodes, within_nodes=None)
+        layout = self.comm.cache.get((key, self.network), lambda: lay_out(self.network))
+        self._layout, self.exchange, self.out_shapes = layout, layout.exchange, layout.shapes
+
     def adjust(self, args: Arguments) -> None:
         args.scalars_as_vectors()
         _check_has(args, self._layout.copies)
-
-    def find_layout(self, key: Hashable, lay_out: Callable[[Network], Layout]) -> None:
-        """Take the layout that is cached under `key`, or build it. Call this before `run`."""
-        layout = self.comm.cache.get((key, self.network), lambda: lay_out(self.network))
-        self._layout, self.exchange, self.out_shapes = layout, layout.exchange, layout.shapes
 
     def run(self, x: Any, /, inputs: Inputs, outs: Tensors, async_op: bool) -> Any:
         layout, chosen, lease = self._layout, self.exchange, self.lease
@@ -203,22 +205,17 @@ def _agree(
     args: Arguments,
     dim: int | Sequence[int],
     shared_scale: bool,
-    recipe: Recipe,
-    ranks_per_node: int | None,
     columnwise: bool | None,
 ) -> Gather:
     args.scalars_as_vectors()
-    dims, recipe, shared_scale = args.dims(dim), args.checked(recipe), bool(shared_scale)
-    runtime.check_ranks_per_node(ranks_per_node)
-    if shared_scale and recipe.scale is not None:
+    dims, shared_scale = args.dims(dim), bool(shared_scale)
+    if shared_scale and args.recipe.scale is not None:
         raise ValueError("shared_scale computes the scale, so it cannot go with scale=")
     if shared_scale and any(args.descriptors[index].format.needs_amax for index in args.stored):
         raise ValueError("shared_scale cannot change a storage's scale; pass the plain tensor")
-    call = args.call(Gather.name, dims, shared_scale=shared_scale, ranks_per_node=ranks_per_node)
     copies = _copies(args, columnwise) if columnwise is not None or args.stored else ()
-    if any(wanted.columns for wanted in copies):
-        call = call._replace(settings=(*call.settings, ("columnwise", ", ".join(map(str, copies)))))
-    agreed = ranks.agree(call)
+    named = ", ".join(map(str, copies)) if any(wanted.columns for wanted in copies) else None
+    agreed = ranks.agree(args.call(Gather.name, dims, shared_scale=shared_scale, columnwise=named))
 
     def lay_out(network: Network) -> Layout:
         own = carrying(whole_tensors(args.descriptors), copies)
@@ -229,9 +226,7 @@ def _agree(
         agreed.check_out_shapes(lambda _: layout.shapes)
         return layout
 
-    gather = Gather(args, recipe, agreed.topology, ranks_per_node)
-    gather.find_layout(agreed, lay_out)
-    return gather
+    return Gather(args, agreed.topology, agreed, lay_out)
 
 
 def _copies(args: Arguments, columnwise: bool | None) -> list[Copies]:

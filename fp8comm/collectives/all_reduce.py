@@ -64,8 +64,8 @@ def all_reduce(
         MismatchError: On every rank, if the calls do not fit together or one has a bad argument.
     """
     with agreeing(comm := communicator(group), _AllReduce.name, agree) as ranks:
-        args, recipe = Arguments(comm, x, fmt), Recipe(None, rounding)
-        reduce = _AllReduce(ranks, args, op, recipe, error_feedback, within_nodes, ranks_per_node)
+        args = Arguments(comm, x, fmt, None, Recipe(None, rounding), ranks_per_node)
+        reduce = _AllReduce(ranks, args, op, error_feedback, within_nodes)
         result = reduce.run(x, args.inputs(), args.outs, async_op)
     reduce.warn()
     return result
@@ -90,11 +90,8 @@ class AllReducePlan(Plan):
         group: dist.ProcessGroup | None = None,
     ) -> None:
         with agreeing(comm := communicator(group), _AllReduce.name) as ranks:
-            args, recipe = Arguments(comm, x, fmt), Recipe(None, rounding)
-            reduce = _AllReduce(
-                ranks, args, op, recipe, error_feedback, within_nodes, ranks_per_node
-            )
-            super().__init__(reduce, args)
+            args = Arguments(comm, x, fmt, None, Recipe(None, rounding), ranks_per_node)
+            super().__init__(_AllReduce(ranks, args, op, error_feedback, within_nodes), args)
 
     @overload
     def __call__(self, x: X, *, async_op: Blocking = ...) -> X: ...

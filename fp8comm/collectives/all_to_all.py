@@ -17,7 +17,7 @@ from fp8comm.collectives.mistakes import explaining
 from fp8comm.collectives.options import AllToAllOptions, Async, Blocking, Fmt
 from fp8comm.exchange import Network, by_peer, shard_lengths, slices
 from fp8comm.formats import FormatLike
-from fp8comm.runtime import PLAIN, Agreement, Handle, agreeing, communicator
+from fp8comm.runtime import Agreement, Handle, agreeing, communicator
 from fp8comm.storage import Recipe, StochasticRounding
 
 _SENT = "pass splits=, the lengths that this rank sends"
@@ -68,16 +68,16 @@ def all_to_all(
         MismatchError: On every rank, if the calls do not fit together or one has a bad argument.
     """
     with agreeing(comm := communicator(group), _AllToAll.name, agree) as ranks:
-        args = Arguments(comm, x, fmt, out)
+        args = Arguments(comm, x, fmt, out, Recipe(None, rounding))
         if args.is_list:
             raise TypeError("all_to_all takes one tensor; join the list and pass splits=")
-        (dim,), recipe = args.dims(dim), args.checked(Recipe(None, rounding))
+        (dim,) = args.dims(dim)
         lengths = _checked_splits(splits, args.descriptors[0].shape[dim], comm.size)
         (source,) = args.split_inputs([dim], [lengths])
         agreed = ranks.agree(args.call(_AllToAll.name, [dim])._replace(splits=lengths))
-        collective = _AllToAll(args, recipe, agreed.topology)
         dtype = getattr(source, "dtype", None)
-        collective.find_layout((agreed, dtype), functools.partial(_lay_out, agreed, dtype, dim))
+        lay_out = functools.partial(_lay_out, agreed, dtype, dim)
+        collective = _AllToAll(args, agreed.topology, (agreed, dtype), lay_out)
         result = collective.run(x, [source], args.outs, async_op)
     collective.warn()
     return result
@@ -93,7 +93,7 @@ def exchange_rows(
     """Returns the decoded rows that arrive. All ranks know their sizes, so none need agree."""
     comm = communicator(group)
     args = Arguments(comm, x, fmt)
-    (whole,), collective = args.descriptors, _AllToAll(args, PLAIN, comm.assumed_topology())
+    (whole,) = args.descriptors
     if sum(sent) != x.shape[0] == sum(received):
         raise ValueError(
             f"input_splits must add up to {x.shape[0]}, but is {list(sent)}, while output_splits "
@@ -112,7 +112,7 @@ def exchange_rows(
         messages = by_peer([slices(outgoing, 0, 0, whole.dtype)])
         return Layout([incoming], [0], functools.partial(exchange.all_to_all, network, messages))
 
-    collective.find_layout((whole, sent, tuple(received)), lay_out)
+    collective = _AllToAll(args, comm.assumed_topology(), (whole, sent, tuple(received)), lay_out)
     out = x.new_empty(collective.out_shapes[0])
     collective.run(x, args.inputs(), [out], async_op=False)
     collective.warn()

@@ -11,7 +11,7 @@ from fp8comm import _text, _torch_private, storage
 from fp8comm.collectives.mistakes import check_is_no_torch_argument
 from fp8comm.exchange import Input
 from fp8comm.formats import FormatLike, get_format
-from fp8comm.runtime import Call, Communicator
+from fp8comm.runtime import PLAIN, Call, Communicator, check_ranks_per_node
 from fp8comm.storage import QuantizedTensorStorage, Recipe
 from fp8comm.wire import Descriptor
 
@@ -24,12 +24,19 @@ Outs = torch.Tensor | Sequence[torch.Tensor] | None
 
 
 class Arguments:
-    """`x`, `fmt` and `out`, each as a list with one entry for each tensor."""
+    """What most collectives take, checked. `x`, `fmt` and `out` get an entry for each tensor."""
 
     _is_in_place = False
 
     def __init__(
-        self, comm: Communicator, x: object, fmt: Formats, out: Outs = None, needs_rows: bool = True
+        self,
+        comm: Communicator,
+        x: object,
+        fmt: Formats,
+        out: Outs = None,
+        recipe: Recipe = PLAIN,
+        ranks_per_node: int | None = None,
+        needs_rows: bool = True,
     ) -> None:
         check_is_no_torch_argument(fmt)
         items = x if isinstance(x, list | tuple) else [x]
@@ -58,6 +65,10 @@ class Arguments:
                 "no gradient, so the weights before it would not train; use fp8comm.functional, "
                 "or pass x.detach() if that is meant",
             )
+        check_ranks_per_node(ranks_per_node)
+        self.recipe, self.ranks_per_node = recipe, ranks_per_node
+        if recipe.scale is not None or recipe.rounding is not None:
+            self._check_recipe()
 
     def name(self, index: int) -> str:
         return f"x[{index}]" if self.is_list else "x"
@@ -98,8 +109,10 @@ class Arguments:
             storage.check_out(tensor, tensor.shape, self.device)
 
     def call(self, operation: str, dims: Sequence[int] = (), **settings: Any) -> Call:
-        along = [("dim", spelled(dims))] if dims else []
-        shared = (("device type", self.device.type), *along, *settings.items())
+        named = {"device type": self.device.type, "dim": spelled(dims) if dims else None}
+        named |= settings | {"ranks_per_node": self.ranks_per_node}
+        # A missing setting compares as None, and a frame that stays short travels in one trip.
+        shared = tuple((name, value) for name, value in named.items() if value is not None)
         out_shapes = () if self._is_in_place else tuple(tuple(out.shape) for out in self.outs)
         return Call(operation, shared, self.descriptors, self.stored, out_shapes)
 
@@ -121,16 +134,13 @@ class Arguments:
             for value, dim, parts in zip(self.values, dims, lengths, strict=True)
         ]
 
-    def checked(self, recipe: Recipe) -> Recipe:
-        if recipe.scale is None and recipe.rounding is None:
-            return recipe
+    def _check_recipe(self) -> None:
         if self.stored:
             raise ValueError("scale and rounding apply to plain tensors; x is already quantized")
-        if recipe.scale is not None and self.is_list:
+        if self.recipe.scale is not None and self.is_list:
             raise ValueError("one scale cannot serve a list; quantize each tensor with its own")
         for descriptor in self.descriptors:
-            recipe.check(descriptor.format, self.device)
-        return recipe
+            self.recipe.check(descriptor.format, self.device)
 
     def _check_outs(self, out: torch.Tensor | Sequence[torch.Tensor]) -> list[torch.Tensor]:
         if self.is_list and not isinstance(out, list | tuple):
@@ -142,10 +152,10 @@ class Arguments:
         return outs
 
 
-def one_tensor(comm: Communicator, x: object, fmt: FormatLike | None, operation: str) -> Arguments:
+def one_tensor(comm: Communicator, x: object, fmt: Formats, recipe: Recipe, name: str) -> Arguments:
     if isinstance(x, list | tuple):
-        raise TypeError(f"{operation} takes one tensor, but got a {type(x).__name__}")
-    return Arguments(comm, x, fmt)
+        raise TypeError(f"{name} takes one tensor, but got a {type(x).__name__}")
+    return Arguments(comm, x, fmt, recipe=recipe)
 
 
 def spelled(dims: Sequence[int]) -> int | str:

@@ -53,8 +53,8 @@ def broadcast(
     """
     with agreeing(comm := communicator(group), "broadcast") as ranks:
         root = comm.group_rank(src, "src")
-        args = one_tensor(comm, x, fmt, "broadcast") if comm.rank == root else None
-        recipe = args.checked(Recipe(None, rounding)) if args else PLAIN
+        recipe = Recipe(None, rounding) if comm.rank == root else PLAIN
+        args = one_tensor(comm, x, fmt, recipe, "broadcast") if comm.rank == root else None
         outs = [] if x is None or (args and args.stored) else [_writable(comm, x)]
         device = args.device if args else outs[0].device if outs else None
         is_trained = args and outs and isinstance(x, torch.Tensor) and x.requires_grad and x.is_leaf

@@ -11,7 +11,6 @@ from fp8comm.collectives.arguments import Arguments, Outs, warn_if_no_smaller
 from fp8comm.exchange import Exchange, Input, Topology, consecutive, direct
 from fp8comm.formats import Format
 from fp8comm.runtime import SCRATCH, Counters, Handle, Job, Lifetime, lease
-from fp8comm.storage import Recipe
 from fp8comm.transport import Purpose, stamp_of
 from fp8comm.wire import Descriptor
 
@@ -30,21 +29,14 @@ class Collective:
     exchange: Exchange
     out_shapes: Sequence[tuple[int, ...]]
 
-    def __init__(
-        self,
-        args: Arguments,
-        recipe: Recipe,
-        topology: Topology,
-        ranks_per_node: int | None = None,
-        within_nodes: Format | None = None,
-    ) -> None:
+    def __init__(self, args: Arguments, topology: Topology, within_nodes: Format | None) -> None:
         self.comm = comm = args.comm
         self.queue = comm.queue(args.device)
-        self.new_job = functools.partial(Job, self.queue, recipe=recipe)
+        self.new_job = functools.partial(Job, self.queue, recipe=args.recipe)
         self.device, self.is_list = args.device, args.is_list
         self.pieces: Iterable[Descriptor] = args.descriptors
         """One piece of each tensor, as it travels."""
-        nodes = consecutive(comm.size, ranks_per_node) if ranks_per_node else topology
+        nodes = consecutive(comm.size, args.ranks_per_node) if args.ranks_per_node else topology
         self.network = comm.network(self.queue, nodes, within_nodes)
         # A plan sets these.
         self.counters: tuple[Counters, ...] = ()
@@ -129,7 +121,7 @@ class Plan:
             given = f"a list of {count}" if count else "one tensor"
             raise ValueError(f"{self!r} was given {given}")
         fmt = formats if count else formats[0]
-        args = Arguments(collective.comm, x, fmt, out, collective.needs_rows)
+        args = Arguments(collective.comm, x, fmt, out, needs_rows=collective.needs_rows)
         collective.adjust(args)
         if (args.descriptors, args.stored, args.device, args.is_list) != self._expects:
             given = _summary(args.descriptors, args.stored, args.device)

@@ -194,12 +194,12 @@ class _Outgoing:
     ) -> None:
         self.args: Arguments | None = None
         self._error: Exception | None = None
-        self.recipe, self._global_rank = runtime.PLAIN, comm.global_ranks[comm.rank]
+        self._global_rank = comm.global_ranks[comm.rank]
         try:
-            args = one_tensor(comm, x, fmt, operation)
+            args = one_tensor(comm, x, fmt, Recipe(None, rounding), operation)
             if not comm.has_pairs(args.device):
                 raise ValueError("gloo cannot send CUDA tensors point to point; use NCCL")
-            self.recipe, self.args = args.checked(Recipe(None, rounding)), args
+            self.args = args
             self.call = Call(operation, (), args.descriptors, device=args.device.type)
         except Exception as error:
             self.call, self._error = runtime.refusal(operation, error), error
@@ -227,7 +227,6 @@ def _payload(
     inputs, stored = (args.inputs(), args.stored) if args else ([], ())
     moves = exchange.send_recv(network, pair.pattern, pair.tag, sends, receives, stored)
     lease = runtime.lease(queue, moves, private=bool(arriving) or not args)
-    recipe = outgoing.recipe if outgoing else runtime.PLAIN
-    job = Job(queue, moves, inputs, lease=lease, recipe=recipe)
+    job = Job(queue, moves, inputs, lease=lease, recipe=args.recipe if args else runtime.PLAIN)
     buffer: Any = lease.buffer
     return job, arriving[0].view(buffer, 0) if arriving else None

@@ -77,10 +77,8 @@ def reduce_scatter(
         MismatchError: On every rank, if the calls do not fit together or one has a bad argument.
     """
     with agreeing(comm := communicator(group), _Scatter.name, agree) as ranks:
-        args, recipe = Arguments(comm, x, fmt, out), Recipe(scale, rounding)
-        scatter = _Scatter(
-            ranks, args, op, recipe, error_feedback, within_nodes, ranks_per_node, args.dims(dim)
-        )
+        args = Arguments(comm, x, fmt, out, Recipe(scale, rounding), ranks_per_node)
+        scatter = _Scatter(ranks, args, op, error_feedback, within_nodes, args.dims(dim))
         result = scatter.run(x, scatter.first_inputs, args.outs, async_op)
     scatter.warn()
     return result
@@ -108,11 +106,8 @@ class ReduceScatterPlan(Plan):
         group: dist.ProcessGroup | None = None,
     ) -> None:
         with agreeing(comm := communicator(group), _Scatter.name) as ranks:
-            args, recipe = Arguments(comm, x, fmt), Recipe(scale, rounding)
-            dims = args.dims(dim)
-            scatter = _Scatter(
-                ranks, args, op, recipe, error_feedback, within_nodes, ranks_per_node, dims
-            )
+            args = Arguments(comm, x, fmt, None, Recipe(scale, rounding), ranks_per_node)
+            scatter = _Scatter(ranks, args, op, error_feedback, within_nodes, args.dims(dim))
             del scatter.first_inputs
             super().__init__(scatter, args)
 

@@ -15,7 +15,6 @@ from fp8comm.collectives.plan import Collective, Inputs, Tensors
 from fp8comm.exchange import Scaling
 from fp8comm.formats import FormatLike, check_takes_rounding
 from fp8comm.runtime import Agreeing, Agreement, Call, ErrorFeedback, MismatchError, agreeing
-from fp8comm.storage import Recipe
 
 _UNCHECKED = " unchecked"
 
@@ -28,29 +27,22 @@ class Reduction(Collective):
         ranks: Agreeing,
         args: Arguments,
         op: Op,
-        recipe: Recipe,
         feedback: ErrorFeedback | None,
         within_nodes: FormatLike | None,
-        ranks_per_node: int | None,
         dims: Sequence[int] = (),
     ) -> None:
         self.adjust(args)
-        recipe, (op_name, self.scaling) = args.checked(recipe), parse_op(op, args.comm.size)
-        runtime.check_ranks_per_node(ranks_per_node)
+        op_name, self.scaling = parse_op(op, args.comm.size)
         self.feedback, self.dims = feedback, dims
         self._near = near = runtime.within_nodes_format(within_nodes)
-        if near and recipe.rounding:
+        if near and args.recipe.rounding:
             check_takes_rounding(near)
-        call = args.call(
-            self.name, op=op_name, within_nodes=near and str(near), ranks_per_node=ranks_per_node
-        )
-        if dims:
-            call = call._replace(settings=(*call.settings, ("dim", spelled(dims))))
+        call = args.call(self.name, dims, op=op_name, within_nodes=near and str(near))
         if feedback is not None:
             call = call._replace(residual_nodes=self._check_feedback(feedback, args))
         self.agreed = ranks.agree(call)
-        super().__init__(args, recipe, self.agreed.topology, ranks_per_node, near)
-        self._assumes_nodes = not ranks.with_peers and not ranks_per_node
+        super().__init__(args, self.agreed.topology, near)
+        self._assumes_nodes = not ranks.with_peers and not args.ranks_per_node
         self.lay_out(args)
         self._bind_feedback(ranks.with_peers)
 
