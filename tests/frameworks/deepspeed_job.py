@@ -235,8 +235,9 @@ def default_and_mistakes():
 
 
 if __name__ == "__main__":
-    # Otherwise it compiles a kernel for inference, which takes a minute.
-    deepspeed.comm.torch.build_shm_op = lambda: None
+    # Otherwise it compiles a kernel for inference, which takes a minute. As an attribute,
+    # `deepspeed.comm.torch` is torch itself.
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
     deepspeed.init_distributed("gloo")
     home = Path(sys.argv[1])
     default_and_mistakes()
