@@ -8,13 +8,15 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
-from vllm.distributed.weight_transfer import base
+from vllm.distributed.weight_transfer import base, clients
 
 from fp8comm import runtime, weight_sync
 from fp8comm.integrations.vllm import protocol, register
 from fp8comm.integrations.vllm.protocol import Greeting, Update
 from fp8comm.runtime import MismatchError
 from fp8comm.weight_sync import Meeting, Member, Venue, WeightFolder, WeightSender
+
+_EVERYTHING = {"reset_running_requests": True, "reset_connector": True}
 
 
 @dataclasses.dataclass
@@ -84,8 +86,9 @@ class TrainerEngine(base.TrainerWeightTransferEngine):
     def send_weights(self, weight_version: str | None = None) -> None:
         """Bring all workers to the model's present weights. All the trainer's ranks call it.
 
-        The engine's weights must be awake. vLLM keeps its prefix cache, so pause it around this
-        call, or reset that cache. After a failure, call it again: each worker gets what it lacks.
+        The engine's weights must be awake. Pause a server or Ray actor around this call, as with
+        any backend, which clears what it has cached with the old weights. An `LLM` in this process
+        is cleared here. After a failure, call it again: each worker gets what it lacks.
 
         Args:
             weight_version: What vLLM then reports as its weights' version.
@@ -107,7 +110,7 @@ class TrainerEngine(base.TrainerWeightTransferEngine):
             self._ask(lambda: self.client.update_weights(update))
             self._has_failed = False
         start = time.perf_counter()
-        self._ask(lambda: self.client.finish_weight_update(weight_version))
+        self._ask(lambda: self._finish(weight_version))
         self.reload_seconds = time.perf_counter() - start
 
     def shutdown(self) -> None:
@@ -169,6 +172,16 @@ class TrainerEngine(base.TrainerWeightTransferEngine):
                 self.client.update_weights(dataclasses.asdict(Update()))
             self.client.start_weight_update()
         return self._greeting.call, workers, reconnects
+
+    def _finish(self, weight_version: str | None) -> None:
+        self.client.finish_weight_update(weight_version)
+        if isinstance(self.client, clients.LLMWeightSyncClient):  # It has no pause to do this.
+            self.client.llm.reset_encoder_cache()
+            if not self.client.llm.reset_prefix_cache(**_EVERYTHING):
+                raise RuntimeError(
+                    "vLLM has the new weights, but could not clear its prefix cache, which is of "
+                    "the old ones; call send_weights again once its requests have finished"
+                )
 
     def _push(self, update: dict[str, Any], member: Member, reconnects: bool) -> None:
         """The workers receive within a request, so rank 0 makes it on a thread while it sends."""

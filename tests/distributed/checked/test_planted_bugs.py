@@ -313,7 +313,7 @@ BUGS = {
         "slice",
     ),
     "FSDP's reduction runs in the background": Bug(
-        "race", training("fsdp"), ReduceScatter._reduce, "None, False,", "None, True,"
+        "race", training("fsdp"), ReduceScatter._reduce, "out, async_op,", "out, True,"
     ),
     "FSDP's gradients are dropped once their packing is enqueued": Bug(
         "early free", training("fsdp"), ReduceScatter.__call__, "return None", "buffer.tensors = []"

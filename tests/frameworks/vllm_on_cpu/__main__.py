@@ -68,6 +68,18 @@ def fp8_checkpoint():
     assert max(follow(llm, trainer, connect(client, sender), 3)) < 1.1
 
 
+def prefix_cache():
+    trainer = Trainer("dense")
+    llm = start(trainer.folder, enable_prefix_caching=True, max_model_len=320)
+    backend = connect(LLMWeightSyncClient(llm), fp8comm.WeightSender(trainer.model))
+    # The stand-in kernels cannot continue a cached prefix, so this looks at the cache itself.
+    blocks = llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_manager.block_pool
+    generate(llm, list(range(300)))
+    assert len(blocks.cached_block_hash_to_block) > 0
+    follow(None, trainer, backend, 1)
+    assert len(blocks.cached_block_hash_to_block) == 0
+
+
 def server():
     """`vllm serve` with the manual's flags, and vLLM's client for HTTP."""
     trainer, port = Trainer("dense"), free_port()
@@ -254,6 +266,7 @@ CASES = {
     "fp8-1": lambda: training("dense", "auto", 1, quantization="fp8"),
     "fp8-2": lambda: training("dense", "layerwise", 2, quantization="fp8"),
     "fp8-checkpoint": fp8_checkpoint,
+    "prefix-cache": prefix_cache,
     "server": server,
     "lora-1": lambda: lora("direct", 1),
     "lora-2": lambda: lora("layerwise", 2),

@@ -114,9 +114,9 @@ def connect(client, sender, source=None, rank=0, **options):
     return WeightTransferTrainerFactory.trainer_init(info, client=client, source=source)
 
 
-def generate(llm):
+def generate(llm, prompt=PROMPT):
     greedy = vllm.SamplingParams(temperature=0, max_tokens=1, detokenize=False)
-    llm.generate({"prompt_token_ids": PROMPT}, greedy, use_tqdm=False)
+    llm.generate({"prompt_token_ids": prompt}, greedy, use_tqdm=False)
 
 
 def differences(llm, trainer):
