@@ -7,7 +7,7 @@ import sys
 from typing import Any, NamedTuple
 
 from fp8comm import weight_sync
-from fp8comm.weight_sync import destinations, layout, message, receiver, source, tiles
+from fp8comm.weight_sync import converting, destinations, layout, message, receiver, source
 
 _OLD_FILES = "boxes description message pieces planes progress ranks receiver routing sender"
 for _file in _OLD_FILES.split():
@@ -33,12 +33,12 @@ class _PickledHome(NamedTuple):
 
 class _PickledWeightSender:
     def __setstate__(self, old: dict[str, Any]) -> None:
-        del old["_ranks"], old["_parts"], old["_origins"]
-        encoders = old.pop("_pieces")
-        vars(self).update(old, _encoders=encoders, _comms=[], _own_side=set(), _compared={})
-        vars(self).update(_chosen=old["_weights"], _suffix=None, _tilings={})
-        self._source = source.Source(vars(self).pop("_model"), None, False)
-        self._cut_tiles, self.counters = tiles.CutTiles({}), weight_sync.SyncCounters()
+        del old["_ranks"], old["_parts"], old["_origins"], old["_device"]
+        self._source = source.Source(old.pop("_model"), None, False)
+        self._source._layout, self._encoders = old.pop("_layout"), old.pop("_pieces")
+        self._converter = converting.Converter(old.pop("_weights"), None)
+        self.counters = weight_sync.SyncCounters()
+        vars(self).update(old, _comms=[], _own_side=set(), _compared={})
         object.__setattr__(self, "__class__", weight_sync.WeightSender)
 
 

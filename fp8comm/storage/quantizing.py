@@ -79,10 +79,9 @@ def allocate(
     return storage
 
 
-def quantize_shard(x: torch.Tensor, fmt: Format, amax: float) -> QuantizedTensorStorage:
-    """Quantize part of a tensor whose largest finite magnitude is `amax`."""
-    out = allocate(fmt, x.shape, x.dtype, x.device)
-    slot = x.new_full((1,), amax, dtype=torch.float32)
+def quantize_shard(x: torch.Tensor, fmt: Format, amax: torch.Tensor) -> QuantizedTensorStorage:
+    """Quantize part of a tensor whose largest finite magnitude is `amax`, a float32[1]."""
+    out, slot = allocate(fmt, x.shape, x.dtype, x.device), amax.clone()
     table = layout.whole_tensor(fmt, x.shape, x.dtype, x.dtype)
     kernels.pack(table, checks.dense(x), kernels.Packed(out.data, out.scale_inv, slot))
     if out.amax is not None:

@@ -37,13 +37,13 @@ class Listed(NamedTuple):
 def list_tensors(sender: WeightSender) -> list[Listed]:
     """What all ranks of a sender send together. They all call this."""
     with runtime.agreeing(sender._comms, "list_tensors") as ranks:
-        for weight in sender._weights:
+        for weight in (weights := sender._converter.weights):
             if not weight.format.is_exact:
                 raise ValueError(
                     f"an engine's loader takes plain tensors, but {weight.names[0]} travels as "
                     f'{weight.format}; leave fmt= out, or pass scale_suffix="_scale_inv" with it'
                 )
-        own = to_text([Listed(x.names, x.dtype, x.shape) for x in sender._weights])
+        own = to_text([Listed(x.names, x.dtype, x.shape) for x in weights])
         checksum = zlib.crc32(own.encode()), len(own)
         checksums = ranks.share((sender._position.sender, checksum)).values()
     # Most ranks have the same list, which can take megabytes.

@@ -1,14 +1,35 @@
 """Reads the trainer's model as it is to be sent: renamed, and with its adapters."""
 
+import itertools
 from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
+from fp8comm import _torch_private
 from fp8comm.weight_sync import lora
 from fp8comm.weight_sync import model as models
 from fp8comm.weight_sync.model import Model, ModelTensor
 
+_CPU = torch.device("cpu")
+
 Rename = Callable[[str], str | None] | Mapping[str, str | None]
+
+
+class Reading(NamedTuple):
+    """The model's tensors at one time."""
+
+    tensors: list[ModelTensor]
+    device: torch.device
+    """Where messages are made: on a GPU, if any shard is on one."""
+
+    def with_gathered_adapters(self, device: torch.device) -> "Reading":
+        """All ranks call this. What is gathered is kept on `device`."""
+        tensors = [
+            x._replace(merge=x.merge.gathered(x.shards, device)) if x.merge else x
+            for x in self.tensors
+        ]
+        return Reading(tensors, self.device)
 
 
 class Source:
@@ -19,6 +40,7 @@ class Source:
             raise TypeError(f"merge_lora is True or False, but got {merge_lora!r:.200}")
         self._model, self.merges_lora = model, merge_lora
         self._renamed: dict[str, str | None] = {}
+        self._layout: list[Any] | None = None
         self.unused: list[str] = []
         """Why an option does nothing on this rank. It may still apply to another pipeline stage."""
         if rename is None and not merge_lora:
@@ -29,7 +51,24 @@ class Source:
         if rename is not None:
             self._rename(list(names.values()), rename)
 
-    def read(self) -> list[ModelTensor]:
+    def read(self) -> Reading:
+        """Raises if names, shapes, dtypes, boxes or formats have changed since the first call."""
+        tensors = self._tensors()
+        layout = [
+            (x.names, x.shape, x.dtype, *x.shards, getattr(x.value, "format", "plain"))
+            for x in tensors
+        ]
+        if self._layout is None:
+            self._layout = layout
+        for before, after in itertools.zip_longest(self._layout, layout):
+            if before != after:
+                raise ValueError(
+                    f"the model had {before} and now has {after}; make a new WeightSender"
+                )
+        gpus = (held.device for x in tensors for held in x.shards.values() if held.device != _CPU)
+        return Reading(tensors, next(gpus, _CPU))
+
+    def _tensors(self) -> list[ModelTensor]:
         state = models.state_dict(self._model)
         names, merges = self._unwrapped(state)
         found: dict[Hashable, ModelTensor] = {}
@@ -83,3 +122,11 @@ class Source:
                 )
         if not origins:
             self.unused.append("rename drops every tensor; it must return the names that stay")
+
+
+def version(local: ModelTensor) -> list[int]:
+    """torch's counts of writes in place, adapters' too. Inference tensors and storages lack one."""
+    adapters = local.merge.adapters if local.merge else ()
+    values = [local.value, *(x for adapter in adapters for x in adapter.tensors)]
+    counted = (x for x in values if isinstance(x, torch.Tensor) and not x.is_inference())
+    return list(map(_torch_private.version, counted))

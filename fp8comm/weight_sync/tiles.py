@@ -4,18 +4,16 @@ A tile that a shard ends in is *cut*. Its holders agree on its amax, so each fin
 quantizing the whole tensor would give. The shard with a tile's first element sends its scale.
 """
 
-import functools
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
-import torch.distributed as dist
 from torch.nn import functional
 
-from fp8comm import _streams, runtime, storage
+from fp8comm import storage
 from fp8comm.formats import as_matrix, ceil_div, get_format
-from fp8comm.weight_sync.layout import Box, Shape, Weight, WeightPart, planes_of
+from fp8comm.weight_sync.layout import Box, Weight, WeightPart, planes_of
 
 _CODES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 
@@ -119,28 +117,3 @@ def split_parts(weight: Weight, box: Box, suffix: str | None) -> list[WeightPart
         weight.parts(box)  # Raises if the shard ends inside a block.
     (codes, scales), owned = split(weight, suffix), Tiling(weight, box, True).owned
     return codes.parts(box) + ([] if 0 in owned.size else scales.parts(owned))
-
-
-class CutTiles:
-    """The amaxes of all ranks' cut tiles, in one tensor. `grids` has their weights' grids."""
-
-    def __init__(self, grids: Mapping[str, Shape]) -> None:
-        self._grids = dict(sorted(grids.items()))
-        self._sizes = list(map(math.prod, self._grids.values()))
-
-    def zeros(self, device: torch.device) -> torch.Tensor:
-        return torch.zeros(sum(self._sizes), dtype=torch.float32, device=device)
-
-    def by_name(self, amaxes: torch.Tensor) -> dict[str, torch.Tensor]:
-        views = zip(self._grids.items(), amaxes.split(self._sizes), strict=True)
-        return {name: view.view(grid) for (name, grid), view in views}
-
-
-def largest(values: torch.Tensor, comms: Sequence[runtime.Communicator]) -> torch.Tensor:
-    """Each element's maximum over a mesh's ranks, which all call it."""
-    device = values.device
-    for comm in comms:
-        values = values.to(device=comm.control_device)
-        reduce = functools.partial(dist.all_reduce, values, dist.ReduceOp.MAX, comm.group)
-        comm.queue(comm.control_device).run(reduce)
-    return _streams.move(values, device)
