@@ -31,8 +31,9 @@ _USUAL_HEAD_BYTES = 1 << 17  # Downloaded at once, so that most heads take one c
 _CUT_WORDS = 64  # A tensor is cut at a multiple of this, so that vector loads stay aligned.
 _SPARE_BYTES = 32  # For the digits of a part's start and length, its checksum, and padding.
 _MAX_DESCRIPTION_BYTES = 4 << 20
-_SMALL_BYTES, _LEAST_MESSAGES = 4 << 20, 5  # Each message costs both hosts about a millisecond.
+_SMALL_BYTES, _LEAST_MESSAGES = 4 << 20, 4  # Each message costs both hosts some milliseconds.
 _MAX_TENSOR_BYTES = 256 << 30
+_CONTRADICTION = "the message's head contradicts itself"
 _DTYPE_NAMES = """bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16
 float32 float64 complex64 complex128 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz
 float8_e8m0fnu float4_e2m1fn_x2"""
@@ -114,16 +115,12 @@ def parse(given: object) -> WeightMessage:
     if zlib.crc32(raw[_START.size : end]) != checksum:
         raise ValueError("the message is damaged: the checksum of its head does not match")
 
-    position, parts = MessagePosition(*place), _parse_description(raw[_FIXED_BYTES:tables])
-    expected = len(parts), sum(ceil_div(part.length, changes.SPAN_WORDS) for part in parts)
+    position = MessagePosition(*place)
     is_placed = position.sender < position.senders and position.piece < position.pieces
-    if expected != (num_parts, num_spans) or described % 4 or not is_placed or position.is_full > 1:
-        raise ValueError("the message's head contradicts itself")
-    if sum(part.length * part.width for part in parts) > MAX_MESSAGE_BYTES:
-        raise ValueError(
-            f"the message covers more than the limit of {_text.size(MAX_MESSAGE_BYTES)}"
-        )
-    spans, replaced = _spans_of(parts), np.frombuffer(raw, "<u4", num_parts, tables).tolist()
+    if described % 4 or not is_placed or position.is_full > 1:
+        raise ValueError(_CONTRADICTION)
+    parts, spans = _parts_and_spans(raw[_FIXED_BYTES:tables], num_parts, num_spans)
+    replaced = np.frombuffer(raw, "<u4", num_parts, tables).tolist()
     counts = np.frombuffer(raw[end - 4 * num_spans : end], "<u2").reshape(-1, 2).astype(np.int64)
     if not spans.allow(counts) or (position.is_full and (counts[:, 0] != changes.WHOLE_SPAN).any()):
         raise ValueError("the message's head has an impossible number of changes")
@@ -220,7 +217,10 @@ def _room(done: int, total: int, max_bytes: int) -> int:
     applying. So those are small, and a step has several messages even if it would fit in one.
     """
     tapered = min(3 * done, (total - done) * 4 // 5, total // _LEAST_MESSAGES)
-    return min(max(tapered, _SMALL_BYTES), max_bytes) - _FIXED_BYTES - _SPARE_BYTES
+    size = max(tapered, _SMALL_BYTES)
+    if total - done < size + _SMALL_BYTES // 2:  # What would remain is not worth a message.
+        size += _SMALL_BYTES
+    return min(size, max_bytes) - _FIXED_BYTES - _SPARE_BYTES
 
 
 def _to_json(part: WeightPart) -> str:
@@ -242,6 +242,20 @@ def check_weight(weight: Weight) -> None:
 
 
 @functools.lru_cache(maxsize=4096)  # A sender repeats its descriptions at every step.
+def _parts_and_spans(
+    description: bytes, num_parts: int, num_spans: int
+) -> tuple[tuple[WeightPart, ...], Spans]:
+    parts = _parse_description(description)
+    expected = len(parts), sum(ceil_div(part.length, changes.SPAN_WORDS) for part in parts)
+    if expected != (num_parts, num_spans):
+        raise ValueError(_CONTRADICTION)
+    if sum(part.length * part.width for part in parts) > MAX_MESSAGE_BYTES:
+        raise ValueError(
+            f"the message covers more than the limit of {_text.size(MAX_MESSAGE_BYTES)}"
+        )
+    return parts, _spans_of(parts)
+
+
 def _parse_description(description: bytes) -> tuple[WeightPart, ...]:
     try:
         inflater = zlib.decompressobj()

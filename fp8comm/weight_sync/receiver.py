@@ -105,7 +105,7 @@ class _Holdings:
 
 
 class _Pulling:
-    """What lets `pull` overlap its phases: a model that is read early, and a thread that writes."""
+    """What lets `pull` overlap its phases: a model that is read once, and a thread that writes."""
 
     def __init__(self, pool: ThreadPoolExecutor) -> None:
         self.view: ModelView | None = None
@@ -249,16 +249,18 @@ class WeightReceiver:
                 Also if `src` is outside `group`, or names a rank that holds this receiver's model.
         """
         link = Link("pull", group, src, self._comms, self._own_side)
-        with link.open(), self._overlapping_phases():
+        with link.open():
             coming, peers = link.greet((self._progress.run, self.step)), link.peers
             if link.error is None and (senders := coming[peers[0]][1]) != len(peers):
                 link.error = MismatchError(f"src must list all {senders} senders, but is {peers}")
-            for message in link.receive({peer: pieces for peer, (pieces, _) in coming.items()}):
-                try:  # After an error the rest is still taken, since the senders are waiting.
-                    if link.error is None:
-                        self.apply(message)
-                except Exception as refusal:
-                    link.error = refusal
+            counts = {peer: pieces for peer, (pieces, _) in coming.items()}
+            with self._overlapping_phases():
+                for message in link.receive(counts):
+                    try:  # After an error the rest is still taken, since the senders are waiting.
+                        if link.error is None:
+                            self.apply(message)
+                    except Exception as refusal:
+                        link.error = refusal
             link.confirm(coming)
         self.counters.seconds.update(link.seconds)
 
@@ -291,10 +293,10 @@ class WeightReceiver:
         with ThreadPoolExecutor(1, "fp8comm") as pool:
             try:
                 self._pulling = _Pulling(pool)
-                # While the senders prepare. After an error `apply` reads, and tells all ranks.
+                # While the first message is made. After an error `apply` reads, and tells all.
                 with contextlib.suppress(Exception):
                     if view := self._read():
-                        _ = view.overlapping, view.addresses
+                        _ = view.overlapping
                         self._pulling.view = view
                 yield
             finally:
@@ -349,9 +351,9 @@ class WeightReceiver:
 
     def _view_for(self, position: MessagePosition, ends_step: bool) -> ModelView | None:
         """Reads the model at a step's first message, and at its last to see that it is the same."""
+        if self._pulling and self._pulling.view:  # No caller runs between a pull's messages.
+            return self._pulling.view
         earlier = self._views.get((position.run, position.step))
-        if earlier is None and self._pulling:
-            earlier = self._pulling.view
         if earlier is None:
             return self._read()
         if ends_step and (now := self._read()) and now.addresses != earlier.addresses:

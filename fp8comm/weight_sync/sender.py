@@ -28,7 +28,7 @@ from fp8comm.weight_sync.model import Model
 from fp8comm.weight_sync.source import Reading, Rename, Source, version
 
 _MIN_BYTES = 4096
-_MAX_HOST_BYTES = 24 << 20  # malloc gives each block above 32 MiB fresh pages, which are slow.
+_MAX_HOST_BYTES = 30 << 20  # malloc gives each block above 32 MiB fresh pages, which are slow.
 _CPU = torch.device("cpu")
 
 

@@ -30,7 +30,8 @@ def _due_for_audit(checksums: Array, per_tensor: Array, step: int) -> Array:
     """
     tensor, place = changes.repeated(per_tensor)
     is_due, has_values = (place + step % _AUDIT_STEPS) % _AUDIT_STEPS == 0, checksums != 0
-    candidates = np.flatnonzero(has_values & ~np.isin(tensor, tensor[is_due & has_values]))
+    is_covered = np.bincount(tensor[is_due & has_values], minlength=len(per_tensor)) > 0
+    candidates = np.flatnonzero(has_values & ~is_covered[tensor])
     is_due[candidates[np.unique(tensor[candidates], return_index=True)[1]]] = True
     return is_due
 
