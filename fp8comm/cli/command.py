@@ -1,44 +1,17 @@
 """Parse the command line, and run the command that it names."""
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 from types import ModuleType
 
 from fp8comm import __version__
 from fp8comm.cli import doctor, run
-from fp8comm.cli.bench import (
-    activations,
-    auto,
-    collectives,
-    ddp,
-    estimate,
-    fsdp,
-    kernels,
-    memory,
-    overlap,
-    plans,
-    push,
-    traffic,
-    weights,
-)
 from fp8comm.cli.bench.report import WrongResult
 
-BENCHMARKS = (
-    kernels,
-    collectives,
-    estimate,
-    traffic,
-    memory,
-    plans,
-    overlap,
-    auto,
-    fsdp,
-    ddp,
-    activations,
-    weights,
-    push,
-)
+_BENCHMARKS = """kernels collectives estimate traffic memory plans overlap auto fsdp ddp activations
+weights push"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -68,8 +41,8 @@ def _parser() -> argparse.ArgumentParser:
     _add(commands, doctor)
     bench = commands.add_parser("bench", help="Measure speed, bytes and memory.")
     benchmarks = bench.add_subparsers(required=True, metavar="BENCHMARK")
-    for module in BENCHMARKS:
-        _add(benchmarks, module)
+    for name in _BENCHMARKS.split():
+        _add(benchmarks, importlib.import_module(f"fp8comm.cli.bench.{name}"))
     return parser
 
 

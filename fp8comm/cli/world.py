@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fp8comm import _text, detect_topology, runtime
+from fp8comm import _text, _torch_private, detect_topology, runtime
 
 # NCCL takes two ranks on one GPU only if they seem to be on different hosts, joined by sockets.
 _SHARED_GPU = {
@@ -111,3 +111,15 @@ def join(
         yield World(device)
         # torchrun ends the job at the first failing rank, perhaps before rank 0 has said why.
         barrier(device)
+
+
+@contextlib.contextmanager
+def fake_job(size: int) -> Iterator[None]:
+    """Be the middle rank of a job that moves no data. Its group is new, so no layout is cached."""
+    if dist.is_initialized():
+        raise ValueError("this makes its own process groups, but there already is one")
+    _torch_private.init_fake_process_group(rank=size // 2, world_size=size)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()

@@ -23,10 +23,11 @@ import torch.distributed as dist
 from torch import nn
 
 import fp8comm
-from fp8comm import _C, _torch_private, kernels
+from fp8comm import _C, kernels
 from fp8comm.cli import options
 from fp8comm.cli.bench import plans, report, timing
 from fp8comm.cli.bench.report import Result
+from fp8comm.cli.world import fake_job
 
 WIDTH, HIDDEN, VOCABULARY = 4096, 11008, 32000
 LAYER = [(WIDTH,), *[(WIDTH, WIDTH)] * 4, (WIDTH,), *[(HIDDEN, WIDTH)] * 2, (WIDTH, HIDDEN)]
@@ -55,8 +56,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if dist.is_initialized():
-        raise ValueError("this makes its own process groups, but there already is one")
     shapes = [(VOCABULARY, WIDTH), *LAYER * args.layers, (WIDTH,), (VOCABULARY, WIDTH)]
     model = nn.ParameterList(torch.empty(shape, dtype=torch.bfloat16) for shape in shapes)
     results = []
@@ -92,9 +91,7 @@ def _only_the_host(nbytes: int) -> Iterator[torch.Tensor]:
 def _timed(
     model: nn.ParameterList, memory: torch.Tensor, per_node: int, args: argparse.Namespace
 ) -> Result:
-    # Layouts are cached by group, so every run gets a new one.
-    _torch_private.init_fake_process_group(rank=args.ranks // 2, world_size=args.ranks)
-    try:
+    with fake_job(args.ranks):
         # With this option, DDP allocates no bucket for the whole model.
         ddp = nn.parallel.DistributedDataParallel(
             model, init_sync=False, find_unused_parameters=True
@@ -114,8 +111,6 @@ def _timed(
         for phase in (*steps[:2], hooks.__str__, steps[2]):
             phase()
             times.append(time.perf_counter())
-    finally:
-        dist.destroy_process_group()
     *phases, steady = (end - start for start, end in itertools.pairwise(times))
     return {
         "ranks": args.ranks,

@@ -15,12 +15,11 @@ from multiprocessing.queues import SimpleQueue
 import torch
 import torch.distributed as dist
 
-from fp8comm import _torch_private
 from fp8comm.cli import options
 from fp8comm.cli.bench import collectives, report, timing
 from fp8comm.cli.bench.report import Result
 from fp8comm.cli.bench.workload import PLANS, Workload
-from fp8comm.cli.world import World
+from fp8comm.cli.world import World, fake_job
 
 SMALL_BYTES = 4096
 MAX_RANKS = 16384
@@ -48,8 +47,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if dist.is_initialized():
-        raise ValueError("this makes its own process groups, but there already is one")
     sizes = report.progress(sorted({2, *args.ranks}), "plans")
     results = [_built(name, size, args) for size in sizes for name in PLANS]
     calls = torch.multiprocessing.get_context("spawn").SimpleQueue()
@@ -64,14 +61,10 @@ def _built(name: str, size: int, args: argparse.Namespace) -> Result:
     x = torch.zeros(PIECE, dtype=torch.bfloat16).repeat(1 if name == "all_gather" else size, 1)
     seconds = []
     for _ in range(timing.MIN_ROUNDS):
-        # Layouts are cached by group, so every build gets a new one.
-        _torch_private.init_fake_process_group(rank=size // 2, world_size=size)
-        try:
+        with fake_job(size):
             start = time.perf_counter()
             plan = PLANS[name](x, args.format, ranks_per_node=args.ranks_per_node)
             seconds.append(time.perf_counter() - start)
-        finally:
-            dist.destroy_process_group()
     row = {"collective": name, "ranks": size, "nodes": -(-size // args.ranks_per_node)}
     return row | {"seconds": statistics.median(seconds), "launches": len(plan._exchange.tables)}
 

@@ -73,9 +73,17 @@ def interface_bytes(world: World, interface: str, call: Callable[[], object]) ->
 def cost_of_a_byte(world: World, interface: str) -> float:
     """The bytes that cross between nodes for each byte of payload, with headers and ACKs."""
     call = Workload(world, "all_gather", 1 << 20).call("exact")
+    seen, counted = _seen_and_counted(world, interface, call)
+    return seen / counted
+
+
+def _seen_and_counted(world: World, interface: str, call: Callable[[], object]) -> tuple[int, int]:
+    """One call's bytes on the interface, and by `count()`, for all ranks together."""
     with count() as counters:
+        # Retransmissions and other programs only ever add.
         seen = min(interface_bytes(world, interface, call) for _ in range(_CALLS))
-    return seen * _CALLS / sum(world.gather(counters.bytes_between_nodes))
+    mine = counters.bytes_between_nodes if len(world.topology.nodes) > 1 else counters.bytes_sent
+    return seen, sum(world.gather(mine)) // _CALLS
 
 
 def _sent_bytes(interface: str) -> int:
@@ -93,11 +101,7 @@ def _measure(work: Workload, fmt: str, interface: str) -> Result:
     world, nodes = work.world, len(work.world.topology.nodes)
     call = work.call(fmt, planned=False)
     work.check(fmt, call)
-    with count() as counters:
-        # Retransmissions and other programs only ever add.
-        seen = min(interface_bytes(world, interface, call) for _ in range(_CALLS))
-    mine = counters.bytes_between_nodes if nodes > 1 else counters.bytes_sent
-    counted = sum(world.gather(mine)) // _CALLS
+    seen, counted = _seen_and_counted(world, interface, call)
     # A ring leaves each node once; on a single node, all its links are on loopback.
     ring = work.ring_bytes * (nodes if nodes > 1 else world.size)
     return {
