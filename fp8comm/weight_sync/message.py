@@ -31,7 +31,7 @@ _USUAL_HEAD_BYTES = 1 << 17  # Downloaded at once, so that most heads take one c
 _CUT_WORDS = 64  # A tensor is cut at a multiple of this, so that vector loads stay aligned.
 _SPARE_BYTES = 32  # For the digits of a part's start and length, its checksum, and padding.
 _MAX_DESCRIPTION_BYTES = 4 << 20
-_SMALL_BYTES, _LEAST_MESSAGES = 4 << 20, 4  # Each message costs both hosts some milliseconds.
+_SMALL_BYTES, _LEAST_MESSAGES = 4 << 20, 5  # Each message costs both hosts some milliseconds.
 _MAX_TENSOR_BYTES = 256 << 30
 _CONTRADICTION = "the message's head contradicts itself"
 _DTYPE_NAMES = """bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16
@@ -178,14 +178,16 @@ class MessageEncoder:
         return out, counts
 
 
-def cut_into_messages(wholes: Sequence[WeightPart], max_bytes: int) -> Iterator[list[WeightPart]]:
+def cut_into_messages(
+    wholes: Sequence[WeightPart], max_bytes: int, senders: int
+) -> Iterator[list[WeightPart]]:
     """Each message's parts, so that none exceeds `max_bytes` even if every word changes.
 
     There is always one message, so that a rank without shards still reports its step.
     """
     parts: list[WeightPart] = []
     total, done, text = sum(whole.box_words * whole.width for whole in wholes), 0, 0
-    room = _room(done, total, max_bytes)
+    room = _room(done, total, max_bytes, senders)
     for whole in wholes:
         rest = whole._replace(length=whole.box_words)
         described = len(_to_json(whole)) + _SPARE_BYTES
@@ -206,20 +208,21 @@ def cut_into_messages(wholes: Sequence[WeightPart], max_bytes: int) -> Iterator[
                     "which is too much for a message"
                 )
             yield parts
-            parts, room, text = [], _room(done, total, max_bytes), 0
+            parts, room, text = [], _room(done, total, max_bytes, senders), 0
     yield parts
 
 
-def _room(done: int, total: int, max_bytes: int) -> int:
+def _room(done: int, total: int, max_bytes: int, senders: int) -> int:
     """The bytes for the parts of the message that follows `done` of a step's `total`.
 
     Finding, sending and applying overlap, except for the first message's finding and the last one's
     applying. So those are small, and a step has several messages even if it would fit in one.
     """
-    tapered = min(3 * done, (total - done) * 4 // 5, total // _LEAST_MESSAGES)
-    size = max(tapered, _SMALL_BYTES)
-    if total - done < size + _SMALL_BYTES // 2:  # What would remain is not worth a message.
-        size += _SMALL_BYTES
+    tapered = min(3 * done, (total - done) * 4 // 5)
+    if senders == 1:
+        size = max(min(tapered, total // _LEAST_MESSAGES), _SMALL_BYTES)
+    else:  # The receiver pays for every sender's messages, so each makes fewer.
+        size = max(tapered, 2 * _SMALL_BYTES if done else _SMALL_BYTES)
     return min(size, max_bytes) - _FIXED_BYTES - _SPARE_BYTES
 
 

@@ -28,7 +28,9 @@ from fp8comm.weight_sync.model import Model
 from fp8comm.weight_sync.source import Reading, Rename, Source, version
 
 _MIN_BYTES = 4096
-_MAX_HOST_BYTES = 30 << 20  # malloc gives each block above 32 MiB fresh pages, which are slow.
+# malloc gives each block above 32 MiB fresh pages, which are slow. Larger messages spare a receiver
+# of several senders, but slow a lone sender's full steps down.
+_MAX_HOST_BYTES, _MAX_LONE_HOST_BYTES = 30 << 20, 24 << 20
 _CPU = torch.device("cpu")
 
 
@@ -163,7 +165,7 @@ class WeightSender:
                     own[shard] = parts[shard]
                 if shape := self._converter.amax_shape(shard):
                     amax_shapes.append((chosen[shard[0]].names[0], shape))
-            self._make_encoders(own, device, reference_device is not None, max_bytes)
+            self._make_encoders(own, device, reference_device is not None, max_bytes, len(notes))
             all_shapes = ranks.share(amax_shapes)
         self._converter.amax_shapes = dict(itertools.chain(*all_shapes.values()))
         place = list(notes).index(rank), len(notes), 0, len(self._encoders)
@@ -238,14 +240,16 @@ class WeightSender:
         device: torch.device,
         is_on_host: bool,
         max_bytes: int,
+        senders: int,
     ) -> None:
         """Divide the shards that this rank sends among messages, and allocate their copy."""
         if device == _CPU:
-            max_bytes = min(max_bytes, _MAX_HOST_BYTES)
+            max_bytes = min(max_bytes, _MAX_HOST_BYTES if senders > 1 else _MAX_LONE_HOST_BYTES)
+        wholes = list(itertools.chain(*parts.values()))
         reference_device = _CPU if is_on_host else device
         self._encoders = [
             MessageEncoder(message_parts, reference_device, reference_device != device)
-            for message_parts in cut_into_messages([*itertools.chain(*parts.values())], max_bytes)
+            for message_parts in cut_into_messages(wholes, max_bytes, senders)
         ]
         shard_of = {part[:3]: shard for shard in parts for part in parts[shard]}
         self._sources = [

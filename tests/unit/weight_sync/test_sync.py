@@ -290,10 +290,3 @@ def test_what_cannot_be_written_in_place_is_refused():
     )
     with pytest.raises(ValueError, match="makes a new bias"):
         fp8comm.WeightReceiver(model)
-
-
-@pytest.mark.parametrize(("mebibytes", "sizes"), [(5, [5]), (7, [4, 3]), (13, [4, 4, 5])])
-def test_a_small_remainder_gets_no_message_of_its_own(mebibytes, sizes):
-    state = {"w": torch.ones(mebibytes << 20, dtype=torch.uint8)}
-    messages = fp8comm.WeightSender(state).update()
-    assert [round(len(message) / 2**20) for message in messages] == sizes

@@ -5,6 +5,8 @@ import torch
 from torch import nn
 
 import fp8comm
+from fp8comm.weight_sync.layout import Box, Weight
+from fp8comm.weight_sync.message import cut_into_messages
 from tests.unit.weight_sync.helpers import assert_same, fp8_checkpoint, normal, nudge, sync
 
 FP8 = {"fmt": "fp8_tile", "scale_suffix": "_scale_inv"}
@@ -82,6 +84,15 @@ def test_a_large_step_begins_and_ends_with_a_small_message():
     first, *middle, last = map(len, sync(sender, receiver))
     assert max(first, last) <= 4 << 20 < middle[0] and len(middle) >= 4
     assert_same(receiver.state_dict(), state)
+
+
+def test_each_of_several_senders_makes_fewer_messages():
+    weight = Weight(("w",), fp8comm.get_format("exact"), torch.uint8, (128 << 20,))
+    sizes = {}
+    for senders in (1, 2):
+        messages = cut_into_messages(weight.parts(Box.whole(weight.shape)), 30 << 20, senders)
+        sizes[senders] = [round(part.length / 2**20) for (part,) in messages]
+    assert sizes[2] == [4, 12, 30, 30, 30, 18, 4] and len(sizes[1]) > len(sizes[2])
 
 
 def test_counters_describe_the_latest_step():
