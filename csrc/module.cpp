@@ -146,8 +146,9 @@ void bind_jobs(py::module_& module) {
                              rows,       cols,         piece_cols,   at<float>(squares)};
       }));
   py::class_<SnapshotUpdate>(module, "SnapshotUpdate")
-      .def(py::init([](uintptr_t values, uintptr_t snapshot, int64_t nbytes, uintptr_t changed) {
-        return SnapshotUpdate{at(values), at(snapshot), nbytes, at(changed)};
+      .def(py::init([](uintptr_t values, DType values_dtype, uintptr_t snapshot, DType dtype,
+                       int64_t nbytes, uintptr_t changed) {
+        return SnapshotUpdate{at(values), values_dtype, at(snapshot), dtype, nbytes, at(changed)};
       }));
   py::class_<FindChanges>(module, "FindChanges")
       .def(py::init([](uintptr_t spans, int64_t count, uintptr_t findings, bool is_full) {

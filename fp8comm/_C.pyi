@@ -107,7 +107,16 @@ class RowComparison:
     ) -> None: ...
 
 class SnapshotUpdate:
-    def __init__(self, values: int, snapshot: int, nbytes: int, changed: int, /) -> None: ...
+    def __init__(
+        self,
+        values: int,
+        values_dtype: DType,
+        snapshot: int,
+        dtype: DType,
+        nbytes: int,
+        changed: int,
+        /,
+    ) -> None: ...
 
 class FindChanges:
     def __init__(self, spans: int, count: int, findings: int, is_full: bool, /) -> None: ...

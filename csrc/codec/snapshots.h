@@ -32,11 +32,13 @@ struct RowComparison {
   }
 };
 
-// Make the snapshot equal to the values, and set `changed` to 1 if it was not.
+// Make the snapshot equal to the rounded values, and set `changed` to 1 if it was not.
 struct SnapshotUpdate {
   const uint8_t* values;
+  DType values_dtype;  // float32, or the snapshot's.
   uint8_t* snapshot;
-  int64_t nbytes;  // It and both addresses are even.
+  DType dtype;
+  int64_t nbytes;  // The snapshot's.
   uint8_t* changed;
 };
 

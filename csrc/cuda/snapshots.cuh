@@ -1,6 +1,9 @@
 // The kernels on a snapshot.
 #pragma once
 
+#include <cstring>
+#include <type_traits>
+
 #include "codec/snapshots.h"
 #include "cuda/values.cuh"
 
@@ -73,15 +76,37 @@ FP8COMM_DEVICE bool differ(uint4 a, uint4 b) {
   return ((a.x ^ b.x) | (a.y ^ b.y) | (a.z ^ b.z) | (a.w ^ b.w)) != 0;
 }
 
+// What belongs at this offset of the snapshot. `To` is void where no rounding is needed.
+template <typename Word, typename To>
+FP8COMM_DEVICE Word word_at(const uint8_t* values, int64_t offset) {
+  if constexpr (std::is_void_v<To>) {
+    return *reinterpret_cast<const Word*>(values + offset);
+  } else {
+    constexpr int kCount = sizeof(Word) / sizeof(To), kWidth = kCount < 4 ? kCount : 4;
+    const auto* const floats =
+        reinterpret_cast<const Elements<float, kWidth>*>(values + 2 * offset);
+    To rounded[kCount];
+#pragma unroll
+    for (int part = 0; part < kCount / kWidth; ++part) {
+      const Elements<float, kWidth> loaded = floats[part];
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) rounded[part * kWidth + i] = To(loaded.values[i]);
+    }
+    Word word;
+    memcpy(&word, rounded, sizeof word);
+    return word;
+  }
+}
+
 // Returns whether any of this thread's words has changed.
-template <typename Word>
+template <typename Word, typename To>
 FP8COMM_DEVICE bool update_words(const SnapshotUpdate& job) {
   constexpr int kStride = kSnapshotThreads * sizeof(Word);
   const int64_t first = int64_t{blockIdx.x} * kUpdatedBytes + threadIdx.x * sizeof(Word);
   bool has_changed = false;
 #pragma unroll 4
   for (int at = 0; at < kUpdatedBytes && first + at < job.nbytes; at += kStride) {
-    const Word now = *reinterpret_cast<const Word*>(job.values + first + at);
+    const Word now = word_at<Word, To>(job.values, first + at);
     Word& kept = *reinterpret_cast<Word*>(job.snapshot + first + at);
     has_changed |= differ(now, kept);
     kept = now;
@@ -89,11 +114,18 @@ FP8COMM_DEVICE bool update_words(const SnapshotUpdate& job) {
   return has_changed;
 }
 
-__global__ void update_snapshot_kernel(const __grid_constant__ SnapshotUpdate job) {
+template <typename To>
+FP8COMM_DEVICE bool update_in_any_alignment(const SnapshotUpdate& job) {
   const uintptr_t bits = reinterpret_cast<uintptr_t>(job.values) |
                          reinterpret_cast<uintptr_t>(job.snapshot) | job.nbytes;
-  const bool has_changed =
-      bits % kVector == 0 ? update_words<uint4>(job) : update_words<uint16_t>(job);
+  return bits % kVector == 0 ? update_words<uint4, To>(job) : update_words<uint16_t, To>(job);
+}
+
+__global__ void update_snapshot_kernel(const __grid_constant__ SnapshotUpdate job) {
+  const bool has_changed = job.values_dtype == job.dtype ? update_in_any_alignment<void>(job)
+                           : job.dtype == DType::kFloat16
+                               ? update_in_any_alignment<__half>(job)
+                               : update_in_any_alignment<__nv_bfloat16>(job);
   // Looking first keeps the warps from queueing at one address.
   if (__any_sync(kAllLanes, has_changed) && lane() == 0 && *job.changed == 0) *job.changed = 1;
 }

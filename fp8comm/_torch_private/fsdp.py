@@ -101,11 +101,14 @@ class FSDPUnit:
         """During a reduction, after `listen`: the positions of the parameters with gradients."""
         self.has_accumulated = False
         """After `listen`: whether its last backward pass had the gradients' reduction off."""
+        self.uncast: frozenset[int] = frozenset()
+        """After `listen`: positions whose gather input is left unwritten, in place of a cast."""
 
     def read(self) -> None:
         """Read every private name, so that an incompatible torch fails now and not in a step."""
         from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 
+        _: object = [getattr(owner, name) for owner, name, _ in _wrapped()]
         raws = self._group.fsdp_params
         self.parameters = [FSDPParameter(raw) for raw in raws]
         self._positions = {id(raw): position for position, raw in enumerate(raws)}
@@ -118,7 +121,7 @@ class FSDPUnit:
         _ = self.is_resharded, self.is_idle, self.is_in_backward, *map(self.comm, _COMMS)
         _ = self.is_gathered, self.outlasts_forward, self.forward_pass, self._group._to_sharded
         _ = self._group.post_backward, self._group.reduce_grads, self.hands_sums_on
-        _ = self._state._root_pre_forward, self._state._is_root, self._state._training_state
+        _ = self._state._is_root, self._state._training_state
         _ = [parameter.shard for parameter in self.parameters]
 
     def group_of(self, side: str) -> dist.ProcessGroup | None:
@@ -228,10 +231,15 @@ class FSDPUnit:
 
 def _wrapped() -> list[tuple[Any, str, Callable[[Any], Any]]]:
     """The functions of torch that are wrapped while any unit listens, and what wraps each."""
-    from torch.distributed.fsdp._fully_shard import _fsdp_param_group, _fsdp_state
+    from torch.distributed.fsdp._fully_shard import (
+        _fsdp_collectives,
+        _fsdp_param_group,
+        _fsdp_state,
+    )
 
     return [
         (_fsdp_param_group, "foreach_reduce", _noting_gradients),
+        (_fsdp_collectives, "_get_param_all_gather_inputs", _skipping_casts),
         (_fsdp_state.FSDPState, "_root_pre_forward", _noting_passes),
     ]
 
@@ -251,6 +259,23 @@ def _noting_gradients(stock: Any) -> Any:
             unit.reducing = None
 
     return foreach_reduce
+
+
+def _skipping_casts(stock: Any) -> Any:
+    def all_gather_inputs(raws: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        unit = getattr(raws[0], "_fp8comm_unit", None) if raws else None
+        if unit is None or not unit.uncast:
+            return stock(raws, *args, **kwargs)
+        others = [raw for position, raw in enumerate(raws) if position not in unit.uncast]
+        cast = iter(stock(others, *args, **kwargs))
+        return [
+            [torch.empty_like(held.shard, dtype=held.gather_dtype)]
+            if position in unit.uncast
+            else next(cast)
+            for position, held in enumerate(unit.parameters)
+        ]
+
+    return all_gather_inputs
 
 
 def _noting_passes(stock: Any) -> Any:

@@ -72,8 +72,8 @@ def compare_rows(
 
 
 def update_snapshot(x: torch.Tensor, snapshot: torch.Tensor, changed: torch.Tensor) -> None:
-    job = _C.SnapshotUpdate(x.data_ptr(), snapshot.data_ptr(), x.nbytes, changed.data_ptr())
-    run_job(job, x.device)
+    tensors = x.data_ptr(), _DTYPES[x.dtype], snapshot.data_ptr(), _DTYPES[snapshot.dtype]
+    run_job(_C.SnapshotUpdate(*tensors, snapshot.nbytes, changed.data_ptr()), x.device)
 
 
 def prepare(table: Table, device: torch.device) -> None:

@@ -86,6 +86,7 @@ def compare_rows(
 
 @torch.no_grad()
 def update_snapshot(x: torch.Tensor, snapshot: torch.Tensor, changed: torch.Tensor) -> None:
+    x = x.to(snapshot.dtype)
     changed.masked_fill_((_bytes(x) != _bytes(snapshot)).any(), 1)
     _write(snapshot, 0, x)
 

@@ -28,11 +28,11 @@ def compare_rows(x: torch.Tensor, snapshot: torch.Tensor) -> torch.Tensor:
 
 
 def update_snapshot(x: torch.Tensor, snapshot: torch.Tensor, changed: torch.Tensor) -> None:
-    """Copy `x` into `snapshot`. If that alters any bit, set the uint8 `changed` to 1."""
-    if (x.dtype, changed.dtype) != (snapshot.dtype, torch.uint8):
+    """Round `x` into `snapshot`. If that alters any bit, set the uint8 `changed` to 1."""
+    if x.dtype not in (snapshot.dtype, torch.float32) or changed.dtype != torch.uint8:
         raise ValueError(
-            f"a {x.dtype} tensor needs a snapshot of its dtype and a uint8 flag, "
-            f"but got {snapshot.dtype} and {changed.dtype}"
+            f"a {snapshot.dtype} snapshot needs a tensor of its dtype or float32, and a uint8 "
+            f"flag, but got {x.dtype} and {changed.dtype}"
         )
     if x.numel() and not is_shape_only(x):
         _check(x, snapshot)

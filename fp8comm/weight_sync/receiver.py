@@ -265,7 +265,9 @@ class WeightReceiver:
         self.counters.seconds.update(link.seconds)
 
     def changed(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """The tensors that changed since they were last yielded, as `load_weights` takes them.
+        """The tensors that changed since they were last yielded.
+
+        An engine that reorders or quantizes what it loads needs all of `state_dict()` instead.
 
         Returns:
             Names, with tensors that must not be written to. A tied tensor comes under each name,

@@ -59,6 +59,19 @@ class DifferenceGather(AllGather):
         owners = {module for held in self.unit.parameters for module, _ in held.owners}
         return [module.register_load_state_dict_post_hook(self._mark_stale) for module in owners]
 
+    def before_unshard(self, async_op: bool) -> None:
+        """Spare FSDP its casts. `_send` rounds as it copies, and a backward pass sends nothing."""
+        super().before_unshard(async_op)
+        unit = self.unit
+        is_ours = self.quantizes and unit.comm(self.side) is self and not unit.is_resharded
+        unit.uncast = frozenset(
+            position
+            for position, held in enumerate(unit.parameters if is_ours else ())
+            if held.shard.dtype == torch.float32
+            and held.gather_dtype in (torch.float16, torch.bfloat16)
+            and held.shard.device.type == unit.device.type
+        )
+
     def kept_bytes(self, position: int) -> int:
         first = self._descriptor(position)
         return first.plain_bytes * (self.nodes.size + (not first.format.is_exact))
@@ -137,6 +150,9 @@ class DifferenceGather(AllGather):
                 (part if is_deferred else part.flatten().clone()).view(descriptor.dtype)
                 for part, descriptor in zip(parts, layout, strict=True)
             ]
+            for position in self.unit.uncast:
+                shard, (fmt, _, dtype) = self.unit.parameters[position].shard, layout[position]
+                shards[position] = shard.to(dtype) if fmt.is_exact else shard
             handle = self._send(comm, layout, shards, async_op and is_deferred)
         if is_deferred:
             buffer.decode = functools.partial(self._deliver, comm.size)
@@ -154,16 +170,19 @@ class DifferenceGather(AllGather):
         if layout != self._layout:
             self._last_sent = {}
             with torch.inference_mode(False):  # Later steps write to them.
-                self._copies = [shard.new_empty(comm.size, len(shard)) for shard in shards]
+                self._copies = [
+                    shard.new_empty(comm.size, len(shard), dtype=descriptor.dtype)
+                    for shard, descriptor in zip(shards, layout, strict=True)
+                ]
                 for position in lossy:
-                    self._last_sent[position] = shards[position].new_empty(len(shards[position]))
+                    self._last_sent[position] = torch.empty_like(self._copies[position][0])
             self._layout, exact = layout, exact if restores else frozenset(lossy)
         changed = shards[0].new_zeros(len(shards), dtype=torch.uint8)
         if restores:
             restored = [*shards]
             for position, baseline in baselines.items():
                 copy, last = baseline or [shards[position]] * 2
-                restored[position] = copy.to(shards[position])
+                restored[position] = copy.to(self._last_sent[position])
                 self._last_sent[position].copy_(last)
             self._post(comm, restored, [], changed, async_op)
             self._apply_pending()

@@ -151,6 +151,38 @@ def test_a_snapshot_notices_one_bit_anywhere_and_nothing_else(count, offset, dty
         assert flags.tolist() == [0, place is not None, 0]
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("length", "offset"), [(1, 0), (4099, 0), (8192, 0), (8192, 1)])
+def test_float32_is_rounded_into_a_snapshot_as_torch_does(dtype, length, offset, device):
+    x = normal(length, dtype=torch.float32) * torch.logspace(-12, 8, length)
+    x[::5] = 1 + torch.finfo(dtype).eps * (torch.arange(len(x[::5])) % 8 + 0.5)  # Ties.
+    for place in (None, 0, length // 2, length - 1):
+        before = x.to(dtype)
+        if place is not None:
+            before[place] = -before[place]
+
+        def compute(before=before):
+            snapshot, flag = shifted(before, offset, device), x.new_zeros(1, dtype=torch.uint8)
+            flag = flag.to(device)
+            kernels.update_snapshot(shifted(x, offset, device), snapshot, flag)
+            return snapshot, flag
+
+        snapshot, flag = on_every_backend(device, compute)
+        assert_same_bits(snapshot, x.to(dtype))
+        assert flag.item() == (place is not None)
+
+
+def test_a_nan_with_any_payload_stays_one_in_a_snapshot(device):
+    x = torch.tensor([0x7FFFFFFF, 0x7F800001, -1] * 50, dtype=torch.int32).view(torch.float32)
+    for build in native_builds(device).values():
+        snapshot = torch.zeros(150, dtype=torch.bfloat16, device=device)
+        with build:
+            kernels.update_snapshot(
+                x.to(device), snapshot, snapshot.new_zeros(1, dtype=torch.uint8)
+            )
+        assert snapshot.isnan().all()
+
+
 def test_threads_share_a_snapshot(device):
     x, threads = normal(3, 100_000, dtype=torch.bfloat16).to(device), torch.get_num_threads()
     for build in native_builds(device).values():
@@ -174,7 +206,7 @@ def test_snapshots_that_do_not_fit_are_refused():
         (lambda: kernels.compare_rows(x, x[:3]), r"shape \(4, 8\); but got torch.float32 in \(3"),
         (lambda: kernels.compare_rows(x, x.double()), "but got torch.float64"),
         (lambda: kernels.compare_rows(x.t(), x.t()), "must be a contiguous tensor"),
-        (lambda: kernels.update_snapshot(x, x.half(), flag), "but got torch.float16"),
+        (lambda: kernels.update_snapshot(x.half(), x, flag), "but got torch.float16"),
         (lambda: kernels.update_snapshot(x, x, flag.int()), "and torch.int32"),
         (lambda: kernels.update_snapshot(x, x, flag[:0]), "flag buffer needs 1 bytes"),
     ):

@@ -10,9 +10,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 
 import fp8comm
 from fp8comm.parallel.fsdp.collective import UnitCollective
+from fp8comm.parallel.fsdp.differences import DifferenceGather
 from fp8comm.parallel.fsdp.gather import AllGather
 from tests.distributed import oracle
 from tests.distributed.parallel.fsdp import models
@@ -271,6 +273,31 @@ def test_weights_are_true_while_suspended_and_catch_up_afterwards(device):
         model.nudge()
         assert_same(model.look(), models.whole(model.weight))
     assert_same(model.look(), advanced(kept, models.whole(model.weight), FOUR_BITS))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_fsdp_casts_no_shard_and_the_weights_are_as_if_it_did(dtype, device, monkeypatch):
+    def run():
+        model, hooks = witness(device, **policy(dtype))
+        for step in range(4):
+            if step == 2:
+                hooks.load_state_dict(hooks.state_dict())
+            model.look()
+            model.nudge()
+        return model.seen, model.seen_bias
+
+    given, stock_inputs = [], _fsdp_collectives._get_param_all_gather_inputs
+
+    def inputs(parameters):
+        given.extend(parameters)
+        return stock_inputs(parameters)
+
+    monkeypatch.setattr(_fsdp_collectives, "_get_param_all_gather_inputs", inputs)
+    found = run()
+    assert not given
+    monkeypatch.setattr(DifferenceGather, "before_unshard", AllGather.before_unshard)
+    assert_same(found, run())
+    assert given
 
 
 def test_a_frozen_weight_stays_exact(device):
