@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fp8comm._torch_private import is_backward_running
+from fp8comm._torch_private import is_backward_running, is_real
 
 
 class FSDPParameter:
@@ -23,6 +23,7 @@ class FSDPParameter:
         ]
         self.shard_shape = tuple(raw.padded_sharded_param_size)
         self.shard_dim: int = raw.fsdp_placement.dim
+        self.whole_length: int = raw._orig_size[self.shard_dim]
         self.gathers_itself = hasattr(raw._sharded_local_tensor, "fsdp_pre_all_gather")
         self._policy = raw.mp_policy
 
@@ -33,7 +34,7 @@ class FSDPParameter:
 
     @property
     def shard(self) -> torch.Tensor:
-        """This rank's values, flat and padded, before any cast."""
+        """This rank's values, flat and before any cast. They are padded only along dim 0."""
         return self._raw._sharded_param_data
 
     @property
@@ -126,6 +127,15 @@ class FSDPUnit:
 
     def group_of(self, side: str) -> dist.ProcessGroup | None:
         return self.replica_group if side == "replicas" else self.shard_group
+
+    def is_plain(self, held: FSDPParameter) -> bool:
+        """Whether, on every rank, FSDP gathers `held.shard` as it lies, but for a cast.
+
+        It does not if the shard is offloaded, a wrapper tensor, or uneven along a later dimension.
+        """
+        ranks = self.shard_group.size() if self.shard_group else 1
+        is_padded = held.shard_dim == 0 or held.whole_length % ranks == 0
+        return is_padded and held.shard.device.type == self.device.type and is_real(held.shard)
 
     def comm(self, side: str) -> Any:
         return getattr(self._group, _COMMS[side])

@@ -69,7 +69,7 @@ class DifferenceGather(AllGather):
             for position, held in enumerate(unit.parameters if is_ours else ())
             if held.shard.dtype == torch.float32
             and held.gather_dtype in (torch.float16, torch.bfloat16)
-            and held.shard.device.type == unit.device.type
+            and unit.is_plain(held)
         )
 
     def kept_bytes(self, position: int) -> int:

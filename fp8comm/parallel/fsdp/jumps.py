@@ -63,10 +63,10 @@ class JumpCheck:
             for other in self.voters:
                 is_due = forward_pass and other.unit.forward_pass is forward_pass
                 if is_due and other is not voter and other not in self._decisions:
-                    held = [parameter.shard for parameter in other.unit.parameters]
-                    # An offloaded unit votes by itself, once FSDP has moved it to the device.
-                    if all(shard.device == shards[0].device for shard in held):
-                        votes[other] = other.votes(held)
+                    parameters = other.unit.parameters
+                    # Any other unit votes by itself, once FSDP has moved or padded its shards.
+                    if all(map(other.unit.is_plain, parameters)):
+                        votes[other] = other.votes([held.shard for held in parameters])
             self._count(votes)
         return self._decisions.pop(voter)
 

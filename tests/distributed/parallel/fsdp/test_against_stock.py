@@ -136,6 +136,8 @@ FSDP = BOTH | {
 }
 if models.MIXES_MESHES:
     FSDP["two meshes"] = Case(wrap=models.shard_on_two_meshes, ranks=(4,), microbatches=2, steps=1)
+if torch.__version__ >= "2.16":
+    FSDP["uneven Shard(1)"] = Case(two_layers, BY_COLUMNS | policy(torch.bfloat16), torch.bfloat16)
 DDP = {
     name: dataclasses.replace(case, wrap=models.replicate)
     for name, case in {

@@ -460,6 +460,7 @@ def trained(case, device, register):
 
 QUICK = {"uneven and empty shards", "activation checkpointing", "mixed dtypes", "Shard(1)"}
 QUICK |= {"accumulation without sync", "resharded to 2", "HSDP", "two meshes", "CPU offload"}
+QUICK |= {"uneven Shard(1)"}
 
 
 @stock.cases({name: dataclasses.replace(it, slow=name not in QUICK) for name, it in FSDP.items()})
