@@ -5,9 +5,7 @@ gets a `StandIn` for them. It can cast that and cut it into gradients, and any o
 """
 
 import functools
-import math
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +13,7 @@ import torch
 from fp8comm import _streams, _torch_private
 from fp8comm._torch_private.fsdp import FSDPUnit
 from fp8comm._torch_private.group import call_after_backward
-from fp8comm.parallel.fsdp.buffers import Buffer, StandIn, real
+from fp8comm.parallel.fsdp.buffers import Buffer, StandIn, dense_strides, real
 from fp8comm.runtime import Handle
 
 
@@ -30,7 +28,7 @@ class SumBuffer(Buffer):
             dtype = kwargs["dtype"]
             cast = SumBuffer(self.numel, dtype, self.device, lambda use: self.real(use).to(dtype))
             return StandIn(cast, whole.shape)
-        if name == "aten::as_strided" and len(args) == 4 and _is_dense(*args[1:3]):
+        if name == "aten::as_strided" and len(args) == 4 and args[2] == dense_strides(args[1]):
             self._is_cut = True
             return StandIn(self, args[1], args[3])
         return NotImplemented
@@ -62,7 +60,3 @@ class BackgroundSums:
             unit, handle = running
             handle.wait()
             unit.map_gradients(real)
-
-
-def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    return all(stride == math.prod(shape[dim + 1 :]) for dim, stride in enumerate(strides))

@@ -115,8 +115,9 @@ class StandIn(torch.Tensor):
     __torch_function__ = _torch_private.NO_TORCH_FUNCTION
 
     def __new__(cls, buffer: Buffer, shape: Sequence[int], start: int = 0) -> "StandIn":
+        # A DTensor takes its offset from its local tensor, and keeps it when that is replaced.
         made: Any = _torch_private.make_wrapper_subclass(
-            cls, shape, dtype=buffer.dtype, device=buffer.device
+            cls, shape, dense_strides(shape), start, dtype=buffer.dtype, device=buffer.device
         )
         made.buffer, made.start = buffer, start
         return made
@@ -157,6 +158,11 @@ def deferred(tensor: torch.Tensor) -> Any:
     """As `unused`, if the stand-in has also been copied into."""
     buffer = unused(tensor)
     return buffer if buffer and buffer.tensors else None
+
+
+def dense_strides(shape: Sequence[int]) -> list[int]:
+    lengths = [max(length, 1) for length in shape]
+    return [math.prod(lengths[dim + 1 :]) for dim in range(len(shape))]
 
 
 def _are_plain(tensors: Sequence[torch.Tensor], like: torch.Tensor) -> bool:

@@ -60,6 +60,8 @@ def test_the_backward_pass_goes_on_before_a_peer_has_sent_its_gradients(rank):
         during_backward_of(model.blocks[2], lambda: store.wait([key], patience))
     models.loss_of(model, CPU).backward()
     assert {type(parameter.grad.to_local()) for parameter in model.parameters()} == {torch.Tensor}
+    for parameter in model.parameters():  # Or torch.compile could not trace an optimizer.
+        assert parameter.grad.storage_offset() == parameter.grad.to_local().storage_offset()
 
 
 @pytest.mark.parametrize("options", PRECISIONS.values(), ids=PRECISIONS)
