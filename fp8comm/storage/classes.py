@@ -1,5 +1,6 @@
 """Quantized bytes and their scales, with the shape and dtype that they stand for."""
 
+import importlib
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -401,3 +402,10 @@ def _restore_storage(version: int, state: dict[str, Any]) -> QuantizedTensorStor
 
 
 torch.serialization.add_safe_globals([_restore_storage])
+
+
+def __getattr__(name: str) -> type:
+    """A stored pickle of a format's class names this module, where those classes once were."""
+    if name.endswith("Storage"):
+        return getattr(importlib.import_module("fp8comm.storage.subclasses"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
