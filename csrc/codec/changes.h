@@ -40,6 +40,10 @@ FP8COMM_INLINE uint8_t step_between(uint32_t before, uint32_t after, int width) 
   return step == static_cast<int8_t>(step) ? step : 0;
 }
 
+FP8COMM_INLINE uint32_t after_step(uint32_t before, int step, int width) {
+  return (before + step) & ~0u >> (32 - 8 * width);
+}
+
 // Where a record's sections lie: a pair of bytes for each change, the escaped words, and the marks.
 struct Record {
   int length, width, changes, escapes;
@@ -199,8 +203,11 @@ struct Applier {
   FP8COMM_INLINE void change(uint8_t* place, int index, int step, uint32_t word) {
     if (place == nullptr) return;
     const uint32_t before = read_word(place, width);
-    const uint32_t after = step == 0 ? word : (before + step) & ~0u >> (32 - 8 * width);
-    if (writes) return write_word(place, width, after);
+    const uint32_t after = step == 0 ? word : after_step(before, step, width);
+    writes ? write_word(place, width, after) : add_terms(index, before, after);
+  }
+
+  FP8COMM_INLINE void add_terms(uint32_t index, uint32_t before, uint32_t after) {
     replaced += checksum_term(index, before);
     added += held_term(index, after) - held_term(index, before);
   }

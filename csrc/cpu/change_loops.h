@@ -92,5 +92,12 @@ uint32_t checksum_replaced(int width, const uint8_t* before, const uint8_t* afte
   });
 }
 
+void sum_changes(const uint16_t* indices, const uint32_t* before, const uint32_t* after, int count,
+                 Applier& applier) {
+  Applier sums = applier;  // A copy stays in registers.
+  for (int i = 0; i < count; ++i) sums.add_terms(indices[i], before[i], after[i]);
+  applier = sums;
+}
+
 }  // namespace
 }  // namespace fp8comm::cpu

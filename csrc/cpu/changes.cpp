@@ -2,6 +2,7 @@
 #include "cpu/changes.h"
 
 #include <memory>
+#include <type_traits>
 
 #include "cpu/sharing.h"
 
@@ -10,6 +11,14 @@ namespace {
 
 // Few enough that what the comparing loop has asked for arrives while its changes are written.
 constexpr int kComparedWords = 1024;
+
+// Calls `body` with a word's width as a compile-time constant.
+template <typename Body>
+auto with_width(int width, Body body) {
+  if (width == 2) return body(std::integral_constant<int, 2>{});
+  return width == 1 ? body(std::integral_constant<int, 1>{})
+                    : body(std::integral_constant<int, 4>{});
+}
 
 class Finder {
  public:
@@ -146,56 +155,87 @@ void apply_whole(const Loops& loops, const Delivery& span, const Window& window,
   });
 }
 
-// Holds some changes back, so that their words have arrived in the cache when they are applied.
-class Pending {
+// Applies a record that is not whole, in passes that are each short and without hard branches.
+class ChangeList {
  public:
-  explicit Pending(Applier& applier) : applier_(applier) {}
-
-  FP8COMM_INLINE void add(uint8_t* place, int index, int step, uint32_t word) {
-    if (place == nullptr) return;
-    __builtin_prefetch(place);
-    changes_[count_++] = {place, index, step, word};
-    if (count_ == kCapacity) finish();
-  }
-
-  void finish() {
-    Applier applier = applier_;  // A copy stays in registers, since no write can alias it.
-    for (int i = 0; i < count_; ++i) {
-      const auto [place, index, step, word] = changes_[i];
-      applier.change(place, index, step, word);
-    }
-    applier_ = applier, count_ = 0;
+  // Returns whether the record is malformed.
+  bool apply(const Loops& loops, const Delivery& span, const Window& window, Applier& applier) {
+    uint8_t* const run = unbroken_run(span, window);
+    return with_width(span.width, [&](auto width) {
+      const auto in_run = [=](int index) { return run + index * width; };
+      const auto in_window = [&](int index) { return window.locate(span.first + index); };
+      if (!(run ? list(span, in_run) : list(span, in_window))) return true;
+      run ? change(loops, span, width, in_run, applier)
+          : change(loops, span, width, in_window, applier);
+      return false;
+    });
   }
 
  private:
-  static constexpr int kCapacity = 128;
-  struct {
-    uint8_t* place;
-    int index, step;
-    uint32_t word;
-  } changes_[kCapacity];
-  Applier& applier_;
-  int count_ = 0;
+  // Where the span starts, if the window holds all of it as consecutive words.
+  static uint8_t* unbroken_run(const Delivery& span, const Window& window) {
+    const Window::Dim row = window.dims[0];
+    if (window.corner == nullptr || row.stride != span.width) return nullptr;
+    return span.first % row.size + span.length <= row.end ? window.locate(span.first) : nullptr;
+  }
+
+  // Fills `indices_`, and has their words fetched. Returns whether the record is well formed.
+  template <typename Locate>
+  bool list(const Delivery& span, Locate locate) {
+    const Record record = span.record();
+    const uint8_t* const marks = span.bytes + record.marks_at();
+    int count = 0, escapes = 0, last = -1;
+    for (int at = 0; at < record.mark_bytes(); at += 8) {
+      uint64_t bits = 0;
+      memcpy(&bits, marks + at, std::min(8, record.mark_bytes() - at));
+      if (count + __builtin_popcountll(bits) > record.changes) return false;
+      for (; bits != 0; bits &= bits - 1, ++count) {
+        const uint8_t* const pair = span.bytes + 2 * count;
+        const int index = (8 * at + __builtin_ctzll(bits) - count) * kPageWords + pair[0];
+        if (index <= last || index >= record.length) return false;
+        indices_[count] = last = index, escapes += pair[1] == 0;
+        __builtin_prefetch(locate(index));
+      }
+    }
+    return count == record.changes && escapes == record.escapes;
+  }
+
+  template <typename Width, typename Locate>
+  void change(const Loops& loops, const Delivery& span, Width width, Locate locate,
+              Applier& applier) {
+    const Record record = span.record();
+    const uint8_t *const pairs = span.bytes, *escape = pairs + record.escapes_at();
+    const bool writes = applier.writes;
+    int held = 0;
+    for (int i = 0; i < record.changes; ++i) {
+      const int8_t step = pairs[2 * i + 1];
+      uint32_t after = 0;
+      if (step == 0) memcpy(&after, escape, width), escape += width;
+      uint8_t* const place = locate(indices_[i]);
+      if (place == nullptr) continue;
+      const uint32_t before = read_word(place, width);
+      if (step != 0) after = after_step(before, step, width);
+      if (writes) {
+        write_word(place, width, after);
+      } else {
+        indices_[held] = indices_[i], before_[held] = before, after_[held++] = after;
+      }
+    }
+    loops.sum_changes(indices_, before_, after_, held, applier);
+  }
+
+  uint16_t indices_[kSpanWords / 2];
+  uint32_t before_[kSpanWords / 2], after_[kSpanWords / 2];
 };
 
-// Returns whether the record is malformed.
-bool apply_marked(const Delivery& span, const Window& window, Applier& applier) {
-  Pending pending(applier);
-  ChangeReader reader = {span.bytes, span.record(), 0, 0, false};
-  reader.read(0, reader.record.mark_bytes(), [&](int index, int step, uint32_t word) {
-    pending.add(window.locate(span.first + index), index, step, word);
-  });
-  pending.finish();
-  return reader.is_malformed || !reader.has_ended();
-}
-
-Outcome apply(const Loops& loops, const Delivery& span, const Window& window, bool writes) {
+Outcome apply(const Loops& loops, const Delivery& span, const Window& window, bool writes,
+              ChangeList& list) {
   const Record record = span.record();
   const uint32_t checksum = writes ? 0 : loops.checksum(span.bytes, record.bytes() / 4);
   const uint32_t held = span.is_audited && !writes ? audit(loops, span, window) : 0;
   Applier applier = {record.width, writes};
   if (record.is_whole()) apply_whole(loops, span, window, applier);
-  const bool is_malformed = !record.is_whole() && apply_marked(span, window, applier);
+  const bool is_malformed = !record.is_whole() && list.apply(loops, span, window, applier);
   return {applier.replaced, checksum, is_malformed, held, applier.added};
 }
 
@@ -218,9 +258,10 @@ void run(const Loops&, const JoinRecords& job, int max_threads) {
 
 void run(const Loops& loops, const ApplyChanges& job, int max_threads) {
   share(job.count, job.count * kSpanWords, max_threads, [&](int64_t begin, int64_t end) {
+    const std::unique_ptr<ChangeList> list(new ChangeList);  // Not zeroed: most of it stays unused.
     for (int64_t i = begin; i < end; ++i) {
       const Delivery& span = job.spans[i];
-      const Outcome outcome = apply(loops, span, job.windows[span.window], !job.outcomes);
+      const Outcome outcome = apply(loops, span, job.windows[span.window], !job.outcomes, *list);
       if (job.outcomes) job.outcomes[i] = outcome;
     }
   });

@@ -146,6 +146,9 @@ struct Loops {
   uint32_t (*checksum)(const uint8_t* bytes, int words);
   uint32_t (*checksum_replaced)(int width, const uint8_t* before, const uint8_t* after, int first,
                                 int count);
+  // Adds to the applier's sums, for the words at `indices`.
+  void (*sum_changes)(const uint16_t* indices, const uint32_t* before, const uint32_t* after,
+                      int count, Applier& applier);
 };
 
 extern const Loops kAvx512Loops, kAvx2Loops, kPortableLoops;

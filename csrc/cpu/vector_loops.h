@@ -77,7 +77,7 @@ constexpr Loops kLoops = {
     subtract,       add_to_base,  sum_squares,    roll_dice,        repitch,      raise,
     choose_scales,  read_scales,  find_largest,   measure,          snap,         encode,
     decode,         add_up,       encode_rotated, decode_rotated,   transpose,    measure_columns,
-    encode_columns, find_unequal, checksum,       checksum_replaced};
+    encode_columns, find_unequal, checksum,       checksum_replaced, sum_changes};
 
 }  // namespace
 }  // namespace fp8comm::cpu

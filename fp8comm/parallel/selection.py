@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import fnmatch
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -35,6 +36,7 @@ class Named:
         return self.names[0]
 
 
+@functools.lru_cache(maxsize=1 << 14)  # Weight sync asks for every name at every step.
 def unwrapped(path: str) -> str:
     """A module's or a parameter's path, as checkpoints spell it."""
     return ".".join(part for part in path.split(".") if part not in _WRAPPERS)

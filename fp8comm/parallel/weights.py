@@ -3,18 +3,27 @@
 Only pickle imports this module, by the names that it takes in `sys.modules`.
 """
 
+import itertools
 import sys
 from typing import Any, NamedTuple
 
 from fp8comm import weight_sync
-from fp8comm.weight_sync import converting, destinations, layout, message, receiver, source
+from fp8comm.weight_sync import (
+    converting,
+    destinations,
+    encoding,
+    layout,
+    message,
+    receiver,
+    source,
+)
 
 _OLD_FILES = "boxes description message pieces planes progress ranks receiver routing sender"
 for _file in _OLD_FILES.split():
     sys.modules[f"{__name__}.{_file}"] = sys.modules[__name__]
 
 Box, Weight, Part = layout.Box, layout.Weight, layout.WeightPart
-Piece, Position = message.MessageEncoder, message.MessagePosition
+Piece, Position = encoding.MessageEncoder, message.MessagePosition
 
 
 class Ranks:
@@ -36,6 +45,7 @@ class _PickledWeightSender:
         del old["_ranks"], old["_parts"], old["_origins"], old["_device"]
         self._source = source.Source(old.pop("_model"), None, False)
         self._source._layout, self._encoders = old.pop("_layout"), old.pop("_pieces")
+        self._paired, self._shards = self._encoders, list(itertools.chain(*old.pop("_sources")))
         self._converter = converting.Converter(old.pop("_weights"), None)
         self.counters = weight_sync.SyncCounters()
         vars(self).update(old, _comms=[], _own_side=set(), _compared={})

@@ -1,6 +1,5 @@
 """Finds where a message's parts go: into the receiver's tensors, or into copies of them."""
 
-import collections
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -46,7 +45,7 @@ class DestinationFinder:
         is_strict: bool,
     ) -> None:
         self.new_received: dict[str, ReceivedWeight] = {}
-        self._received, self._view = collections.ChainMap(self.new_received, received), view
+        self._received, self._view = received, view
         self._device, self._is_strict = device, is_strict
         self.names: list[list[str]] = []
         """For each part, the tensors that it goes to, on this rank or another."""
@@ -73,12 +72,14 @@ class DestinationFinder:
         """At a step's end, raise if the model lacks values. `parts` are the last message's."""
         if self._view is None:
             return
-        missing = sorted(set(self._view.tensors) - set(self._received))
+        missing = sorted(
+            self._view.tensors.keys() - self._received.keys() - self.new_received.keys()
+        )
         if missing and self._is_strict:
             raise ValueError(
                 f"the sender has no {_listed(missing)}; strict=False leaves such tensors alone"
             )
-        if not self._received and (missing or parts):
+        if not (self._received or self.new_received) and (missing or parts):
             theirs = f", and the sender {parts[0].weight.names[0]!r:.200}" if parts else ""
             raise ValueError(
                 "the sender and the model have no name in common: the model has "
@@ -103,7 +104,8 @@ class DestinationFinder:
         """What is known of a tensor. A full step may introduce it, and allocates its copies."""
         if local:
             _check_fits(local, weight)
-        entry, boxes = self._received.get(name), self._copied_boxes(local, weight)
+        entry = self.new_received.get(name) or self._received.get(name)
+        boxes = self._copied_boxes(local, weight)
         if entry is None and not is_full:
             raise ValueError(
                 f"the message changes {name}, which no full step has brought; "

@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -29,6 +29,16 @@ _TWO_GROUPS = (
 _IN_FLIGHT = 2
 # A storage's dtype tells the receiver a message's form, so that it need not read a GPU's memory.
 _PLAIN, _DEFLATED = torch.float32, torch.float16
+
+
+class Offer(NamedTuple):
+    """A sender's greeting. A receiver's is the run and the step that it holds."""
+
+    senders: int
+    base: tuple[int, int] | None
+    """The run and the step that its changes follow, if it has any."""
+    messages_of_changes: int
+    messages_in_full: int
 
 
 def world_rank() -> int | None:

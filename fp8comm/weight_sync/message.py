@@ -1,4 +1,4 @@
-"""Makes and parses messages, as docs/weight_sync.md specifies them.
+"""The bytes of a message, as docs/weight_sync.md specifies them.
 
 A message has a *head*, which lists the parts of weights that it covers, and then a *record* of the
 changed words for each span of those parts.
@@ -9,13 +9,13 @@ import json
 import math
 import struct
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from fp8comm import _streams, _text, kernels, serialization
+from fp8comm import _streams, _text, serialization
 from fp8comm.formats import DTYPES, ceil_div, get_format
 from fp8comm.kernels import changes
 from fp8comm.kernels.changes import Array, Spans
@@ -26,12 +26,9 @@ _MAGIC, _VERSION = b"FP8W", 1
 _START = struct.Struct("<4sHHI")  # Magic, version, reserved, checksum of the head's rest.
 # A `MessagePosition`; the description's bytes, parts and spans; and a checksum of the records.
 _FIELDS = struct.Struct("<2Q5I4I")
-_FIXED_BYTES = _START.size + _FIELDS.size
+FIXED_BYTES = _START.size + _FIELDS.size
 _USUAL_HEAD_BYTES = 1 << 17  # Downloaded at once, so that most heads take one copy from a GPU.
-_CUT_WORDS = 64  # A tensor is cut at a multiple of this, so that vector loads stay aligned.
-_SPARE_BYTES = 32  # For the digits of a part's start and length, its checksum, and padding.
-_MAX_DESCRIPTION_BYTES = 4 << 20
-_SMALL_BYTES, _LEAST_MESSAGES = 4 << 20, 5  # Each message costs both hosts some milliseconds.
+MAX_DESCRIPTION_BYTES = 4 << 20
 _MAX_TENSOR_BYTES = 256 << 30
 _CONTRADICTION = "the message's head contradicts itself"
 _DTYPE_NAMES = """bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16
@@ -74,7 +71,7 @@ class WeightMessage(NamedTuple):
         return [bool(count or self.position.is_full) for count in counts]
 
 
-def _spans_of(parts: Sequence[WeightPart]) -> Spans:
+def spans_of(parts: Sequence[WeightPart]) -> Spans:
     return Spans([part.length for part in parts], [part.width for part in parts])
 
 
@@ -82,7 +79,7 @@ def records_checksum(of_spans: Array) -> int:
     return zlib.crc32(of_spans.astype("<u4").tobytes())
 
 
-def _head(position: MessagePosition, described: bytes, spans: Spans, findings: Array) -> bytes:
+def make_head(position: MessagePosition, described: bytes, spans: Spans, findings: Array) -> bytes:
     described += bytes(-len(described) % 4)
     replaced = np.array(changes.sums(findings[:, 2], spans.per_run), dtype="<u4")
     sizes = len(described), len(replaced), len(spans), records_checksum(findings[:, 3])
@@ -99,7 +96,7 @@ def parse(given: object) -> WeightMessage:
         raise ValueError(
             f"not a WeightSender's message: it starts with {raw[:4]!r}, not {_MAGIC!r}"
         )
-    _check_length(message, _FIXED_BYTES, "its head")
+    _check_length(message, FIXED_BYTES, "its head")
     _, version, reserved, checksum = _START.unpack_from(raw)
     if (version, reserved) != (_VERSION, 0):
         raise ValueError(
@@ -107,7 +104,7 @@ def parse(given: object) -> WeightMessage:
             f"reads version {_VERSION}"
         )
     *place, described, num_parts, num_spans, of_records = _FIELDS.unpack_from(raw, _START.size)
-    tables = _FIXED_BYTES + described
+    tables = FIXED_BYTES + described
     end = tables + 4 * (num_parts + num_spans)
     _check_length(message, end, "its head")
     if end > len(raw):
@@ -119,7 +116,7 @@ def parse(given: object) -> WeightMessage:
     is_placed = position.sender < position.senders and position.piece < position.pieces
     if described % 4 or not is_placed or position.is_full > 1:
         raise ValueError(_CONTRADICTION)
-    parts, spans = _parts_and_spans(raw[_FIXED_BYTES:tables], num_parts, num_spans)
+    parts, spans = _parts_and_spans(raw[FIXED_BYTES:tables], num_parts, num_spans)
     replaced = np.frombuffer(raw, "<u4", num_parts, tables).tolist()
     counts = np.frombuffer(raw[end - 4 * num_spans : end], "<u2").reshape(-1, 2).astype(np.int64)
     if not spans.allow(counts) or (position.is_full and (counts[:, 0] != changes.WHOLE_SPAN).any()):
@@ -140,93 +137,7 @@ def _check_length(message: torch.Tensor, needed: int, what: str) -> None:
         )
 
 
-class MessageEncoder:
-    """Makes one message at every step, always for the same parts.
-
-    `reference` holds their words as they were last sent.
-    """
-
-    def __init__(self, parts: Sequence[WeightPart], device: torch.device, is_pinned: bool) -> None:
-        self.parts, self.spans = parts, _spans_of(parts)
-        self._described = zlib.compress(f"[{','.join(map(_to_json, parts))}]".encode())
-        size = (self.spans.reference_bytes,)
-        self.reference = (
-            torch.empty(size, dtype=torch.uint8, device=device, pin_memory=True)
-            if is_pinned
-            else kernels.empty(size, torch.uint8, device)
-        ).zero_()
-
-    def encode(
-        self, position: MessagePosition, sources: Sequence[changes.Source], scratch: torch.Tensor
-    ) -> tuple[torch.Tensor, Array]:
-        """A message of how `sources` differ from the reference, and its spans' `counts`.
-
-        The reference is updated to equal the sources.
-        """
-        reference = self.reference.to(
-            device=scratch.device, non_blocking=_streams.has_streams(scratch.device)
-        )
-        findings = changes.find(self.spans, sources, reference, scratch, bool(position.is_full))
-        head = _head(position, self._described, self.spans, findings)
-        counts = findings[:, :2]
-        size = len(head) + int(self.spans.record_bytes(counts).sum())
-        out = kernels.empty((size,), torch.uint8, reference.device)
-        out[: len(head)] = _streams.upload(head, reference.device)
-        changes.join(self.spans, counts, reference, scratch, out[len(head) :])
-        if reference is not self.reference:
-            self.reference.copy_(reference, non_blocking=True)
-        return out, counts
-
-
-def cut_into_messages(
-    wholes: Sequence[WeightPart], max_bytes: int, senders: int
-) -> Iterator[list[WeightPart]]:
-    """Each message's parts, so that none exceeds `max_bytes` even if every word changes.
-
-    There is always one message, so that a rank without shards still reports its step.
-    """
-    parts: list[WeightPart] = []
-    total, done, text = sum(whole.box_words * whole.width for whole in wholes), 0, 0
-    room = _room(done, total, max_bytes, senders)
-    for whole in wholes:
-        rest = whole._replace(length=whole.box_words)
-        described = len(_to_json(whole)) + _SPARE_BYTES
-        while True:
-            free = room - described - 4 * ceil_div(room, changes.SPAN_WORDS * rest.width)
-            fits = free >= rest.length * rest.width
-            length = rest.length if fits else free // rest.width // _CUT_WORDS * _CUT_WORDS
-            if (fits or length > 0) and text + described < _MAX_DESCRIPTION_BYTES:
-                parts.append(rest._replace(length=length))
-                room -= described + length * rest.width + 4 * ceil_div(length, changes.SPAN_WORDS)
-                text, done = text + described, done + length * rest.width
-                if fits:
-                    break
-                rest = rest._replace(start=rest.start + length, length=rest.length - length)
-            elif not parts:
-                raise ValueError(
-                    f"the names of {whole.weight.names[0]!s:.200} take {_text.size(described)}, "
-                    "which is too much for a message"
-                )
-            yield parts
-            parts, room, text = [], _room(done, total, max_bytes, senders), 0
-    yield parts
-
-
-def _room(done: int, total: int, max_bytes: int, senders: int) -> int:
-    """The bytes for the parts of the message that follows `done` of a step's `total`.
-
-    Finding, sending and applying overlap, except for the first message's finding and the last one's
-    applying. So those are small, and a step has several messages even if it would fit in one.
-    """
-    tapered = min(3 * done, (total - done) * 4 // 5)
-    if senders == 1:
-        size = max(min(tapered, total // _LEAST_MESSAGES), _SMALL_BYTES)
-    else:  # The receiver pays for every sender's messages, so each makes fewer.
-        size = max(tapered, 2 * _SMALL_BYTES if done else _SMALL_BYTES)
-    return min(size, max_bytes) - _FIXED_BYTES - _SPARE_BYTES
-
-
-def _to_json(part: WeightPart) -> str:
+def to_json(part: WeightPart) -> str:
     names, fmt, dtype, shape = part.weight
     weight = names, fmt.name, fmt.options, str(dtype).removeprefix("torch."), shape
     place = part.plane, *part.box, part.start, part.length
@@ -256,15 +167,15 @@ def _parts_and_spans(
         raise ValueError(
             f"the message covers more than the limit of {_text.size(MAX_MESSAGE_BYTES)}"
         )
-    return parts, _spans_of(parts)
+    return parts, spans_of(parts)
 
 
 def _parse_description(description: bytes) -> tuple[WeightPart, ...]:
     try:
         inflater = zlib.decompressobj()
-        text = inflater.decompress(description, _MAX_DESCRIPTION_BYTES)
+        text = inflater.decompress(description, MAX_DESCRIPTION_BYTES)
         if not inflater.eof or len(inflater.unused_data) > 3:
-            limit = _text.size(_MAX_DESCRIPTION_BYTES)
+            limit = _text.size(MAX_DESCRIPTION_BYTES)
             raise ValueError(f"it has the wrong length, or is past the limit of {limit}")
         return tuple(_parse_part(*fields) for fields in _list_of(list, json.loads(text)))
     except (zlib.error, ValueError, TypeError, RecursionError) as error:

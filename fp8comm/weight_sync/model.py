@@ -3,6 +3,7 @@
 import functools
 import sys
 import types
+import weakref
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from torch import nn
 
 from fp8comm import runtime, storage
 from fp8comm._torch_private.torchao import master_weight
+from fp8comm.kernels import changes
 from fp8comm.parallel import selection
 from fp8comm.storage import QuantizedTensor, QuantizedTensorStorage
 from fp8comm.weight_sync.layout import Box, Shape, local_boxes, planes_of
@@ -24,6 +26,7 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _ALL_RANKS = -1
 # Two views count as overlapping if numpy needs more steps to decide. Its stubs refuse an int.
 _MAX_WORK: Any = 100_000
+_mesh_shapes = weakref.WeakKeyDictionary[Any, Shape]()  # torch computes one anew each time.
 
 Model = nn.Module | Mapping[str, Any]
 ShardData = torch.Tensor | QuantizedTensorStorage
@@ -178,11 +181,11 @@ def shards_of(
     if not is_dtensor or not value.numel():
         return key, {Box.whole(value.shape): held}
     mesh = value.device_mesh
-    if mesh.get_coordinate() is None:
+    if (coordinate := mesh.get_coordinate()) is None:
         return key, {}
-    layout = tuple(value.shape), mesh.shape, tuple(mesh.get_coordinate()), value.placements
+    mesh_shape = _mesh_shapes.get(mesh) or _mesh_shapes.setdefault(mesh, mesh.shape)
     try:
-        shape, boxes = local_boxes(*layout)
+        shape, boxes = local_boxes(value.shape, mesh_shape, tuple(coordinate), value.placements)
     except ValueError as error:
         raise ValueError(f"{name} cannot be kept in step: {error}") from None
     if shape != held.shape and (boxes or held.numel()):
@@ -222,7 +225,7 @@ class ModelView:
             for other, y, _ in reaching:
                 if other != name and _share_memory(x, y):
                     found.update((name, other))
-            reaching.append((name, x, _end(x)))
+            reaching.append((name, x, x.data_ptr() + changes.reach(x)))
         return found
 
     def planes(self, names: Iterable[str]) -> dict[PlaneKey, torch.Tensor]:
@@ -234,11 +237,6 @@ class ModelView:
             for index, plane in enumerate(planes_of(held))
             if plane.numel()
         }
-
-
-def _end(x: torch.Tensor) -> int:
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.data_ptr() + (last + 1) * x.itemsize
 
 
 def _share_memory(x: torch.Tensor, y: torch.Tensor) -> bool:

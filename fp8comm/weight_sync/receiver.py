@@ -5,20 +5,19 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from fp8comm import _streams, runtime
+from fp8comm import runtime
 from fp8comm.runtime import MismatchError
 from fp8comm.storage import QuantizedTensor, QuantizedTensorStorage
 from fp8comm.weight_sync import model as models
 from fp8comm.weight_sync.counters import SyncCounters, count_message
 from fp8comm.weight_sync.destinations import DestinationFinder, ReceivedWeight
-from fp8comm.weight_sync.link import Link, world_rank
+from fp8comm.weight_sync.link import Link, Offer, world_rank
 from fp8comm.weight_sync.message import MessagePosition, parse
 from fp8comm.weight_sync.model import Model, ModelView
 from fp8comm.weight_sync.writing import Checksums, CopyFiller, PendingWrite
@@ -73,7 +72,7 @@ class Progress(NamedTuple):
             raise ValueError(f"{_name(new)} follows others that were never applied; {_WAY_OUT}")
         if old is not None and (new.step, new.piece) <= (old.step, old.piece):
             raise ValueError(f"{_name(new)} is repeated or late: the last one was {_name(old)}")
-        if old is not None and not starts_afresh and new != _following(old):
+        if old is not None and not starts_afresh and new != _following(old, new.pieces):
             raise ValueError(
                 f"{_name(new)} does not follow the last one, {_name(old)}; apply those in between, "
                 f"or {_WAY_OUT}"
@@ -81,10 +80,11 @@ class Progress(NamedTuple):
         return Progress({**self.last, new.sender: new}, self.earlier_runs)
 
 
-def _following(old: MessagePosition) -> MessagePosition:
+def _following(old: MessagePosition, pieces: int) -> MessagePosition:
+    """The position after `old`. A new step may have any number of `pieces`."""
     if old.piece + 1 < old.pieces:
         return old._replace(piece=old.piece + 1)
-    return old._replace(step=old.step + 1, piece=0, is_full=False)
+    return old._replace(step=old.step + 1, piece=0, pieces=pieces, is_full=False)
 
 
 def _name(at: MessagePosition) -> str:
@@ -102,25 +102,6 @@ class _Holdings:
     """The tensors that have changed since the last whole step."""
     predates_checksums: bool = False
     """True if it comes from a pickle of a release that kept none."""
-
-
-class _Pulling:
-    """What lets `pull` overlap its phases: a model that is read once, and a thread that writes."""
-
-    def __init__(self, pool: ThreadPoolExecutor) -> None:
-        self.view: ModelView | None = None
-        self._pool = pool
-        self._writing: Future[None] | None = None
-
-    def write(self, pending: PendingWrite, may_return_early: bool) -> None:
-        """One step's messages cover different words, so the next can be checked meanwhile."""
-        if self._writing:
-            self._writing.result()
-        # With more threads, the kernels take all of the process's cores by themselves.
-        if may_return_early and torch.get_num_threads() == 1:
-            self._writing = self._pool.submit(pending.write)
-        else:
-            pending.write()
 
 
 class WeightReceiver:
@@ -148,7 +129,6 @@ class WeightReceiver:
         self._comms = [] if model is None else models.communicators(model)
         self._progress, self._holdings, self._changed = Progress({}, {}), _Holdings(), set[str]()
         self.counters = SyncCounters()
-        self._pulling: _Pulling | None = None
         self._views: dict[tuple[int, int], ModelView | None] = {}
         """The model as it was read for the step that is under way, by run and step."""
         with runtime.agreeing(self._comms, "WeightReceiver") as ranks:
@@ -180,13 +160,17 @@ class WeightReceiver:
                 overlap here get different values. In those last two cases the receiver holds no
                 step, and a full one mends it.
         """
+        self._apply(message, None)
+
+    def _apply(self, message: object, view: ModelView | None) -> None:
+        """`view` is the model, if it has been read and no caller can have changed it since."""
         started = time.perf_counter()
         with runtime.agreeing(self._comms, "apply") as ranks:
             parsed = parse(message)
             position = parsed.position
             progress = self._progress.after(position)
             ends_step = progress.whole_step is not None
-            view = self._view_for(position, ends_step)
+            view = view or self._view_for(position, ends_step)
             holdings = self._holdings if progress.run == self._progress.run else _Holdings()
             finder = DestinationFinder(holdings.received, view, self._device, self._is_strict)
             destinations = finder.find(parsed.parts, bool(position.is_full))
@@ -213,11 +197,7 @@ class WeightReceiver:
         checked = time.perf_counter()
         # If writing is interrupted or fails, the weights are at no step.
         self._progress, self._views = progress.abandoned(), {}
-        if self._pulling:
-            is_on_host = not any(_streams.has_streams(x.tensor.device) for x in destinations)
-            self._pulling.write(pending, is_on_host and not ends_step)
-        else:
-            pending.write()
+        pending.write()
         holdings.received.update(finder.new_received)
         changed = holdings.in_this_step
         changed.update(*itertools.compress(finder.names, parsed.changed_parts()))
@@ -250,18 +230,22 @@ class WeightReceiver:
         """
         link = Link("pull", group, src, self._comms, self._own_side)
         with link.open():
-            coming, peers = link.greet((self._progress.run, self.step)), link.peers
-            if link.error is None and (senders := coming[peers[0]][1]) != len(peers):
+            view = self._read_early()
+            held, peers = (self._progress.run, self.step), link.peers
+            offers = {peer: Offer(*note) for peer, note in link.greet(held).items()}
+            if link.error is None and (senders := offers[peers[0]].senders) != len(peers):
                 link.error = MismatchError(f"src must list all {senders} senders, but is {peers}")
-            counts = {peer: pieces for peer, (pieces, _) in coming.items()}
-            with self._overlapping_phases():
-                for message in link.receive(counts):
-                    try:  # After an error the rest is still taken, since the senders are waiting.
-                        if link.error is None:
-                            self.apply(message)
-                    except Exception as refusal:
-                        link.error = refusal
-            link.confirm(coming)
+            counts = {
+                peer: offer.messages_of_changes if offer.base == held else offer.messages_in_full
+                for peer, offer in offers.items()
+            }
+            for message in link.receive(counts):
+                try:  # After an error the rest is still taken, since the senders are waiting.
+                    if link.error is None:
+                        self._apply(message, view)
+                except Exception as refusal:
+                    link.error = refusal
+            link.confirm(offers)
         self.counters.seconds.update(link.seconds)
 
     def changed(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -290,19 +274,13 @@ class WeightReceiver:
         view = self._read_whole_step()
         return dict(pair for name in self._holdings.received for pair in self._named(name, view))
 
-    @contextlib.contextmanager
-    def _overlapping_phases(self) -> Iterator[None]:
-        with ThreadPoolExecutor(1, "fp8comm") as pool:
-            try:
-                self._pulling = _Pulling(pool)
-                # While the first message is made. After an error `apply` reads, and tells all.
-                with contextlib.suppress(Exception):
-                    if view := self._read():
-                        _ = view.overlapping
-                        self._pulling.view = view
-                yield
-            finally:
-                self._pulling = None
+    def _read_early(self) -> ModelView | None:
+        """Read the model while the senders prepare. If that fails, `_apply` tells all ranks."""
+        with contextlib.suppress(Exception):
+            if view := self._read():
+                _ = view.overlapping
+                return view
+        return None
 
     def _hand_out_changed(self, view: ModelView | None) -> Iterator[tuple[str, torch.Tensor]]:
         for name in [name for name in self._holdings.received if name in self._changed]:
@@ -353,8 +331,6 @@ class WeightReceiver:
 
     def _view_for(self, position: MessagePosition, ends_step: bool) -> ModelView | None:
         """Reads the model at a step's first message, and at its last to see that it is the same."""
-        if self._pulling and self._pulling.view:  # No caller runs between a pull's messages.
-            return self._pulling.view
         earlier = self._views.get((position.run, position.step))
         if earlier is None:
             return self._read()

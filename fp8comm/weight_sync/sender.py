@@ -16,14 +16,10 @@ from fp8comm.weight_sync import model as models
 from fp8comm.weight_sync import precision, replicas, tiles
 from fp8comm.weight_sync.converting import Converter, Shard, fingerprints
 from fp8comm.weight_sync.counters import SyncCounters, count_message, timed
+from fp8comm.weight_sync.encoding import MessageEncoder, cut_into_messages, make_encoders
 from fp8comm.weight_sync.layout import WeightPart
-from fp8comm.weight_sync.link import Link, check_has_no_receiver, world_rank
-from fp8comm.weight_sync.message import (
-    MAX_MESSAGE_BYTES,
-    MessageEncoder,
-    MessagePosition,
-    cut_into_messages,
-)
+from fp8comm.weight_sync.link import Link, Offer, check_has_no_receiver, world_rank
+from fp8comm.weight_sync.message import MAX_MESSAGE_BYTES, MessagePosition
 from fp8comm.weight_sync.model import Model
 from fp8comm.weight_sync.source import Reading, Rename, Source, version
 
@@ -174,7 +170,7 @@ class WeightSender:
     @property
     def nbytes(self) -> int:
         """The size of this rank's copy."""
-        return sum(encoder.reference.nbytes for encoder in self._encoders)
+        return sum(encoder.reference.nbytes for encoder in self._paired)
 
     def update(self, *, full: bool = False) -> Iterator[torch.Tensor]:
         """Start a step. All ranks call it.
@@ -192,7 +188,7 @@ class WeightSender:
             MismatchError: If two ranks hold different values under one name.
             RuntimeError: In place of a message, if its weights have changed since this call.
         """
-        return self._messages(self._begin(full))
+        return self._messages(self._begin(full), self._encoders)
 
     def push(
         self,
@@ -218,19 +214,20 @@ class WeightSender:
         """
         with Link("push", group, dst, self._comms, self._own_side).open() as link:
             last_step = self._position.run, self.step
+            # Where little changes, a message's fixed cost is much of its time, so make fewer.
+            of_changes = self._paired if self.counters.changed_share < 0.25 else self._encoders
             try:
                 step = self._begin(full, link.peers)
             except Exception as failure:
                 link.error = failure
                 link.greet(None)
                 return
-            held = link.greet((self._position.pieces, self._position.senders))
-            following = [peer for peer in held if held[peer] == last_step and not step.is_full]
-            behind = [peer for peer in held if peer not in following]
-            for peers, is_full in ((following, False), (behind, True)):
-                if peers:
-                    messages = self._messages(step._replace(is_full=is_full))
-                    link.send(peers, messages, is_full, self._position.senders)
+            base, senders = None if step.is_full else last_step, self._position.senders
+            held = link.greet(Offer(senders, base, len(of_changes), len(self._encoders)))
+            for is_full, encoders in ((False, of_changes), (True, self._encoders)):
+                if peers := [peer for peer in held if (held[peer] != base) == is_full]:
+                    messages = self._messages(step._replace(is_full=is_full), encoders)
+                    link.send(peers, messages, is_full, senders)
             link.await_confirmations(held)
             self.counters.seconds.update(link.seconds)
 
@@ -243,20 +240,18 @@ class WeightSender:
         senders: int,
     ) -> None:
         """Divide the shards that this rank sends among messages, and allocate their copy."""
+        limit = max_bytes
         if device == _CPU:
-            max_bytes = min(max_bytes, _MAX_HOST_BYTES if senders > 1 else _MAX_LONE_HOST_BYTES)
-        wholes = list(itertools.chain(*parts.values()))
+            limit = min(max_bytes, _MAX_HOST_BYTES if senders > 1 else _MAX_LONE_HOST_BYTES)
+        messages = cut_into_messages(list(itertools.chain(*parts.values())), limit, senders)
         reference_device = _CPU if is_on_host else device
-        self._encoders = [
-            MessageEncoder(message_parts, reference_device, reference_device != device)
-            for message_parts in cut_into_messages(wholes, max_bytes, senders)
-        ]
+        self._encoders, self._paired = make_encoders(
+            messages, max_bytes, reference_device, reference_device != device
+        )
         shard_of = {part[:3]: shard for shard in parts for part in parts[shard]}
-        self._sources = [
-            [shard_of[part[:3]] for part in encoder.parts] for encoder in self._encoders
-        ]
+        self._shards = [shard_of[part[:3]] for encoder in self._paired for part in encoder.parts]
         # Kept between steps: only the few pages in use take memory, and fresh pages are slow.
-        size = max(encoder.spans.scratch_bytes for encoder in self._encoders)
+        size = max(encoder.spans.scratch_bytes for encoder in self._paired)
         self._host_scratch = torch.empty(size, dtype=torch.uint8, device=_CPU)
 
     def _begin(self, full: bool, receivers: list[int] | None = None) -> _Step:
@@ -278,7 +273,7 @@ class WeightSender:
             if not self._source.merges_lora:
                 reading = self._source.read()
             is_full = bool(full) or self._finished != self.step
-            own = dict.fromkeys(itertools.chain(*self._sources))
+            own = dict.fromkeys(self._shards)
             own_amaxes = self._converter.measure(reading, own)
             notes = ranks.share((is_full, receivers, fingerprints(reading, self._compared)))
         are_full, dsts, checksums = zip(*notes.values(), strict=True)
@@ -292,21 +287,25 @@ class WeightSender:
         versions = list(map(version, reading.tensors))
         return _Step(self.step + 1, any(are_full), reading, versions, amaxes)
 
-    def _messages(self, step: _Step) -> Iterator[torch.Tensor]:
+    def _messages(self, step: _Step, encoders: list[MessageEncoder]) -> Iterator[torch.Tensor]:
         is_repeat, self._finished = self._finished == step.number, -1  # For those who joined late.
         converter, reading, device = self._converter, step.reading, step.reading.device
-        copies = [encoder.reference for encoder in self._encoders]
+        copies = [encoder.reference for encoder in self._paired]
         self._guard.acquire(device, [x for x in copies if x.device == device])
         scratch = self._host_scratch
         if device != _CPU:
             scratch = torch.empty_like(scratch, device=device)
         planes: dict[Shard, list[torch.Tensor]] = {}
-        for piece, (encoder, shards) in enumerate(zip(self._encoders, self._sources, strict=True)):
+        first = self._position._replace(
+            step=step.number, pieces=len(encoders), is_full=step.is_full
+        )
+        remaining = iter(self._shards)
+        for piece, encoder in enumerate(encoders):
             if step.number != self.step:
                 raise RuntimeError(
                     f"these messages are of step {step.number}, but a later one has started"
                 )
-            position = self._position._replace(step=step.number, piece=piece, is_full=step.is_full)
+            shards = list(itertools.islice(remaining, len(encoder.parts)))
             with timed(self.counters.seconds, "find"), torch.no_grad():
                 planes = {shard: planes[shard] for shard in shards if shard in planes}
                 for shard in dict.fromkeys(shards):
@@ -318,9 +317,9 @@ class WeightSender:
                     for part, shard in zip(encoder.parts, shards, strict=True)
                 ]
                 with torch.inference_mode(encoder.reference.is_inference()), torch.no_grad():
-                    message, counts = encoder.encode(position, sources, scratch)
+                    message, counts = encoder.encode(first._replace(piece=piece), sources, scratch)
             del sources
             count_message(self.counters, len(message), encoder.spans, counts, is_repeat)
-            if encoder is self._encoders[-1]:
+            if encoder is encoders[-1]:
                 self._finished = step.number
             yield message

@@ -109,6 +109,14 @@ def write(deliveries: Deliveries) -> None:
         _kernels(deliveries.body).apply(deliveries, None)
 
 
+def reach(x: torch.Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last. It must not be empty."""
+    if x.is_contiguous():
+        return x.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return (last + 1) * x.itemsize
+
+
 def _kernels(tensor: torch.Tensor) -> ModuleType:
     return native if backend(tensor) is compiled else reference
 
@@ -136,8 +144,7 @@ def _check_target(target: Target, length: int, width: int, device: torch.device)
     x = target.tensor
     if x is None or not x.numel():
         return
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    if x.untyped_storage().nbytes() <= (x.storage_offset() + last) * x.itemsize:
+    if x.untyped_storage().nbytes() < x.storage_offset() * x.itemsize + reach(x):
         raise ValueError(f"a target of shape {tuple(x.shape)} reaches beyond its memory")
     if (x.device, word_bytes(x.dtype)) != (device, width) or x.data_ptr() % width:
         raise ValueError(f"a target must hold aligned words of {width} bytes on {device}")

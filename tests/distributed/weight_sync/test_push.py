@@ -87,6 +87,29 @@ def test_a_refusal_reaches_the_other_side_and_the_next_step_mends_it(state, rank
     assert (receiver if rank else sender).step == 4
 
 
+@pytest.mark.parametrize("max_bytes", [5000, 1 << 20])
+def test_few_changes_are_pushed_in_fewer_messages_where_those_fit(
+    max_bytes, rank, size, device, monkeypatch
+):
+    monkeypatch.setattr("fp8comm.weight_sync.encoding._SMALL_BYTES", 5000)
+    state = {"w": normal(90, 301).to(device), "bias": normal(77, seed=1).to(device)}
+    sender = fp8comm.WeightSender(state, max_bytes=max_bytes)
+    receiver, counts = fp8comm.WeightReceiver(device=device), []
+    for step, share in enumerate([1, 0.01, 0.01, 0.01, 1, 1, 0.01, 0.01]):
+        nudge(state["w"], share, step)
+        if (step, rank) == (3, 2):  # It gets a full step, beside the others' changes.
+            receiver = fp8comm.WeightReceiver(device=device)
+        if rank:
+            receiver.pull(0)
+            assert_same(receiver.state_dict(), state)
+            counts.append(receiver.counters.messages)
+        else:
+            sender.push(range(1, size))
+    if rank == 1:
+        many, few = counts[0], (counts[0] + 1) // 2 if max_bytes > 5000 else counts[0]
+        assert many > 4 and counts == [many, many, few, few, few, many, many, few]
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.unchecked  # Only messages in host memory are deflated.
 @pytest.mark.parametrize("link_is_slow", [False, True])
@@ -159,7 +182,7 @@ def test_an_interrupted_pull_breaks_the_group_and_frees_the_sender(rank, monkeyp
         raise KeyboardInterrupt
 
     group, receiver = dist.new_group(backend="gloo"), fp8comm.WeightReceiver()
-    monkeypatch.setattr(receiver, "apply", interrupt)
+    monkeypatch.setattr(receiver, "_apply", interrupt)
     if rank:
         with pytest.raises(KeyboardInterrupt):
             receiver.pull(0, group=group)

@@ -269,7 +269,7 @@ def test_all_ranks_raise_if_one_has_no_memory_for_its_copy(mesh, device, rank, m
 
     state = {"x": spread(normal(60, 60, device=device), mesh, Shard(0))}
     if rank == 1:
-        monkeypatch.setattr("fp8comm.weight_sync.sender.MessageEncoder", run_out)
+        monkeypatch.setattr("fp8comm.weight_sync.sender.make_encoders", run_out)
     with pytest.raises(fp8comm.MismatchError, match="rank 1: OutOfMemoryError: no room"):
         fp8comm.WeightSender(state)
 

@@ -65,7 +65,7 @@ class Probe:
 
     def fail_once(self, phase, rank):
         """Make one worker fail part-way through the next transfer, or the next reload."""
-        owner, name = (WeightReceiver, "apply") if phase == "transfer" else (Mirror, "checkpoint")
+        owner, name = (WeightReceiver, "_apply") if phase == "transfer" else (Mirror, "checkpoint")
         original, calls = getattr(owner, name), itertools.count()
 
         def count(last):
@@ -73,9 +73,9 @@ class Probe:
                 setattr(owner, name, original)
                 raise MemoryError(f"planted in the {phase}")
 
-        def apply(receiver, message):
+        def apply(*arguments):
             count(1)
-            original(receiver, message)
+            original(*arguments)
 
         def checkpoint(mirror):
             for key, tensor in original(mirror):

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import fp8comm
+from fp8comm.weight_sync.encoding import cut_into_messages
 from fp8comm.weight_sync.layout import Box, Weight
-from fp8comm.weight_sync.message import cut_into_messages
 from tests.unit.weight_sync.helpers import assert_same, fp8_checkpoint, normal, nudge, sync
 
 FP8 = {"fmt": "fp8_tile", "scale_suffix": "_scale_inv"}
