@@ -155,78 +155,72 @@ void apply_whole(const Loops& loops, const Delivery& span, const Window& window,
   });
 }
 
-// Applies a record that is not whole, in passes that are each short and without hard branches.
-class ChangeList {
- public:
-  // Returns whether the record is malformed.
-  bool apply(const Loops& loops, const Delivery& span, const Window& window, Applier& applier) {
-    uint8_t* const run = unbroken_run(span, window);
-    return with_width(span.width, [&](auto width) {
-      const auto in_run = [=](int index) { return run + index * width; };
-      const auto in_window = [&](int index) { return window.locate(span.first + index); };
-      if (!(run ? list(span, in_run) : list(span, in_window))) return true;
-      run ? change(loops, span, width, in_run, applier)
-          : change(loops, span, width, in_window, applier);
-      return false;
-    });
-  }
+// Where a span starts, if the window holds all of it as consecutive words.
+uint8_t* unbroken_run(const Delivery& span, const Window& window) {
+  const Window::Dim row = window.dims[0];
+  if (window.corner == nullptr || row.stride != span.width) return nullptr;
+  return span.first % row.size + span.length <= row.end ? window.locate(span.first) : nullptr;
+}
 
- private:
-  // Where the span starts, if the window holds all of it as consecutive words.
-  static uint8_t* unbroken_run(const Delivery& span, const Window& window) {
-    const Window::Dim row = window.dims[0];
-    if (window.corner == nullptr || row.stride != span.width) return nullptr;
-    return span.first % row.size + span.length <= row.end ? window.locate(span.first) : nullptr;
-  }
-
-  // Fills `indices_`, and has their words fetched. Returns whether the record is well formed.
-  template <typename Locate>
-  bool list(const Delivery& span, Locate locate) {
-    const Record record = span.record();
-    const uint8_t* const marks = span.bytes + record.marks_at();
-    int count = 0, escapes = 0, last = -1;
-    for (int at = 0; at < record.mark_bytes(); at += 8) {
-      uint64_t bits = 0;
-      memcpy(&bits, marks + at, std::min(8, record.mark_bytes() - at));
-      if (count + __builtin_popcountll(bits) > record.changes) return false;
-      for (; bits != 0; bits &= bits - 1, ++count) {
-        const uint8_t* const pair = span.bytes + 2 * count;
-        const int index = (8 * at + __builtin_ctzll(bits) - count) * kPageWords + pair[0];
-        if (index <= last || index >= record.length) return false;
-        indices_[count] = last = index, escapes += pair[1] == 0;
-        __builtin_prefetch(locate(index));
-      }
-    }
-    return count == record.changes && escapes == record.escapes;
-  }
-
-  template <typename Width, typename Locate>
-  void change(const Loops& loops, const Delivery& span, Width width, Locate locate,
-              Applier& applier) {
-    const Record record = span.record();
-    const uint8_t *const pairs = span.bytes, *escape = pairs + record.escapes_at();
-    const bool writes = applier.writes;
-    int held = 0;
-    for (int i = 0; i < record.changes; ++i) {
-      const int8_t step = pairs[2 * i + 1];
-      uint32_t after = 0;
-      if (step == 0) memcpy(&after, escape, width), escape += width;
-      uint8_t* const place = locate(indices_[i]);
-      if (place == nullptr) continue;
-      const uint32_t before = read_word(place, width);
-      if (step != 0) after = after_step(before, step, width);
-      if (writes) {
-        write_word(place, width, after);
-      } else {
-        indices_[held] = indices_[i], before_[held] = before, after_[held++] = after;
-      }
-    }
-    loops.sum_changes(indices_, before_, after_, held, applier);
-  }
-
-  uint16_t indices_[kSpanWords / 2];
-  uint32_t before_[kSpanWords / 2], after_[kSpanWords / 2];
+// A span's changes. Their checksums are summed from here, in vectors.
+struct ChangeList {
+  uint16_t indices[kSpanWords / 2];
+  uint32_t before[kSpanWords / 2], after[kSpanWords / 2];
 };
+
+// Writes a record that is not whole; or lists what it would change, and returns how many words.
+// Returns -1 if it is malformed.
+//
+// Each turn decodes 64 marks and asks for their words, and then applies the changes of the turn
+// before, whose words have arrived in the cache meanwhile.
+template <int kWidth, bool kWrites, typename Locate>
+int apply_marked(const uint8_t* pairs, const Record record, Locate locate, ChangeList& list) {
+  const uint8_t *const marks = pairs + record.marks_at(), *escape = pairs + record.escapes_at();
+  int decoded = 0, applied = 0, listed = 0, last = -1;
+  for (int at = 0; at < record.mark_bytes() || applied < decoded; at += 8) {
+    const int arrived = decoded, left = record.mark_bytes() - at;
+    uint64_t bits = 0;
+    if (left > 0) left >= 8 ? memcpy(&bits, marks + at, 8) : memcpy(&bits, marks + at, left);
+    if (decoded + __builtin_popcountll(bits) > record.changes) return -1;
+    for (; bits != 0; bits &= bits - 1, ++decoded) {
+      const int index =
+          (8 * at + __builtin_ctzll(bits) - decoded) * kPageWords + pairs[2 * decoded];
+      if (index <= last || index >= record.length) return -1;
+      list.indices[decoded] = last = index;
+      __builtin_prefetch(locate(index));
+    }
+    for (; applied < arrived; ++applied) {
+      const int index = list.indices[applied], step = static_cast<int8_t>(pairs[2 * applied + 1]);
+      uint32_t escaped = 0;
+      if (__builtin_expect(step == 0, false)) {
+        if (escape == marks) return -1;
+        memcpy(&escaped, escape, kWidth), escape += kWidth;
+      }
+      uint8_t* const place = locate(index);
+      if (place == nullptr) continue;
+      const uint32_t before = read_word(place, kWidth);
+      const uint32_t after = step == 0 ? escaped : after_step(before, step, kWidth);
+      if constexpr (kWrites) {
+        write_word(place, kWidth, after);
+      } else {
+        list.indices[listed] = index, list.before[listed] = before, list.after[listed++] = after;
+      }
+    }
+  }
+  return decoded == record.changes && escape == marks ? listed : -1;
+}
+
+int apply_marked(const Delivery& span, const Window& window, bool writes, ChangeList& list) {
+  return with_width(span.width, [&](auto width) {
+    const auto with = [&](auto locate) {
+      return writes ? apply_marked<width, true>(span.bytes, span.record(), locate, list)
+                    : apply_marked<width, false>(span.bytes, span.record(), locate, list);
+    };
+    uint8_t* const run = unbroken_run(span, window);
+    if (run != nullptr) return with([=](int index) { return run + index * width; });
+    return with([&](int index) { return window.locate(span.first + index); });
+  });
+}
 
 Outcome apply(const Loops& loops, const Delivery& span, const Window& window, bool writes,
               ChangeList& list) {
@@ -235,8 +229,9 @@ Outcome apply(const Loops& loops, const Delivery& span, const Window& window, bo
   const uint32_t held = span.is_audited && !writes ? audit(loops, span, window) : 0;
   Applier applier = {record.width, writes};
   if (record.is_whole()) apply_whole(loops, span, window, applier);
-  const bool is_malformed = !record.is_whole() && list.apply(loops, span, window, applier);
-  return {applier.replaced, checksum, is_malformed, held, applier.added};
+  const int listed = record.is_whole() ? 0 : apply_marked(span, window, writes, list);
+  loops.sum_changes(list.indices, list.before, list.after, listed, applier);
+  return {applier.replaced, checksum, listed < 0, held, applier.added};
 }
 
 }  // namespace

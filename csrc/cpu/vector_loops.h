@@ -73,10 +73,10 @@ void keep_loss(const float* values, int count, DType dtype, float* decoded) {
 }
 
 constexpr Loops kLoops = {
-    widen,          accumulate,   narrow,         zero_nonfinite,   clamp_finite, keep_loss,
-    subtract,       add_to_base,  sum_squares,    roll_dice,        repitch,      raise,
-    choose_scales,  read_scales,  find_largest,   measure,          snap,         encode,
-    decode,         add_up,       encode_rotated, decode_rotated,   transpose,    measure_columns,
+    widen,          accumulate,   narrow,         zero_nonfinite,    clamp_finite, keep_loss,
+    subtract,       add_to_base,  sum_squares,    roll_dice,         repitch,      raise,
+    choose_scales,  read_scales,  find_largest,   measure,           snap,         encode,
+    decode,         add_up,       encode_rotated, decode_rotated,    transpose,    measure_columns,
     encode_columns, find_unequal, checksum,       checksum_replaced, sum_changes};
 
 }  // namespace
