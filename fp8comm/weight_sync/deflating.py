@@ -15,7 +15,7 @@ from fp8comm.kernels.changes import Array
 
 _RARE = 15  # The code of an odd byte that is not among the common ones.
 _HEAD = struct.Struct(f"<Q{_RARE}s")
-_SAMPLE_STRIDE, _MIN_COMMON_SHARE = 2 * 61, 0.8
+_SAMPLES, _MIN_COMMON_SHARE = 1 << 16, 0.8
 # In bytes per second. A core inflates messages several times as fast.
 _SLOW_LINK = 250e6
 _MIN_BYTES = 1 << 20
@@ -35,7 +35,8 @@ def deflate(message: torch.Tensor) -> torch.Tensor | None:
     the codes of its odd ones, and those of them that are rare.
     """
     raw = message.numpy()
-    counts = np.bincount(raw[1::_SAMPLE_STRIDE], minlength=256)
+    stride = len(raw) // (2 * _SAMPLES) | 1  # Odd, so that it does not stay in one column.
+    counts = np.bincount(raw[1 :: 2 * stride], minlength=256)
     common = np.argsort(counts)[-_RARE:]
     if counts[common].sum() < _MIN_COMMON_SHARE * counts.sum():
         return None
