@@ -67,7 +67,7 @@ def make_encoders(
 
     Both lists keep the words last sent in the same memory, so each step may use either.
     """
-    single, paired = [], []
+    single, paired = list[MessageEncoder](), []
     for pair in _pairs(messages, max_bytes):
         sizes = [spans_of(parts).reference_bytes for parts in pair]
         reference = (

@@ -22,6 +22,7 @@ def test_bfloat16_shrinks_by_a_quarter_and_comes_back_exactly(words, rare):
 
 
 def test_what_would_not_shrink_is_left_alone():
-    assert deflating.deflate(message := noise(2 * 5 * deflating._SAMPLES)) is None
+    message = noise(2 * 5 * deflating._SAMPLES)
+    assert deflating.deflate(message) is None
     message[1 :: 2 * 5] = 7  # Now the sample misleads.
     assert deflating.deflate(message) is None
