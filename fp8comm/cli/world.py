@@ -41,10 +41,8 @@ def largest(value: float) -> float:
     """The largest of all ranks' values."""
     if not dist.is_initialized():
         return value
-    device = runtime.communicator(None).control_device  # A group of NCCL alone takes no CPU tensor.
-    values = torch.tensor([value], dtype=torch.float64, device=device)
-    dist.all_reduce(values, dist.ReduceOp.MAX)
-    return values.item()
+    comm = runtime.communicator(None)
+    return runtime.slowest([comm], comm.control_device, [value])[0]
 
 
 def barrier(device: torch.device) -> None:

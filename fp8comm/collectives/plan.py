@@ -9,7 +9,7 @@ import torch
 from fp8comm import kernels
 from fp8comm.collectives.arguments import Arguments, Outs, warn_if_no_smaller
 from fp8comm.exchange import Exchange, Input, Topology, consecutive, direct
-from fp8comm.formats import Format
+from fp8comm.formats import DTYPES, Format
 from fp8comm.runtime import SCRATCH, Counters, Handle, Job, Lifetime, lease
 from fp8comm.transport import Purpose, stamp_of
 from fp8comm.wire import Descriptor
@@ -135,9 +135,6 @@ class Plan:
         return f"{type(self).__name__}({_summary(*self._expects[:3])})"
 
 
-_FLOATS = (torch.bfloat16, torch.float32, torch.float16)
-
-
 def _is_usual(x: Any, shape: tuple[int, ...] | None, device: torch.device) -> bool:
     """Whether `x` can skip the full checks, which cost more than sending a small message."""
     return (
@@ -145,7 +142,7 @@ def _is_usual(x: Any, shape: tuple[int, ...] | None, device: torch.device) -> bo
         and x.layout is torch.strided
         and not (x.is_nested or x.requires_grad or x.is_neg())
         and x.shape == shape
-        and x.dtype in _FLOATS
+        and x.dtype in DTYPES
         and x.device == device
         and x.is_contiguous()
         and (not x.is_inference() or torch.is_inference_mode_enabled())

@@ -39,17 +39,6 @@ class QuantizedTensorStorage:
         ValueError: If a part has the wrong dtype, shape or device, or is not contiguous.
     """
 
-    __slots__ = (
-        "__weakref__",
-        "_dtype",
-        "amax",
-        "columnwise",
-        "data",
-        "format",
-        "scale_inv",
-        "shape",
-    )
-
     format: Format
     shape: torch.Size
     data: torch.Tensor
@@ -300,7 +289,6 @@ class QuantizedTensorStorage:
 class ColumnwiseStorage(QuantizedTensorStorage):
     """A tensor of which only the column-wise copy exists, as backward passes keep their inputs."""
 
-    __slots__ = ()
     columnwise: QuantizedTensorStorage
 
     def __init__(self, *, shape: Sequence[int], columnwise: QuantizedTensorStorage) -> None:

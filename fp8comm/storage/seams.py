@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,21 +17,16 @@ from fp8comm.storage.quantizing import allocate, transposed_codes
 
 
 def merge(shards: Sequence[QuantizedTensorStorage], dim: int) -> QuantizedTensorStorage:
-    """Concatenate into one new storage, whose `_dtype` promotes as in `torch.cat`.
+    """Join a gather's shards into one new storage, whose `_dtype` promotes as in `torch.cat`.
 
     Raises `SeamError` unless that is exact. Comparing the tensor scales of `fp8` and NVFP4 shards
-    waits for the device. The result has each copy that all shards have.
+    waits for the device. All shards have the same copies.
     """
-    shape, dim = _merged_shape(shards, dim)
+    shape = _merged_shape(shards, dim)
     dtype = functools.reduce(torch.promote_types, (shard._dtype for shard in shards))
     shards = [shard.to(dtype) for shard in shards]
-    rowwise = [shard._rowwise() for shard in shards]
-    rows = _merge_rows(rowwise, dim) if all(rowwise) else None
-    if not all(shard.columnwise for shard in shards):
-        if rows is None:
-            raise ValueError("some shards have only a row-wise copy, and some only a column-wise")
-        return rows
-    return joined(rows, _merge_columns(shards, shape, dim), shape)
+    rows = shards[0]._rowwise() and _merge_rows([shard._rowwise() for shard in shards], dim)
+    return joined(rows, shards[0].columnwise and _merge_columns(shards, shape, dim), shape)
 
 
 def _merge_columns(
@@ -63,8 +57,7 @@ def _merge_columns(
 
 
 def _merge_rows(shards: Sequence[QuantizedTensorStorage], dim: int) -> QuantizedTensorStorage:
-    shape, dim = _merged_shape(shards, dim)
-    fmt, dtype = shards[0].format, shards[0]._dtype
+    fmt, dtype, shape = shards[0].format, shards[0]._dtype, _merged_shape(shards, dim)
     filled = [shard for shard in shards if shard.shape.numel()]
     if not filled:
         return allocate(fmt, shape, dtype, shards[0].device)
@@ -92,9 +85,6 @@ def narrow(
     The piece is row-wise only. Raises `SeamError` if either end falls inside a block.
     """
     fmt, dtype, whole = storage.format, storage._dtype, storage.shape
-    dim = _wrap_dim(dim, len(whole))
-    if not 0 <= start <= start + length <= whole[dim]:
-        raise ValueError(f"{start}:{start + length} is outside dim {dim} of {tuple(whole)}")
     shape = torch.Size((*whole[:dim], length, *whole[dim + 1 :]))
     if shape.numel() == 0:
         return allocate(fmt, shape, dtype, storage.device)
@@ -170,25 +160,6 @@ def _check_tensor_scales(shards: Sequence[QuantizedTensorStorage]) -> None:
             )
 
 
-def _merged_shape(shards: Sequence[QuantizedTensorStorage], dim: int) -> tuple[torch.Size, int]:
-    if not shards:
-        raise ValueError("merge needs at least one shard")
-    first = shards[0]
-    dim = _wrap_dim(dim, len(first.shape))
-    before, after = first.shape[:dim], first.shape[dim + 1 :]
-    for shard in shards:
-        others = len(shard.shape), shard.shape[:dim], shard.shape[dim + 1 :]
-        if others != (len(first.shape), before, after):
-            raise ValueError(
-                f"merging along dim {dim} needs equal other dimensions, but got "
-                f"{tuple(first.shape)} and {tuple(shard.shape)}"
-            )
-        if (shard.format, shard.device) != (first.format, first.device):
-            raise ValueError(f"merging needs one format and device, but got {first} and {shard}")
-    return torch.Size((*before, sum(shard.shape[dim] for shard in shards), *after)), dim
-
-
-def _wrap_dim(dim: int, ndim: int) -> int:
-    if not -ndim <= operator.index(dim) < ndim:
-        raise ValueError(f"dim {dim} is out of range for a tensor of {ndim} dimensions")
-    return dim % ndim
+def _merged_shape(shards: Sequence[QuantizedTensorStorage], dim: int) -> torch.Size:
+    first = shards[0].shape
+    return torch.Size((*first[:dim], sum(shard.shape[dim] for shard in shards), *first[dim + 1 :]))

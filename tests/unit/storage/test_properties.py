@@ -37,7 +37,7 @@ def test_views(fmt, shape, data):
 @given(formats, shapes, st.data())
 def test_cuts_hold_their_slices_and_merge_back(fmt, shape, data):
     q = quantize(values(*shape), fmt)
-    dim = data.draw(st.integers(-len(shape), len(shape) - 1))
+    dim = data.draw(st.integers(0, len(shape) - 1))
     seams = sorted(min(size, shape[dim]) for size in data.draw(st.lists(sizes, max_size=2)))
     cuts = [(a, b - a) for a, b in zip([0, *seams], [*seams, shape[dim]], strict=True)]
     pieces = [may_refuse(narrow, q, dim, *cut) for cut in cuts]

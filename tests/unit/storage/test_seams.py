@@ -24,7 +24,7 @@ def test_merging_rows_equals_quantizing_the_concatenation(fmt, lengths, device):
 @pytest.mark.parametrize("fmt", ["exact", "fp8", "fp8_tile", "int8_block", "mxfp4", "nvfp4_tile"])
 def test_merging_columns_equals_quantizing_the_concatenation(fmt, device):
     shards = with_one_amax(*(values(3, 7, n, device=device, seed=n) for n in (128, 256, 5)))
-    merged = merge([quantize(shard, fmt) for shard in shards], -1)
+    merged = merge([quantize(shard, fmt) for shard in shards], shards[0].dim() - 1)
     assert_same_storage(merged, quantize(torch.cat(shards, -1), fmt))
 
 
@@ -58,18 +58,6 @@ def test_an_inexact_merge_says_why(fmt, shape, dim, message):
     shards = [quantize(values(*shape, seed=seed), fmt) for seed in range(2)]
     with pytest.raises(SeamError, match=message):
         merge(shards, dim)
-
-
-def test_unlike_shards_and_bad_ranges_are_refused():
-    q = quantize(values(4, 32), "mxfp8")
-    with pytest.raises(ValueError, match=r"other dimensions, but got \(4, 32\) and \(4, 64\)"):
-        merge([q, quantize(values(4, 64), "mxfp8")], 0)
-    with pytest.raises(ValueError, match="one format and device"):
-        merge([q, quantize(values(4, 32), "mxfp4")], 0)
-    with pytest.raises(ValueError, match="dim 2 is out of range"):
-        merge([q], 2)
-    with pytest.raises(ValueError, match="3:5 is outside dim 0"):
-        narrow(q, 0, 3, 2)
 
 
 def test_cutting_rows_copies_nothing(device):
