@@ -5,6 +5,7 @@ NCCL gets. The small one runs on two processes over loopback, beside stock gloo.
 """
 
 import argparse
+import gc
 import os
 import statistics
 import sys
@@ -62,6 +63,7 @@ def _built(name: str, size: int, args: argparse.Namespace) -> Result:
     seconds = []
     for _ in range(timing.MIN_ROUNDS):
         with fake_job(size):
+            gc.collect()  # A full collection takes longer than a build, and would fall on some.
             start = time.perf_counter()
             plan = PLANS[name](x, args.format, ranks_per_node=args.ranks_per_node)
             seconds.append(time.perf_counter() - start)
