@@ -28,6 +28,8 @@ def read_strided(
     rows, cols = as_matrix(storage.shape)
     height = storage.format.block_rows or 1
     last = offset + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+    if last >= rows * cols:
+        raise ValueError(f"this view reaches element {last} of a tensor of {rows * cols}")
     start = offset // cols // height * height
     stop = min(ceil_div(last // cols + 1, height) * height, rows)
     if stop - start < rows:

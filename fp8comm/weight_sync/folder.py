@@ -24,6 +24,7 @@ _FOLDER = re.compile("([0-9]{9})-([0-9a-f]{16})")
 _MARK = re.compile(_FOLDER.pattern + r"-([1-9][0-9]*)-([1-9][0-9]*)\.(full|changes)")
 _MESSAGE = re.compile(r"[0-9]+\.fp8w")
 _POLL_SECONDS = 0.2
+_MAX_RESTARTS = 8
 
 
 class _Stored(NamedTuple):
@@ -140,22 +141,29 @@ class WeightFolder:
         Raises:
             ValueError: As `apply`, naming the file. `receiver.is_complete` then says whether it
                 still holds a whole step.
+            TimeoutError: If the trainer keeps removing steps before they have been read.
         """
         if not isinstance(timeout, int | float) or not timeout >= 0:
             raise ValueError(f"timeout is a number of seconds from 0 on, but got {timeout!r}")
-        deadline, has_applied, was_removed = time.monotonic() + timeout, False, False
+        deadline, has_applied, restarts = time.monotonic() + timeout, False, 0
         while True:
             stored, is_late = self._agreed_steps(receiver, deadline)
             missing = _missing(stored, receiver)
-            if not missing and (is_late or was_removed):
+            if not missing and (is_late or restarts):
                 return has_applied
             if not missing:
                 time.sleep(_POLL_SECONDS)
                 continue
+            if is_late and restarts > _MAX_RESTARTS:
+                raise TimeoutError(
+                    f"steps are removed from {self._url} faster than they can be read; raise the "
+                    "trainer's full_every or keep"
+                )
             if not receiver.is_complete:  # It would refuse steps that it has seen as repeated.
                 receiver._progress = Progress({}, {})
             for step in missing:
-                if was_removed := not self._apply(step, receiver):
+                if not self._apply(step, receiver):
+                    restarts += 1
                     break
                 has_applied = True
             else:

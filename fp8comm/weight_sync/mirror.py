@@ -88,6 +88,12 @@ class Mirror:
             self.nbytes += sum(shard.nbytes for shard in shards.values())
         self.receiver = WeightReceiver(self._held)
 
+    def unread_scales(self) -> list[str]:
+        """The scales that the loader has left out, though it has read their 8-bit codes."""
+        read = {name for name, held in self._held.items() if held.shards}
+        codes = {name for name in read if self._held[name].dtype.itemsize == 1}
+        return [x for x in self._held if x not in read and x.rpartition("_scale")[0] in codes]
+
     def checkpoint(self) -> Named:
         """All tensors, for the loader. It cannot change the mirror through them."""
         for name, held in self._held.items():

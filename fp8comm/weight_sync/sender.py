@@ -294,7 +294,8 @@ class WeightSender:
         self._guard.acquire(device, [x for x in copies if x.device == device])
         scratch = self._host_scratch
         if device != _CPU:
-            scratch = torch.empty_like(scratch, device=device)
+            size = max(encoder.spans.scratch_bytes for encoder in encoders)
+            scratch = torch.empty(size, dtype=torch.uint8, device=device)
         planes: dict[Shard, list[torch.Tensor]] = {}
         first = self._position._replace(
             step=step.number, pieces=len(encoders), is_full=step.is_full

@@ -13,8 +13,17 @@ from fp8comm import _torch_private
 
 Weights = Iterable[tuple[str, torch.Tensor]]
 
+HEAD = "lm_head.weight"
 _NEEDED = ("weight", "bias", "weight_scale", "weight_scale_inv")
-"""Endings of the parameters that must be loaded. Others, as a cache's scales, have defaults."""
+"""What a layer with a `quant_method` must load. Others, as a cache's scales, have defaults."""
+
+
+def has_tied_head(model: nn.Module, model_config: Any) -> bool:
+    """vLLM unsets the flag if the checkpoint has a head, and then ties an equal one anyway."""
+    live = dict(model.named_parameters(remove_duplicate=False))
+    heads = {id(parameter) for name, parameter in live.items() if name.endswith(HEAD)}
+    is_shared = any(id(x) in heads for name, x in live.items() if not name.endswith(HEAD))
+    return is_shared or getattr(model_config.hf_config, "tie_word_embeddings", False)
 
 
 @torch.no_grad()
@@ -142,12 +151,13 @@ def _unloaded(
     for prefix, module in model.named_modules():
         info, prefix = layerwise.get_layerwise_info(module), prefix and f"{prefix}."
         loaded.update(prefix + name for name, _ in info.loaded_weights)
-        quantizes = getattr(getattr(module, "quant_method", None), "uses_meta_device", False)
+        method = getattr(module, "quant_method", None)
+        endings, quantizes = _NEEDED if method else "", getattr(method, "uses_meta_device", False)
         own = dict(module.named_parameters(recurse=False))
         needed += [
             prefix + name
             for name, parameter in own.items()
-            if name.endswith(_NEEDED) and parameter.numel() and not (quantizes and "scale" in name)
+            if name.endswith(endings) and parameter.numel() and not (quantizes and "scale" in name)
         ]
         yield from (prefix + shard for shard in _missing_shards(module))
         experts = (own.get(name) for name in ("w13_weight", "w2_weight"))

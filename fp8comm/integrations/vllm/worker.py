@@ -101,8 +101,8 @@ class WorkerEngine(base.WeightTransferEngine):
 
     def _new_mirror(self, greeting: Greeting) -> Mirror:
         tensors, config = protocol.unpack(greeting.tensors), self.model_config
-        heads = (x.names[0] for x in tensors if all(n.endswith("lm_head.weight") for n in x.names))
-        if getattr(config.hf_config, "tie_word_embeddings", False) and (head := next(heads, None)):
+        heads = (x.names[0] for x in tensors if all(n.endswith(loading.HEAD) for n in x.names))
+        if loading.has_tied_head(self.model, config) and (head := next(heads, None)):
             raise ValueError(
                 f"the trainer has {head} apart from its embeddings, but vLLM ties them; serve with "
                 "tie_word_embeddings=False, or if they are equal drop the head with rename="
@@ -110,6 +110,12 @@ class WorkerEngine(base.WeightTransferEngine):
         dry_run = functools.partial(loading.dry_run, self.model, config)
         with set_current_vllm_config(self.vllm_config):
             mirror = Mirror(tensors, None if greeting.whole_mirror else dry_run)
+        if scales := mirror.unread_scales():
+            raise ValueError(
+                f"vLLM's loader takes FP8 codes for weights, and ignores their {scales[0]}; serve "
+                "a quantized checkpoint, and send what that keeps unquantized as 'exact', by "
+                "weight_overrides="
+            )
         if self.parallel_config.enable_eplb:  # It moves experts, so any may be needed next time.
             mirror = Mirror(tensors, None)
         logger.info("The mirror takes %s of host memory", _text.size(mirror.nbytes))
@@ -127,11 +133,14 @@ class WorkerEngine(base.WeightTransferEngine):
 
     def _read(self, receiver: WeightReceiver, update: Update, url: str) -> None:
         folder, timeout = WeightFolder(url), self._greeting.timeout
-        while (receiver._progress.run, receiver.step) != (int(update.run or "", 16), update.step):
-            if not folder.pull(receiver, timeout=timeout):
+        wanted, deadline = (int(update.run or "", 16), update.step), time.monotonic() + timeout
+        while (receiver._progress.run, receiver.step) != wanted:
+            left = deadline - time.monotonic()
+            if left < 0 or not folder.pull(receiver, timeout=left):
                 raise TimeoutError(
                     f"step {update.step} did not appear in {url} within {timeout:g} s; the trainer "
-                    "and the workers need the same folder, on shared storage"
+                    "and the workers need the same folder, on shared storage, and no other trainer "
+                    "may write to it"
                 )
 
     def _leave(self) -> None:

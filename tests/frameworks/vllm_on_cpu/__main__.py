@@ -14,9 +14,11 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import requests
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import transformers
@@ -66,6 +68,45 @@ def fp8_checkpoint():
         connect(client, fp8comm.WeightSender(trainer.model))
     sender = fp8comm.WeightSender(trainer.model, fmt="fp8_tile", scale_suffix="_scale_inv")
     assert max(follow(llm, trainer, connect(client, sender), 3)) < 1.1
+
+
+def misfits():
+    """Senders that would leave the engine with other weights than the trainer's."""
+    trainer = Trainer("dense")
+    stored = {name: x.bfloat16() for name, x in trainer.model.state_dict().items()}
+    safetensors.torch.save_file(stored, f"{trainer.folder}/model.safetensors")  # With its head.
+    llm = start(trainer.folder)
+    client = LLMWeightSyncClient(llm)
+    with pytest.raises(RuntimeError, match="vLLM ties them"):
+        connect(client, fp8comm.WeightSender(stored))
+    llm.collective_rpc("skip_unknown_scales")
+    with pytest.raises(RuntimeError, match=r"ignores their .*weight_scale_inv"):
+        sender = fp8comm.WeightSender(trainer.model, fmt="fp8_tile", scale_suffix="_scale_inv")
+        connect(client, sender)
+
+    from fp8comm.integrations.vllm import loading
+
+    mixer = torch.nn.ParameterDict({"A_log": torch.ones(2), "D": torch.ones(2)})
+    assert list(loading._unloaded(mixer, dict(mixer.items()), ["D"])) == ["A_log"]
+
+
+def other_trainer():
+    """A worker gives up in time, though a leftover job keeps writing to its folder."""
+    from fp8comm.integrations.vllm.protocol import Greeting, Update
+    from fp8comm.integrations.vllm.worker import WorkerEngine
+
+    other, pull = fp8comm.WeightSender({"w": torch.ones(4, 4)}), fp8comm.WeightFolder.pull
+
+    def push_and_pull(folder, *args, **kwargs):
+        assert other.step < 100
+        folder.push(other)
+        time.sleep(0.05)
+        return pull(folder, *args, **kwargs)
+
+    worker, update = mock.Mock(_greeting=Greeting("", False, 0.2)), Update("1", 1)
+    patch = mock.patch.object(fp8comm.WeightFolder, "pull", push_and_pull)
+    with patch, pytest.raises(TimeoutError, match="no other trainer"):
+        WorkerEngine._read(worker, fp8comm.WeightReceiver(), update, "leftover")
 
 
 def prefix_cache():
@@ -267,6 +308,8 @@ CASES = {
     "fp8-2": lambda: training("dense", "layerwise", 2, quantization="fp8"),
     "fp8-checkpoint": fp8_checkpoint,
     "prefix-cache": prefix_cache,
+    "misfits": misfits,
+    "other-trainer": other_trainer,
     "server": server,
     "lora-1": lambda: lora("direct", 1),
     "lora-2": lambda: lora("layerwise", 2),

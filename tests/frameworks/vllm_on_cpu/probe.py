@@ -50,6 +50,13 @@ class Probe:
     def dense_share(self):
         return self.weight_transfer_engine.mirror.receiver.counters.dense_share
 
+    def skip_unknown_scales(self):
+        """As the loaders of some models do with any name that they do not know."""
+        load = self.get_model().load_weights
+        self.get_model().load_weights = lambda weights: load(
+            pair for pair in weights if "_scale" not in pair[0]
+        )
+
     def lose_weights(self):
         """As sleep does at level 2, which vLLM ignores on a CPU."""
         for parameter in self.get_model().parameters():

@@ -198,3 +198,9 @@ def test_repr_needs_no_data():
         "QuantizedTensor(fp8_tile, block=128x128, dtype=torch.bfloat16, shape=(8, 64), "
         "device='meta')"
     )
+
+
+def test_a_view_past_the_end_is_refused_when_read():
+    weight = QuantizedTensor(quantize(values(4, 32), "mxfp8"))
+    with pytest.raises(ValueError, match="reaches element 131 of a tensor of 128"):
+        weight.as_strided((4,), (1,), 128) + 0

@@ -118,6 +118,17 @@ def test_a_reader_starts_again_if_its_step_is_removed_or_unreadable(path, monkey
     assert_same(receiver.state_dict(), trainer.state)
 
 
+def test_a_reader_that_never_catches_up_gives_up(path, monkeypatch):
+    trainer, receiver = Trainer(path, keep=1, full_every=1), fp8comm.WeightReceiver()
+    trainer.push()
+    read = trainer.files.cat_file
+    with monkeypatch.context() as slow, pytest.raises(TimeoutError, match="removed from"):
+        slow.setattr(trainer.files, "cat_file", lambda *a, **kw: trainer.push() or read(*a, **kw))
+        trainer.folder.pull(receiver)
+    assert trainer.folder.pull(receiver)
+    assert_same(receiver.state_dict(), trainer.state)
+
+
 def test_a_damaged_file_is_named_and_a_full_step_mends_it(path):
     trainer, receiver = Trainer(path), fp8comm.WeightReceiver()
     trainer.push(2)
