@@ -14,11 +14,13 @@ from deepspeed.utils.bwc import bwc_tensor_model_parallel_world_size
 from fp8comm.formats import FormatLike, ceil_div
 from fp8comm.integrations._adapter import require
 from fp8comm.parallel import (
+    DEFAULT_STEPS,
     MIN_BYTES,
     Channel,
     GroupHooks,
     Hooks,
     QuantizedGroup,
+    Trial,
     buckets,
     router_names,
     selection,
@@ -136,6 +138,7 @@ class _DeepSpeedHooks(GroupHooks):
         is_sharded, optimizer = engine.zero_optimization_partition_weights(), engine.optimizer
         asked = {**asked, "weights": asked["weights"] if is_sharded else None}
         super().__init__(asked, "fp8comm.integrations.deepspeed.register(engine, {})")
+        self._optimizer = optimizer
         self._decoded: dict[Any, None] = {}
         """Parameters whose last gather may have been lossy, in an order that all ranks share."""
         parameters = selection.parameters_of(engine.module)
@@ -158,6 +161,20 @@ class _DeepSpeedHooks(GroupHooks):
             self._quantize_scatters(optimizer, by_side["grads"])
         elif by_side["grads"]:
             self._quantize_all_reduces(engine, by_side["grads"])
+
+    def trial(self, optimizer: Any, steps: int = DEFAULT_STEPS) -> Trial:
+        """Counts the engine's steps: ZeRO steps torch's optimizer once for each of its groups."""
+        counter, stock = torch.optim.SGD([torch.empty(0)]), self._optimizer.step
+        trial = super().trial(counter, steps)
+
+        def step(*args: Any, **kwargs: Any) -> Any:
+            result = stock(*args, **kwargs)
+            if trial.is_running:
+                counter.step()
+            return result
+
+        self._replace(self._optimizer, "step", step)
+        return trial
 
     def _quantize_all_reduces(self, engine: Any, groups: Groups) -> None:
         optimizer, stock = engine.optimizer, engine.allreduce_bucket

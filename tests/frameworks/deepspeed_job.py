@@ -201,6 +201,20 @@ def experts():
     return torch.nn.Sequential(odd_sizes(), MoE(255, odd_sizes(), 2, use_rts=False))
 
 
+def trial():
+    model = torch.nn.Linear(8, 8)
+    two_groups = torch.optim.AdamW([{"params": [x]} for x in model.parameters()])
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 2}}
+    config["zero_optimization"]["reduce_bucket_size"] = 1000
+    engine = deepspeed.initialize(model=model, optimizer=two_groups, config=config)[0]
+    running, steps = register(engine, grads="int8_cubic").trial(engine.optimizer, 24), 0
+    while running.is_running and steps < 30:
+        engine.backward(engine(torch.ones(1, 8)).sum())
+        engine.step()
+        steps += 1
+    report("trial", steps=steps)
+
+
 def default_and_mistakes():
     with jobs.winning("weights"):
         hooks = register(engine := initialize(ZERO_3))
@@ -241,6 +255,7 @@ if __name__ == "__main__":
     deepspeed.init_distributed("gloo")
     home = Path(sys.argv[1])
     default_and_mistakes()
+    trial()
     one_step("odd sizes", ZERO_3, odd_sizes)
     one_step("all-reduce under ZeRO-3", ZERO_3 | {"reduce_scatter": False}, odd_sizes)
     one_step("no ZeRO", {"stage": 0}, odd_sizes)

@@ -63,6 +63,10 @@ def test_an_engine_without_an_optimizer_quantizes_its_gathers(results):
     assert results["no optimizer"]["sides"] == ["weights"]
 
 
+def test_a_trial_counts_the_engines_steps_and_not_those_of_each_group(results):
+    assert results["trial"]["steps"] == 24
+
+
 def test_by_default_only_the_side_that_wins_is_quantized(results):
     rows = {side: (fmt, sent > 0) for side, fmt, sent in results["auto"]["rows"]}
     assert rows == {"weights": ("int8_cubic", True), "grads": (None, False)}
