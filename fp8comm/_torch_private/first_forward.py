@@ -1,5 +1,6 @@
 """Finds the FSDP2 and DDP models of a script that we do not control."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 
 def watch_first_forwards(found: Callable[[nn.Module], None]) -> None:
@@ -14,6 +16,7 @@ def watch_first_forwards(found: Callable[[nn.Module], None]) -> None:
 
     It is the root of some FSDP units, a `DistributedDataParallel`, or a module under the composable
     `replicate`. The last two wait for a pass with gradients: one rank may evaluate them alone.
+    Under `Join` a rank may never have a pass, so entering that counts as one.
     """
     from torch.distributed._composable.replicate import _ReplicateState
     from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
@@ -31,8 +34,7 @@ def watch_first_forwards(found: Callable[[nn.Module], None]) -> None:
             found(module)
 
     def before_ddp(ddp: Any, *_: object) -> None:
-        # `replicate` keeps a DDP of a bare list of parameters.
-        if not isinstance(ddp.module, nn.ParameterList) and is_new(ddp):
+        if _is_users(ddp) and is_new(ddp):
             found(ddp)
 
     def before_replicate(_: object, module: nn.Module) -> None:
@@ -41,7 +43,31 @@ def watch_first_forwards(found: Callable[[nn.Module], None]) -> None:
 
     _precede(FSDPState, "_pre_forward", before_fsdp)
     _precede(nn.parallel.DistributedDataParallel, "_pre_forward", before_ddp)
+    _precede(nn.parallel.DistributedDataParallel, "join_hook", before_ddp)
     _precede(_ReplicateState, "forward_pre_hook", before_replicate)
+
+
+def watch_new_ddp(built: Callable[[nn.Module], None]) -> None:
+    """From now on, call `built` with each new `DistributedDataParallel`, as all its ranks do."""
+    stock = nn.parallel.DistributedDataParallel.__init__
+
+    @functools.wraps(stock)
+    def build(ddp: Any, /, *args: Any, **kwargs: Any) -> None:
+        stock(ddp, *args, **kwargs)
+        if _is_users(ddp) and not ddp._use_python_reducer:
+            built(ddp)
+
+    nn.parallel.DistributedDataParallel.__init__ = build  # type: ignore[assignment]
+
+
+def outside_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
+    """Hides operators from such modes as selective checkpointing's, but for `FakeTensorMode`."""
+    is_fake = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return contextlib.nullcontext() if is_fake else _disable_current_modes()
+
+
+def _is_users(ddp: Any) -> bool:
+    return not isinstance(ddp.module, nn.ParameterList)  # `replicate` keeps such a DDP.
 
 
 def _precede(owner: type, name: str, before: Callable[..., None]) -> None:

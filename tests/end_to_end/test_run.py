@@ -110,6 +110,7 @@ def test_each_kind_of_model_is_registered_unless_the_script_has_other_plans(pyth
     assert re.findall(r"fp8comm run: (\w+ \w+)", done.stderr) == [
         "left Hooked",  # At once, and again at the end.
         "registered EvaluatedAlone",
+        "registered WithoutInput",
         "registered Replicated",
         "registered Compiled",
         "registered OnlyLayers",
@@ -118,6 +119,10 @@ def test_each_kind_of_model_is_registered_unless_the_script_has_other_plans(pyth
         "left Hooked",
     ]
     assert "another communication hook" in done.stderr
+
+
+def test_a_checkpoint_does_not_replay_what_registering_computed(python):
+    assert "registered Layer" in python(*TWO_RANKS, *RUN, SCRIPTS / "checkpointed.py").stderr
 
 
 @pytest.mark.slow

@@ -13,7 +13,11 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fp8comm import parallel
-from fp8comm._torch_private.first_forward import watch_first_forwards
+from fp8comm._torch_private.first_forward import (
+    outside_dispatch_modes,
+    watch_first_forwards,
+    watch_new_ddp,
+)
 from fp8comm._torch_private.fsdp import fsdp_units
 from fp8comm._torch_private.group import modules_being_called
 from fp8comm.parallel import Hooks, QuantizedGroup, Trial
@@ -56,11 +60,14 @@ class Models:
         launchers = zip(_SIZES, _RANKS, strict=True)
         self._launched = {os.environ.get(size) for size, rank in launchers if rank in os.environ}
         self._rank = next((os.environ[name] for name in _RANKS if name in os.environ), "0")
+        self._unhooked = weakref.WeakKeyDictionary[nn.Module, tuple[Hooks, _Outcome]]()
+        """DDP models that are registered, but get their hook only at their first pass."""
         self._awaiting_trial: list[Hooks] = []
         self._trial: Trial | None = None
 
     def watch(self) -> None:
-        watch_first_forwards(self._found)
+        watch_first_forwards(self._before_first_pass)
+        watch_new_ddp(self._built)
         parallel.observers.append(self._yield_to_the_script)
         if self._trial_steps:
             register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step))
@@ -82,9 +89,30 @@ class Models:
         sys.stdout.flush()
         print("".join(f"fp8comm run: {line}.\n" for line in lines), end="", file=sys.stderr)
 
-    def _found(self, model: nn.Module) -> None:
-        if model in self._taken:
+    def _built(self, ddp: nn.Module) -> None:
+        """Register now, since one rank may run a pass alone. But the script may yet hook it."""
+        vars(ddp)["register_comm_hook"] = lambda state, hook: None
+        try:
+            if hooks := self._found(ddp):
+                self._unhooked[ddp] = hooks, self._outcomes[-1]
+        finally:
+            del vars(ddp)["register_comm_hook"]
+
+    def _before_first_pass(self, model: nn.Module) -> None:
+        if model not in self._unhooked:
+            self._found(model)
             return
+        hooks, outcome = self._unhooked.pop(model)
+        try:
+            hooks._follow_choice()
+        except RuntimeError:
+            hooks.remove()
+            outcome.why_not = "this model has another communication hook, and DDP takes only one"
+            self._tell(outcome)
+
+    def _found(self, model: nn.Module) -> Hooks | None:
+        if model in self._taken:
+            return None
         self._rank = str(dist.get_rank()) if dist.is_initialized() else self._rank
         model = self._outermost(model)
         inner = getattr(model, "_orig_mod", model)  # What `torch.compile` or DDP wraps.
@@ -93,14 +121,19 @@ class Models:
         )
         outcome = _Outcome(name, weakref.ref(model), self._obstacle(model))
         self._outcomes.append(outcome)
+        hooks = None
         if not outcome.why_not:
             try:
-                self._register(model, outcome)
+                hooks = self._register(model, outcome)
             except (ValueError, TypeError) as error:  # All its ranks get one, and go on alike.
                 outcome.why_not = str(error).rstrip(".")
+        self._tell(outcome)
+        self._taken.update(model.modules())
+        return hooks
+
+    def _tell(self, outcome: _Outcome) -> None:
         if outcome.why_not not in ("", _BY_THE_SCRIPT) and self._rank == "0":
             print(f"fp8comm run: {outcome}.", file=sys.stderr)
-        self._taken.update(model.modules())
 
     def _outermost(self, model: nn.Module) -> nn.Module:
         """Where only a model's layers are sharded, each is a root. This finds their model."""
@@ -128,10 +161,11 @@ class Models:
             )
         return ""
 
-    def _register(self, model: nn.Module, outcome: _Outcome) -> None:
+    def _register(self, model: nn.Module, outcome: _Outcome) -> Hooks:
         self._is_registering = True
         try:
-            with torch.inference_mode(False):  # The first pass may be an evaluation.
+            # The first pass may be an evaluation, or a checkpoint that would replay our results.
+            with torch.inference_mode(False), outside_dispatch_modes():
                 hooks = parallel.register(model, **self._options)
         finally:
             self._is_registering = False
@@ -139,6 +173,7 @@ class Models:
         outcome.formats = _formats(hooks)
         if self._trial_steps and not self._trial:
             self._awaiting_trial.append(hooks)
+        return hooks
 
     def _yield_to_the_script(self, model: nn.Module, operation: str) -> None:
         """The script may register a model after its first pass, as Lightning's callback does."""

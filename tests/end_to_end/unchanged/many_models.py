@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed._composable.replicate import replicate
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.algorithms.join import Join
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -43,10 +44,18 @@ model = DistributedDataParallel(net("EvaluatedAlone"))
 if dist.get_rank() == 0:
     with torch.no_grad():
         model(torch.ones(2, 64))
+    model(torch.ones(2, 64))
+dist.barrier()
 assert calls(model) == 1
 freed, model = weakref.ref(model), None
 gc.collect()
 assert freed() is None
+
+model = DistributedDataParallel(net("WithoutInput"))
+with fp8comm.count() as sent, Join([model]):
+    for _ in range(2 * dist.get_rank()):
+        model(torch.ones(2, 64)).sum().backward()
+assert sent.calls == 2
 
 assert calls(replicate(net("Replicated"))) == 1
 
