@@ -24,7 +24,7 @@ VLLM = Environment("vllm", tuple(IMPORTED.split()), tuple(WHEELS.split()))
 
 CASES = """dense-1 dense-2 experts-1 experts-2 fp8-1 fp8-2 lora-1 lora-2 expert-parallel llama
 fp8-checkpoint server failures-direct failures-layerwise joining folder prefix-cache misfits
-other-trainer"""
+unfilled other-trainer"""
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,6 @@
 """Runs a vLLM model's loader, as a dry run or for real, and stops a model that is half loaded."""
 
-import fnmatch
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -10,20 +9,9 @@ from vllm.model_executor.model_loader import reload as reloading
 from vllm.model_executor.model_loader.reload import layerwise, meta, utils
 
 from fp8comm import _torch_private
+from fp8comm.integrations.vllm import filling
 
 Weights = Iterable[tuple[str, torch.Tensor]]
-
-HEAD = "lm_head.weight"
-_NEEDED = ("weight", "bias", "weight_scale", "weight_scale_inv")
-"""What a layer with a `quant_method` must load. Others, as a cache's scales, have defaults."""
-
-
-def has_tied_head(model: nn.Module, model_config: Any) -> bool:
-    """vLLM unsets the flag if the checkpoint has a head, and then ties an equal one anyway."""
-    live = dict(model.named_parameters(remove_duplicate=False))
-    heads = {id(parameter) for name, parameter in live.items() if name.endswith(HEAD)}
-    is_shared = any(id(x) in heads for name, x in live.items() if not name.endswith(HEAD))
-    return is_shared or getattr(model_config.hf_config, "tie_word_embeddings", False)
 
 
 @torch.no_grad()
@@ -37,7 +25,7 @@ def dry_run(model: Any, model_config: Any, weights: Weights) -> None:
     restore = _snapshot(model)
     try:
         for module in model.modules():
-            _missing_shards(module)  # Forgets earlier loads.
+            filling.missing_shards(module)  # Forgets earlier loads.
             # vLLM would leave biases real. Loaders only read the maps of experts, and need them.
             for name, tensor in utils.get_layer_tensors(module).items():
                 if name.endswith("bias") or name not in meta.SKIP_TENSORS:
@@ -51,7 +39,7 @@ def dry_run(model: Any, model_config: Any, weights: Weights) -> None:
                 "checkpoint's names and shapes, for which WeightSender has rename=, merge_lora= "
                 "and scale_suffix=. If they have those, pass whole_mirror=True to skip this dry run"
             ) from error
-        _check_filled(model, model_config, live, reported)
+        filling.check(model, model_config, live, reported)
     finally:
         restore()
 
@@ -63,11 +51,11 @@ def reload(
     live, restore = dict(model.named_parameters(remove_duplicate=False)), _snapshot(model)
     try:
         for module in () if had_dry_run else model.modules():
-            _missing_shards(module)
+            filling.missing_shards(module)
         reloading.start_reload(model)
         reported = model.load_weights(weights)
         if not had_dry_run:
-            _check_filled(model, model_config, live, reported)
+            filling.check(model, model_config, live, reported)
         reloading.finish_reload(model, model_config, device)
         if device.type != "cpu":  # A kernel that fails must do so before the workers agree.
             torch.accelerator.synchronize(device)
@@ -123,48 +111,3 @@ def _snapshot(model: nn.Module) -> Callable[[], None]:
             layerwise.get_layerwise_info(module).reset()
 
     return restore
-
-
-def _missing_shards(module: Any) -> list[str]:
-    """Parts of a fused layer that were not loaded, such as the k of a qkv."""
-    return module.pop_missing_shards() if hasattr(module, "pop_missing_shards") else []
-
-
-def _check_filled(
-    model: nn.Module, model_config: Any, live: dict[str, nn.Parameter], reported: Any
-) -> None:
-    kept = model_config.sleep_preserve_parameter_names or ()
-    names = _unloaded(model, live, reported)
-    if missing := [name for name in names if not any(fnmatch.fnmatchcase(name, x) for x in kept)]:
-        more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
-        raise ValueError(
-            f"the trainer's tensors do not fill vLLM's {', '.join(missing[:3])}{more}; send the "
-            "whole checkpoint, with its frozen weights and any scales"
-        )
-
-
-def _unloaded(
-    model: nn.Module, live: dict[str, nn.Parameter], reported: Iterable[str] | None
-) -> Iterator[str]:
-    """The parameters that were not loaded, which a reload would zero or leave as they were."""
-    loaded, needed = set(reported or ()), []
-    for prefix, module in model.named_modules():
-        info, prefix = layerwise.get_layerwise_info(module), prefix and f"{prefix}."
-        loaded.update(prefix + name for name, _ in info.loaded_weights)
-        method = getattr(module, "quant_method", None)
-        endings, quantizes = _NEEDED if method else "", getattr(method, "uses_meta_device", False)
-        own = dict(module.named_parameters(recurse=False))
-        needed += [
-            prefix + name
-            for name, parameter in own.items()
-            if name.endswith(endings) and parameter.numel() and not (quantizes and "scale" in name)
-        ]
-        yield from (prefix + shard for shard in _missing_shards(module))
-        experts = (own.get(name) for name in ("w13_weight", "w2_weight"))
-        if 0 < info.load_numel < sum(getattr(x, "weight_loader_numel", 0) for x in experts):
-            yield f"{prefix}w13_weight or w2_weight"
-    tied = {id(live[name]) for name in loaded if name in live}
-    for name in needed if reported is not None else ():
-        is_loaded = not loaded.isdisjoint((name, name.replace(".base_layer.", ".")))
-        if not is_loaded and id(live.get(name)) not in tied:
-            yield name

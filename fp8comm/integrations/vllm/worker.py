@@ -12,7 +12,7 @@ from vllm.distributed.weight_transfer import base
 from vllm.logger import init_logger
 
 from fp8comm import _text, runtime
-from fp8comm.integrations.vllm import loading, protocol
+from fp8comm.integrations.vllm import filling, loading, protocol
 from fp8comm.integrations.vllm.protocol import Greeting, Update
 from fp8comm.runtime import MismatchError
 from fp8comm.weight_sync import Meeting, Member, Mirror, Venue, WeightFolder, WeightReceiver
@@ -101,8 +101,8 @@ class WorkerEngine(base.WeightTransferEngine):
 
     def _new_mirror(self, greeting: Greeting) -> Mirror:
         tensors, config = protocol.unpack(greeting.tensors), self.model_config
-        heads = (x.names[0] for x in tensors if all(n.endswith(loading.HEAD) for n in x.names))
-        if loading.has_tied_head(self.model, config) and (head := next(heads, None)):
+        heads = (x.names[0] for x in tensors if all(n.endswith(filling.HEAD) for n in x.names))
+        if filling.has_tied_head(self.model, config) and (head := next(heads, None)):
             raise ValueError(
                 f"the trainer has {head} apart from its embeddings, but vLLM ties them; serve with "
                 "tie_word_embeddings=False, or if they are equal drop the head with rename="

@@ -84,10 +84,38 @@ def misfits():
         sender = fp8comm.WeightSender(trainer.model, fmt="fp8_tile", scale_suffix="_scale_inv")
         connect(client, sender)
 
-    from fp8comm.integrations.vllm import loading
 
-    mixer = torch.nn.ParameterDict({"A_log": torch.ones(2), "D": torch.ones(2)})
-    assert list(loading._unloaded(mixer, dict(mixer.items()), ["D"])) == ["A_log"]
+def unfilled():
+    """Layers and loaders like those of models that the stand-in kernels cannot run."""
+    from vllm.model_executor.model_loader import reload
+
+    from fp8comm.integrations.vllm import filling
+
+    def built(loader, **shapes):
+        layer = torch.nn.Module()
+        for name, shape in shapes.items():
+            layer.register_parameter(name, torch.nn.Parameter(torch.ones(shape), False))
+            getattr(layer, name).weight_loader = loader
+        reload.record_metadata_for_reloading(layer)
+        return layer
+
+    def missing(layer, reported):
+        return list(filling._unloaded(layer, dict(layer.named_parameters()), reported))
+
+    mixer = built(lambda param, loaded_weight: param.copy_(loaded_weight), A_log=2, D=2)
+    mixer.derived = torch.nn.Parameter(torch.ones(2))  # As MLA's `W_UV`.
+    assert missing(mixer, {"D"}) == ["A_log"]
+
+    reload.initialize_layerwise_reload(mixer, defer_processing=True)
+    mixer.D.weight_loader(mixer.D, torch.ones(2))
+    mixer.A_log.data.copy_(torch.ones(2))  # As gpt-oss loads its experts.
+    assert missing(mixer, {"A_log", "D"}) == missing(mixer, None) == ["A_log"]
+
+    experts = built(lambda param, loaded_weight, expert_id: None, w2_weight=(2, 3, 3))
+    reload.initialize_layerwise_reload(experts, defer_processing=True)
+    for expert, expected in enumerate([["w13_weight or w2_weight"], []]):
+        experts.w2_weight.weight_loader(experts.w2_weight, torch.ones(3, 3), expert)
+        assert missing(experts, set()) == expected
 
 
 def other_trainer():
@@ -309,6 +337,7 @@ CASES = {
     "fp8-checkpoint": fp8_checkpoint,
     "prefix-cache": prefix_cache,
     "misfits": misfits,
+    "unfilled": unfilled,
     "other-trainer": other_trainer,
     "server": server,
     "lora-1": lambda: lora("direct", 1),
