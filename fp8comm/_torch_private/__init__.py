@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.utils import _python_dispatch
 
 profiler_is_on = torch._C._autograd._profiler_enabled
 
@@ -252,6 +253,15 @@ def split_factor(placement: Any) -> int:
 def is_backward_running() -> bool:
     """Whether autograd's engine has called this code, as it calls hooks and recomputations."""
     return torch._C._current_graph_task_id() != -1
+
+
+def unseen_by_checkpoints() -> contextlib.AbstractContextManager[Any]:
+    """Hides operators from selective checkpointing, which would replay their results for others."""
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    is_seen = any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes)
+    if is_seen and not torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+        return _python_dispatch._disable_current_modes()
+    return contextlib.nullcontext()
 
 
 def ddp_hook_states(ddp: Any) -> list[object]:

@@ -1,6 +1,5 @@
 """Finds the FSDP2 and DDP models of a script that we do not control."""
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -8,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 
 def watch_first_forwards(found: Callable[[nn.Module], None]) -> None:
@@ -60,10 +59,27 @@ def watch_new_ddp(built: Callable[[nn.Module], None]) -> None:
     nn.parallel.DistributedDataParallel.__init__ = build  # type: ignore[assignment]
 
 
-def outside_dispatch_modes() -> contextlib.AbstractContextManager[Any]:
-    """Hides operators from such modes as selective checkpointing's, but for `FakeTensorMode`."""
-    is_fake = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-    return contextlib.nullcontext() if is_fake else _disable_current_modes()
+def watch_ddp_hooks(takes: Callable[[Any, object, Callable[..., Any]], bool]) -> None:
+    """From now on, offer `takes` each communication hook, after its model and its state.
+
+    DDP gets those that it declines.
+    """
+    owner: Any = nn.parallel.DistributedDataParallel
+    stock, stock_builtin = owner.register_comm_hook, owner._register_builtin_comm_hook
+
+    @functools.wraps(stock)
+    def register(ddp: Any, state: object, hook: Callable[..., Any]) -> None:
+        ddp._check_comm_hook(hook)
+        if not takes(ddp, state, hook):
+            stock(ddp, state, hook)
+
+    @functools.wraps(stock_builtin)
+    def register_builtin(ddp: Any, comm_hook_type: Any) -> None:
+        hook = getattr(default_hooks, f"{comm_hook_type.name.lower()}_hook")
+        if not takes(ddp, ddp.process_group, hook):
+            stock_builtin(ddp, comm_hook_type)
+
+    owner.register_comm_hook, owner._register_builtin_comm_hook = register, register_builtin
 
 
 def _is_users(ddp: Any) -> bool:

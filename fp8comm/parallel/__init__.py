@@ -2,7 +2,7 @@
 
 from fp8comm.parallel import routers, saved_state, selection
 from fp8comm.parallel.automatic import is_data_parallel, register
-from fp8comm.parallel.ddp import register_ddp
+from fp8comm.parallel.ddp import DDPHooks, HookState, register_ddp
 from fp8comm.parallel.format_trials import compare_formats
 from fp8comm.parallel.fsdp import register_fsdp
 from fp8comm.parallel.group import (

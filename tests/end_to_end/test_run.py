@@ -108,7 +108,7 @@ def test_each_kind_of_model_is_registered_unless_the_script_has_other_plans(pyth
     formats = ["--weights", "int8_cubic", "--grads", "int8_cubic"]
     done = python(*TWO_RANKS, *RUN, *formats, SCRIPTS / "many_models.py")
     assert re.findall(r"fp8comm run: (\w+ \w+)", done.stderr) == [
-        "left Hooked",  # At once, and again at the end.
+        *(hooked := ["left Hooked", "left HookedLate", "left Builtin"]),  # At once, and at the end.
         "registered EvaluatedAlone",
         "registered WithoutInput",
         "registered Replicated",
@@ -116,7 +116,8 @@ def test_each_kind_of_model_is_registered_unless_the_script_has_other_plans(pyth
         "registered OnlyLayers",
         "left RegisteredBefore",
         "left RegisteredAfter",
-        "left Hooked",
+        *hooked,
+        "registered Subclassed",
     ]
     assert "another communication hook" in done.stderr
 

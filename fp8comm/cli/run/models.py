@@ -1,10 +1,11 @@
 """Registers a script's models as they turn up, and says afterwards what became of each."""
 
 import dataclasses
+import functools
 import os
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,15 +13,15 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fp8comm import parallel
+from fp8comm import _torch_private, parallel
 from fp8comm._torch_private.first_forward import (
-    outside_dispatch_modes,
+    watch_ddp_hooks,
     watch_first_forwards,
     watch_new_ddp,
 )
 from fp8comm._torch_private.fsdp import fsdp_units
 from fp8comm._torch_private.group import modules_being_called
-from fp8comm.parallel import Hooks, QuantizedGroup, Trial
+from fp8comm.parallel import Hooks, HookState, QuantizedGroup, Trial
 from fp8comm.runtime import Counters
 
 _SIZES = ("WORLD_SIZE", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
@@ -60,14 +61,13 @@ class Models:
         launchers = zip(_SIZES, _RANKS, strict=True)
         self._launched = {os.environ.get(size) for size, rank in launchers if rank in os.environ}
         self._rank = next((os.environ[name] for name in _RANKS if name in os.environ), "0")
-        self._unhooked = weakref.WeakKeyDictionary[nn.Module, tuple[Hooks, _Outcome]]()
-        """DDP models that are registered, but get their hook only at their first pass."""
         self._awaiting_trial: list[Hooks] = []
         self._trial: Trial | None = None
 
     def watch(self) -> None:
-        watch_first_forwards(self._before_first_pass)
-        watch_new_ddp(self._built)
+        watch_first_forwards(self._found)
+        watch_new_ddp(self._found)  # One rank may run its first pass alone.
+        watch_ddp_hooks(self._yield_to_a_hook)
         parallel.observers.append(self._yield_to_the_script)
         if self._trial_steps:
             register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step))
@@ -89,30 +89,9 @@ class Models:
         sys.stdout.flush()
         print("".join(f"fp8comm run: {line}.\n" for line in lines), end="", file=sys.stderr)
 
-    def _built(self, ddp: nn.Module) -> None:
-        """Register now, since one rank may run a pass alone. But the script may yet hook it."""
-        vars(ddp)["register_comm_hook"] = lambda state, hook: None
-        try:
-            if hooks := self._found(ddp):
-                self._unhooked[ddp] = hooks, self._outcomes[-1]
-        finally:
-            del vars(ddp)["register_comm_hook"]
-
-    def _before_first_pass(self, model: nn.Module) -> None:
-        if model not in self._unhooked:
-            self._found(model)
-            return
-        hooks, outcome = self._unhooked.pop(model)
-        try:
-            hooks._follow_choice()
-        except RuntimeError:
-            hooks.remove()
-            outcome.why_not = "this model has another communication hook, and DDP takes only one"
-            self._tell(outcome)
-
-    def _found(self, model: nn.Module) -> Hooks | None:
+    def _found(self, model: nn.Module) -> None:
         if model in self._taken:
-            return None
+            return
         self._rank = str(dist.get_rank()) if dist.is_initialized() else self._rank
         model = self._outermost(model)
         inner = getattr(model, "_orig_mod", model)  # What `torch.compile` or DDP wraps.
@@ -121,15 +100,13 @@ class Models:
         )
         outcome = _Outcome(name, weakref.ref(model), self._obstacle(model))
         self._outcomes.append(outcome)
-        hooks = None
         if not outcome.why_not:
             try:
-                hooks = self._register(model, outcome)
+                self._register(model, outcome)
             except (ValueError, TypeError) as error:  # All its ranks get one, and go on alike.
                 outcome.why_not = str(error).rstrip(".")
         self._tell(outcome)
         self._taken.update(model.modules())
-        return hooks
 
     def _tell(self, outcome: _Outcome) -> None:
         if outcome.why_not not in ("", _BY_THE_SCRIPT) and self._rank == "0":
@@ -161,11 +138,11 @@ class Models:
             )
         return ""
 
-    def _register(self, model: nn.Module, outcome: _Outcome) -> Hooks:
+    def _register(self, model: nn.Module, outcome: _Outcome) -> None:
         self._is_registering = True
         try:
             # The first pass may be an evaluation, or a checkpoint that would replay our results.
-            with torch.inference_mode(False), outside_dispatch_modes():
+            with torch.inference_mode(False), _torch_private.unseen_by_checkpoints():
                 hooks = parallel.register(model, **self._options)
         finally:
             self._is_registering = False
@@ -173,7 +150,6 @@ class Models:
         outcome.formats = _formats(hooks)
         if self._trial_steps and not self._trial:
             self._awaiting_trial.append(hooks)
-        return hooks
 
     def _yield_to_the_script(self, model: nn.Module, operation: str) -> None:
         """The script may register a model after its first pass, as Lightning's callback does."""
@@ -186,6 +162,18 @@ class Models:
                 outcome.why_not = _BY_THE_SCRIPT
                 if hooks:
                     hooks.remove()
+
+    def _yield_to_a_hook(self, ddp: Any, state: object, hook: Callable[..., Any]) -> bool:
+        """Whether our hook now calls the script's. DDP takes only one, and cannot drop ours."""
+        if isinstance(state, HookState):
+            return False
+        for outcome in self._outcomes:
+            if outcome.model() is ddp and not outcome.why_not:
+                outcome.why_not = "this model has another communication hook"
+                self._tell(outcome)
+                if hooks := outcome.hooks and outcome.hooks():
+                    hooks.remove()
+        return HookState.hand_over(ddp, functools.partial(hook, state))
 
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if self._trial:

@@ -4,7 +4,7 @@
 
 import functools
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +27,9 @@ from fp8comm.runtime import Meter, Residual, communicator, record_stock
 
 class HookState:
     """DDP cannot remove a hook, so this state stays and points to the current `Hooks`."""
+
+    successor: Callable[[dist.GradBucket], Any] | None = None
+    """Someone else's hook, which has taken the place of ours."""
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self.group, self.ddp = ddp.process_group, weakref.ref(ddp)
@@ -51,7 +54,7 @@ class HookState:
             )
         uninstalled = [state for state in _states if state.ddp() is ddp]
         for state in (*_torch_private.ddp_hook_states(ddp), *uninstalled):
-            if not isinstance(state, HookState):
+            if not isinstance(state, HookState) or state.successor:
                 raise ValueError(
                     "this model has another communication hook, and DDP takes only one"
                 )
@@ -60,6 +63,19 @@ class HookState:
             if state.group is not None:
                 return state
         return None
+
+    @staticmethod
+    def hand_over(ddp: DistributedDataParallel, hook: Callable[[dist.GradBucket], Any]) -> bool:
+        """Give `hook` the place of one of ours that was removed, if `ddp` has such."""
+        for state in _torch_private.ddp_hook_states(ddp):
+            if (
+                isinstance(state, HookState)
+                and state.group
+                and not (state.hooks or state.successor)
+            ):
+                state.successor = hook
+                return True
+        return False
 
     def divisor(self, bucket: dist.GradBucket) -> int:
         """What the sum of the gradients is divided by. DDP leaves that to the hook."""
@@ -83,6 +99,8 @@ _states = weakref.WeakSet[HookState]()
 
 
 def _hook(state: HookState, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    if state.successor:
+        return state.successor(bucket)
     divisor = state.divisor(bucket)
     if state.hooks and (started := state.hooks._start(bucket, divisor)):
         return started

@@ -1,5 +1,7 @@
 """`register_ddp`: quantized gradient all-reduce under `DistributedDataParallel`."""
 
+import dataclasses
+
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -85,6 +87,8 @@ def register_ddp(
             f"register_ddp: the gradients of {which} stay stock, since they are sparse, or not "
             "float32, float16 or bfloat16, or their all-reduce is delayed"
         )
+    # The collector cannot see through DDP's reducer, so the hooks must not lead back to a module.
+    reduced = {dataclasses.replace(named, owners=()): fmt for named, fmt in reduced.items()}
     return DDPHooks(ddp, state, choice, nodes, reduced, gradients)
 
 

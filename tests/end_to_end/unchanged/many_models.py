@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed._composable.replicate import replicate
@@ -35,6 +36,11 @@ def calls(model):
     with fp8comm.count() as sent:
         model(torch.ones(2, 64)).sum().backward()
     return sent.calls
+
+
+def filling(value, bucket):
+    (done := torch.futures.Future()).set_result(bucket.buffer().fill_(value))
+    return done
 
 
 dist.init_process_group("gloo")
@@ -81,4 +87,27 @@ assert calls(model) == 1
 model = DistributedDataParallel(net("Hooked"))
 model.register_comm_hook(None, fp16_compress_hook)
 assert calls(model) == 0
+
+model = DistributedDataParallel(net("HookedLate"))
+assert calls(model) == 1
+model.register_comm_hook(2, filling)
+model.zero_grad()
+assert calls(model) == 0
+assert all(parameter.grad.eq(2).all() for parameter in model.parameters())
+with pytest.raises(RuntimeError, match="only be called once"):
+    model.register_comm_hook(None, fp16_compress_hook)
+
+model = DistributedDataParallel(net("Builtin"))
+model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+assert calls(model) == 0
+
+
+class OwnForward(DistributedDataParallel):
+    def forward(self, x):
+        y = self.module(x)
+        self.reducer.prepare_for_backward([])
+        return y
+
+
+assert calls(OwnForward(net("Subclassed"))) == 1
 dist.destroy_process_group()

@@ -1,5 +1,8 @@
 """DDP models whose buckets are not simply all of their parameters, and other ways to wrap them."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -132,3 +135,13 @@ def test_join_can_divide_by_the_ranks_that_still_have_input(state, rank, size, d
     for step, gradients in enumerate(found):
         mean = 6 * (max(step - 1, 0) + 1 + size) / 2
         models.assert_same(gradients, {name: one * mean for name, one in ones.items()})
+
+
+def test_a_model_that_leads_back_to_its_wrapper_is_freed(rank, device):
+    model = DistributedDataParallel(Nested().to(device))
+    model.module.first.trainer = [model]
+    fp8comm.register(model, grads="int8_cubic")
+    gradients(model, rank, device)
+    freed, model = weakref.ref(model), None
+    gc.collect()
+    assert freed() is None
