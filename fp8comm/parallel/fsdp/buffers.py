@@ -139,6 +139,13 @@ class StandIn(torch.Tensor):
         args, kwargs = _torch_private.tree_map_only(cls, lambda x: real(x, name), (args, kwargs))
         return op(*args, **kwargs)
 
+    # These two read the memory without an operator.
+    def numpy(self, *, force: bool = False) -> Any:
+        return real(self, "numpy").numpy(force=force)
+
+    def tolist(self) -> Any:
+        return real(self, "tolist").tolist()
+
 
 def real(
     x: torch.Tensor, use: str = "a collective on a buffer that it has not filled"

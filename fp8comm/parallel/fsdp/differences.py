@@ -47,7 +47,7 @@ class DifferenceGather(AllGather):
         """Each parameter's `_baseline` from a loaded state. The next gather uses them up."""
         self._mark_stale()
 
-    def _mark_stale(self, *_: object) -> None:
+    def _mark_stale(self) -> None:
         self._is_stale = True
         self._jump_check.forget(self)
 
@@ -57,7 +57,12 @@ class DifferenceGather(AllGather):
         What `loader` has loaded stays, since a distributed checkpoint may load the hooks first.
         """
         owners = {module for held in self.unit.parameters for module, _ in held.owners}
-        return [module.register_load_state_dict_post_hook(self._mark_stale) for module in owners]
+
+        def hook(module: torch.nn.Module, _: object) -> None:
+            if module in owners:  # A copy of a module shares its hooks.
+                self._mark_stale()
+
+        return [module.register_load_state_dict_post_hook(hook) for module in owners]
 
     def before_unshard(self, async_op: bool) -> None:
         """Spare FSDP its casts. `_send` rounds as it copies, and a backward pass sends nothing."""

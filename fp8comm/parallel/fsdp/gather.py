@@ -83,7 +83,8 @@ class AllGather(UnitCollective):
         if async_op and (buffer := deferred(x)):
             # The user's code runs before the shards are packed, and may change them.
             buffer.tensors = [shard.clone() for shard in buffer.tensors]
-        return self._gather(communicator(group), x, out, async_op)
+        with _torch_private.unseen_by_checkpoints():
+            return self._gather(communicator(group), x, out, async_op)
 
     def _gather(
         self, comm: Communicator, x: torch.Tensor, out: torch.Tensor, async_op: bool

@@ -108,3 +108,16 @@ def test_a_users_hooks_get_plain_tensors():
     )
     models.loss_of(model, CPU).backward()
     assert kinds == [torch.Tensor] * 2
+
+
+def test_an_unfinished_gradient_converts_to_numpy_and_to_a_list(rank):
+    def read():
+        weight, bias = (parameter.grad.to_local() for parameter in last.parameters())
+        seen.extend([torch.tensor(weight.numpy()), torch.tensor(bias.tolist())])
+
+    model, seen = hooked(PRECISIONS["float32"]), []
+    last = model.blocks[2].fc1
+    delay_the_peer(model, rank)
+    during_backward_of(model.blocks[1], read)
+    models.loss_of(model, CPU).backward()
+    models.assert_same(seen, [parameter.grad.to_local() for parameter in last.parameters()])

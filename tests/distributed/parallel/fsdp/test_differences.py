@@ -10,7 +10,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fp8comm
 from fp8comm.parallel.fsdp.collective import UnitCollective
@@ -474,3 +476,36 @@ def test_every_kind_of_unit_follows_its_weights(case, device, monkeypatch):
         assert oracle.relative_error(actual[1][1][name], gradient) < 0.012, name
     monkeypatch.setattr(AllGather, "allocate", UnitCollective.allocate)
     assert_same(trained(case, device, differences), actual)
+
+
+class Scaled(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(128, 128))
+
+    def forward(self, x):
+        y = super().forward(x)
+        return (y / y.detach().abs().amax()).tanh()
+
+
+def sharded_layer(device):
+    mesh = dist.init_device_mesh(device.type, (2,))
+    layer = fully_shard(models.seeded(Scaled).to(device), mesh=mesh, **RESHARDED)
+    return layer, register(layer, grads="exact")
+
+
+def test_selective_checkpointing_does_not_replay_the_search_for_jumps(device):
+    saving = partial(create_selective_checkpoint_contexts, [torch.ops.aten.amax.default])
+    x, gradients = oracle.values(0, (8, 128), torch.float32).to(device), []
+    for call in nn.Module.__call__, partial(checkpoint, use_reentrant=False, context_fn=saving):
+        layer, _ = sharded_layer(device)
+        for _ in range(2):
+            call(layer, x).square().sum().backward()
+        gradients.append(layer[0].weight.grad.to_local())
+    assert_same(*gradients)
+
+
+def test_a_module_within_a_unit_can_be_copied(device):
+    layer, _ = sharded_layer(device)
+    twin = copy.deepcopy(layer[0])
+    twin.load_state_dict(layer[0].state_dict())
+    assert twin.weight.to_local().equal(layer[0].weight.to_local())
