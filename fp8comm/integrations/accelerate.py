@@ -1,14 +1,16 @@
 """`register` for Hugging Face's accelerate."""
 
+import contextlib
 import functools
 import itertools
 import os
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 from fp8comm.integrations._adapter import Adapter
-from fp8comm.parallel import Hooks, saved_state
+from fp8comm.parallel import DDPHooks, Hooks, saved_state
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
@@ -53,7 +55,10 @@ def register(
 class _Entry:
     """One registered model. Its optimizer's steps tell the adapter when to measure."""
 
-    def __init__(self, adapter: Adapter, hooks: Hooks, optimizer: Any, old_name: str) -> None:
+    def __init__(
+        self, model: nn.Module, adapter: Adapter, hooks: Hooks, optimizer: Any, old_name: str
+    ) -> None:
+        self._model, self._loading = model, contextlib.ExitStack()
         self.adapter, self.hooks, self._steps = adapter, hooks, itertools.count(1)
         self.old_name = old_name
         """Its folder in checkpoints of earlier releases, in which all DDP models shared one."""
@@ -62,7 +67,23 @@ class _Entry:
         if optimizer:
             adapter.begin_step(0)
 
+    def load(self, folder: saved_state.Folder, old: saved_state.Folder | None) -> None:
+        """Under DDP one rank may load alone, so a mere choice of formats waits for training."""
+
+        def load_once_training(*_: object) -> None:
+            if torch.is_grad_enabled():
+                self._loading.close()
+                saved_state.load(self.hooks, folder, old)
+
+        self._loading.close()
+        if isinstance(self.hooks, DDPHooks) and not self.hooks._keeps_state:
+            hook = torch.compiler.disable(load_once_training)
+            self._loading.enter_context(self._model.register_forward_pre_hook(hook))
+        else:
+            saved_state.load(self.hooks, folder, old)
+
     def close(self) -> None:
+        self._loading.close()
         self.adapter.end_step()
         self.adapter.end_trial()
         if self._watching:
@@ -100,7 +121,7 @@ class _Registry:
         old_name = _name(next((index for index, other in enumerate(prepared) if other is model), 0))
         optimizers = [wrapped.optimizer for wrapped in accelerator._optimizers]
         optimizer = max(optimizers, key=functools.partial(_trained_by, own), default=None)
-        self._entries[name] = _Entry(adapter, hooks, optimizer, old_name)
+        self._entries[name] = _Entry(model, adapter, hooks, optimizer, old_name)
 
     def _current(self) -> dict[str, _Entry]:
         for name in [name for name, entry in self._entries.items() if entry.hooks._removed]:
@@ -124,7 +145,7 @@ class _Registry:
             folder = saved_state.Folder(os.path.join(self._loading, name))
             old = saved_state.Folder(os.path.join(self._loading, entry.old_name))
             owns_old = last_to_write[entry.old_name] is entry
-            saved_state.load(entry.hooks, folder, old if owns_old else None)
+            entry.load(folder, old if owns_old else None)
         return result
 
     def _log(self, log: Any, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:

@@ -6,6 +6,7 @@ import re
 import shutil
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -288,3 +289,17 @@ def test_trainer_says_what_to_use_in_place_of(wrapper, advice, tiny, device, sha
     trainer, _ = tiny.trainer(device, shared_path, callbacks=[Wrapping()])
     with pytest.raises(TypeError, match=advice):
         trainer.train()
+
+
+def test_one_rank_may_load_ddp_alone_and_the_choice_returns_with_training(
+    tiny, device, shared_path
+):
+    accelerator, (pair,) = tiny.accelerator_with(device, 0)
+    hooks = tiny.for_accelerate.register(accelerator, pair[0])
+    accelerator.save_state(shared_path)
+    with mock.patch.object(hooks, "load_state_dict", wraps=hooks.load_state_dict) as load:
+        on_rank_0(accelerator.load_state, shared_path)
+        accelerator.load_state(shared_path)
+        for _ in range(2):
+            tiny.step(accelerator, *pair)
+    assert load.call_count == 1
