@@ -71,6 +71,9 @@ def register(
         )
     require("deepspeed", "0.20.4", _seams(engine))
     _check_settings(engine, weights, grads)
+    for parameter in engine.module.parameters():
+        if of_earlier_engine := vars(parameter).get("_fp8comm_hooks"):
+            of_earlier_engine.remove()
     return _DeepSpeedHooks(
         engine, {"weights": weights, "grads": grads, "within_nodes": within_nodes}
     )
@@ -141,6 +144,7 @@ class _DeepSpeedHooks(GroupHooks):
         self._optimizer = optimizer
         self._decoded: dict[Any, None] = {}
         """Parameters whose last gather may have been lossy, in an order that all ranks share."""
+        self._quantized: list[Any] = []
         parameters = selection.parameters_of(engine.module)
         lossy = _lossy_weights(engine.module, parameters) if is_sharded else []
         channels = _channels(engine, lossy)
@@ -151,6 +155,7 @@ class _DeepSpeedHooks(GroupHooks):
             if group is not channel.group:
                 by_side[channel.side][channel.group] = group
         self._replace(engine, "_fp8comm_hooks", self)
+        self._replace(engine, "destroy", functools.partial(self._destroy, engine, engine.destroy))
         if by_side["weights"]:
             self._quantize_gathers(
                 [named.parameter for named in parameters], lossy, by_side["weights"]
@@ -163,18 +168,7 @@ class _DeepSpeedHooks(GroupHooks):
             self._quantize_all_reduces(engine, by_side["grads"])
 
     def trial(self, optimizer: Any, steps: int = DEFAULT_STEPS) -> Trial:
-        """Counts the engine's steps: ZeRO steps torch's optimizer once for each of its groups."""
-        counter, stock = torch.optim.SGD([torch.empty(0)]), self._optimizer.step
-        trial = super().trial(counter, steps)
-
-        def step(*args: Any, **kwargs: Any) -> Any:
-            result = stock(*args, **kwargs)
-            if trial.is_running:
-                counter.step()
-            return result
-
-        self._replace(self._optimizer, "step", step)
-        return trial
+        return super().trial(self._optimizer, steps)
 
     def _quantize_all_reduces(self, engine: Any, groups: Groups) -> None:
         optimizer, stock = engine.optimizer, engine.allreduce_bucket
@@ -202,7 +196,9 @@ class _DeepSpeedHooks(GroupHooks):
     def _quantize_gathers(self, parameters: list[Any], lossy: list[Any], groups: Groups) -> None:
         """Only the passes call `all_gather_coalesced`; all other gathers call `all_gather`."""
         ours = {p: groups[p.ds_process_group] for p in lossy if p.ds_process_group in groups}
+        self._quantized = list(ours)
         for parameter in parameters:
+            self._replace(parameter, "_fp8comm_hooks", self)
             fetch = functools.partial(self._fetch, parameter.all_gather_coalesced, ours)
             self._replace(parameter, "all_gather_coalesced", fetch)
             gather = functools.partial(self._gather, parameter.all_gather, parameter)
@@ -233,8 +229,18 @@ class _DeepSpeedHooks(GroupHooks):
 
     def _release_after_evaluation(self, engine: Any) -> None:
         """ZeRO keeps weights for a backward pass, and exporters take what it keeps for exact."""
-        if torch.is_grad_enabled():
-            return
+        if not torch.is_grad_enabled():
+            self._release(engine)
+
+    def _destroy(self, engine: Any, stock: Callable[[], None]) -> None:
+        """The model outlives its engine. This sends nothing, since one rank may be alone here."""
+        if self._decoded:
+            self._release(engine)
+            self._decoded.clear()
+        self.remove()
+        stock()
+
+    def _release(self, engine: Any) -> None:
         _coordinator(engine)._clean_inflight_param_registry()
         available = partition_parameters.ZeroParamStatus.AVAILABLE
         for parameter in self._decoded:
@@ -265,6 +271,8 @@ class _DeepSpeedHooks(GroupHooks):
         available = partition_parameters.ZeroParamStatus.AVAILABLE
         for parameter in [p for p in self._decoded if p.ds_status == available]:
             parameter.all_gather()
+        for parameter in self._quantized:  # hpZ has cut its second shard from the decoded weight.
+            parameter.ds_secondary_tensor = None
 
 
 def _id(parameter: Any) -> int:

@@ -215,6 +215,32 @@ def trial():
     report("trial", steps=steps)
 
 
+def afterwards():
+    """Losses that must be stock's again, once the hooks are off."""
+
+    def loss(engine):
+        with torch.no_grad():
+            return forward(engine).item()
+
+    stock, lossy = loss(initialize(ZERO_3)), {"weights": "int8_cubic", "grads": None}
+    register(engine := initialize(ZERO_3), **lossy)
+    is_stock = {"quantized": forward(engine).item() == stock}
+    engine.destroy()
+    is_stock["destroyed"] = loss(engine := initialize(ZERO_3, engine.module)) == stock
+
+    earlier = register(engine, **lossy)
+    register(initialize(ZERO_3, engine.module), weights=None, grads=None)
+    is_stock["replaced"] = not earlier.active
+
+    train(twin := initialize(ZERO_3))
+    train(engine := initialize(ZERO_3 | {"zero_hpz_partition_size": 2}))
+    hooks, stock = register(engine, **lossy), loss(twin)
+    is_stock["hpZ, quantized"] = loss(engine) == stock
+    with hooks.suspended():
+        is_stock["hpZ, suspended"] = loss(engine) == stock
+    report("afterwards", **is_stock)
+
+
 def default_and_mistakes():
     with jobs.winning("weights"):
         hooks = register(engine := initialize(ZERO_3))
@@ -266,4 +292,5 @@ if __name__ == "__main__":
     exactness("gathers by sums", home, stage3_use_all_reduce_for_fetch_params=True)
     for case in CASES:
         compare(case, home)
+    afterwards()  # Last, since hpZ applies to all later engines.
     dist.destroy_process_group()

@@ -211,6 +211,16 @@ def default_and_mistakes():
     report("mistakes", twice=twice, late=late, old=old, typo=typo)
 
 
+def trial():
+    initialize(*CASES["instances"])
+    hooks = register(grads="int8_cubic")
+    run = Run(*CASES["instances"])
+    running = hooks.trial(run.optimizer, 24)
+    run.step(0)
+    report("trial", text=repr(running))
+    hooks.remove()
+
+
 @mock.patch.dict(os.environ, CUDA_DEVICE_MAX_CONNECTIONS="1")
 def one_hardware_queue():
     initialize({}, OVERLAPPED)
@@ -232,6 +242,7 @@ def one_hardware_queue():
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     default_and_mistakes()
+    trial()
     one_hardware_queue()
     for case in CASES:
         compare(case, Path(sys.argv[1]))

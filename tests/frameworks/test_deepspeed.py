@@ -63,6 +63,11 @@ def test_an_engine_without_an_optimizer_quantizes_its_gathers(results):
     assert results["no optimizer"]["sides"] == ["weights"]
 
 
+def test_no_decoded_weight_outlasts_the_hooks_or_their_engine(results):
+    differing = [case for case, is_stock in results["afterwards"].items() if not is_stock]
+    assert differing == ["quantized", "hpZ, quantized"]
+
+
 def test_a_trial_counts_the_engines_steps_and_not_those_of_each_group(results):
     assert results["trial"]["steps"] == 24
 

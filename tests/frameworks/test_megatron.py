@@ -55,6 +55,10 @@ def test_with_one_hardware_queue_auto_is_stock_and_a_named_format_warns(results)
     assert named == {"formats": ["int8_cubic"], "warns": True, "waits": 0}
 
 
+def test_a_trial_counts_a_chain_of_optimizers_as_one(results):
+    assert "1 of 24 steps" in results["trial"]["text"]
+
+
 def test_mistakes_are_named(results):
     mistakes = results["mistakes"]
     assert "registered with Megatron already" in mistakes["twice"]

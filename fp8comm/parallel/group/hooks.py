@@ -16,6 +16,7 @@ from fp8comm.parallel.group import flat
 from fp8comm.parallel.group.group import MIN_BYTES, QuantizedGroup
 from fp8comm.parallel.handle import Hooks, Row
 from fp8comm.parallel.selection import spelled
+from fp8comm.parallel.trial import DEFAULT_STEPS, Trial
 from fp8comm.runtime import Meter, agreeing, communicator
 
 
@@ -82,6 +83,22 @@ class GroupHooks(Hooks):
 
     def choices(self) -> dict[str, Format | None]:
         return {key: self._made[0].formats[key] for key in self._asked} if self._made else {}
+
+    def trial(self, optimizer: Any, steps: int = DEFAULT_STEPS) -> Trial:
+        """Counts the calls of a framework's `step`, each of which may step several of torch's."""
+        if not (stock := getattr(optimizer, "step", None)):
+            return super().trial(optimizer, steps)  # Which refuses it, on all ranks.
+        trial = super().trial(counter := torch.optim.SGD([torch.empty(0)]), steps)
+
+        @functools.wraps(stock)
+        def step(*args: Any, **kwargs: Any) -> Any:
+            result = stock(*args, **kwargs)
+            if trial.is_running:
+                counter.step()
+            return result
+
+        self._replace(optimizer, "step", step)
+        return trial
 
     def _hint(self) -> str:
         return "\n".join(filter(None, map(str, self._made)))
