@@ -13,6 +13,7 @@ void run_on_host(const Job& job, int threads) {
   loops.find_unequal = cpu::find_unequal;
   loops.checksum = cpu::checksum;
   loops.checksum_replaced = cpu::checksum_replaced;
+  loops.sum_changes = cpu::sum_changes;
   cpu::run(loops, job, threads);
 }
 
